@@ -1,0 +1,57 @@
+// One FFI call, decoded: the shapes, options and buffers of this device's shard.
+// docs/architecture.md lists the operands and attributes.
+#ifndef XLA_FFI_CALL_H_
+#define XLA_FFI_CALL_H_
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "xla/ffi/api/ffi.h"
+#include "xla_ffi/problem.h"
+#include "xla_ffi/sequences.h"
+
+namespace jax_fattn {
+
+enum class Target { kForward, kBackward, kPaged };
+
+// A bias-like buffer, which may be shared along any batch axis, the heads and the queries.
+struct LogitsOperand {
+  char* data = nullptr;
+  Type type = Type::kNone;
+  std::vector<int64_t> batch_strides;
+  int64_t head_stride = 0, token_stride = 0;
+  int64_t bytes = 0;
+  bool has_spare_copies = false;  // A shared axis is longer than one; only its first entry counts.
+};
+
+struct Call {
+  // The options, the head sizes and the lengths. Slicing fills in the rest.
+  Problem problem;
+  std::vector<int64_t> batch_dims;
+  int64_t mapped_dims = 0;  // No launch with dropout or FP8 spans these first batch dimensions.
+  int64_t block_rows = 0, block_heads = 0;  // If set, launches stay inside blocks of this size.
+  int64_t rows = 0, kv_heads = 0, group = 0;
+  bool mask_padding = false;  // Give cuDNN lengths even where they are all full.
+
+  char *query = nullptr, *key = nullptr, *value = nullptr, *out = nullptr;
+  char *dout = nullptr, *dquery = nullptr, *dkey = nullptr, *dvalue = nullptr;
+  float* residual = nullptr;
+  std::array<LogitsOperand, kMaxAddends> addends;
+  LogitsOperand dbias;
+  Sequences sequences;
+  RowValues ids, seeds, descale, page_table;
+
+  int64_t q_heads() const { return kv_heads * group; }
+  bool is_ragged() const { return sequences.spans.data != nullptr; }
+  // The element at which `operand` starts for a row of the flattened batch.
+  int64_t RowOffset(const LogitsOperand& operand, int64_t row) const;
+};
+
+// Throws std::invalid_argument on a call that the lowering would not have made.
+Call DecodeCall(Target target, xla::ffi::RemainingArgs args, xla::ffi::RemainingRets results,
+                xla::ffi::Dictionary attributes);
+
+}  // namespace jax_fattn
+
+#endif  // XLA_FFI_CALL_H_

@@ -1,0 +1,293 @@
+#include "xla_ffi/executor.h"
+
+#include <algorithm>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "xla_ffi/kernel_params.h"
+#include "xla_ffi/slicing.h"
+
+namespace jax_fattn {
+namespace {
+
+constexpr size_t kPlanCacheCapacity = 512;
+
+template <typename Params>
+void Launch(const Params& params, int64_t threads, Stream stream) {
+  static const Kernel kernel = FindKernel(Params::kName);
+  LaunchKernel(kernel, threads, &params, stream);
+}
+
+struct Step {
+  Slice slice;
+  std::shared_ptr<const Plan> plan;
+  bool repacks_residual = false;
+  bool accumulates_dbias = false, is_first_part = true, is_last_part = true;
+};
+
+// One step's share of the scratch memory. Steps run in turn, so they all use the same bytes.
+struct Scratch {
+  Scratch(const Step& step, void* memory) : base(reinterpret_cast<uintptr_t>(memory)) {
+    const Problem& p = step.plan->problem();
+    if (step.accumulates_dbias) {
+      // First, so that it stays in place from one part to the next.
+      const int64_t elements = DBiasPlanes(p) * p.q_len * p.kv_len;
+      dbias_total = Take<float>(step.is_first_part && step.is_last_part ? 0 : elements);
+      dbias_part = Take<uint16_t>(elements);
+    }
+    scalars = Take<LaunchScalars>(1);
+    for (auto& side : lengths) side = Take<int32_t>(p.batch);
+    for (auto& tensor : offsets) tensor = Take<int64_t>(p.is_ragged() ? p.batch + 1 : 0);
+    residual = Take<float>(step.repacks_residual ? p.batch * p.q_heads * p.q_len : 0);
+    cudnn = Take<char>(step.plan->workspace_bytes());
+  }
+
+  template <typename T>
+  T* Take(int64_t count) {
+    T* taken = reinterpret_cast<T*>(base + bytes);
+    bytes += (count * sizeof(T) + 255) / 256 * 256;
+    return taken;
+  }
+
+  uintptr_t base;
+  size_t bytes = 0;
+  float* dbias_total = nullptr;
+  uint16_t* dbias_part = nullptr;
+  LaunchScalars* scalars;
+  int32_t* lengths[2];
+  int64_t* offsets[kRaggedTensors];
+  float* residual;
+  char* cudnn;
+};
+
+class Executor {
+ public:
+  // `current` follows the problem in hand, for error messages.
+  Executor(const Call& call, Stream stream, Problem& current)
+      : call_(call),
+        stream_(stream),
+        device_(CurrentDevice()),
+        handle_(device_, stream),
+        current_(current) {}
+
+  void Run(const Allocator& allocate) {
+    // Every plan is found before any is run, so a refusal leaves no partial result.
+    const std::vector<Step> steps = PlanSteps();
+    void* memory = AllocateScratch(steps, allocate);
+    if (call_.dbias.has_spare_copies) ZeroBytes(call_.dbias.data, call_.dbias.bytes, stream_);
+    for (const Step& step : steps) RunStep(step, Scratch(step, memory));
+    ClearDead();
+  }
+
+ private:
+  std::vector<Step> PlanSteps() {
+    const std::vector<Slice> slices = SliceCall(call_);
+    std::vector<Step> steps(slices.size());
+    for (size_t i = 0; i < slices.size(); ++i) {
+      Step& step = steps[i];
+      const Slice& slice = step.slice = slices[i];
+      current_ = ProblemOf(call_, slice, device_);
+      step.plan =
+          Plans().Get(current_, [&] { return std::make_shared<Plan>(current_, handle_.get()); });
+      const bool is_packed =
+          !slice.is_swapped && (slice.rows.count == 1 || slice.kv_heads.count == call_.kv_heads);
+      step.repacks_residual = call_.residual && !call_.is_ragged() &&
+                              !(is_packed && ResidualOffset(slice) % 4 == 0);
+      if (!call_.dbias.data) continue;
+      step.is_first_part = i == 0 || slices[i - 1].dbias_offset != slice.dbias_offset;
+      step.is_last_part = i + 1 == slices.size() || slices[i + 1].dbias_offset != slice.dbias_offset;
+      step.accumulates_dbias = !step.is_first_part || !step.is_last_part || !call_.dbias.token_stride;
+    }
+    return steps;
+  }
+
+  void* AllocateScratch(const std::vector<Step>& steps, const Allocator& allocate) {
+    size_t bytes = 0;
+    for (const Step& step : steps) bytes = std::max(bytes, Scratch(step, nullptr).bytes);
+    // XLA's allocator retries for a long while before it gives up on a hopeless size.
+    if (void* memory = bytes < DeviceMemoryBytes() ? allocate(bytes) : nullptr) return memory;
+    std::string cause = ". Use a smaller batch or free some device memory";
+    if (current_.has_dbias) cause = ", most of it for the gradient of bias. Use stop_gradient on it";
+    if (current_.deterministic) cause = ", most of it for reproducible=True. Turn that off";
+    throw std::runtime_error("no room for a workspace of " + std::to_string(bytes >> 20) + " MiB" +
+                             cause);
+  }
+
+  int64_t ResidualOffset(const Slice& slice) const {
+    const int64_t tokens = call_.problem.q_len;
+    return slice.rows.first * call_.q_heads() * tokens +
+           slice.kv_heads.first * call_.group * (call_.is_ragged() ? 1 : tokens);
+  }
+
+  void RunStep(const Step& step, const Scratch& scratch) {
+    const Problem& p = current_ = step.plan->problem();
+    Pointers pointers = OperandPointers(step.slice);
+    if (p.has_lengths || p.dropout_rate > 0 || IsFp8(p.type)) Prepare(step, scratch, pointers);
+
+    RepackResidual repack{static_cast<float*>(pointers[kStats]), scratch.residual, p.batch,
+                          p.q_heads, p.q_len, call_.q_heads() * p.q_len, p.q_len,
+                          /*to_packed=*/p.is_backward != 0};
+    if (step.slice.is_swapped) std::swap(repack.batch_stride, repack.head_stride);
+    const int64_t residuals = p.batch * p.q_heads * p.q_len;
+    if (step.repacks_residual) pointers[kStats] = scratch.residual;
+    auto* dbias = static_cast<uint16_t*>(pointers[kDBias]);
+    if (step.accumulates_dbias) pointers[kDBias] = scratch.dbias_part;
+
+    if (step.repacks_residual && p.is_backward) Launch(repack, residuals, stream_);
+    step.plan->Execute(handle_.get(), pointers, scratch.cudnn);
+    if (step.repacks_residual && !p.is_backward) Launch(repack, residuals, stream_);
+
+    if (step.accumulates_dbias) {
+      const int64_t depth = call_.dbias.token_stride ? 1 : p.q_len;
+      const int64_t planes = DBiasPlanes(p), width = p.q_len / depth * p.kv_len;
+      Launch(AccumulateDBias{scratch.dbias_part, scratch.dbias_total, dbias, planes, depth, width,
+                             step.is_first_part, step.is_last_part, p.type == Type::kBF16},
+             planes * width, stream_);
+    }
+  }
+
+  Pointers OperandPointers(const Slice& slice) const {
+    const Problem& p = call_.problem;
+    const int64_t row = slice.rows.first, kv_head = slice.kv_heads.first;
+    const int64_t q_head = kv_head * call_.group;
+    const int64_t q_vectors = row * p.q_len * call_.q_heads() + q_head;
+    const int64_t kv_vectors = (p.is_paged() ? 0 : row * p.kv_len * call_.kv_heads) + kv_head;
+    Pointers pointers{};
+    const auto set = [&](int64_t port, const void* data, int64_t bytes) {
+      if (data) pointers[port] = const_cast<char*>(static_cast<const char*>(data)) + bytes;
+    };
+    const int64_t qk_bytes = p.qk_dim * ByteWidth(p.type), v_bytes = p.v_dim * ByteWidth(p.type);
+    set(kQuery, call_.query, q_vectors * qk_bytes);
+    set(kDQuery, call_.dquery, q_vectors * qk_bytes);
+    set(kOut, call_.out, q_vectors * v_bytes);
+    set(kDOut, call_.dout, q_vectors * v_bytes);
+    set(kKey, call_.key, kv_vectors * qk_bytes);
+    set(kDKey, call_.dkey, kv_vectors * qk_bytes);
+    set(kValue, call_.value, kv_vectors * v_bytes);
+    set(kDValue, call_.dvalue, kv_vectors * v_bytes);
+    set(kStats, call_.residual, ResidualOffset(slice) * 4);
+    set(kDBias, call_.dbias.data, slice.dbias_offset * ByteWidth(p.type));
+    for (int i = 0; i < kMaxAddends && call_.addends[i].data; ++i) {
+      const LogitsOperand& addend = call_.addends[i];
+      set(kAddend + i, addend.data, SliceOffset(call_, addend, slice) * ByteWidth(addend.type));
+    }
+    set(kKeyIds, call_.ids.data, row * call_.ids.stride * 4);
+    set(kQueryIds, call_.ids.data, (row * call_.ids.stride + p.kv_len) * 4);
+    set(kKeyPageTable, call_.page_table.data, row * call_.page_table.stride * 4);
+    pointers[kValuePageTable] = pointers[kKeyPageTable];
+    return pointers;
+  }
+
+  // Fills the scratch with what cuDNN reads from device memory, and points cuDNN at it.
+  void Prepare(const Step& step, const Scratch& scratch, Pointers& pointers) const {
+    const Problem& p = step.plan->problem();
+    const Slice& slice = step.slice;
+    PrepareLaunch params{};
+    params.sequences = call_.sequences;
+    params.first_row = slice.rows.first;
+    params.first_sequence = slice.sequences.first;
+    params.count = p.batch;
+    for (int side = 0; side < 2; ++side) {
+      pointers[kQLengths + side] = params.lengths[side] = scratch.lengths[side];
+    }
+    const Strides* strides[kRaggedTensors] = {&p.query, &p.key, &p.value, &p.out, &p.stats};
+    for (int tensor = 0; tensor < kRaggedTensors; ++tensor) {
+      pointers[kQueryOffsets + tensor] = params.offsets[tensor] = scratch.offsets[tensor];
+      params.token_strides[tensor] = strides[tensor]->token;
+    }
+    if (const RowValues& seeds = call_.seeds; seeds.data) {
+      params.seed = reinterpret_cast<const uint32_t*>(seeds.data) +
+                    slice.rows.first * seeds.stride + slice.kv_heads.first * call_.group * 2;
+    }
+    if (const RowValues& descale = call_.descale; descale.data) {
+      params.descale = reinterpret_cast<const float*>(descale.data) + slice.rows.first * descale.stride;
+    }
+    LaunchScalars* scalars = params.scalars = scratch.scalars;
+    pointers[kSeed] = scalars->seed;
+    pointers[kSeedOffset] = &scalars->seed_offset;
+    for (int i = 0; i < 3; ++i) pointers[kDescaleQuery + i] = &scalars->descale[i];
+    pointers[kDescaleProbs] = &scalars->descale_probs;
+    pointers[kScaleProbs] = &scalars->scale_probs;
+    pointers[kScaleOut] = &scalars->scale_out;
+    pointers[kAmaxProbs] = &scalars->amax_probs;
+    pointers[kAmaxOut] = &scalars->amax_out;
+    Launch(params, p.batch, stream_);
+  }
+
+  void ClearDead() const {
+    const Problem& p = call_.problem;
+    const int64_t heads = call_.q_heads(), width = ByteWidth(p.type);
+    ClearDeadTokens params{};
+    params.sequences = call_.sequences;
+    params.rows = call_.rows;
+    int64_t tokens = 0;
+    const auto add = [&](char* data, int64_t elements, Side side) {
+      if (!call_.sequences.MayHaveDeadTokens(side)) return;
+      params.targets[params.target_count++] = {data, elements * width, side};
+      tokens = std::max(tokens, call_.sequences.tokens[side]);
+    };
+    if (p.is_backward) {
+      add(call_.dquery, heads * p.qk_dim, kQuerySide);
+      add(call_.dkey, call_.kv_heads * p.qk_dim, kKeySide);
+      add(call_.dvalue, call_.kv_heads * p.v_dim, kKeySide);
+    } else {
+      add(call_.out, heads * p.v_dim, kQuerySide);
+      params.residual = call_.residual;
+      params.heads = heads;
+      params.residual_head_stride = call_.is_ragged() ? 1 : p.q_len;
+      params.residual_token_stride = call_.is_ragged() ? heads : 1;
+    }
+    if (tokens) Launch(params, call_.rows * tokens * kLanesPerToken, stream_);
+    if (!p.is_backward && call_.residual && call_.addends[0].data) {
+      Launch(ClearMaskedRows{call_.residual, call_.out, call_.rows, heads, p.q_len, p.v_dim * width},
+             call_.rows * heads * p.q_len, stream_);
+    }
+  }
+
+  const Call& call_;
+  const Stream stream_;
+  const int device_;
+  const BorrowedHandle handle_;
+  Problem& current_;
+};
+
+std::string Explain(const Problem& problem, const char* reason) {
+  std::string message = "jax_fattn: ";
+  if (problem.type != Type::kNone) message += "cannot run [" + Describe(problem) + "]: ";
+  message += std::string(reason) + ". On " + DescribeEnvironment() + ".";
+  if (!HasNvrtc()) {
+    return message + " cuDNN compiles its kernels with NVRTC, which was not found: " +
+           "pip install nvidia-cuda-nvrtc.";
+  }
+  return message + " implementation=\"xla\" avoids cuDNN; `python -m jax_fattn` checks the set-up.";
+}
+
+}  // namespace
+
+PlanCache<Plan>& Plans() {
+  // Never destroyed: CUDA may be gone at exit.
+  static auto* const cache = new PlanCache<Plan>(kPlanCacheCapacity);
+  return *cache;
+}
+
+xla::ffi::Error Execute(Target target, xla::ffi::RemainingArgs args,
+                        xla::ffi::RemainingRets results, xla::ffi::Dictionary attributes,
+                        Stream stream, const Allocator& allocate) noexcept {
+  Problem current;
+  std::optional<ScopedContext> scope;  // Outlives a failure, whose message names the GPU.
+  try {
+    scope.emplace(stream);
+    const Call call = DecodeCall(target, args, results, attributes);
+    Executor(call, stream, current).Run(allocate);
+    return xla::ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return xla::ffi::Error::Internal(Explain(current, error.what()));
+  } catch (...) {
+    return xla::ffi::Error::Internal(Explain(current, "unknown failure"));
+  }
+}
+
+}  // namespace jax_fattn

@@ -1,0 +1,42 @@
+// The Python module jax_fattn._native.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "xla_ffi/executor.h"
+#include "xla_ffi/handlers.h"
+
+namespace nb = nanobind;
+using jax_fattn::Plans;
+
+NB_MODULE(_native, module) {
+  // These wait for plans that are being built or freed, perhaps by a thread that needs the GIL.
+  const nb::call_guard<nb::gil_scoped_release> without_gil;
+
+  module.def("handlers", [] {
+    nb::dict handlers;
+    handlers["jax_fattn_forward_v1"] = nb::capsule(reinterpret_cast<void*>(jax_fattn_forward_v1));
+    handlers["jax_fattn_backward_v1"] = nb::capsule(reinterpret_cast<void*>(jax_fattn_backward_v1));
+    handlers["jax_fattn_paged_v1"] = nb::capsule(reinterpret_cast<void*>(jax_fattn_paged_v1));
+    return handlers;
+  });
+  module.def("ffi_version", [] { return std::tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR); });
+  module.def("cudnn_version", jax_fattn::CudnnVersion);
+  module.def("has_nvrtc", jax_fattn::HasNvrtc);
+  module.def("plan_cache_info", [] {
+    const auto info = Plans().Info();
+    return std::tuple(info.hits, info.misses, info.maxsize, info.currsize);
+  });
+  module.def("clear_plan_cache", [] { Plans().Clear(); }, without_gil);
+  module.def(
+      "cached_plans",
+      [] {
+        std::vector<std::tuple<std::string, std::string, int64_t>> rows;
+        for (const auto& plan : Plans().Plans()) {
+          rows.emplace_back(Describe(plan->problem()), plan->engine(), plan->workspace_bytes());
+        }
+        return rows;
+      },
+      without_gil);
+}
