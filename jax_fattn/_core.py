@@ -1,0 +1,47 @@
+"""Runs a canonical problem: the one way down that every front end takes."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from jax_fattn import _primitives
+from jax_fattn._fp8 import through_bfloat16
+from jax_fattn._gradients import CHECKPOINT_NAME, add_sinks, differentiable
+from jax_fattn._meshes import on_shards
+from jax_fattn._problem import Operands, Options, accumulator_dtype
+
+
+@functools.partial(jax.jit, static_argnames=("options", "return_residual"))
+def attend(
+    operands: Operands, sinks: Array | None, options: Options, return_residual: bool
+) -> Array | tuple[Array, Array]:
+    """The output [*B, T, N, Dv], and if asked for the float32 residual [*B, T, N]."""
+    local = functools.partial(_attend_locally, options=options, with_residual=return_residual)
+    out, residual = on_shards(local, operands, sinks, return_residual)
+    return out if residual is None else (out, residual.swapaxes(-2, -1).astype(jnp.float32))
+
+
+def _attend_locally(
+    operands: Operands, sinks: Array | None, options: Options, with_residual: bool
+) -> tuple[Array, Array | None]:
+    if operands.descale is not None and sinks is not None:
+        # Sinks rescale the output, which must not be rounded to FP8 twice.
+        return through_bfloat16(lambda x: _attend_locally(x, sinks, options, with_residual), operands)
+    if 0 in (*operands.query.shape, *operands.value.shape, operands.kv_len):
+        out, residual = _nothing_attended(operands)
+    elif options.implementation == "xla":
+        out, residual = checkpoint_name(_primitives.plain_forward(operands, options), CHECKPOINT_NAME)
+    else:
+        return differentiable(operands, sinks, options, with_residual)
+    out, residual = add_sinks(out, residual, sinks)
+    return out, residual if with_residual else None
+
+
+def _nothing_attended(operands: Operands) -> tuple[Array, Array]:
+    query = operands.query
+    out = jnp.zeros_like(query, shape=(*query.shape[:-1], operands.value.shape[-1]))
+    shape = (*operands.batch, operands.q_heads, operands.q_len)
+    return out, jnp.full_like(query, -jnp.inf, accumulator_dtype(query.dtype), shape)

@@ -1,0 +1,95 @@
+"""Attention and its gradients in NumPy, written as the maths reads. The self-check and tests use it."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+
+@dataclasses.dataclass
+class Reference:
+    """Arrays are shaped as for `attention`. `visible` and `keep` broadcast to the logits."""
+
+    query: Any
+    key: Any
+    value: Any
+    dout: Any
+    visible: Any = True
+    bias: Any = None
+    scale: float | None = None
+    soft_cap: float | None = None
+    sinks: Any = None
+    keep: Any = 1.0  # Dropout's mask, divided by the share that it keeps.
+    dresidual: Any = None
+
+    def compute(self, rounded_to: Any = np.float64) -> dict[str, np.ndarray]:
+        """In float64, or naively: with every intermediate array stored in a narrower dtype."""
+        wide = np.float64 if rounded_to == np.float64 else np.float32
+
+        def store(x: Any) -> np.ndarray:
+            return np.asarray(x).astype(rounded_to).astype(wide)
+
+        q, k, v, dout = (store(x).swapaxes(-3, -2) for x in (self.query, self.key, self.value, self.dout))
+        group = q.shape[-3] // k.shape[-3]
+        k, v = (np.repeat(x, group, -3) for x in (k, v))
+        scale = q.shape[-1] ** -0.5 if self.scale is None else float(self.scale)
+
+        x = capped = store(scale * (q @ k.mT))
+        if self.soft_cap is not None:
+            x = capped = store(self.soft_cap * np.tanh(x / self.soft_cap))
+        if self.bias is not None:
+            x = x + np.asarray(self.bias).astype(wide)
+        x = np.where(self.visible, x, -np.inf)
+        sink = -np.inf if self.sinks is None else np.asarray(self.sinks).astype(wide)[:, None, None]
+        is_live = np.any(x > -np.inf, -1, keepdims=True)
+        peak = np.where(is_live, np.maximum(x.max(-1, keepdims=True), sink), 0)
+        total = np.where(is_live, np.exp(x - peak).sum(-1, keepdims=True) + np.exp(sink - peak), 1)
+        p, p_sink = store(np.exp(x - peak) / total), np.exp(sink - peak) / total * is_live
+
+        dp = store(dout @ v.mT) * self.keep
+        delta = (p * dp).sum(-1, keepdims=True)
+        if self.dresidual is not None:
+            delta = delta - np.asarray(self.dresidual).astype(wide).mT[..., None]
+        dx = dlogits = store(p * (dp - delta))
+        if self.soft_cap is not None:
+            dx = store(dx * (1 - (capped / self.soft_cap) ** 2))
+
+        def sum_group(x: np.ndarray) -> np.ndarray:
+            x = store(x).reshape(*x.shape[:-3], -1, group, *x.shape[-2:]).sum(-3)
+            return store(x).swapaxes(-3, -2)
+
+        results = {
+            "out": store(store(p * self.keep) @ v).swapaxes(-3, -2),
+            "residual": np.where(is_live, peak + np.log(total), sink)[..., 0].mT,
+            "dquery": store(scale * (dx @ k)).swapaxes(-3, -2),
+            "dkey": sum_group(scale * (dx.mT @ q)),
+            "dvalue": sum_group(store(p * self.keep).mT @ dout),
+        }
+        if self.bias is not None:
+            shape = (1,) * (x.ndim - np.ndim(self.bias)) + np.shape(self.bias)
+            shared = tuple(axis for axis, size in enumerate(shape) if size == 1)
+            results["dbias"] = store(dlogits.sum(shared)).reshape(np.shape(self.bias))
+        if self.sinks is not None:
+            results["dsinks"] = store(-p_sink * delta).sum((*range(x.ndim - 3), -2, -1))
+        return results
+
+    def mismatches(self, results: dict[str, Any], dtype: Any) -> list[str]:
+        """FlashAttention's criterion: at most twice the naive error, plus one rounding."""
+        exact, naive = self.compute(), self.compute(dtype)
+        # float32 sums and exponentials are a few steps off, whatever the dtype of the results.
+        rounding = max(float(jnp.finfo(dtype).eps), 2.0**-19)
+        found = []
+        for name, result in results.items():
+            actual, expected = np.asarray(result).astype(np.float64), exact[name]
+            is_finite = np.isfinite(expected)
+            if actual.shape != expected.shape or np.any(actual[~is_finite] != expected[~is_finite]):
+                found.append(f"{name} differs in its shape, or where it should be infinite")
+                continue
+            actual, expected, rough = (x[is_finite] for x in (actual, expected, naive[name]))
+            error = np.abs(actual - expected).max(initial=0)
+            allowed = 2 * np.abs(rough - expected).max(initial=0)
+            allowed += rounding * np.abs(expected).max(initial=1)
+            if not error <= allowed:
+                found.append(f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed")
+        return found

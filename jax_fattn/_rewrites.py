@@ -1,0 +1,106 @@
+"""Turns a problem into the one that the table of limits asks for, and the results back."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_fattn._handlers import HandlerCall
+from jax_fattn._limits import Facts
+from jax_fattn._problem import Cotangents, Gradients, Operands, Options
+from jax_fattn._visibility import clamped_lengths
+
+# A residual that makes every probability of its row zero. With -inf they would be NaN.
+_RESIDUAL_OF_NO_KEYS = 1e30
+
+
+def forward(
+    operands: Operands, options: Options, facts: Facts, devices: int, with_residual: bool
+) -> tuple[Array, Array | None]:
+    call = _conform(operands, options, facts, devices, with_dbias=False)
+    # The handler finds the rows that a bias hides by their residual.
+    out, residual = call.forward(with_residual or operands.bias is not None)
+    out = _resize(_resize(out, -1, operands.value.shape[-1]), -3, operands.q_len)
+    if residual is None or not with_residual:
+        return out, None
+    return out, _resize(residual, -1, operands.q_len)
+
+
+def backward(
+    operands: Operands,
+    cotangents: Cotangents,
+    options: Options,
+    facts: Facts,
+    devices: int,
+    with_dbias: bool,
+) -> Gradients:
+    call = _conform(operands, options, facts, devices, with_dbias)
+    out, dout = (
+        _resize(_resize(x, -1, facts.v_dim), -3, facts.q_len)
+        for x in (cotangents.out, cotangents.dout)
+    )
+    residual = _resize(cotangents.residual, -1, facts.q_len)
+    residual = jnp.where(residual == -jnp.inf, _RESIDUAL_OF_NO_KEYS, residual)
+    bias = operands.bias if with_dbias else None
+    grads = call.backward(Cotangents(out, residual, dout), None if bias is None else bias.shape)
+    return Gradients(
+        _resize(_resize(grads.query, -1, operands.query.shape[-1]), -3, operands.q_len),
+        _sum_repeats(grads.key, operands.key),
+        _sum_repeats(grads.value, operands.value),
+        None if bias is None or grads.bias is None else grads.bias.astype(bias.dtype),
+    )
+
+
+def _resize(x: Array, axis: int, size: int) -> Array:
+    """Pads the end of an axis with zeros, or cuts it."""
+    if x.shape[axis] == size:
+        return x
+    widths = [(0, 0, 0)] * x.ndim
+    widths[axis] = (0, size - x.shape[axis], 0)
+    return lax.pad(x, jnp.zeros((), x.dtype), widths)
+
+
+def _sum_repeats(gradient: Array, original: Array) -> Array:
+    gradient = _resize(gradient, -1, original.shape[-1])
+    if gradient.shape == original.shape:
+        return gradient
+    gradient = gradient.reshape(*original.shape[:-1], -1, original.shape[-1])
+    return gradient.sum(-2, dtype=jnp.float32).astype(original.dtype)
+
+
+def _conform(
+    operands: Operands, options: Options, facts: Facts, devices: int, with_dbias: bool
+) -> HandlerCall:
+    query, key = (_resize(x, -1, facts.qk_dim) for x in (operands.query, operands.key))
+    value = _resize(operands.value, -1, facts.v_dim)
+    if (repeats := operands.q_heads // operands.kv_heads // facts.group) > 1:
+        key, value = (jnp.repeat(x, repeats, axis=-2) for x in (key, value))
+    if facts.q_len != operands.q_len:
+        query = _resize(query, -3, facts.q_len)
+        if operands.spans is None:
+            q_lengths = clamped_lengths(operands)[0][..., 0]
+            operands = operands._replace(q_lengths=jnp.broadcast_to(q_lengths, operands.batch))
+    if (table := operands.page_table) is not None and facts.page_size is not None:
+        parts = key.shape[1] // facts.page_size
+        key, value = (x.reshape(-1, facts.page_size, *x.shape[2:]) for x in (key, value))
+        table = table[..., None] * parts + jnp.arange(parts, dtype=jnp.int32)[None, None]
+        operands = operands._replace(page_table=table.reshape(table.shape[0], -1))
+    addends = _addends(operands, facts, with_dbias)
+    operands = operands._replace(query=query, key=key, value=value)
+    return HandlerCall(operands, options, addends, facts.padding_mask, devices)
+
+
+def _addends(operands: Operands, facts: Facts, with_dbias: bool) -> list[Array]:
+    """The bias and the mask as things to add to the logits, neither expanded by the other."""
+    dtype, bias, mask = operands.query.dtype, operands.bias, operands.mask
+    addends = []
+    if bias is not None:
+        bias = bias if bias.dtype == dtype else bias.astype(jnp.float32)
+        if mask is not None and jnp.broadcast_shapes(bias.shape, mask.shape) == bias.shape:
+            bias, mask = jnp.where(mask, bias, -jnp.inf), None
+        if with_dbias and bias.dtype != dtype:
+            # cuDNN has no gradient for a float32 bias. A zero bias beside it has the same one.
+            addends.append(jnp.zeros_like(bias[..., :1, :], dtype))
+        addends.append(bias)
+    if mask is not None:
+        # Not a large finite number: that gives a row with no keys weights, and wrong gradients.
+        addends.append(jnp.where(mask, 0, -jnp.inf).astype(dtype))
+    return addends

@@ -1,0 +1,60 @@
+"""Decides, from types and shapes alone, whether cuDNN runs a problem and in what form."""
+
+import jax.numpy as jnp
+
+from jax_fattn._errors import UnsupportedError, warn_once
+from jax_fattn._hardware import Hardware
+from jax_fattn._limits import Facts, Verdict, review
+from jax_fattn._problem import Operands, Options
+
+
+def judge(
+    operands: Operands, options: Options, hardware: Hardware, backward: bool, with_dbias: bool = False
+) -> Verdict:
+    dtype, bias = operands.query.dtype, operands.bias
+    bias_dtype = None
+    if bias is not None:
+        bias_dtype = dtype if bias.dtype == dtype else jnp.dtype(jnp.float32)
+    if has_dropout := options.dropout_rate > 0:
+        # Each route and each launch has its own mask, so both directions must be treated alike.
+        backward, with_dbias = True, bias is not None
+    facts = Facts(
+        dtype=dtype,
+        q_len=operands.q_len,
+        kv_len=operands.kv_len,
+        qk_dim=operands.query.shape[-1],
+        v_dim=operands.value.shape[-1],
+        group=operands.q_heads // operands.kv_heads,
+        backward=backward,
+        left=options.left,
+        right=options.right,
+        bottom_right=options.bottom_right,
+        padding_mask=operands.has_lengths or operands.spans is not None,
+        ragged=operands.spans is not None,
+        page_size=None if operands.page_table is None else operands.key.shape[1],
+        bias_dtype=bias_dtype,
+        dbias=with_dbias,
+        mask=operands.mask is not None,
+        segment_ids=operands.segment_ids is not None,
+        soft_cap=options.soft_cap is not None,
+        dropout=has_dropout,
+        shared_dropout=options.shared_dropout,
+        reproducible=options.reproducible,
+    )
+    return review(facts, hardware)
+
+
+def report_refusal(verdict: Verdict, options: Options, hardware: Hardware) -> None:
+    """Raises if cuDNN was required, and otherwise warns that XLA takes over."""
+    if options.implementation == "cudnn":
+        reasons = " ".join(f"{text[0].upper()}{text[1:]}" for _, text in verdict.refusals)
+        raise UnsupportedError(
+            f'implementation="cudnn" cannot run this call on {hardware}. {reasons} '
+            "With implementation=None it falls back to XLA."
+        )
+    for name, text in verdict.refusals:
+        warn_once(
+            name,
+            f"jax_fattn is using its slower XLA route on {hardware}: {text} "
+            'To choose that route without this warning, pass implementation="xla".',
+        )
