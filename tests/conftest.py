@@ -1,0 +1,29 @@
+import os
+
+# Several test processes share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+
+from jax_fattn import _errors, _hardware
+
+jax.config.update("jax_num_cpu_devices", 8)
+# The library must work for users who forbid this.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and _hardware.local_gpu() is None:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def forget_warnings():
+    _errors._reasons_given.clear()
+
+
+@pytest.fixture
+def route(request):
+    with request.param.active() as active:
+        yield active

@@ -1,0 +1,51 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_fattn._reference import Reference
+from tests.cases import CASES
+from tests.problems import Case
+from tests.routes import BLOCKWISE, PLAIN, every_route, on
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+@every_route
+def test_case(case, route):
+    case.check(route)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("float32", dtype=jnp.float32, lengths=(300, 203), heads=(4, 2), causal=True, cap=5.0),
+        Case("float32, bias", dtype=jnp.float32, bias=(2, 1, 128), sinks=True, residual=True),
+        Case("window off the diagonal", window=(9, -1)),
+        Case("head size 512", sizes=(512, 512)),
+    ],
+    ids=str,
+)
+@on(PLAIN, BLOCKWISE)
+def test_case_beyond_cudnn(case, route):
+    case.check(route)
+
+
+def test_reference_agrees_with_jax_nn():
+    case = Case("jax.nn", dtype=np.float32, heads=(4, 2), window=(30, 5), bias=(4, 128, 128))
+    arrays, data, (dout, _) = case.inputs()
+    with jax.default_matmul_precision("highest"):
+        out, pullback = jax.vjp(
+            lambda arrays: jax.nn.dot_product_attention(**arrays, local_window_size=(30, 5)), arrays
+        )
+        results = {"out": out, **{f"d{name}": x for name, x in pullback(dout)[0].items()}}
+    reference = Reference(**arrays, dout=dout, visible=case.visible(data))
+    assert reference.mismatches(results, np.float32) == []
+
+
+def test_criterion_rejects_small_errors_and_nan():
+    arrays, _, (dout, _) = Case("criterion").inputs()
+    reference = Reference(**arrays, dout=dout)
+    exact = reference.compute()["dkey"]
+    assert reference.mismatches({"dkey": exact}, jnp.bfloat16) == []
+    assert reference.mismatches({"dkey": exact * 1.05}, jnp.bfloat16)
+    assert reference.mismatches({"dkey": np.where(exact > 0.5, np.nan, exact)}, jnp.bfloat16)
