@@ -72,7 +72,9 @@ def whole_number(name: str, x: Any) -> int:
 
 def choice(name: str, x: Any, allowed: tuple[str | None, ...]) -> Any:
     if not (x is None or isinstance(x, str)) or x not in allowed:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, but is {x!r:.60}.")
+        raise ValueError(
+            f"{name} must be one of {', '.join(map(repr, allowed))}, but is {x!r:.60}."
+        )
     return x
 
 
@@ -86,7 +88,9 @@ def window(x: Any) -> tuple[int | None, int | None]:
         raise ValueError(f"{name} must be an integer or a pair (left, right), but is {x!r:.60}.")
     # No sequence is as long as this bound, and positions beside it cannot overflow int32.
     bound = 2**30
-    left, right = (None if s is None else max(-bound, min(whole_number(name, s), bound)) for s in sides)
+    left, right = (
+        None if s is None else max(-bound, min(whole_number(name, s), bound)) for s in sides
+    )
     return left, right
 
 
@@ -109,7 +113,9 @@ def query_key_value(
     if min(x.ndim for x in arrays) < 2:
         raise ValueError(f"The inputs must end in [tokens, heads, head size], but are {shapes}.")
     if key.shape[:-1] != value.shape[:-1]:
-        raise ValueError(f"{names[1]} and {names[2]} may differ only in head size, but are {shapes}.")
+        raise ValueError(
+            f"{names[1]} and {names[2]} may differ only in head size, but are {shapes}."
+        )
     if query.shape[-1] != key.shape[-1] or 0 in (key.shape[-1], value.shape[-1]):
         raise ValueError(f"query and {names[1]} need one head size, and none may be 0: {shapes}.")
     q_heads, kv_heads = query.shape[-2], key.shape[-2]
@@ -137,7 +143,9 @@ def _fit_rank(name: str, x: Any, shape: tuple[int, ...], meaning: str) -> Any:
             hint = " One value for each key of each row has the shape [batch, 1, 1, keys]."
         if name in ("bias", "mask") and x.ndim >= 2 and x.shape[-2:] == shape[-3:-2] * 2:
             hint = " If the inputs have heads before tokens, apply swapaxes(-3, -2) to them."
-        raise ValueError(f"{name} has shape {x.shape}, but must broadcast to {meaning} = {shape}.{hint}")
+        raise ValueError(
+            f"{name} has shape {x.shape}, but must broadcast to {meaning} = {shape}.{hint}"
+        )
     return x.reshape(own)
 
 
@@ -184,7 +192,9 @@ def saturate_to_int32(x: Any) -> Array:
 def lengths(name: str, x: Any, batch: tuple[int, ...]) -> Array | None:
     if x is None:
         return None
-    return _broadcast(saturate_to_int32(_fit_rank(name, integers(name, x), batch, "[*batch]")), batch)
+    return _broadcast(
+        saturate_to_int32(_fit_rank(name, integers(name, x), batch, "[*batch]")), batch
+    )
 
 
 def _broadcast(x: Array, shape: tuple[int, ...]) -> Array:
@@ -194,7 +204,9 @@ def _broadcast(x: Array, shape: tuple[int, ...]) -> Array:
 def segment_ids(x: Any, shape: tuple[int, ...]) -> Array:
     x = integers("segment_ids", x)
     if x.shape[-1:] != shape[-1:]:
-        raise ValueError(f"segment_ids has shape {x.shape}, but must be [*batch, tokens] = {shape}.")
+        raise ValueError(
+            f"segment_ids has shape {x.shape}, but must be [*batch, tokens] = {shape}."
+        )
     x = _fit_rank("segment_ids", x, shape, "[*batch, tokens]")
     if not np.can_cast(x.dtype, np.int32):
         # Wide ids are replaced by their rank, since cutting their bits could make two equal.
@@ -212,7 +224,9 @@ def sinks(x: Any, heads: int) -> Array | None:
         return None
     x = jnp.asarray(as_array("sinks", x))
     if x.shape != (heads,):
-        raise ValueError(f"sinks has shape {x.shape}, but must be ({heads},): one for each query head.")
+        raise ValueError(
+            f"sinks has shape {x.shape}, but must be ({heads},): one for each query head."
+        )
     if x.dtype == bool or jnp.issubdtype(x.dtype, jnp.complexfloating):
         raise TypeError(f"sinks must hold real numbers, but is {x.dtype}.")
     return x.astype(accumulator_dtype(x.dtype))
@@ -240,7 +254,9 @@ def descale(x: Any, dtype: Any, batch: tuple[int, ...]) -> Array | None:
     x = (1.0, 1.0, 1.0) if x is None else x
     factors = list(x) if isinstance(x, list | tuple) or np.ndim(x) == 1 else []
     if len(factors) != 3 or any(np.size(as_array("descale", factor)) != 1 for factor in factors):
-        raise ValueError(f"descale must be three scalars, for query, key and value, but is {x!r:.60}.")
+        raise ValueError(
+            f"descale must be three scalars, for query, key and value, but is {x!r:.60}."
+        )
     stacked = jnp.stack([jnp.asarray(factor, jnp.float32).reshape(()) for factor in factors])
     return jnp.broadcast_to(stacked, (*batch, 3))
 

@@ -138,7 +138,9 @@ def prepare(
         descale=_arguments.descale(descale, query.dtype, batch),
     )
     if segment_ids is not None:
-        operands = operands._replace(segment_ids=_arguments.segment_ids(segment_ids, (*batch, q_len)))
+        operands = operands._replace(
+            segment_ids=_arguments.segment_ids(segment_ids, (*batch, q_len))
+        )
     operands, options = canonical(operands, **shared_options)
     if mask is not None:
         operands, options = absorb_mask(operands, options, _arguments.mask(mask, logits_shape))

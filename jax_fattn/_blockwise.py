@@ -158,7 +158,9 @@ def forward(operands: Operands, options: Options) -> tuple[Array, Array]:
     rows = loop.per_query()
     # Widened outside the loop, so that autodiff sums their gradients over the blocks in float32.
     key, value = (x.swapaxes(-3, -2).astype(loop.wide) for x in (operands.key, operands.value))
-    shared_bias = None if loop.bias is None or rows.bias is not None else loop.bias.astype(loop.wide)
+    shared_bias = (
+        None if loop.bias is None or rows.bias is not None else loop.bias.astype(loop.wide)
+    )
 
     def step(_: None, block: _Block) -> tuple[None, tuple[Array, Array]]:
         x, _capped = loop.logits(block, key, shared_bias)

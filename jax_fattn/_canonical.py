@@ -25,7 +25,9 @@ def canonical(
     left, right = _arguments.window(local_window_size)
     if _arguments.flag("is_causal", is_causal):
         right = min(right or 0, 0)
-    alignment = _arguments.choice("causal_alignment", causal_alignment, ("top_left", "bottom_right"))
+    alignment = _arguments.choice(
+        "causal_alignment", causal_alignment, ("top_left", "bottom_right")
+    )
     cap = None if logits_soft_cap is None else _arguments.number("logits_soft_cap", logits_soft_cap)
     if cap is not None and cap <= 0:
         raise ValueError(f"logits_soft_cap must be positive, or None for no cap, but is {cap}.")

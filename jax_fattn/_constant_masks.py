@@ -48,7 +48,9 @@ def absorb_mask(operands: Operands, options: Options, mask: Any) -> tuple[Operan
     if np.any(is_live & (first > 0)):
         options = options.replace(left=left if options.left is None else min(left, options.left))
     if np.any(is_live & (last < kv_lengths[..., None] - 1)):
-        options = options.replace(right=right if options.right is None else min(right, options.right))
+        options = options.replace(
+            right=right if options.right is None else min(right, options.right)
+        )
     return operands, simplify_band(operands, options)
 
 

@@ -29,11 +29,15 @@ def _attend_locally(
 ) -> tuple[Array, Array | None]:
     if operands.descale is not None and sinks is not None:
         # Sinks rescale the output, which must not be rounded to FP8 twice.
-        return through_bfloat16(lambda x: _attend_locally(x, sinks, options, with_residual), operands)
+        return through_bfloat16(
+            lambda x: _attend_locally(x, sinks, options, with_residual), operands
+        )
     if 0 in (*operands.query.shape, *operands.value.shape, operands.kv_len):
         out, residual = _nothing_attended(operands)
     elif options.implementation == "xla":
-        out, residual = checkpoint_name(_primitives.plain_forward(operands, options), CHECKPOINT_NAME)
+        out, residual = checkpoint_name(
+            _primitives.plain_forward(operands, options), CHECKPOINT_NAME
+        )
     else:
         return differentiable(operands, sinks, options, with_residual)
     out, residual = add_sinks(out, residual, sinks)

@@ -49,7 +49,9 @@ def register_lowering(
         module = context.module_context
         axes = module.axis_context
         if hasattr(axes, "manual_axes"):
-            devices = math.prod(n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
+            devices = math.prod(
+                n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes
+            )
         else:
             devices = getattr(axes, "num_devices", 1)
         site = Site(devices, module.lowering_parameters.for_export)
@@ -103,7 +105,9 @@ _call_p.multiple_results = True
 def like(aval: Any, shape: Sequence[int], dtype: Any) -> Any:
     """An abstract array that varies over the same manual axes as `aval`."""
     sharding = aval.sharding.update(spec=jax.P(*(None,) * len(shape)))
-    return aval.update(shape=tuple(shape), dtype=np.dtype(dtype), weak_type=False, sharding=sharding)
+    return aval.update(
+        shape=tuple(shape), dtype=np.dtype(dtype), weak_type=False, sharding=sharding
+    )
 
 
 @_call_p.def_abstract_eval

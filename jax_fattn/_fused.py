@@ -70,23 +70,27 @@ class Fused:
         with_dbias &= not has_row_bias
         is_dead = residual == -jnp.inf
         if shift is not None:
-            cotangents = cotangents._replace(residual=jnp.where(is_dead, residual, residual - shift))
+            cotangents = cotangents._replace(
+                residual=jnp.where(is_dead, residual, residual - shift)
+            )
 
         def verdict_on(operands: Operands, options: Options) -> Verdict:
             return judge(operands, options, self.hardware, True, with_dbias)
 
         def launch(operands: Operands, cotangents: Cotangents, options: Options) -> Gradients:
             facts = verdict_on(operands, options).facts
-            return _rewrites.backward(operands, cotangents, options, facts, self.devices, with_dbias)
+            return _rewrites.backward(
+                operands, cotangents, options, facts, self.devices, with_dbias
+            )
 
         def run(operands: Operands, options: Options) -> Gradients:
             grads = launch(operands, cotangents, options)
             if cotangents.dresidual is None:
                 return grads
             extra = launch(*_residual_problem(operands, cotangents, options))
-            return jax.tree.map(jnp.add, grads._replace(value=None), extra._replace(value=None))._replace(
-                value=grads.value
-            )
+            return jax.tree.map(
+                jnp.add, grads._replace(value=None), extra._replace(value=None)
+            )._replace(value=grads.value)
 
         grads = _cheapest(run, verdict_on, operands, options)
         if not has_row_bias or bias is None:

@@ -47,7 +47,9 @@ def differentiable(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(options: Options, with_residual: bool, operands: Operands, sinks: Array | None) -> Results:
+def _attend(
+    options: Options, with_residual: bool, operands: Operands, sinks: Array | None
+) -> Results:
     out, residual = _primitives.forward(operands, options, with_residual or sinks is not None)
     if residual is not None:
         out, residual = add_sinks(out, residual, sinks)
@@ -81,7 +83,9 @@ def _attend_backward(
     dsinks = None
     if sinks is not None:
         total = _share_of_keys(residual, sinks)[1]
-        weight = jnp.where(is_dead, 0, jnp.exp(sinks.reshape(*[1] * (total.ndim - 2), -1, 1) - total))
+        weight = jnp.where(
+            is_dead, 0, jnp.exp(sinks.reshape(*[1] * (total.ndim - 2), -1, 1) - total)
+        )
         dtotal = -(out.astype(total.dtype) * dout).sum(-1).swapaxes(-2, -1)
         dtotal = dtotal if dresidual is None else dtotal + dresidual
         dsinks = (weight * dtotal).sum((*range(total.ndim - 2), -1)).astype(sinks.dtype)

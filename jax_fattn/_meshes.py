@@ -81,7 +81,9 @@ def _specs(operands: Operands, batch: list[Any], heads: Any) -> Any:
         if name in ("query", "key", "value"):
             return P(*batch, None, heads)
         if name in ("bias", "mask"):
-            return P(*(None if n == 1 else e for n, e in zip(x.shape, (*batch, heads), strict=False)))
+            return P(
+                *(None if n == 1 else e for n, e in zip(x.shape, (*batch, heads), strict=False))
+            )
         return P(*batch, heads) if name == "seeds" else P(*batch)
 
     return Operands(*map(spec, Operands._fields, operands))  # type: ignore[arg-type]

@@ -22,7 +22,9 @@ forward_p = Primitive("jax_fattn_forward")
 backward_p = Primitive("jax_fattn_backward")
 
 
-def forward(operands: Operands, options: Options, with_residual: bool) -> tuple[Array, Array | None]:
+def forward(
+    operands: Operands, options: Options, with_residual: bool
+) -> tuple[Array, Array | None]:
     arrays, tree = jax.tree.flatten(operands)
     out, *rest = forward_p.bind(*arrays, tree=tree, options=options, with_residual=with_residual)
     return out, rest[0] if rest else None

@@ -30,7 +30,9 @@ class Reference:
         def store(x: Any) -> np.ndarray:
             return np.asarray(x).astype(rounded_to).astype(wide)
 
-        q, k, v, dout = (store(x).swapaxes(-3, -2) for x in (self.query, self.key, self.value, self.dout))
+        q, k, v, dout = (
+            store(x).swapaxes(-3, -2) for x in (self.query, self.key, self.value, self.dout)
+        )
         group = q.shape[-3] // k.shape[-3]
         k, v = (np.repeat(x, group, -3) for x in (k, v))
         scale = q.shape[-1] ** -0.5 if self.scale is None else float(self.scale)

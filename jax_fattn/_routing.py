@@ -9,7 +9,11 @@ from jax_fattn._problem import Operands, Options
 
 
 def judge(
-    operands: Operands, options: Options, hardware: Hardware, backward: bool, with_dbias: bool = False
+    operands: Operands,
+    options: Options,
+    hardware: Hardware,
+    backward: bool,
+    with_dbias: bool = False,
 ) -> Verdict:
     dtype, bias = operands.query.dtype, operands.bias
     bias_dtype = None

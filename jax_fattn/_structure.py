@@ -58,7 +58,9 @@ class _Runs:
         number = jnp.where(is_live, jnp.cumsum(self.is_start, -1, dtype=jnp.int32) - 1, -1)
         shape = (*number.shape[:-1], capacity, number.shape[-1])
         # [*B, capacity, T], which XLA fuses into each reduction and never stores.
-        self._member = number[..., None, :] == lax.broadcasted_iota(jnp.int32, shape, len(shape) - 2)
+        self._member = number[..., None, :] == lax.broadcasted_iota(
+            jnp.int32, shape, len(shape) - 2
+        )
 
     def least(self, x: Array, empty: int) -> Array:
         return jnp.where(self._member, x[..., None, :], empty).min(-1)
@@ -164,7 +166,11 @@ def _mask_variants(operands: Operands, options: Options, may_be_ragged: bool) ->
     )
     if may_turn_causal or options.right == 0:
         expected = jnp.minimum(run_last, first + position - run_start)
-        variants.append(Variant(are_blocks & jnp.all(~is_live | (last == expected)), ragged, causal))
+        variants.append(
+            Variant(are_blocks & jnp.all(~is_live | (last == expected)), ragged, causal)
+        )
     if options.right is None:
-        variants.append(Variant(are_blocks & jnp.all(~is_live | (last == run_last)), ragged, options))
+        variants.append(
+            Variant(are_blocks & jnp.all(~is_live | (last == run_last)), ragged, options)
+        )
     return variants

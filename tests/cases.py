@@ -17,7 +17,12 @@ PLAIN = [
     Case("plain", kernel="-lengths"),
     Case("float16", dtype=jnp.float16, lengths=ODD),
     Case("no batch", batch=(), lengths=ODD, causal=True, kv_lengths=150),
-    Case("three batch dims", batch=(2, 1, 3), lengths=(40, 56), q_lengths=[[[40, 1, 17]], [[9, 33, 0]]]),
+    Case(
+        "three batch dims",
+        batch=(2, 1, 3),
+        lengths=(40, 56),
+        q_lengths=[[[40, 1, 17]], [[9, 33, 0]]],
+    ),
     Case("more queries", lengths=TALL),
     Case("grouped heads", heads=(6, 2), lengths=(256, 256), causal=True, sizes=(128, 128)),
     Case("one key head", heads=(4, 1), lengths=ODD),
@@ -52,14 +57,31 @@ PLAIN = [
     Case("query lengths", q_lengths=[100, 31]),
     Case("key lengths", kv_lengths=[128, 1], heads=GQA),
     Case("both lengths", q_lengths=[50, 113], kv_lengths=[203, 64], lengths=ODD, causal=True),
-    Case("decoding", lengths=(1, 384), heads=(8, 2), kv_lengths=[384, 77], causal=True, bottom_right=True),
-    Case("decoding a window", lengths=(1, 384), kv_lengths=[384, 77], window=(99, 0), bottom_right=True),
+    Case(
+        "decoding",
+        lengths=(1, 384),
+        heads=(8, 2),
+        kv_lengths=[384, 77],
+        causal=True,
+        bottom_right=True,
+    ),
+    Case(
+        "decoding a window",
+        lengths=(1, 384),
+        kv_lengths=[384, 77],
+        window=(99, 0),
+        bottom_right=True,
+    ),
 ]
 
 IDS = packing([100, 1, 130, 25], [200, 30], tokens=256)
 PACKED = {"lengths": (256, 256), "ids": IDS}
 SHUFFLED = np.random.default_rng(0).integers(-1, 4, (2, 256))
-SEQUENCES = {"batch": (), "lengths": (300, 400), "ragged": ([100, 0, 1, 150, 9], [130, 20, 70, 90, 0])}
+SEQUENCES = {
+    "batch": (),
+    "lengths": (300, 400),
+    "ragged": ([100, 0, 1, 150, 9], [130, 20, 70, 90, 0]),
+}
 
 RAGGED = [
     Case("packed", **PACKED, kernel="ragged"),
@@ -68,7 +90,12 @@ RAGGED = [
     Case("packed, lengths", **PACKED, q_lengths=[200, 256], kv_lengths=[150, 100], kernel="ragged"),
     Case("packed, bottom right", **PACKED, kv_lengths=[240, 256], causal=True, bottom_right=True),
     Case("packed, gaps", lengths=(256, 256), ids=np.where(IDS == 1, -5, 9 - IDS), kernel="ragged"),
-    Case("packed, many", lengths=(256, 256), ids=packing([10] * 25, [256], tokens=256), kernel="ragged"),
+    Case(
+        "packed, many",
+        lengths=(256, 256),
+        ids=packing([10] * 25, [256], tokens=256),
+        kernel="ragged",
+    ),
     Case("packed, all padding", ids=np.full((2, 128), -1), kernel="ragged"),
     Case("packed, hint met", **PACKED, max_segments=4, kernel="ragged batch=8"),
     Case("packed, hint too low", **PACKED, max_segments=3, causal=True, kernel="segment_ids"),
@@ -98,17 +125,33 @@ BIASED = [
     Case("bias, odd lengths", lengths=ODD, bias=(2, 2, *ODD), causal=True),
     Case("bias, odd slices", batch=(3, 2), lengths=ODD, heads=(3, 1), bias=(3, 1, 1, *ODD)),
     Case("float32 bias", **WIDE, bias=(1, 4, 128, 192), bias_dtype=jnp.float32),
-    Case("float32 key bias", **WIDE, bias=(2, 1, 1, 192), bias_dtype=jnp.float32, dtype=jnp.float16),
+    Case(
+        "float32 key bias", **WIDE, bias=(2, 1, 1, 192), bias_dtype=jnp.float32, dtype=jnp.float16
+    ),
     Case(
         "large float32 bias",
         bias=(2, 128, 128),
         bias_dtype=jnp.float32,
         edit=lambda arrays: arrays.update(bias=arrays["bias"] + 1000),
     ),
-    Case("bias and key mask", batch=(3,), sizes=(32, 32), bias=(1, 2, 128, 128), mask=(3, 1, 1, 128)),
-    Case("float32 bias and key mask", bias=(1, 2, 128, 128), bias_dtype=jnp.float32, mask=(2, 1, 1, 128)),
+    Case(
+        "bias and key mask", batch=(3,), sizes=(32, 32), bias=(1, 2, 128, 128), mask=(3, 1, 1, 128)
+    ),
+    Case(
+        "float32 bias and key mask",
+        bias=(1, 2, 128, 128),
+        bias_dtype=jnp.float32,
+        mask=(2, 1, 1, 128),
+    ),
     Case("query bias, residual", **WIDE, bias=(2, 1, 128, 1), residual=True, sinks=True),
-    Case("bias, bottom right", **WIDE, bias=(128, 192), causal=True, bottom_right=True, kv_lengths=[99, 150]),
+    Case(
+        "bias, bottom right",
+        **WIDE,
+        bias=(128, 192),
+        causal=True,
+        bottom_right=True,
+        kv_lengths=[99, 150],
+    ),
 ]
 
 
@@ -118,7 +161,7 @@ def _outer(valid_queries, valid_keys):
 
 _TOKENS = np.arange(256)
 _CAUSAL = np.tri(256, dtype=bool)
-_PREFIX = _TOKENS < np.array([[200], [77]])
+_PREFIX = np.array([[200], [77]]) > _TOKENS
 _SUFFIX = _PREFIX[:, ::-1]
 _SAME = IDS[:, None, :, None] == IDS[:, None, None, :]
 _ALL = np.ones((2, 256), bool)
@@ -130,20 +173,38 @@ STRUCTURED_MASKS = [
     Case("causal mask", **_SQUARE, mask=_CAUSAL, kernel="right=0 -bias -lengths"),
     Case("causal mask by head", **_SQUARE, mask=np.tile(_CAUSAL, (2, 2, 1, 1)), kernel="-bias"),
     Case("padding mask", **_SQUARE, mask=_outer(_PREFIX, _PREFIX), kernel="-bias"),
-    Case("causal padding mask", **_SQUARE, mask=_outer(_ALL, _PREFIX) & _CAUSAL, kernel="right=0 -bias"),
+    Case(
+        "causal padding mask",
+        **_SQUARE,
+        mask=_outer(_ALL, _PREFIX) & _CAUSAL,
+        kernel="right=0 -bias",
+    ),
     Case("left padding mask", **_SQUARE, mask=_outer(_SUFFIX, _SUFFIX) & _CAUSAL, kernel="-bias"),
     Case("packing mask", **_SQUARE, mask=_SAME, kernel="ragged"),
-    Case("causal packing mask", **_SQUARE, mask=_SAME & _CAUSAL, heads=GQA, kernel="ragged right=0"),
+    Case(
+        "causal packing mask", **_SQUARE, mask=_SAME & _CAUSAL, heads=GQA, kernel="ragged right=0"
+    ),
     Case("packing mask, is_causal", **_SQUARE, mask=_SAME, causal=True, kernel="ragged"),
     Case("key prefix mask", **_SQUARE, mask=_PREFIX[:, None, None], kernel="-bias -ragged"),
     Case("key suffix mask", **_SQUARE, mask=_SUFFIX[:, None, None], causal=True, kernel="ragged"),
     Case("decode mask", lengths=(1, 256), mask=_PREFIX[:, None, None], kernel="lengths -bias"),
     Case("causal mask and bias", **_SQUARE, mask=_CAUSAL, bias=(2, 256, 256), kernel="right=0"),
-    Case("padding mask, window", **_SQUARE, mask=_outer(_PREFIX, _PREFIX), window=(30, 0), kernel="-bias"),
+    Case(
+        "padding mask, window",
+        **_SQUARE,
+        mask=_outer(_PREFIX, _PREFIX),
+        window=(30, 0),
+        kernel="-bias",
+    ),
     Case("causal mask with a hole", **_SQUARE, mask=_ONE_HOLE, kernel="bias"),
     Case("causal mask in one head", **_SQUARE, mask=np.stack([_CAUSAL, _CAUSAL.T]), kernel="bias"),
     Case("prefix LM mask", **_SQUARE, mask=_PREFIX_LM, kernel="bias"),
-    Case("blocks that share keys", **_SQUARE, mask=_TOKENS // 128 >= _TOKENS[:, None] // 128, kernel="bias"),
+    Case(
+        "blocks that share keys",
+        **_SQUARE,
+        mask=_TOKENS[:, None] // 128 <= _TOKENS // 128,
+        kernel="bias",
+    ),
 ]
 
 OPTIONS = [
@@ -180,8 +241,19 @@ def _garbage_in_padding(arrays):
 
 FAULTS = [
     *(
-        Case(f"very negative logits {lengths} {size}", lengths=lengths, sizes=(size, size), edit=_very_negative_logits)
-        for lengths, size in [((704, 704), 64), ((64, 64), 64), ((64, 64), 128), ((1, 128), 64), ((128, 128), 64)]
+        Case(
+            f"very negative logits {lengths} {size}",
+            lengths=lengths,
+            sizes=(size, size),
+            edit=_very_negative_logits,
+        )
+        for lengths, size in [
+            ((704, 704), 64),
+            ((64, 64), 64),
+            ((64, 64), 128),
+            ((1, 128), 64),
+            ((128, 128), 64),
+        ]
     ),
     Case("empty rows", batch=(3,), **_SQUARE, q_lengths=[256, 0, 100], kv_lengths=[0, 256, 77]),
     Case("mask with an empty row", **_SQUARE, mask=_ONE_HOLE & (_TOKENS[:, None] != 9)),
@@ -196,8 +268,15 @@ FAULTS = [
         ids=packing([300, 1, 0, 599, 124], tokens=1024),
         kernel="ragged",
     ),
-    Case("lengths outside the buffer", batch=(3,), q_lengths=[-5, 999, 2**31 - 1], kv_lengths=[7, -(2**31), 129]),
-    Case("garbage in padding", q_lengths=[100, 128], kv_lengths=[100, 128], edit=_garbage_in_padding),
+    Case(
+        "lengths outside the buffer",
+        batch=(3,),
+        q_lengths=[-5, 999, 2**31 - 1],
+        kv_lengths=[7, -(2**31), 129],
+    ),
+    Case(
+        "garbage in padding", q_lengths=[100, 128], kv_lengths=[100, 128], edit=_garbage_in_padding
+    ),
     Case("one query, one key", lengths=(1, 1), bias=(2, 2, 1, 1)),
     Case("one key", lengths=(50, 1)),
     Case("one of everything", batch=(1,), heads=(1, 1), lengths=(1, 64)),
@@ -218,7 +297,12 @@ FACTORS = {
         {"bias": (2, 1, 1, 200)},
         {"bias": (2, 1, 200, 200), "bias_dtype": jnp.float32},
     ],
-    "mask": [{}, {"mask": (2, 1, 1, 200)}, {"mask": (1, 1, 200, 200)}, {"mask": _CAUSAL[:200, :200]}],
+    "mask": [
+        {},
+        {"mask": (2, 1, 1, 200)},
+        {"mask": (1, 1, 200, 200)},
+        {"mask": _CAUSAL[:200, :200]},
+    ],
     "cap": [{}, {"cap": 4.0}],
     "sinks": [{}, {"sinks": True}],
     "dropout": [{}, {"dropout": 0.25}],

@@ -70,10 +70,14 @@ class Case:
             "segment_ids": self.ids,
         }
         if self.ragged:
-            given["cu_seqlens_q"], given["cu_seqlens_kv"] = (np.cumsum([0, *n]) for n in self.ragged)
+            given["cu_seqlens_q"], given["cu_seqlens_kv"] = (
+                np.cumsum([0, *n]) for n in self.ragged
+            )
         data = {name: np.asarray(x, np.int32) for name, x in given.items() if x is not None}
         if self.mask is not None:
-            data["mask"] = rng.random(self.mask) < 0.7 if isinstance(self.mask, tuple) else self.mask
+            data["mask"] = (
+                rng.random(self.mask) < 0.7 if isinstance(self.mask, tuple) else self.mask
+            )
         if self.dropout:
             data["dropout_rng"] = np.array([0, 7], np.uint32)
         return arrays, data, (dout, dresidual)
@@ -181,7 +185,9 @@ class Case:
             assert {plan[0] for plan in plans} == {"forward", "backward"}
             for word in self.kernel.split():
                 wanted = not word.startswith("-")
-                assert all(any(w.startswith(word.lstrip("-")) for w in p) == wanted for p in plans), plans
+                assert all(
+                    any(w.startswith(word.lstrip("-")) for w in p) == wanted for p in plans
+                ), plans
 
 
 def packing(*rows, tokens):

@@ -168,9 +168,9 @@ class GraphBuilder {
       scores = graph->pointwise(scores, addend, Op(PointwiseMode_t::ADD));
     }
     if (p_.ids_stride) {
-      Tensor same = graph->pointwise(
-          key_ids_, query_ids_,
-          Op(PointwiseMode_t::CMP_EQ).set_compute_data_type(DataType_t::BOOLEAN));
+      Tensor same =
+          graph->pointwise(key_ids_, query_ids_,
+                           Op(PointwiseMode_t::CMP_EQ).set_compute_data_type(DataType_t::BOOLEAN));
       same->set_data_type(DataType_t::BOOLEAN);
       scores = graph->pointwise(scores, Constant(-std::numeric_limits<double>::infinity()), same,
                                 Op(PointwiseMode_t::BINARY_SELECT));
@@ -206,8 +206,9 @@ class GraphBuilder {
       query_ids_->set_alignment(4);
       key_ids_ = LikeLogits(kKeyIds, {p_.ids_stride, 0, 0}, DataType_t::INT32);
     }
-    attributes.set_score_mod(
-        [this](std::shared_ptr<Graph> graph, Tensor scores) { return ModifyScores(graph, scores); });
+    attributes.set_score_mod([this](std::shared_ptr<Graph> graph, Tensor scores) {
+      return ModifyScores(graph, scores);
+    });
     return attributes;
   }
 
@@ -215,7 +216,8 @@ class GraphBuilder {
     auto attributes = SharedAttributes<fe::graph::SDPA_attributes>();
     attributes.set_generate_stats(p_.has_stats);
     // Left to choose, the frontend picks a form in which masks inside a modifier have no engine.
-    if (NeedsScoreModifier()) attributes.set_implementation(fe::AttentionImplementation_t::COMPOSITE);
+    if (NeedsScoreModifier())
+      attributes.set_implementation(fe::AttentionImplementation_t::COMPOSITE);
     if (p_.is_paged()) {
       const int64_t width = p_.kv_len / p_.page_size;
       const auto table = [&](Port port) {

@@ -94,12 +94,14 @@ class Executor {
           Plans().Get(current_, [&] { return std::make_shared<Plan>(current_, handle_.get()); });
       const bool is_packed =
           !slice.is_swapped && (slice.rows.count == 1 || slice.kv_heads.count == call_.kv_heads);
-      step.repacks_residual = call_.residual && !call_.is_ragged() &&
-                              !(is_packed && ResidualOffset(slice) % 4 == 0);
+      step.repacks_residual =
+          call_.residual && !call_.is_ragged() && !(is_packed && ResidualOffset(slice) % 4 == 0);
       if (!call_.dbias.data) continue;
       step.is_first_part = i == 0 || slices[i - 1].dbias_offset != slice.dbias_offset;
-      step.is_last_part = i + 1 == slices.size() || slices[i + 1].dbias_offset != slice.dbias_offset;
-      step.accumulates_dbias = !step.is_first_part || !step.is_last_part || !call_.dbias.token_stride;
+      step.is_last_part =
+          i + 1 == slices.size() || slices[i + 1].dbias_offset != slice.dbias_offset;
+      step.accumulates_dbias =
+          !step.is_first_part || !step.is_last_part || !call_.dbias.token_stride;
     }
     return steps;
   }
@@ -110,7 +112,8 @@ class Executor {
     // XLA's allocator retries for a long while before it gives up on a hopeless size.
     if (void* memory = bytes < DeviceMemoryBytes() ? allocate(bytes) : nullptr) return memory;
     std::string cause = ". Use a smaller batch or free some device memory";
-    if (current_.has_dbias) cause = ", most of it for the gradient of bias. Use stop_gradient on it";
+    if (current_.has_dbias)
+      cause = ", most of it for the gradient of bias. Use stop_gradient on it";
     if (current_.deterministic) cause = ", most of it for reproducible=True. Turn that off";
     throw std::runtime_error("no room for a workspace of " + std::to_string(bytes >> 20) + " MiB" +
                              cause);
@@ -127,8 +130,13 @@ class Executor {
     Pointers pointers = OperandPointers(step.slice);
     if (p.has_lengths || p.dropout_rate > 0 || IsFp8(p.type)) Prepare(step, scratch, pointers);
 
-    RepackResidual repack{static_cast<float*>(pointers[kStats]), scratch.residual, p.batch,
-                          p.q_heads, p.q_len, call_.q_heads() * p.q_len, p.q_len,
+    RepackResidual repack{static_cast<float*>(pointers[kStats]),
+                          scratch.residual,
+                          p.batch,
+                          p.q_heads,
+                          p.q_len,
+                          call_.q_heads() * p.q_len,
+                          p.q_len,
                           /*to_packed=*/p.is_backward != 0};
     if (step.slice.is_swapped) std::swap(repack.batch_stride, repack.head_stride);
     const int64_t residuals = p.batch * p.q_heads * p.q_len;
@@ -203,7 +211,8 @@ class Executor {
                     slice.rows.first * seeds.stride + slice.kv_heads.first * call_.group * 2;
     }
     if (const RowValues& descale = call_.descale; descale.data) {
-      params.descale = reinterpret_cast<const float*>(descale.data) + slice.rows.first * descale.stride;
+      params.descale =
+          reinterpret_cast<const float*>(descale.data) + slice.rows.first * descale.stride;
     }
     LaunchScalars* scalars = params.scalars = scratch.scalars;
     pointers[kSeed] = scalars->seed;
@@ -242,8 +251,9 @@ class Executor {
     }
     if (tokens) Launch(params, call_.rows * tokens * kLanesPerToken, stream_);
     if (!p.is_backward && call_.residual && call_.addends[0].data) {
-      Launch(ClearMaskedRows{call_.residual, call_.out, call_.rows, heads, p.q_len, p.v_dim * width},
-             call_.rows * heads * p.q_len, stream_);
+      Launch(
+          ClearMaskedRows{call_.residual, call_.out, call_.rows, heads, p.q_len, p.v_dim * width},
+          call_.rows * heads * p.q_len, stream_);
     }
   }
 

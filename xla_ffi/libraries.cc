@@ -34,10 +34,10 @@ void* Symbol(void* library, const char* name) {
 
 // cuda.h renames many functions to versioned ones, so names are expanded before they are quoted.
 #define QUOTE(name) #name
-#define LOOK_UP(library, name)                                                            \
-  [] {                                                                                    \
+#define LOOK_UP(library, name)                                                                 \
+  [] {                                                                                         \
     static const auto found = reinterpret_cast<decltype(&name)>(Symbol(library, QUOTE(name))); \
-    return found;                                                                         \
+    return found;                                                                              \
   }()
 #define CALL_DRIVER(name, ...) Check(LOOK_UP(DriverLibrary(), name)(__VA_ARGS__), #name)
 #define CALL_CUDNN(name, ...) Check(LOOK_UP(CudnnLibrary(), name)(__VA_ARGS__), #name)

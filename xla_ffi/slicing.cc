@@ -121,7 +121,8 @@ bool AccumulatesDBias(const Call& call, const std::vector<Slice>& slices) {
 
 bool GainsFromSwap(const Call& call, const Slice& slice) {
   const RowValues* lengths = call.sequences.lengths;
-  const bool differs_by_row = lengths[0].data || lengths[1].data || call.ids.data || call.seeds.data;
+  const bool differs_by_row =
+      lengths[0].data || lengths[1].data || call.ids.data || call.seeds.data;
   return RowsShareBias(call) && call.addends[0].head_stride && call.group == 1 &&
          slice.rows.count > 1 && !differs_by_row;
 }
@@ -136,8 +137,8 @@ int64_t SliceOffset(const Call& call, const LogitsOperand& operand, const Slice&
 std::vector<Slice> SliceCall(const Call& call) {
   std::vector<Slice> slices = SliceWithin(call, kWorkspaceBudget);
   // With dropout, the forward cannot know what the backward will accumulate, so both assume it.
-  const bool may_accumulate =
-      call.problem.dropout_rate > 0 ? call.addends[0].data != nullptr : AccumulatesDBias(call, slices);
+  const bool may_accumulate = call.problem.dropout_rate > 0 ? call.addends[0].data != nullptr
+                                                            : AccumulatesDBias(call, slices);
   if (may_accumulate) slices = SliceWithin(call, kWorkspaceBudget / 4);
   for (Slice& slice : slices) {
     slice.is_swapped = GainsFromSwap(call, slice);

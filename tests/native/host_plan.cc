@@ -74,7 +74,8 @@ class Head {
 
   int64_t KeyAt(const Strides& strides, Port offsets, int64_t token) const {
     if (!p_.is_paged()) return At(strides, offsets, kv_head_, token);
-    const int64_t page = Read<int32_t>(kKeyPageTable, b_ * p_.page_table_stride + token / p_.page_size);
+    const int64_t page =
+        Read<int32_t>(kKeyPageTable, b_ * p_.page_table_stride + token / p_.page_size);
     if (page < 0 || page >= p_.pages) throw std::runtime_error("a page is outside the pool");
     return page * strides.batch + kv_head_ * strides.head + token % p_.page_size * strides.token;
   }
@@ -111,7 +112,8 @@ class Head {
       x = p_.soft_cap * squashed;
     }
     for (int a = 0; a < kMaxAddends && p_.addends[a].type != Type::kNone; ++a) {
-      x += Load(pointers_[kAddend + a], LogitAt(p_.addends[a].strides, h, i, j), p_.addends[a].type);
+      x +=
+          Load(pointers_[kAddend + a], LogitAt(p_.addends[a].strides, h, i, j), p_.addends[a].type);
     }
     return x;
   }
@@ -127,17 +129,22 @@ class Head {
     const Floats query = Get(kQuery, At(p_.query, kQueryOffsets, h, i), p_.qk_dim);
     Floats logits(kv_len_), out(p_.v_dim);
     float peak = -INFINITY, total = 0, slope;
-    for (int64_t j = 0; j < kv_len_; ++j) peak = std::max(peak, logits[j] = Logit(query, h, i, j, slope));
+    for (int64_t j = 0; j < kv_len_; ++j)
+      peak = std::max(peak, logits[j] = Logit(query, h, i, j, slope));
     if (peak > -INFINITY) {
       for (float& logit : logits) total += logit = std::exp(logit - peak);
-      for (int64_t j = 0; j < kv_len_; ++j) AddScaled(out, logits[j] / total * Keep(h, i, j), values_[j]);
+      for (int64_t j = 0; j < kv_len_; ++j)
+        AddScaled(out, logits[j] / total * Keep(h, i, j), values_[j]);
     }
     Put(kOut, At(p_.out, kOutOffsets, h, i), out);
-    if (p_.has_stats) Read<float>(kStats, At(p_.stats, kStatsOffsets, h, i)) = peak + std::log(total);
+    if (p_.has_stats)
+      Read<float>(kStats, At(p_.stats, kStatsOffsets, h, i)) = peak + std::log(total);
   }
 
-  void Backward(int64_t h, int64_t i, std::vector<Floats>& dkeys, std::vector<Floats>& dvalues) const {
-    const int64_t query_at = At(p_.query, kQueryOffsets, h, i), out_at = At(p_.out, kOutOffsets, h, i);
+  void Backward(int64_t h, int64_t i, std::vector<Floats>& dkeys,
+                std::vector<Floats>& dvalues) const {
+    const int64_t query_at = At(p_.query, kQueryOffsets, h, i),
+                  out_at = At(p_.out, kOutOffsets, h, i);
     const Floats query = Get(kQuery, query_at, p_.qk_dim), dout = Get(kDOut, out_at, p_.v_dim);
     const float delta = Dot(dout, Get(kOut, out_at, p_.v_dim));
     const float residual = Read<float>(kStats, At(p_.stats, kStatsOffsets, h, i));
