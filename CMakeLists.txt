@@ -34,6 +34,7 @@ add_custom_command(
 
 nanobind_add_module(_native STABLE_ABI NOMINSIZE
   xla_ffi/call.cc
+  xla_ffi/capture.cc
   xla_ffi/cudnn_graph.cc
   xla_ffi/executor.cc
   xla_ffi/handlers.cc

@@ -2,8 +2,10 @@
 
 from jax_fattn import _custom_call
 from jax_fattn._attention import attention
+from jax_fattn._context_parallel import context_parallel_attention
 from jax_fattn._custom_call import export_checks
 from jax_fattn._errors import FallbackWarning, UnsupportedError
+from jax_fattn._explain import explain
 from jax_fattn._gradients import CHECKPOINT_NAME
 from jax_fattn._merge import merge
 from jax_fattn._paged import paged_attention
@@ -19,6 +21,8 @@ __all__ = [
     "__version__",
     "attention",
     "clear_plan_cache",
+    "context_parallel_attention",
+    "explain",
     "export_checks",
     "merge",
     "paged_attention",

@@ -29,7 +29,7 @@ class _Block(NamedTuple):
     """Whatever differs between queries. Queries are always the last dimension but one."""
 
     query: Array  # [*B, K, G, t, D]
-    index: Array  # [t, 1]
+    position: Array  # [t, 1]
     first_key: Array  # [*B, 1, 1, t, 1]
     last_key: Array
     ids: Array | None
@@ -71,7 +71,7 @@ class _Loop:
         )
         return _Block(
             query=self.heads_first(operands.query),
-            index=jnp.arange(operands.q_len, dtype=jnp.uint32)[:, None],
+            position=jnp.arange(operands.q_len, dtype=jnp.uint32)[:, None],
             first_key=first[..., None, None, :, None],
             last_key=last[..., None, None, :, None],
             ids=None if ids is None else ids[..., None, None, :, None],
@@ -120,7 +120,7 @@ class _Loop:
             return x
         seeds = self.split_heads(seeds[..., None, :])
         keys = lax.broadcasted_iota(jnp.uint32, x.shape, x.ndim - 1)
-        words = (seeds[..., :1], seeds[..., 1:], block.index, keys)
+        words = (seeds[..., :1], seeds[..., 1:], block.position, keys)
         # Adding zero gives every word the seeds' varying axes, which the primitive insists on.
         zero = jnp.broadcast_to(seeds[..., :1] * 0, x.shape)
         bits, _ = threefry2x32_p.bind(*(lax.add(zero, jnp.broadcast_to(w, x.shape)) for w in words))

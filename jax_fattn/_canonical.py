@@ -22,9 +22,7 @@ def canonical(
     reproducible: Any = False,
     implementation: Any = None,
 ) -> tuple[Operands, Options]:
-    left, right = _arguments.window(local_window_size)
-    if _arguments.flag("is_causal", is_causal):
-        right = min(right or 0, 0)
+    left, right = band(local_window_size, is_causal)
     alignment = _arguments.choice(
         "causal_alignment", causal_alignment, ("top_left", "bottom_right")
     )
@@ -57,6 +55,11 @@ def canonical(
         implementation=_arguments.choice("implementation", implementation, (None, "cudnn", "xla")),
     )
     return operands, simplify_band(operands, options)
+
+
+def band(local_window_size: Any, is_causal: Any) -> tuple[int | None, int | None]:
+    left, right = _arguments.window(local_window_size)
+    return left, min(right or 0, 0) if _arguments.flag("is_causal", is_causal) else right
 
 
 def simplify_band(operands: Operands, options: Options) -> Options:

@@ -12,6 +12,7 @@ from jax_fattn._fp8 import through_bfloat16
 from jax_fattn._gradients import CHECKPOINT_NAME, add_sinks, differentiable
 from jax_fattn._meshes import on_shards
 from jax_fattn._problem import Operands, Options, accumulator_dtype
+from jax_fattn._row_terms import apply_row_terms, take_row_terms
 
 
 @functools.partial(jax.jit, static_argnames=("options", "return_residual"))
@@ -19,28 +20,35 @@ def attend(
     operands: Operands, sinks: Array | None, options: Options, return_residual: bool
 ) -> Array | tuple[Array, Array]:
     """The output [*B, T, N, Dv], and if asked for the float32 residual [*B, T, N]."""
-    local = functools.partial(_attend_locally, options=options, with_residual=return_residual)
+    local = functools.partial(attend_locally, options=options, with_residual=return_residual)
     out, residual = on_shards(local, operands, sinks, return_residual)
     return out if residual is None else (out, residual.swapaxes(-2, -1).astype(jnp.float32))
 
 
-def _attend_locally(
+def attend_locally(
     operands: Operands, sinks: Array | None, options: Options, with_residual: bool
 ) -> tuple[Array, Array | None]:
     if operands.descale is not None and sinks is not None:
         # Sinks rescale the output, which must not be rounded to FP8 twice.
         return through_bfloat16(
-            lambda x: _attend_locally(x, sinks, options, with_residual), operands
+            lambda x: attend_locally(x, sinks, options, with_residual), operands
         )
-    if 0 in (*operands.query.shape, *operands.value.shape, operands.kv_len):
+    operands, shift = take_row_terms(operands)
+    residual: Array | None
+    if operands.is_empty:
         out, residual = _nothing_attended(operands)
     elif options.implementation == "xla":
         out, residual = checkpoint_name(
             _primitives.plain_forward(operands, options), CHECKPOINT_NAME
         )
-    else:
+    elif shift is None:
         return differentiable(operands, sinks, options, with_residual)
-    out, residual = add_sinks(out, residual, sinks)
+    else:
+        out, residual = differentiable(operands, None, options, with_residual or sinks is not None)
+    if shift is not None:
+        out, residual = apply_row_terms(out, residual, shift)
+    if residual is not None:
+        out, residual = add_sinks(out, residual, sinks)
     return out, residual if with_residual else None
 
 

@@ -3,6 +3,8 @@
 import dataclasses
 import itertools
 import math
+import pathlib
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,14 +16,31 @@ from jax.interpreters import mlir
 
 from jax_fattn import _native
 
-FORWARD, BACKWARD, PAGED = (f"jax_fattn_{what}_v1" for what in ("forward", "backward", "paged"))
+
+def target_name(what: str, is_recordable: bool = False) -> str:
+    return f"jax_fattn_{'recordable_' if is_recordable else ''}{what}_v1"
 
 
 def register_targets() -> None:
     """Starts no backend: JAX keeps these until the CUDA plugin loads."""
+    _check_ffi_version()
     for name, handler in _native.handlers().items():
         jax.ffi.register_ffi_target(name, handler, platform="CUDA")
         jax.ffi.register_ffi_target_as_batch_partitionable(name)
+
+
+def _check_ffi_version() -> None:
+    """XLA would refuse handlers from its future later, and take the whole CUDA backend down."""
+    header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
+    if not header.exists():
+        return
+    found = re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header.read_text())
+    if found and (theirs := tuple(map(int, found))) < (ours := _native.ffi_version()):
+        raise ImportError(
+            f"jax_fattn was built for a newer jaxlib: it needs XLA FFI version {ours}, and the "
+            f"installed jaxlib has {theirs}. Upgrade JAX, or reinstall jax_fattn with pip's build "
+            "isolation on, which builds it for the oldest supported jaxlib."
+        )
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
@@ -29,7 +48,8 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
 
     The targets that they admit stay loadable in every later release.
     """
-    return [jax.export.DisabledSafetyCheck.custom_call(name) for name in _native.handlers()]
+    names = map(target_name, ("forward", "backward", "paged"))
+    return [jax.export.DisabledSafetyCheck.custom_call(name) for name in names]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,21 +11,27 @@ from jax_fattn._problem import Operands
 Residual = TypeVar("Residual")
 
 
+def widened(operands: Operands) -> Operands:
+    """bfloat16 holds every FP8 value, so only the descaled query is rounded."""
+    query = operands.query.astype(jnp.float32) * (_factor(operands, 0) * _factor(operands, 1))
+    return operands._replace(
+        query=query.astype(jnp.bfloat16),
+        key=operands.key.astype(jnp.bfloat16),
+        value=operands.value.astype(jnp.bfloat16),
+        descale=None,
+    )
+
+
+def _factor(operands: Operands, index: int) -> Array:
+    assert operands.descale is not None
+    return operands.descale[..., index, None, None, None]
+
+
 def through_bfloat16(
     forward: Callable[[Operands], tuple[Array, Residual]], operands: Operands
 ) -> tuple[Array, Residual]:
-    """bfloat16 holds every FP8 value, so only the descaled query is rounded."""
-    assert operands.descale is not None
-    q_factor, k_factor, v_factor = (operands.descale[..., i, None, None, None] for i in range(3))
-    query = operands.query.astype(jnp.float32) * (q_factor * k_factor)
-    out, residual = forward(
-        operands._replace(
-            query=query.astype(jnp.bfloat16),
-            key=operands.key.astype(jnp.bfloat16),
-            value=operands.value.astype(jnp.bfloat16),
-            descale=None,
-        )
-    )
+    out, residual = forward(widened(operands))
+    out = out.astype(jnp.float32) * _factor(operands, 2)
     dtype = operands.query.dtype
     largest = float(jnp.finfo(dtype).max)
-    return jnp.clip(out.astype(jnp.float32) * v_factor, -largest, largest).astype(dtype), residual
+    return jnp.clip(out, -largest, largest).astype(dtype), residual

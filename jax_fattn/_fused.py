@@ -9,16 +9,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fattn import _blockwise, _rewrites
+from jax_fattn._custom_call import Site
 from jax_fattn._fp8 import through_bfloat16
 from jax_fattn._hardware import Hardware
 from jax_fattn._limits import Verdict
 from jax_fattn._problem import (
-    MASKED_RESIDUAL,
     Cotangents,
     Gradients,
     Operands,
     Options,
-    sum_to_shape,
 )
 from jax_fattn._routing import judge, report_refusal
 from jax_fattn._structure import cheaper_variants
@@ -29,7 +28,7 @@ Result = TypeVar("Result")
 @dataclasses.dataclass(frozen=True)
 class Fused:
     hardware: Hardware
-    devices: int  # How many XLA's partitioner may spread the call over.
+    site: Site
 
     def forward(
         self, operands: Operands, options: Options, with_residual: bool
@@ -46,15 +45,9 @@ class Fused:
 
         def run(operands: Operands, options: Options) -> tuple[Array, Array | None]:
             facts = verdict_on(operands, options).facts
-            return _rewrites.forward(operands, options, facts, self.devices, with_residual)
+            return _rewrites.forward(operands, options, facts, self.site, with_residual)
 
-        operands, shift = _take_row_terms(operands)
-        out, residual = _cheapest(run, verdict_on, operands, options)
-        if shift is None:
-            return out, residual
-        is_dead = shift < MASKED_RESIDUAL
-        out = jnp.where(is_dead.swapaxes(-2, -1)[..., None], 0, out)
-        return out, None if residual is None else jnp.where(is_dead, -jnp.inf, residual + shift)
+        return _cheapest(run, verdict_on, operands, options)
 
     def backward(
         self, operands: Operands, cotangents: Cotangents, options: Options, with_dbias: bool
@@ -64,40 +57,27 @@ class Fused:
             report_refusal(verdict, options, self.hardware)
             return _blockwise.backward(operands, cotangents, options, with_dbias)
 
-        bias, residual = operands.bias, cotangents.residual
-        operands, shift = _take_row_terms(operands)
-        has_row_bias = with_dbias and operands.bias is None
-        with_dbias &= not has_row_bias
-        is_dead = residual == -jnp.inf
-        if shift is not None:
-            cotangents = cotangents._replace(
-                residual=jnp.where(is_dead, residual, residual - shift)
-            )
-
         def verdict_on(operands: Operands, options: Options) -> Verdict:
             return judge(operands, options, self.hardware, True, with_dbias)
 
         def launch(operands: Operands, cotangents: Cotangents, options: Options) -> Gradients:
             facts = verdict_on(operands, options).facts
-            return _rewrites.backward(
-                operands, cotangents, options, facts, self.devices, with_dbias
-            )
+            return _rewrites.backward(operands, cotangents, options, facts, self.site, with_dbias)
 
         def run(operands: Operands, options: Options) -> Gradients:
             grads = launch(operands, cotangents, options)
             if cotangents.dresidual is None:
                 return grads
             extra = launch(*_residual_problem(operands, cotangents, options))
-            return jax.tree.map(
-                jnp.add, grads._replace(value=None), extra._replace(value=None)
-            )._replace(value=grads.value)
+            # That problem's value is another array, and the residual depends on neither.
+            return Gradients(
+                grads.query + extra.query,
+                grads.key + extra.key,
+                grads.value,
+                jax.tree.map(jnp.add, grads.bias, extra.bias),
+            )
 
-        grads = _cheapest(run, verdict_on, operands, options)
-        if not has_row_bias or bias is None:
-            return grads
-        dshift = jnp.zeros_like(residual) if cotangents.dresidual is None else cotangents.dresidual
-        dbias = sum_to_shape(jnp.where(is_dead, 0, dshift)[..., None], bias.shape)
-        return grads._replace(bias=dbias.astype(bias.dtype))
+        return _cheapest(run, verdict_on, operands, options)
 
 
 def _cheapest(
@@ -118,17 +98,6 @@ def _cheapest(
         index = jnp.where(variant.is_equal, position, index)
     problems = [*(variant[1:] for variant in variants), (operands, options)]
     return lax.switch(index, [lambda problem=problem: run(*problem) for problem in problems])
-
-
-def _take_row_terms(operands: Operands) -> tuple[Operands, Array | None]:
-    """Removes a bias or mask that is the same for all keys. It only shifts the residual."""
-    shift = None
-    if (bias := operands.bias) is not None and bias.shape[-1] != operands.kv_len:
-        operands, shift = operands._replace(bias=None), bias[..., 0].astype(jnp.float32)
-    if (mask := operands.mask) is not None and mask.shape[-1] != operands.kv_len:
-        kept = jnp.float32(0) if shift is None else shift
-        operands, shift = operands._replace(mask=None), jnp.where(mask[..., 0], kept, -jnp.inf)
-    return operands, shift
 
 
 def _residual_problem(

@@ -113,7 +113,7 @@ def _guard(x: Array) -> Array:
 _guard.defjvp(lambda primals, tangents: (primals[0], _tangent_p.bind(tangents[0])))
 
 # Reverse mode transposes this primitive away; only forward mode ever runs it.
-_tangent_p = Primitive("jax_fattn_tangent")
+_tangent_p: Primitive = Primitive("jax_fattn_tangent")
 _tangent_p.def_abstract_eval(lambda aval: aval)
 _tangent_p.def_impl(_primitives.refuse_forward_mode)
 register_lowering(_tangent_p, _primitives.refuse_forward_mode)

@@ -9,10 +9,13 @@ import numpy as np
 from jax import Array
 
 from jax_fattn import _custom_call
-from jax_fattn._custom_call import Layout
+from jax_fattn._custom_call import Layout, Site
 from jax_fattn._problem import Cotangents, Gradients, Operands, Options, sum_to_shape
 
 _Shown = tuple[Array, tuple[int, ...]]
+
+# A call that needs more runs long enough to hide its launch, and takes an exact workspace instead.
+_RECORDABLE_WORKSPACE_BYTES = 64 << 20
 
 
 class HandlerCall:
@@ -24,7 +27,7 @@ class HandlerCall:
         options: Options,
         addends: Sequence[Array],
         padding_mask: bool,
-        devices: int,
+        site: Site,
     ):
         self.operands, self.options, self.addends = operands, options, list(addends)
         self.padding_mask = padding_mask
@@ -32,7 +35,9 @@ class HandlerCall:
         self.group = operands.q_heads // operands.kv_heads
         self.is_paged = operands.page_table is not None
         is_static = all(isinstance(n, int) for n in operands.query.shape + operands.key.shape)
-        self.devices = devices if is_static else 1
+        self.devices = site.devices if is_static else 1
+        # A workspace result cannot follow the partitioner, nor the cuDNN that loads an export.
+        self.may_be_recorded = is_static and site.devices == 1 and not site.is_export
 
     def forward(self, with_residual: bool) -> tuple[Array, Array | None]:
         query, value = self.operands.query, self.operands.value
@@ -40,15 +45,14 @@ class HandlerCall:
         results = [Layout(self._split(out_shape), query.dtype, self._order(1, 4))]
         if with_residual:
             results.append(self._residual_layout())
-        target = _custom_call.PAGED if self.is_paged else _custom_call.FORWARD
-        out, *rest = self._call(target, [], results)
+        out, *rest = self._call("paged" if self.is_paged else "forward", [], results)
         if not rest:
             return out.reshape(out_shape), None
         residual = rest[0] if self.operands.spans is None else jnp.moveaxis(rest[0], -3, -1)
         return out.reshape(out_shape), residual.reshape(*self.batch, query.shape[-2], -1)
 
     def backward(self, cotangents: Cotangents, dbias_shape: tuple[int, ...] | None) -> Gradients:
-        """`dbias_shape` is that of the first addend, or has a row for each query where it has not."""
+        """`dbias_shape` is the bias's. The first addend may have one row in place of them all."""
         residual = cotangents.residual.reshape(*self.batch, self.kv_heads, self.group, -1)
         if self.operands.spans is not None:
             residual = jnp.moveaxis(residual, -1, -3)
@@ -62,7 +66,7 @@ class HandlerCall:
             self.addends[0] = self._expand_where_uneven(self.addends[0])
             shown, order = self._like_logits(self.addends[0])
             results.append(Layout(shown.shape[:-2] + dbias_shape[-2:], results[0].dtype, order))
-        dquery, dkey, dvalue, *rest = self._call(_custom_call.BACKWARD, saved, results)
+        dquery, dkey, dvalue, *rest = self._call("backward", saved, results)
         dbias = None
         if dbias_shape is not None:
             dbias = rest[0].reshape(*rest[0].shape[:-4], -1, *dbias_shape[-2:])
@@ -70,7 +74,7 @@ class HandlerCall:
         return Gradients(dquery.reshape(self.operands.query.shape), dkey, dvalue, dbias)
 
     def _order(self, heads_axis: int, inner_rank: int) -> tuple[int, ...]:
-        """Shows the key/value heads, which are at `heads_axis` after the batch, beside the batch."""
+        """Shows the key/value heads, `heads_axis` places after the batch, beside the batch."""
         rank = len(self.batch)
         batch, heads = list(range(rank)), [rank + heads_axis]
         inner = [rank + axis for axis in range(inner_rank) if axis != heads_axis]
@@ -181,13 +185,31 @@ class HandlerCall:
             "launch_block": block,
         }
 
-    def _call(self, target: str, saved: list[_Shown], results: list[Layout]) -> list[Array]:
+    def _workspace_estimate(self, is_backward: bool, with_dbias: bool) -> int:
+        """Generous. Should cuDNN want more still, the handler allocates it."""
+        operands, spans = self.operands, self.operands.spans
+        sizes = (operands.q_len, operands.kv_len, operands.key.shape[-1], operands.value.shape[-1])
+        q_len, kv_len, size, v_size = (-(-n // 128) * 128 for n in sizes)
+        sequences = 1 if spans is None else spans.shape[-2]
+        per_head = 8 * q_len + 256 * sequences
+        if is_backward:
+            per_head += 4 * (q_len * size + kv_len * (size + v_size))
+            if with_dbias or self.options.reproducible:
+                per_head += 8 * sequences * q_len * kv_len
+        return (1 << 20) + math.prod(self.batch) * (operands.q_heads * per_head + 1024 * sequences)
+
+    def _call(self, what: str, saved: list[_Shown], results: list[Layout]) -> list[Array]:
         optional = self._optional_operands()
         sharded_dims = 1 if self.is_paged else len(self.batch) + 1
+        workspace = []
+        if self.may_be_recorded:
+            estimate = self._workspace_estimate(what == "backward", with_dbias=len(results) > 3)
+            if estimate <= _RECORDABLE_WORKSPACE_BYTES:
+                workspace = [Layout((estimate,), jnp.uint8, (0,))]
         return _custom_call.custom_call(
-            target,
+            _custom_call.target_name(what, is_recordable=bool(workspace)),
             [*self._query_key_value(), *saved, *(shown for _, shown in optional)],
-            results,
+            workspace + results,
             sharded_dims if self.devices > 1 else 0,
             self._attributes([name for name, _ in optional]),
-        )
+        )[len(workspace) :]

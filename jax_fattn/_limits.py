@@ -155,8 +155,8 @@ RULES = (
         "dtype",
         lambda f: f.dtype not in _HALF_DTYPES + FP8_DTYPES,
         "cuDNN takes float16, bfloat16 and FP8, and the inputs are {f.dtype}",
-        remedy="Cast query, key and value to bfloat16. In flax, give the module dtype=jnp.bfloat16, "
-        "or use jax_fattn.flax.make_attention_fn(compute_dtype=jnp.bfloat16).",
+        remedy="Cast query, key and value to bfloat16. In flax, give the module "
+        "dtype=jnp.bfloat16, or use jax_fattn.flax.make_attention_fn(compute_dtype=jnp.bfloat16).",
     ),
     Rule(
         "FP8 options",
@@ -342,6 +342,14 @@ RULES = (
         rewrite=_to(q_len=2, padding_mask=True),
         since=(9, 26, 0),
         fixed=(9, 27, 0),
+        is_silent=True,
+    ),
+    Rule(
+        "one query backward planner crash",
+        lambda f: f.backward and f.q_len == 1,
+        "planning the backward crashes for one query of one head in one row: a query is added",
+        rewrite=_to(q_len=2, padding_mask=True),
+        since=(9, 27, 0),
         is_silent=True,
     ),
     Rule(

@@ -36,11 +36,17 @@ def merge(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[Array, Array]:
             )
 
     wide = accumulator_dtype(dtype)
-    residuals = [residual.astype(wide) for residual in residuals]
-    peak = lax.stop_gradient(functools.reduce(jnp.maximum, residuals))
+    out, residual = merge_wide(
+        *((x.astype(wide), r.astype(wide)[..., None]) for x, r in zip(outs, residuals, strict=True))
+    )
+    return out.astype(dtype), residual[..., 0].astype(jnp.float32)
+
+
+def merge_wide(*parts: tuple[Array, Array]) -> tuple[Array, Array]:
+    """`merge` for parts that are checked and wide, with residuals that end in a dimension of 1."""
+    peak = lax.stop_gradient(functools.reduce(jnp.maximum, (residual for _, residual in parts)))
     is_dead = peak == -jnp.inf
-    weights = [jnp.exp(residual - jnp.where(is_dead, 0, peak)) for residual in residuals]
+    weights = [jnp.exp(residual - jnp.where(is_dead, 0, peak)) for _, residual in parts]
     total = jnp.where(is_dead, 1, sum(weights))
-    terms = (x.astype(wide) * (w / total)[..., None] for x, w in zip(outs, weights, strict=True))
-    merged = functools.reduce(jnp.add, terms).astype(dtype)
-    return merged, jnp.where(is_dead, -jnp.inf, peak + jnp.log(total)).astype(jnp.float32)
+    terms = (out * (weight / total) for (out, _), weight in zip(parts, weights, strict=True))
+    return functools.reduce(jnp.add, terms), jnp.where(is_dead, -jnp.inf, peak + jnp.log(total))

@@ -10,12 +10,11 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from jax_fattn import _blockwise
+from jax_fattn import _blockwise, _hardware
 from jax_fattn._custom_call import Site, like, register_lowering
 from jax_fattn._errors import UnsupportedError
 from jax_fattn._fp8 import through_bfloat16
 from jax_fattn._fused import Fused
-from jax_fattn._hardware import ANY_GPU, local_gpu
 from jax_fattn._problem import Cotangents, Gradients, Operands, Options, accumulator_dtype
 
 forward_p = Primitive("jax_fattn_forward")
@@ -118,7 +117,7 @@ def _batch_backward(
 
 
 def _fused_at(site: Site) -> Fused:
-    return Fused((None if site.is_export else local_gpu()) or ANY_GPU, site.devices)
+    return Fused((None if site.is_export else _hardware.local_gpu()) or _hardware.ANY_GPU, site)
 
 
 def fused_forward(

@@ -33,7 +33,7 @@ class Options:
     mask_is_general: bool = False  # Already known to have no structure.
     mapped_dims: int = 0  # How many batch dimensions come from vmap.
     # JAX's setting when the call was traced; the XLA route is itself traced later, while lowering.
-    precision: str | None = dataclasses.field(
+    precision: Any = dataclasses.field(
         default_factory=lambda: jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     )
 
@@ -83,6 +83,10 @@ class Operands(NamedTuple):
     @property
     def kv_heads(self) -> int:
         return self.key.shape[-2]
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (*self.query.shape, *self.value.shape, self.kv_len)
 
     @property
     def has_lengths(self) -> bool:

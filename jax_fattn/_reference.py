@@ -1,4 +1,4 @@
-"""Attention and its gradients in NumPy, written as the maths reads. The self-check and tests use it."""
+"""Attention and its gradients in NumPy, as the maths reads, for the self-check and the tests."""
 
 import dataclasses
 from typing import Any

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_fattn._custom_call import Site
 from jax_fattn._handlers import HandlerCall
 from jax_fattn._limits import Facts
 from jax_fattn._problem import Cotangents, Gradients, Operands, Options
@@ -13,9 +14,9 @@ _RESIDUAL_OF_NO_KEYS = 1e30
 
 
 def forward(
-    operands: Operands, options: Options, facts: Facts, devices: int, with_residual: bool
+    operands: Operands, options: Options, facts: Facts, site: Site, with_residual: bool
 ) -> tuple[Array, Array | None]:
-    call = _conform(operands, options, facts, devices, with_dbias=False)
+    call = _conform(operands, options, facts, site, with_dbias=False)
     # The handler finds the rows that a bias hides by their residual.
     out, residual = call.forward(with_residual or operands.bias is not None)
     out = _resize(_resize(out, -1, operands.value.shape[-1]), -3, operands.q_len)
@@ -29,10 +30,10 @@ def backward(
     cotangents: Cotangents,
     options: Options,
     facts: Facts,
-    devices: int,
+    site: Site,
     with_dbias: bool,
 ) -> Gradients:
-    call = _conform(operands, options, facts, devices, with_dbias)
+    call = _conform(operands, options, facts, site, with_dbias)
     out, dout = (
         _resize(_resize(x, -1, facts.v_dim), -3, facts.q_len)
         for x in (cotangents.out, cotangents.dout)
@@ -67,7 +68,7 @@ def _sum_repeats(gradient: Array, original: Array) -> Array:
 
 
 def _conform(
-    operands: Operands, options: Options, facts: Facts, devices: int, with_dbias: bool
+    operands: Operands, options: Options, facts: Facts, site: Site, with_dbias: bool
 ) -> HandlerCall:
     query, key = (_resize(x, -1, facts.qk_dim) for x in (operands.query, operands.key))
     value = _resize(operands.value, -1, facts.v_dim)
@@ -85,7 +86,7 @@ def _conform(
         operands = operands._replace(page_table=table.reshape(table.shape[0], -1))
     addends = _addends(operands, facts, with_dbias)
     operands = operands._replace(query=query, key=key, value=value)
-    return HandlerCall(operands, options, addends, facts.padding_mask, devices)
+    return HandlerCall(operands, options, addends, facts.padding_mask, site)
 
 
 def _addends(operands: Operands, facts: Facts, with_dbias: bool) -> list[Array]:

@@ -33,7 +33,7 @@ def cheaper_variants(operands: Operands, options: Options) -> list[Variant]:
 
 
 def _capacities(q_len: int, max_segments: int | None) -> list[int]:
-    """How many sequences a row is declared to have. Spare ones cost time, so there are two tiers."""
+    """How many sequences a row is declared to have: two tiers, since spare ones cost time."""
     if max_segments is not None:
         return [min(max_segments, q_len)]
     tiers = (min(max(q_len // 256, 8), 512), min(max(q_len // 16, 32), 4096))

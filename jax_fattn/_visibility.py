@@ -7,7 +7,7 @@ from jax_fattn._problem import Operands, Options
 
 
 def clamped_lengths(operands: Operands) -> tuple[Array, Array]:
-    """Query and key lengths, int32 [*B, 1]. Absent ones are full, and have no batch of their own."""
+    """Query and key lengths, int32 [*B, 1]. Absent ones are full, and shared by all rows."""
 
     def clamp(lengths: Array | None, size: int) -> Array:
         if lengths is None:

@@ -8,9 +8,15 @@ import pytest
 
 from jax_fattn import _errors, _hardware
 
+pytest.register_assert_rewrite("tests.problems")
+
 jax.config.update("jax_num_cpu_devices", 8)
 # The library must work for users who forbid this.
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--problems", type=int, help="random problems in each of the 16 shards")
 
 
 def pytest_runtest_setup(item):
@@ -21,6 +27,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def forget_warnings():
     _errors._reasons_given.clear()
+
+
+@pytest.fixture(autouse=True)
+def default_device(request):
+    platform = "cuda" if request.node.get_closest_marker("gpu") else "cpu"
+    with jax.default_device(jax.devices(platform)[0]):
+        yield
 
 
 @pytest.fixture

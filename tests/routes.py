@@ -27,6 +27,15 @@ class Route:
             return [problem for problem, _, _ in _native.cached_plans()]
         return stand_in.plans() if self is STAND_IN else []
 
+    def launches(self):
+        """Those that went through a handler. A CUDA graph's replays do not."""
+        return sum(jax_fattn.plan_cache_info()[:2]) if self is CUDNN else stand_in.launches()
+
+    def assert_ran(self, *directions):
+        """A fallback must not pass for the fused path."""
+        ran = {plan.split()[0] for plan in self.plans()}
+        assert ran == (set(directions) if self.is_fused else set())
+
     def poison(self):
         """Leaves NaN in the memory that the next outputs and workspace will be given."""
         if self is CUDNN:
@@ -36,12 +45,8 @@ class Route:
 
     @contextlib.contextmanager
     def active(self):
-        if self is STAND_IN:
-            place = stand_in.active()
-        else:
-            place = jax.default_device(jax.devices("cuda" if self is CUDNN else "cpu")[0])
         jax_fattn.clear_plan_cache()
-        with place:
+        with stand_in.active() if self is STAND_IN else contextlib.nullcontext():
             yield self
 
 
@@ -61,4 +66,6 @@ def on(*routes):
 
 
 every_route = on(PLAIN, BLOCKWISE, STAND_IN, CUDNN)
+primitive_routes = on(BLOCKWISE, STAND_IN, CUDNN)
 fused_routes = on(STAND_IN, CUDNN)
+gpu_route = on(CUDNN)

@@ -9,14 +9,13 @@ import fcntl
 import functools
 import hashlib
 import os
-import pathlib
 import subprocess
 
 import jax
 
 from jax_fattn import _custom_call, _hardware, _native, _primitives
+from tests.helpers import ROOT
 
-ROOT = pathlib.Path(__file__).parent.parent
 PORTABLE_SOURCES = [f"xla_ffi/{name}.cc" for name in ("call", "executor", "problem", "slicing")]
 H100 = _hardware.Hardware("a stand-in H100", 90, (9, 19, 0))
 
@@ -65,11 +64,10 @@ def _lower_for_cpu(forward, backward):
 def active(hardware=H100):
     """Makes the CPU take the fused path, routed as for `hardware`."""
     library().clear_plans()
-    real_gpu, _primitives.local_gpu = _primitives.local_gpu, lambda: hardware
+    real_gpu, _hardware.local_gpu = _hardware.local_gpu, lambda: hardware
     _lower_for_cpu(_primitives.fused_forward, _primitives.fused_backward)
     try:
-        with jax.default_device(jax.devices("cpu")[0]):
-            yield
+        yield
     finally:
-        _primitives.local_gpu = real_gpu
+        _hardware.local_gpu = real_gpu
         _lower_for_cpu(_primitives.xla_forward, _primitives.xla_backward)

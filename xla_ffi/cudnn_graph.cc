@@ -157,6 +157,29 @@ class GraphBuilder {
            (p_.bottom_right && (has_bias || p_.dropout_rate > 0));
   }
 
+  Tensor MaskOtherSegments(Graph& graph, const Tensor& scores) const {
+    const auto typed = [](Tensor tensor, DataType_t type) {
+      tensor->set_data_type(type);
+      return tensor;
+    };
+    const auto on_integers = [](PointwiseMode_t mode) {
+      return Op(mode).set_compute_data_type(DataType_t::INT32);
+    };
+    // An operation's first input must derive from the scores, so the keys' ids are added to a zero.
+    Tensor ids = typed(graph.pointwise(scores, on_integers(PointwiseMode_t::GEN_INDEX).set_axis(3)),
+                       DataType_t::INT32);
+    Tensor zero = std::make_shared<fe::graph::Tensor_attributes>(int32_t{0});
+    ids = typed(graph.pointwise(ids, zero, on_integers(PointwiseMode_t::MUL)), DataType_t::INT32);
+    ids =
+        typed(graph.pointwise(ids, key_ids_, on_integers(PointwiseMode_t::ADD)), DataType_t::INT32);
+    Tensor same = typed(
+        graph.pointwise(ids, query_ids_,
+                        Op(PointwiseMode_t::CMP_EQ).set_compute_data_type(DataType_t::BOOLEAN)),
+        DataType_t::BOOLEAN);
+    return graph.pointwise(scores, Constant(-std::numeric_limits<double>::infinity()), same,
+                           Op(PointwiseMode_t::BINARY_SELECT));
+  }
+
   Tensor ModifyScores(const std::shared_ptr<Graph>& graph, Tensor scores) {
     namespace masks = fe::graph::attn::score_modifiers;
     if (p_.soft_cap > 0) {
@@ -167,14 +190,7 @@ class GraphBuilder {
     for (const Tensor& addend : further_addends_) {
       scores = graph->pointwise(scores, addend, Op(PointwiseMode_t::ADD));
     }
-    if (p_.ids_stride) {
-      Tensor same =
-          graph->pointwise(key_ids_, query_ids_,
-                           Op(PointwiseMode_t::CMP_EQ).set_compute_data_type(DataType_t::BOOLEAN));
-      same->set_data_type(DataType_t::BOOLEAN);
-      scores = graph->pointwise(scores, Constant(-std::numeric_limits<double>::infinity()), same,
-                                Op(PointwiseMode_t::BINARY_SELECT));
-    }
+    if (p_.ids_stride) scores = MaskOtherSegments(*graph, scores);
     if (p_.has_lengths) scores = masks::padding_mask(graph, scores, kv_lengths_, q_lengths_);
     return masks::sliding_window_mask(graph, scores, Alignment(), LeftBound(), RightBound(),
                                       p_.q_len, p_.kv_len, q_lengths_, kv_lengths_);
@@ -256,6 +272,9 @@ class GraphBuilder {
     if (p_.soft_cap > 0) {
       // The cap's two constant factors cancel in its derivative.
       attributes.set_score_mod_bprop([this](std::shared_ptr<Graph> graph, Tensor gradient) {
+        // cuDNN only recognises dbias if a product follows it.
+        if (p_.has_dbias)
+          gradient = graph->pointwise(gradient, Constant(1), Op(PointwiseMode_t::MUL));
         return graph->pointwise(gradient, before_tanh_, Op(PointwiseMode_t::TANH_BWD));
       });
     }
@@ -286,6 +305,7 @@ struct Plan::Compiled {
   std::vector<int64_t> ports;
   CUcontext context = nullptr;
   std::mutex executing;  // The frontend's graph has caches that a launch writes to.
+  LaunchMarks launches;  // Last, so that it waits before the graph's kernels are unloaded.
 };
 
 Plan::Plan(const Problem& problem, cudnnHandle_t handle)
@@ -308,14 +328,17 @@ Plan::Plan(const Problem& problem, cudnnHandle_t handle)
 }
 
 Plan::~Plan() {
-  // Launches are asynchronous, and the plan owns the code of kernels that may still be queued.
   try {
     ScopedContext scope(compiled_->context);
-    WaitForDevice();
     compiled_.reset();
   } catch (const std::exception&) {
     // The context is broken, so nothing runs in it any more.
   }
+}
+
+void Plan::OutliveLaunches(Stream stream) const {
+  std::lock_guard<std::mutex> lock(compiled_->executing);
+  compiled_->launches.Add(stream);
 }
 
 void Plan::Execute(cudnnHandle_t handle, const Pointers& pointers, void* workspace) const {

@@ -23,6 +23,8 @@ class Plan {
 
   // Enqueues the graph on the handle's stream. Pointers of ports that it lacks are ignored.
   void Execute(CudnnHandle handle, const Pointers& pointers, void* workspace) const;
+  // Keeps the plan's code loaded until the work that is on `stream` now has finished.
+  void OutliveLaunches(Stream stream) const;
 
  private:
   struct Compiled;

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "xla_ffi/capture.h"
 #include "xla_ffi/kernel_params.h"
 #include "xla_ffi/slicing.h"
 
@@ -69,17 +70,24 @@ class Executor {
   Executor(const Call& call, Stream stream, Problem& current)
       : call_(call),
         stream_(stream),
+        capture_(stream),
         device_(CurrentDevice()),
         handle_(device_, stream),
         current_(current) {}
 
-  void Run(const Allocator& allocate) {
+  void Run(const Workspace& workspace) {
+    FreeReleasedResources();
     // Every plan is found before any is run, so a refusal leaves no partial result.
     const std::vector<Step> steps = PlanSteps();
-    void* memory = AllocateScratch(steps, allocate);
+    void* memory = AllocateScratch(steps, workspace);
     if (call_.dbias.has_spare_copies) ZeroBytes(call_.dbias.data, call_.dbias.bytes, stream_);
     for (const Step& step : steps) RunStep(step, Scratch(step, memory));
     ClearDead();
+    for (size_t i = 0; i < steps.size(); ++i) {
+      const auto& plan = steps[i].plan;
+      if (i > 0 && plan == steps[i - 1].plan) continue;
+      capture_.is_recording() ? capture_.Retain(plan) : plan->OutliveLaunches(stream_);
+    }
   }
 
  private:
@@ -106,11 +114,15 @@ class Executor {
     return steps;
   }
 
-  void* AllocateScratch(const std::vector<Step>& steps, const Allocator& allocate) {
+  void* AllocateScratch(const std::vector<Step>& steps, const Workspace& workspace) {
     size_t bytes = 0;
     for (const Step& step : steps) bytes = std::max(bytes, Scratch(step, nullptr).bytes);
+    if (bytes <= workspace.bytes) return workspace.data;
     // XLA's allocator retries for a long while before it gives up on a hopeless size.
-    if (void* memory = bytes < DeviceMemoryBytes() ? allocate(bytes) : nullptr) return memory;
+    if (bytes < DeviceMemoryBytes()) {
+      void* memory = capture_.is_recording() ? capture_.Allocate(bytes) : workspace.allocate(bytes);
+      if (memory) return memory;
+    }
     std::string cause = ". Use a smaller batch or free some device memory";
     if (current_.has_dbias)
       cause = ", most of it for the gradient of bias. Use stop_gradient on it";
@@ -259,6 +271,7 @@ class Executor {
 
   const Call& call_;
   const Stream stream_;
+  const Capture capture_;
   const int device_;
   const BorrowedHandle handle_;
   Problem& current_;
@@ -285,13 +298,13 @@ PlanCache<Plan>& Plans() {
 
 xla::ffi::Error Execute(Target target, xla::ffi::RemainingArgs args,
                         xla::ffi::RemainingRets results, xla::ffi::Dictionary attributes,
-                        Stream stream, const Allocator& allocate) noexcept {
+                        Stream stream, const Workspace& workspace) noexcept {
   Problem current;
   std::optional<ScopedContext> scope;  // Outlives a failure, whose message names the GPU.
   try {
     scope.emplace(stream);
     const Call call = DecodeCall(target, args, results, attributes);
-    Executor(call, stream, current).Run(allocate);
+    Executor(call, stream, current).Run(workspace);
     return xla::ffi::Error::Success();
   } catch (const std::exception& error) {
     return xla::ffi::Error::Internal(Explain(current, error.what()));

@@ -14,13 +14,18 @@ namespace jax_fattn {
 
 PlanCache<Plan>& Plans();
 
-// Gives device memory that lasts until the enqueued work is done, or null.
-using Allocator = std::function<void*(size_t bytes)>;
+// Where a call's workspace comes from: `data` if that is large enough.
+struct Workspace {
+  void* data = nullptr;
+  size_t bytes = 0;
+  // Gives device memory that lasts until the enqueued work is done, or null.
+  std::function<void*(size_t bytes)> allocate;
+};
 
 // Every failure comes back as an error that names the problem, the reason, the GPU and versions.
 xla::ffi::Error Execute(Target target, xla::ffi::RemainingArgs args,
                         xla::ffi::RemainingRets results, xla::ffi::Dictionary attributes,
-                        Stream stream, const Allocator& allocate) noexcept;
+                        Stream stream, const Workspace& workspace) noexcept;
 
 }  // namespace jax_fattn
 

@@ -1,6 +1,5 @@
 #include "xla_ffi/libraries.h"
 
-#include <cuda.h>
 #include <cudnn.h>
 #include <dlfcn.h>
 
@@ -11,6 +10,7 @@
 #include <vector>
 
 #include "kernels_image.inc"
+#include "xla_ffi/driver.h"
 #include "xla_ffi/kernel_params.h"
 
 namespace jax_fattn {
@@ -22,34 +22,9 @@ void* Open(const char* name, const char* remedy) {
   throw std::runtime_error(std::string("cannot load ") + dlerror() + ". " + remedy);
 }
 
-void* DriverLibrary() {
-  static void* const library = Open("libcuda.so.1", "Install the NVIDIA driver.");
-  return library;
-}
+#define CALL_CUDNN(name, ...) CheckCudnn(LOOK_UP(CudnnLibrary(), name)(__VA_ARGS__), #name)
 
-void* Symbol(void* library, const char* name) {
-  if (void* symbol = dlsym(library, name)) return symbol;
-  throw std::runtime_error(std::string(name) + " is missing: upgrade the NVIDIA driver and cuDNN.");
-}
-
-// cuda.h renames many functions to versioned ones, so names are expanded before they are quoted.
-#define QUOTE(name) #name
-#define LOOK_UP(library, name)                                                                 \
-  [] {                                                                                         \
-    static const auto found = reinterpret_cast<decltype(&name)>(Symbol(library, QUOTE(name))); \
-    return found;                                                                              \
-  }()
-#define CALL_DRIVER(name, ...) Check(LOOK_UP(DriverLibrary(), name)(__VA_ARGS__), #name)
-#define CALL_CUDNN(name, ...) Check(LOOK_UP(CudnnLibrary(), name)(__VA_ARGS__), #name)
-
-void Check(CUresult result, const char* function) {
-  if (result == CUDA_SUCCESS) return;
-  const char* reason = nullptr;
-  LOOK_UP(DriverLibrary(), cuGetErrorString)(result, &reason);
-  throw std::runtime_error(std::string(function) + ": " + (reason ? reason : "unknown error"));
-}
-
-void Check(cudnnStatus_t status, const char* function) {
+void CheckCudnn(cudnnStatus_t status, const char* function) {
   if (status == CUDNN_STATUS_SUCCESS) return;
   throw std::runtime_error(std::string(function) + ": " +
                            LOOK_UP(CudnnLibrary(), cudnnGetErrorString)(status));
@@ -66,6 +41,23 @@ HandlePool& Handles() {
 }
 
 }  // namespace
+
+void* DriverLibrary() {
+  static void* const library = Open("libcuda.so.1", "Install the NVIDIA driver.");
+  return library;
+}
+
+void* Symbol(void* library, const char* name) {
+  if (void* symbol = dlsym(library, name)) return symbol;
+  throw std::runtime_error(std::string(name) + " is missing: upgrade the NVIDIA driver and cuDNN.");
+}
+
+void Check(CUresult result, const char* function) {
+  if (result == CUDA_SUCCESS) return;
+  const char* reason = nullptr;
+  DRIVER(cuGetErrorString)(result, &reason);
+  throw std::runtime_error(std::string(function) + ": " + (reason ? reason : "unknown error"));
+}
 
 void* CudnnLibrary() {
   static void* const library =
@@ -87,7 +79,7 @@ ScopedContext::ScopedContext(CUstream stream) {
 
 ScopedContext::~ScopedContext() {
   CUcontext popped;
-  LOOK_UP(DriverLibrary(), cuCtxPopCurrent)(&popped);
+  DRIVER(cuCtxPopCurrent)(&popped);
 }
 
 CUcontext CurrentContext() {
@@ -108,7 +100,19 @@ size_t DeviceMemoryBytes() {
   return bytes;
 }
 
-void WaitForDevice() { Check(LOOK_UP(DriverLibrary(), cuCtxSynchronize)(), "cuCtxSynchronize"); }
+void LaunchMarks::Add(CUstream stream) {
+  CUevent& event = events_[stream];
+  if (!event) CALL_DRIVER(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
+  CALL_DRIVER(cuEventRecord, event, stream);
+}
+
+LaunchMarks::~LaunchMarks() {
+  // Waiting for the whole device instead would break any CUDA graph that is being recorded.
+  for (const auto& [stream, event] : events_) {
+    DRIVER(cuEventSynchronize)(event);
+    DRIVER(cuEventDestroy)(event);
+  }
+}
 
 std::string DescribeEnvironment() {
   std::string text;

@@ -4,10 +4,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <string>
 
-// Declared here so that only the two files that call CUDA need its headers.
+// Declared here so that only the files that call CUDA need its headers.
 struct CUctx_st;
+struct CUevent_st;
 struct CUkern_st;
 struct CUstream_st;
 struct cudnnContext;
@@ -38,8 +40,20 @@ class ScopedContext {
 Context CurrentContext();
 int CurrentDevice();
 size_t DeviceMemoryBytes();
-void WaitForDevice();
 std::string DescribeEnvironment();  // The GPU and the versions. Never throws.
+
+// Remembers the last launch on each stream, and waits for them all when it is destroyed.
+class LaunchMarks {
+ public:
+  LaunchMarks() = default;
+  ~LaunchMarks();
+  LaunchMarks(const LaunchMarks&) = delete;
+  LaunchMarks& operator=(const LaunchMarks&) = delete;
+  void Add(Stream stream);
+
+ private:
+  std::map<Stream, CUevent_st*> events_;
+};
 
 // A handle serves one thread and one device at a time, so each call borrows one from a pool.
 class BorrowedHandle {

@@ -4,6 +4,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "xla_ffi/capture.h"
 #include "xla_ffi/executor.h"
 #include "xla_ffi/handlers.h"
 
@@ -16,9 +17,14 @@ NB_MODULE(_native, module) {
 
   module.def("handlers", [] {
     nb::dict handlers;
-    handlers["jax_fattn_forward_v1"] = nb::capsule(reinterpret_cast<void*>(jax_fattn_forward_v1));
-    handlers["jax_fattn_backward_v1"] = nb::capsule(reinterpret_cast<void*>(jax_fattn_backward_v1));
-    handlers["jax_fattn_paged_v1"] = nb::capsule(reinterpret_cast<void*>(jax_fattn_paged_v1));
+#define ADD(name) handlers[#name] = nb::capsule(reinterpret_cast<void*>(name))
+    ADD(jax_fattn_forward_v1);
+    ADD(jax_fattn_backward_v1);
+    ADD(jax_fattn_paged_v1);
+    ADD(jax_fattn_recordable_forward_v1);
+    ADD(jax_fattn_recordable_backward_v1);
+    ADD(jax_fattn_recordable_paged_v1);
+#undef ADD
     return handlers;
   });
   module.def("ffi_version", [] { return std::tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR); });
@@ -28,7 +34,13 @@ NB_MODULE(_native, module) {
     const auto info = Plans().Info();
     return std::tuple(info.hits, info.misses, info.maxsize, info.currsize);
   });
-  module.def("clear_plan_cache", [] { Plans().Clear(); }, without_gil);
+  module.def(
+      "clear_plan_cache",
+      [] {
+        Plans().Clear();
+        jax_fattn::FreeReleasedResources();
+      },
+      without_gil);
   module.def(
       "cached_plans",
       [] {

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "tests/native/host_floats.h"
+#include "xla_ffi/capture.h"
 #include "xla_ffi/executor.h"
 
 #define __device__
@@ -37,13 +38,23 @@ ffi::Error Handle(ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Dict
     std::memset(result->untyped_data(), 0xff, result->size_bytes());
   }
   std::unique_ptr<char[]> scratch;
-  return Execute(target, args, results, attributes, nullptr, [&](size_t bytes) {
+  const auto allocate = [&](size_t bytes) {
     scratch = std::make_unique<char[]>(bytes);
     return std::memset(scratch.get(), 0xff, bytes);
-  });
+  };
+  return Execute(target, args, results, attributes, nullptr, {nullptr, 0, allocate});
+}
+
+template <Target target>
+ffi::Error HandleRecordable(ffi::Result<ffi::AnyBuffer>, ffi::RemainingArgs args,
+                            ffi::RemainingRets results, ffi::Dictionary attributes) {
+  return Handle<target>(args, results, attributes);
 }
 
 auto Binding() { return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs(); }
+auto RecordableBinding() {
+  return ffi::Ffi::Bind().Ret<ffi::AnyBuffer>().RemainingArgs().RemainingRets().Attrs();
+}
 
 }  // namespace
 
@@ -51,6 +62,11 @@ ScopedContext::ScopedContext(Stream) {}
 ScopedContext::~ScopedContext() = default;
 BorrowedHandle::BorrowedHandle(int device, Stream) : device_(device) {}
 BorrowedHandle::~BorrowedHandle() = default;
+Capture::Capture(Stream) {}
+Capture::~Capture() = default;
+void Capture::Retain(std::shared_ptr<const void>) const {}
+void* Capture::Allocate(size_t) const { return nullptr; }
+void FreeReleasedResources() {}
 int CurrentDevice() { return 0; }
 size_t DeviceMemoryBytes() { return size_t{1} << 34; }
 bool HasNvrtc() { return true; }
@@ -69,6 +85,12 @@ Kernel FindKernel(const char* name) {
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fattn_forward_v1, Handle<Target::kForward>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fattn_backward_v1, Handle<Target::kBackward>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fattn_paged_v1, Handle<Target::kPaged>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fattn_recordable_forward_v1, HandleRecordable<Target::kForward>,
+                              RecordableBinding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fattn_recordable_backward_v1, HandleRecordable<Target::kBackward>,
+                              RecordableBinding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fattn_recordable_paged_v1, HandleRecordable<Target::kPaged>,
+                              RecordableBinding());
 
 extern "C" void clear_plans() { Plans().Clear(); }
 extern "C" size_t count_launches() { return Plans().Info().hits + Plans().Info().misses; }

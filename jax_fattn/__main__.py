@@ -1,0 +1,78 @@
+"""`python -m jax_fattn`: checks the installation, and says what to do about anything wrong."""
+
+import pathlib
+import platform
+import re
+import sys
+
+import jax
+import jax.numpy as jnp
+import jaxlib
+import numpy as np
+
+import jax_fattn
+from jax_fattn import _hardware, _native
+from jax_fattn._reference import Reference
+
+
+def _loaded_libraries() -> list[str]:
+    maps = pathlib.Path("/proc/self/maps")
+    text = maps.read_text() if maps.exists() else ""
+    return sorted(set(re.findall(r"/\S*/lib(?:cuda|cudnn|nvrtc)\.so\S*", text)))
+
+
+def _check_attention(gpu: _hardware.Hardware | None) -> list[str]:
+    """What is wrong with a small forward and backward."""
+    rng = np.random.default_rng(0)
+    query, key, value, dout = (
+        rng.normal(size=(2, 200, heads, 64)).astype(jnp.bfloat16) for heads in (4, 2, 2, 4)
+    )
+    explanation = jax_fattn.explain(query, key, value, is_causal=True)
+    print(f"route: {explanation.implementation}")
+    if gpu is not None and explanation.reasons:
+        return list(explanation.reasons)
+
+    @jax.jit
+    def train(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+        out, pullback = jax.vjp(lambda *x: jax_fattn.attention(*x, is_causal=True), *arrays)
+        return out, *pullback(dout)
+
+    try:
+        results = jax.block_until_ready(train(query, key, value))
+    except Exception as error:
+        return [f"Attention failed: {error}"]
+    for problem, engine, _ in _native.cached_plans():
+        print(f"plan: {problem}, on engine {engine}")
+    reference = Reference(query, key, value, dout, visible=np.tri(200, dtype=bool))
+    named = dict(zip(("out", "dquery", "dkey", "dvalue"), results, strict=True))
+    return [
+        f'{mismatch}. Use implementation="xla", and report this output as a bug.'
+        for mismatch in reference.mismatches(named, jnp.bfloat16)
+    ]
+
+
+def main() -> int:
+    print(
+        f"jax_fattn {jax_fattn.__version__}, JAX {jax.__version__}, jaxlib {jaxlib.__version__}, "
+        f"Python {platform.python_version()}"
+    )
+    gpu = _hardware.local_gpu()
+    print(f"GPU: {gpu or 'none, so attention runs as blockwise XLA'}")
+    problems = _check_attention(gpu)
+    for library in _loaded_libraries():
+        print(f"loaded: {library}")
+    has_hidden_gpu = gpu is None and pathlib.Path("/dev/nvidiactl").exists()
+    if has_hidden_gpu and "cpu" not in (jax.config.jax_platforms or ""):  # type: ignore[attr-defined]
+        problems.append(
+            "This machine has an NVIDIA driver, but JAX sees no GPU. Install JAX's CUDA packages "
+            "with pip install 'jax-fattn[cuda13]', and check CUDA_VISIBLE_DEVICES."
+        )
+    for problem in problems:
+        print(f"PROBLEM: {problem}")
+    if not problems:
+        print("OK: the output and the gradients match the float64 reference.")
+    return 1 if problems else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

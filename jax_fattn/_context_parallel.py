@@ -1,0 +1,134 @@
+"""`context_parallel_attention`: one sequence split over several devices."""
+
+import functools
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_fattn import _arguments
+from jax_fattn._attention import Integers, Window, prepare
+from jax_fattn._canonical import band, simplify_band
+from jax_fattn._core import attend_locally
+from jax_fattn._meshes import on_shards, vary_alike
+from jax_fattn._problem import Implementation, Operands, Options
+from jax_fattn._ring import ring_attention
+
+
+def context_parallel_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Any,
+    strategy: Literal["ring", "all_to_all"] = "ring",
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    local_window_size: Window = None,
+    logits_soft_cap: float | None = None,
+    implementation: Implementation = None,
+    segment_ids: Integers = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: ArrayLike | None = None,
+) -> Array:
+    """`attention` inside `jax.shard_map`, with the tokens split over an axis in natural order.
+
+    The arrays are this rank's share. The other keywords are `attention`'s, over the whole sequence.
+
+    Args:
+      axis_name: the mesh axis that splits the tokens of query, key, value and `segment_ids`.
+      strategy: `"ring"` passes keys and values from rank to rank, and works with any number of
+        heads. `"all_to_all"` gives each rank all tokens of some heads; it needs the ranks to
+        divide the query heads, and alone takes `segment_ids`, `sinks` and dropout.
+
+    Returns:
+      This rank's share of the output.
+    """
+    strategy = _arguments.choice("strategy", strategy, ("ring", "all_to_all"))
+    try:
+        lax.axis_size(axis_name)
+    except NameError:
+        raise ValueError(
+            f"axis_name {axis_name!r} is no axis of an enclosing jax.shard_map. Call "
+            "context_parallel_attention inside one that splits the tokens over it."
+        ) from None
+    query, key, value = _arguments.query_key_value(query, key, value)
+    _arguments.refuse_fp8("context_parallel_attention", query)
+    call = prepare(
+        query,
+        key,
+        value,
+        scale=scale,
+        logits_soft_cap=logits_soft_cap,
+        implementation=implementation,
+        segment_ids=segment_ids,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_rng=dropout_rng,
+    )
+    left, right = band(local_window_size, is_causal)
+    options = call.options.replace(left=left, right=right)
+    if strategy == "ring":
+        _check_ring(call.operands, call.sinks, options)
+    local = _ring if strategy == "ring" else _all_to_all
+    out, _ = on_shards(functools.partial(local, options, axis_name), *call[:2], False)
+    return out.reshape(out.shape[call.added_dims :])
+
+
+def _check_ring(operands: Operands, sinks: Array | None, options: Options) -> None:
+    extras = {"segment_ids": operands.segment_ids, "sinks": sinks, "dropout_rate": operands.seeds}
+    if given := [name for name, x in extras.items() if x is not None]:
+        raise ValueError(f'The ring takes no {" or ".join(given)}. Use strategy="all_to_all".')
+    if options.has_band and operands.q_len != operands.kv_len:
+        raise ValueError(
+            "On the ring, is_causal and local_window_size need as many queries as keys, but a rank "
+            f'has {operands.q_len} and {operands.kv_len}. Use strategy="all_to_all".'
+        )
+    if min(options.left or 0, options.right or 0) < 0:
+        raise ValueError(
+            f"On the ring, local_window_size cannot be negative, but is ({options.left}, "
+            f"{options.right}). None leaves a side open."
+        )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _ring(options: Options, axis: Any, operands: Operands, sinks: None) -> tuple[Array, Any]:
+    if operands.is_empty:
+        return attend_locally(operands, sinks, options, with_residual=False)
+    arrays, _ = vary_alike((operands[:3], lax.axis_index(axis)))
+    return ring_attention(arrays[0], arrays[1], arrays[2], options, axis), None
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _all_to_all(
+    options: Options, axis: Any, operands: Operands, sinks: Array | None
+) -> tuple[Array, None]:
+    ranks, rank = lax.axis_size(axis), lax.axis_index(axis)
+    (operands, sinks), _ = vary_alike(((operands, sinks), rank))
+    if operands.is_empty:
+        return attend_locally(operands, sinks, options, with_residual=False)[0], None
+    if operands.q_heads % ranks:
+        raise ValueError(
+            f'strategy="all_to_all" needs the {ranks} ranks of {axis!r} to divide the '
+            f'{operands.q_heads} heads that query has on each device. Use strategy="ring".'
+        )
+    heads, tokens_axis = operands.q_heads // ranks, len(operands.batch)
+
+    def all_tokens(x: Array) -> Array:
+        if (repeats := math.lcm(x.shape[-2], ranks) // x.shape[-2]) > 1:
+            x = jnp.repeat(x, repeats, -2)
+        return lax.all_to_all(x, axis, tokens_axis + 1, tokens_axis, tiled=True)
+
+    def own_heads(x: Array | None, heads_axis: int) -> Array | None:
+        return None if x is None else lax.dynamic_slice_in_dim(x, rank * heads, heads, heads_axis)
+
+    query, key, value = map(all_tokens, (operands.query, operands.key, operands.value))
+    if (ids := operands.segment_ids) is not None:
+        ids = lax.all_gather(ids, axis, axis=tokens_axis, tiled=True)
+    whole = Operands(query, key, value, segment_ids=ids, seeds=own_heads(operands.seeds, -2))
+    out, _ = attend_locally(whole, own_heads(sinks, 0), simplify_band(whole, options), False)
+    return lax.all_to_all(out, axis, tokens_axis, tokens_axis + 1, tiled=True), None

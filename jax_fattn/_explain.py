@@ -1,0 +1,90 @@
+"""`explain`: which route a call would take, and why."""
+
+import dataclasses
+import inspect
+from typing import Any
+
+import jax
+
+from jax_fattn import _hardware
+from jax_fattn._attention import Prepared, attention, prepare
+from jax_fattn._fp8 import widened
+from jax_fattn._hardware import Hardware
+from jax_fattn._problem import Implementation
+from jax_fattn._routing import judge
+from jax_fattn._row_terms import take_row_terms
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """An implementation of `None` means that the call would raise."""
+
+    implementation: Implementation
+    backward_implementation: Implementation
+    reasons: tuple[str, ...]  # Why either direction does not take the fused path.
+    rewrites: tuple[str, ...]  # What is changed in the problem so that cuDNN gets it right.
+    device: str
+
+    def __str__(self) -> str:
+        routes = (self.implementation or "an error", self.backward_implementation or "an error")
+        lines = [f"forward: {routes[0]}, backward: {routes[1]}, on {self.device}"]
+        lines += [f"  reason: {reason}" for reason in self.reasons]
+        return "\n".join(lines + [f"  rewrite: {rewrite}" for rewrite in self.rewrites])
+
+
+def explain(*args: Any, **kwargs: Any) -> Explanation:
+    """Says which route `attention` would take with these arguments, and runs nothing.
+
+    A `jax.ShapeDtypeStruct` may stand for any array.
+    """
+    arguments = inspect.signature(attention).bind(*args, **kwargs).arguments
+    query = arguments["query"]
+    if isinstance(query, jax.Array) and not isinstance(query, jax.core.Tracer):
+        platform = next(iter(query.devices())).platform
+    else:
+        default = jax.default_device.value or jax.default_backend()
+        platform = default if isinstance(default, str) else default.platform
+    return explain_on(None if platform == "cpu" else _hardware.local_gpu(), arguments)
+
+
+def explain_on(gpu: Hardware | None, arguments: dict[str, Any]) -> Explanation:
+    def is_abstract(x: Any) -> bool:
+        return any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(x))
+
+    found = []
+    abstract = {name: x for name, x in arguments.items() if is_abstract(x)}
+    jax.eval_shape(lambda x: found.append(_judge_call(prepare(**arguments | x), gpu)), abstract)
+    return found[0]
+
+
+def _judge_call(call: Prepared, gpu: Hardware | None) -> Explanation:
+    operands, options = take_row_terms(call.operands)[0], call.options
+    device = "a device that is no CUDA GPU" if gpu is None else str(gpu)
+    fallback: Implementation = None if options.implementation == "cudnn" else "xla"
+    is_fp8 = operands.descale is not None
+
+    def unfused(route: Implementation, reason: str) -> Explanation:
+        return Explanation(route, None if is_fp8 else route, (reason,), (), device)
+
+    if options.implementation == "xla":
+        return unfused("xla", 'implementation="xla" was asked for.')
+    if operands.is_empty:
+        return unfused("xla", "The call is empty, so no kernel runs.")
+    if gpu is None:
+        return unfused(fallback, "cuDNN needs a CUDA device.")
+
+    if is_fp8 and call.sinks is not None:
+        operands = widened(operands)
+    verdicts = [judge(operands, options, gpu, backward=False)]
+    if not is_fp8:
+        verdicts.append(judge(operands, options, gpu, True, with_dbias=operands.bias is not None))
+    routes: list[Implementation] = [fallback if v.refusals else "cudnn" for v in verdicts]
+    reasons = [text for verdict in verdicts for _, text in verdict.refusals]
+    rewrites = [text for v in verdicts if not v.refusals for _, text in v.rewrites]
+    return Explanation(
+        implementation=routes[0],
+        backward_implementation=None if is_fp8 else routes[1],
+        reasons=tuple(dict.fromkeys(reasons)),
+        rewrites=tuple(dict.fromkeys(rewrites)),
+        device=device,
+    )

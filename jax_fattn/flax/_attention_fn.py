@@ -1,0 +1,129 @@
+"""Translates flax's `attention_fn` calls into `attention`."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen, nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from jax_fattn import _arguments
+from jax_fattn._attention import attention, prepare, run
+
+_SET_BY_FLAX = {"query", "key", "value", "dropout_rate", "dropout_rng", "return_residual"}
+_OPTIONS = sorted(set(inspect.signature(attention).parameters) - _SET_BY_FLAX)
+
+
+def make_attention_fn(
+    *, compute_dtype: DTypeLike | None = None, **attention_options: Any
+) -> Callable[..., Array]:
+    """An `attention_fn` for linen's and nnx's attention modules.
+
+    Args:
+      compute_dtype: casts query, key and value to this, and the output back. `jnp.bfloat16` puts a
+        float32 model on the fused path.
+      **attention_options: keywords of `jax_fattn.attention`, used in every call.
+    """
+    if unknown := sorted(set(attention_options) - set(_OPTIONS)):
+        raise TypeError(
+            f"make_attention_fn does not take {', '.join(unknown)}. Dropout is set on the flax "
+            f"module, and the options are compute_dtype, {', '.join(_OPTIONS)}."
+        )
+
+    # linen passes only the keywords that are named here.
+    def attention_fn(
+        query: Array,
+        key: Array,
+        value: Array,
+        bias: Array | None = None,
+        mask: Array | None = None,
+        broadcast_dropout: bool = True,
+        dropout_rng: Array | None = None,
+        dropout_rate: float = 0.0,
+        deterministic: bool = False,
+        dtype: DTypeLike | None = None,
+        precision: jax.lax.PrecisionLike = None,
+        module: Any = None,
+        force_fp32_for_softmax: bool = False,  # Softmax is always in float32.
+        *,
+        qk_attn_weights_einsum: Any = None,
+        attn_weights_value_einsum: Any = None,
+        is_causal: bool = False,
+        segment_ids: Array | None = None,
+    ) -> Array:
+        """`jax_fattn.attention`, with the arguments of flax's `dot_product_attention`."""
+        if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
+            raise ValueError(
+                "A fused kernel cannot call qk_attn_weights_einsum or attn_weights_value_einsum. "
+                "Leave them out of the module, or give it flax's own attention_fn."
+            )
+        dtype = jnp.result_type(query, key, value) if dtype is None else dtype
+        query, key, value = (jnp.asarray(x, compute_dtype or dtype) for x in (query, key, value))
+        options = dict(attention_options)
+        if mask is not None and query.shape[-3] == 1 < key.shape[-3]:
+            _place_decoded_token(options, mask)
+        _add_call_options(options, bias, mask, is_causal, segment_ids)
+
+        def attend(value: Array, **more: Any) -> Array:
+            call = prepare(query, key, value, **(options | more))
+            if precision is not None:
+                call = call._replace(options=call.options.replace(precision=precision))
+            return run(call).astype(dtype)
+
+        if module is not None:
+            _sow_weights(module, attend, key)
+        if _arguments.flag("deterministic", deterministic):
+            return attend(value)
+        return attend(
+            value,
+            dropout_rate=dropout_rate,
+            dropout_rng=dropout_rng,
+            shared_dropout=broadcast_dropout,
+        )
+
+    return attention_fn
+
+
+def _add_call_options(
+    options: dict[str, Any], bias: Any, mask: Any, is_causal: bool, segment_ids: Any
+) -> None:
+    if bias is not None:
+        options["bias"] = bias if options.get("bias") is None else bias + options["bias"]
+    masks = [x for x in (mask, options.get("mask")) if x is not None]
+    if masks:
+        with jax.ensure_compile_time_eval():  # A constant mask stays one.
+            first, last = (jnp.asarray(x, bool) for x in (masks[0], masks[-1]))
+            options["mask"] = first if len(masks) == 1 else first & last
+    if _arguments.flag("is_causal", is_causal):
+        options["is_causal"] = True
+    if segment_ids is not None:
+        if options.get("segment_ids") is not None:
+            raise ValueError("segment_ids was given both to make_attention_fn and to the call.")
+        options["segment_ids"] = segment_ids
+
+
+def _place_decoded_token(options: dict[str, Any], mask: Array) -> None:
+    """flax decodes over the whole cache, and only the mask says where the new token is."""
+    if "causal_alignment" in options:
+        return
+    options.pop("is_causal", None)
+    if options.get("local_window_size") is not None:
+        mask = jnp.asarray(mask, bool)
+        ends = jax.lax.broadcasted_iota(jnp.int32, mask.shape, mask.ndim - 1) + 1
+        options["key_value_seq_lengths"] = jnp.where(mask, ends, 0).max((-3, -2, -1))
+        options["causal_alignment"] = "bottom_right"
+
+
+def _sow_weights(module: Any, attend: Callable[..., Array], key: Array) -> None:
+    """With one-hot values, the output is the weights."""
+    kv_len = key.shape[-3]
+    one_hot = jnp.broadcast_to(jnp.eye(kv_len, dtype=key.dtype)[:, None], (*key.shape[:-1], kv_len))
+    weights = attend(one_hot, implementation="xla").swapaxes(-3, -2)
+    collection: Any = "intermediates" if isinstance(module, linen.Module) else nnx.Intermediate
+    module.sow(collection, "attention_weights", weights)
+
+
+attention_fn = make_attention_fn()

@@ -1,0 +1,27 @@
+"""Hands the drop-in modules' own call arguments to their `attention_fn`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from jax import Array
+
+
+def with_call_options(
+    function: Callable[..., Array], is_decoding: bool, is_causal: bool, segment_ids: Any
+) -> Callable[..., Array]:
+    if is_decoding and segment_ids is not None:
+        raise ValueError("segment_ids cannot describe the cache while decoding. Pass a mask.")
+    options: dict[str, Any] = {} if segment_ids is None else {"segment_ids": segment_ids}
+    # flax's decode mask is causal already.
+    if is_causal and not is_decoding:
+        options["is_causal"] = is_causal
+    try:
+        inspect.signature(function).bind_partial(**options)
+    except TypeError:
+        raise TypeError(
+            f"This module's attention_fn does not take {' and '.join(options)}. Make it take them, "
+            "or use jax_fattn.flax.make_attention_fn."
+        ) from None
+    return functools.partial(function, **options)

@@ -1,0 +1,32 @@
+"""The drop-in attention module for `flax.linen`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from flax import linen
+from jax import Array
+
+from jax_fattn.flax import _attention_fn
+from jax_fattn.flax._call_options import with_call_options
+
+__all__ = ["MultiHeadDotProductAttention"]
+
+
+class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
+    """flax's module, with its arguments and its parameter tree, on `jax_fattn.attention`."""
+
+    attention_fn: Callable[..., Array] = _attention_fn.attention_fn
+
+    @linen.compact
+    def __call__(  # type: ignore[override]
+        self, *args: Any, is_causal: bool = False, segment_ids: Array | None = None, **kwargs: Any
+    ) -> Array:
+        """As flax's, with `is_causal` and `segment_ids` as in `jax_fattn.attention`."""
+        own = self.attention_fn
+        is_decoding = self.decode and self.has_variable("cache", "cached_key")
+        # flax's __call__ forwards no further keyword. This instance is one apply's private copy.
+        vars(self)["attention_fn"] = with_call_options(own, is_decoding, is_causal, segment_ids)
+        try:
+            return super().__call__(*args, **kwargs)
+        finally:
+            vars(self)["attention_fn"] = own

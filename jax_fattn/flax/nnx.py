@@ -1,0 +1,49 @@
+"""The drop-in attention module for `flax.nnx`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from flax import nnx
+from jax import Array
+
+from jax_fattn.flax import _attention_fn
+from jax_fattn.flax._call_options import with_call_options
+
+__all__ = ["MultiHeadAttention"]
+
+
+class MultiHeadAttention(nnx.MultiHeadAttention):
+    """flax's module, with its arguments and its state, on `jax_fattn.attention`."""
+
+    def __init__(
+        self,
+        *args: Any,
+        attention_fn: Callable[..., Array] = _attention_fn.attention_fn,
+        **kwargs: Any,
+    ):
+        super().__init__(*args, attention_fn=attention_fn, **kwargs)
+
+    def __call__(  # type: ignore[override]
+        self, *args: Any, is_causal: bool = False, segment_ids: Array | None = None, **kwargs: Any
+    ) -> Array:
+        """As flax's, with `is_causal` and `segment_ids` as in `jax_fattn.attention`."""
+        is_decoding = bool(self.decode if kwargs.get("decode") is None else kwargs["decode"])
+        function = with_call_options(self.attention_fn, is_decoding, is_causal, segment_ids)
+        view: Any = _WithAttentionFn(self, function)
+        return nnx.MultiHeadAttention.__call__(view, *args, **kwargs)
+
+
+class _WithAttentionFn:
+    """The module with another `attention_fn`. flax forwards no keyword, and threads share it."""
+
+    def __init__(self, module: nnx.Module, function: Callable[..., Array]):
+        vars(self).update(_module=module, _function=function)
+
+    def attention_fn(self, *args: Any, is_causal: bool = False, **kwargs: Any) -> Array:
+        return self._function(*args, **kwargs)  # It has the caller's is_causal already.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._module, name, value)

@@ -1,0 +1,57 @@
+"""Small things that many tests need."""
+
+import os
+import pathlib
+import re
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+ROOT = pathlib.Path(__file__).parent.parent
+
+
+def normal(*shapes, dtype=jnp.bfloat16, seed=0):
+    rng = np.random.default_rng(seed)
+    return [rng.normal(size=shape).astype(dtype) for shape in shapes]
+
+
+def with_gradients(function):
+    """Gives the output and the gradient of each argument, under a fixed random cotangent."""
+
+    def train(*arrays):
+        out, pullback = jax.vjp(function, *arrays)
+        return out, *pullback(normal(out.shape, dtype=out.dtype, seed=99)[0])
+
+    return train
+
+
+def assert_close(actual, expected):
+    """For two computations that round differently: a few steps of the narrowest dtype, in norm."""
+    actual, expected = jax.tree.leaves(actual), jax.tree.leaves(expected)
+    step = max(float(jnp.finfo(x.dtype).eps) for x in actual)
+    for x, y in zip(actual, expected, strict=True):
+        x, y = np.asarray(x).astype(np.float64), np.asarray(y).astype(np.float64)
+        assert x.shape == y.shape
+        assert np.linalg.norm(x - y) <= max(2 * step, 1e-5) * np.linalg.norm(y)
+
+
+def count_ops(compiled, *names):
+    """How often each HLO operation appears, counting an asynchronous pair once."""
+    text = compiled.as_text()
+    return {name: len(re.findall(rf" {name}(?:-start)?\(", text)) for name in names}
+
+
+def python_command(*arguments, **environment):
+    """Keywords for `subprocess` that give another process this one's packages."""
+    paths = [entry for entry in sys.path if entry]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **environment}
+    return {"args": [sys.executable, "-P", *map(str, arguments)], "env": env, "text": True}
+
+
+def run_python(*arguments, **environment):
+    done = subprocess.run(**python_command(*arguments, **environment), capture_output=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

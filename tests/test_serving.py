@@ -1,0 +1,188 @@
+"""Paged caches, and FP8."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_fattn
+from jax_fattn._reference import Reference
+from tests.helpers import assert_close, normal
+from tests.problems import Case
+from tests.routes import BLOCKWISE, CUDNN, PLAIN, every_route, fused_routes, gpu_route, on
+
+CACHE = {"batch": (3,), "heads": (8, 2), "causal": True, "bottom_right": True}
+CACHE |= {"kv_lengths": [384, 0, 77]}
+PAGED = [
+    (16, Case("one token", **CACHE, lengths=(1, 384), sizes=(128, 128))),
+    (128, Case("one token, sinks", **CACHE, lengths=(1, 384), sinks=True)),
+    (1, Case("one token, cap", **CACHE, lengths=(1, 384), cap=2.0, window=(50, 0))),
+    (48, Case("chunk", **CACHE, lengths=(5, 384), sizes=(64, 128), dtype=jnp.float16)),
+    (32, Case("chunk, window", **CACHE, lengths=(150, 384), q_lengths=[150, 9, 2], window=(70, 0))),
+    (64, Case("chunk, cap", **CACHE, lengths=(9, 384), q_lengths=[4, 9, 0], cap=2.0, sinks=True)),
+    (16, Case("not causal", **CACHE | {"causal": False}, lengths=(7, 384))),
+    (16, Case("one key head", **CACHE | {"heads": (32, 1)}, lengths=(1, 384))),
+]
+
+
+def into_pages(key, value, lengths, page_size):
+    """A shuffled pool whose spare pages hold NaN, and a table whose spare entries are wild."""
+    batch, width = len(key), key.shape[1] // page_size
+    table = np.random.default_rng(0).permutation(batch * width + 5)[5:].reshape(batch, width)
+    is_used = np.arange(width) * page_size < lengths[:, None]
+    pools = [
+        np.full((table.size + 5, page_size, *x.shape[2:]), np.nan, x.dtype) for x in (key, value)
+    ]
+    for pool, x in zip(pools, (key, value), strict=True):
+        pool[table[is_used]] = x.reshape(batch, width, page_size, *x.shape[2:])[is_used]
+    return *pools, np.where(is_used, table, np.resize([-1, 2**31 - 1], table.shape))
+
+
+@pytest.mark.parametrize(("page_size", "case"), PAGED, ids=str)
+@every_route
+def test_paged(route, page_size, case):
+    arrays, data, (dout, _) = case.inputs()
+    pages = into_pages(arrays["key"], arrays["value"], data["key_value_seq_lengths"], page_size)
+    route.poison()
+    out, residual = jax_fattn.paged_attention(
+        arrays["query"],
+        *pages,
+        **data,
+        is_causal=case.causal,
+        local_window_size=case.window,
+        logits_soft_cap=case.cap,
+        sinks=arrays.get("sinks"),
+        implementation=route.implementation,
+        return_residual=True,
+    )
+    reference = Reference(**arrays, dout=dout, visible=case.visible(data), soft_cap=case.cap)
+    assert reference.mismatches({"out": out, "residual": residual}, case.dtype) == []
+    route.assert_ran("forward")
+    assert all("pages=" in plan for plan in route.plans())
+
+
+@fused_routes
+def test_page_ids_outside_the_pool(route):
+    query, pool = normal((2, 1, 2, 64), (4, 16, 2, 64))
+    attend = functools.partial(jax_fattn.paged_attention, query, pool, pool)
+    table, lengths = np.array([[-7, 2], [1, 10**9]]), np.array([32, 999])
+    with pytest.raises(ValueError, match=r"page_table\[0, 0\] is -7.*4 pages"):
+        attend(table, lengths)
+    assert_close(
+        jax.jit(attend)(table, lengths), attend(table.clip(0, 3), [32, 32], implementation="xla")
+    )
+    route.assert_ran("forward")
+
+
+@pytest.mark.parametrize("pool_axis", [None, 0])
+@fused_routes
+def test_vmap_of_paged_attention(route, pool_axis):
+    query, pools = normal((3, 2, 1, 2, 64), (3, 4, 16, 2, 64))
+    tables = np.random.default_rng(0).integers(0, 4, (3, 2, 2))
+
+    def mapped(implementation):
+        def one(query, pool, table):
+            arrays = query, pool, pool, table, [20, 32]
+            return jax_fattn.paged_attention(*arrays, implementation=implementation)
+
+        return jax.vmap(one, (0, pool_axis, 0))(
+            query, pools if pool_axis == 0 else pools[0], tables
+        )
+
+    assert_close(mapped("cudnn"), mapped("xla"))
+    assert route.launches() == 1
+
+
+@pytest.mark.large
+@gpu_route
+def test_a_pool_of_more_than_two_billion_elements_is_not_copied(route):
+    pool = jax.random.normal(jax.random.key(0), (2**17 + 64, 16, 8, 128), jnp.bfloat16)
+    table = (len(pool) - 1 - 2 * np.arange(64)).reshape(2, 32)
+    for tokens in (1, 4):
+        (query,) = normal((2, tokens, 32, 128))
+        attend = jax.jit(
+            lambda q, pool: jax_fattn.paged_attention(q, pool, pool, table, [512, 300])
+        )
+        assert attend.lower(query, pool).compile().memory_analysis().temp_size_in_bytes < 8 << 20
+        dense = jnp.stack([pool[page] for page in table.ravel()]).reshape(2, 512, 8, 128)
+        options = {"is_causal": True, "causal_alignment": "bottom_right", "implementation": "xla"}
+        expected = jax_fattn.attention(
+            query, dense, dense, key_value_seq_lengths=[512, 300], **options
+        )
+        assert_close(attend(query, pool), expected)
+    route.assert_ran("forward")
+
+
+def test_paged_attention_has_no_gradient():
+    query, pool = normal((1, 1, 2, 8), (1, 4, 2, 8))
+    with pytest.raises(TypeError, match="paged_attention has no gradient"):
+        jax.grad(lambda q: jax_fattn.paged_attention(q, pool, pool, [[0]], [4]).sum())(query)
+
+
+FP8 = [jnp.float8_e4m3fn, jnp.float8_e5m2]
+DESCALE = (0.5, 2.0, 4.0)
+
+
+def fp8_error(out, query, key, value, **options):
+    """The error's norm, relative to float64 on the same stored values, in steps of the dtype."""
+    real = [
+        x.astype(np.float64) * factor
+        for x, factor in zip((query, key, value), DESCALE, strict=True)
+    ]
+    exact = Reference(*real, np.zeros(out.shape), **options).compute()["out"]
+    error = np.linalg.norm(np.asarray(out).astype(np.float64) - exact) / np.linalg.norm(exact)
+    print(f"{out.dtype} is off by {error:.2%}")
+    return error / float(jnp.finfo(out.dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", FP8)
+@pytest.mark.parametrize(
+    ("case", "is_native"),
+    [
+        (Case("plain", lengths=(200, 300)), True),
+        (Case("causal", lengths=(1024, 1024), heads=(8, 2), sizes=(128, 128), causal=True), True),
+        (Case("causal, more queries", lengths=(300, 100), causal=True), True),
+        (Case("no keys", lengths=(256, 256), kv_lengths=[0, 200], sinks=True), False),
+        (Case("queries before the keys", lengths=(384, 64), causal=True, bottom_right=True), False),
+        (Case("window", lengths=(512, 128), window=(10, 0), cap=3.0), False),
+        (Case("one query", lengths=(1, 300), bias=(2, 1, 300)), False),
+    ],
+    ids=str,
+)
+@on(PLAIN, BLOCKWISE, CUDNN)
+def test_fp8(route, case, is_native, dtype):
+    arrays, data, _ = case.inputs()
+    stored = {name: arrays.pop(name).astype(dtype) for name in ("query", "key", "value")}
+    out, _ = case.attend(stored | arrays, data | {"descale": DESCALE}, route.implementation)
+    assert out.dtype == dtype
+    # Rounding the exact output alone costs a fifth of a step, and the weights are rounded too.
+    assert fp8_error(out, **stored, **arrays, visible=case.visible(data), soft_cap=case.cap) < 0.4
+    route.assert_ran("forward")
+    assert all(("float8" in plan) == is_native for plan in route.plans())
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@gpu_route
+def test_fp8_on_a_quarter_of_a_million_tokens(route, is_causal):
+    query, key, value = normal((262144, 2, 128), *[(262144, 1, 128)] * 2, dtype=FP8[0])
+    value = (value.astype(np.float32) + 1).astype(FP8[0])  # A mean of zero would underflow.
+    out = jax_fattn.attention(query, key, value, is_causal=is_causal, descale=DESCALE)
+    rows = np.array([0, 1000, 131072, 262143])
+    visible = np.arange(262144) <= rows[:, None] if is_causal else True
+    assert fp8_error(out[rows], query[rows], key, value, visible=visible) < 0.4
+    assert ["float8" in plan for plan in route.plans()] == [True]
+
+
+@on(BLOCKWISE, CUDNN)
+def test_fp8_saturates(route):
+    x = np.full((1, 128, 1, 64), 2, FP8[0])
+    out = jax_fattn.attention(x, x, x, descale=(1, 1, 1000), implementation=route.implementation)
+    assert np.all(np.asarray(out).astype(np.float32) == 448)
+
+
+def test_fp8_has_no_gradient():
+    (x,) = normal((8, 1, 64), dtype=FP8[0])
+    with pytest.raises(TypeError, match=r"FP8 attention has no gradient.*bfloat16"):
+        jax.grad(lambda x: jax_fattn.attention(x, x, x).astype(jnp.float32).sum())(x)

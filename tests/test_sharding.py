@@ -1,0 +1,222 @@
+"""On eight host devices, through the custom call that a GPU gets."""
+
+import functools
+import socket
+import subprocess
+
+import jax
+import numpy as np
+import pytest
+from jax import P
+from jax.sharding import AxisType, NamedSharding
+
+import jax_fattn
+from tests.cases import GQA
+from tests.helpers import ROOT, assert_close, count_ops, normal, python_command, with_gradients
+from tests.problems import Case, packing
+from tests.routes import BLOCKWISE, STAND_IN, on
+
+SMALL = {"batch": (8,), "lengths": (32, 32), "heads": (8, 4), "sizes": (16, 8)}
+IDS = packing(*np.random.default_rng(0).integers(0, 11, (8, 3)), tokens=32)
+CASES = [
+    Case("causal", **SMALL, causal=True),
+    Case("lengths, sinks", **SMALL, q_lengths=range(25, 33), kv_lengths=range(8), sinks=True),
+    Case("segment ids", **SMALL, ids=IDS, cap=3.0, residual=True, kernel="ragged"),
+    Case("dropout", **SMALL, dropout=0.2),
+    Case("shared by rows", **SMALL, bias=(1, 8, 32, 32), mask=(8, 1, 1, 32)),
+    Case("shared by heads", **SMALL, bias=(8, 1, 32, 32)),
+    Case("causal mask", **SMALL, bias=(1, 1, 1, 32), mask=np.tile(np.tri(32) > 0, (8, 1, 1, 1))),
+]
+TOKENS = P("batch", None, "heads")
+
+
+def make_mesh(kind, shape=(4, 2)):
+    axis_type = AxisType.Explicit if "explicit" in kind else AxisType.Auto
+    return jax.make_mesh(shape, ("batch", "heads"), (axis_type,) * 2, devices=jax.devices("cpu"))
+
+
+def spec_of(name, x):
+    if name in ("bias", "mask"):
+        return P(
+            *(None if n == 1 else a for n, a in zip(x.shape, ("batch", "heads"), strict=False))
+        )
+    specs = {"sinks": P("heads"), "dropout_rng": P()}
+    return specs.get(name, TOKENS if x.ndim >= 3 else P("batch"))
+
+
+def specs_of(named, axes=("batch", "heads")):
+    return {
+        name: P(*(axis if axis in axes else None for axis in spec_of(name, x)))
+        for name, x in named.items()
+    }
+
+
+class Sharded:
+    """A case whose `attend` runs inside shard_map over `axes`, if there are any."""
+
+    def __init__(self, case, axes):
+        self.case, self.axes, self.residual = case, axes, case.residual
+
+    def attend(self, arrays, data, implementation):
+        attend = functools.partial(self.case.attend, implementation=implementation)
+        if not self.axes:
+            return attend(arrays, data)
+        specs = specs_of(arrays, self.axes), specs_of(data, self.axes)
+        out = specs[0]["query"]
+        return jax.shard_map(attend, in_specs=specs, out_specs=(out, out), axis_names=self.axes)(
+            arrays, data
+        )
+
+    train = Case.train
+
+
+def check(case, route, kind, mesh, respec=lambda specs: specs):
+    """Checks the values, and gives the compiled step, its inputs and its results."""
+    axes = {"full": {"batch", "heads"}, "partial": {"batch"}}.get(kind.split()[-1], set())
+    arrays, data, cotangents = case.inputs()
+    specs = respec([specs_of(arrays), specs_of(data), (TOKENS, TOKENS if case.residual else None)])
+    with jax.set_mesh(mesh):
+        placed = jax.device_put([arrays, data, cotangents], specs)
+        step = jax.jit(lambda *x: Sharded(case, axes).train(*x, route.implementation))
+        compiled = step.lower(*placed).compile()
+        case.compare(
+            lambda x: compiled(jax.device_put(x, specs[0]), *placed[1:]), arrays, data, cotangents
+        )
+        route.assert_ran("forward", "backward")
+        return compiled, placed[0], compiled(*placed)
+
+
+KINDS = ["auto", "explicit", "auto full", "auto partial", "explicit partial"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("case", CASES, ids=str)
+@on(STAND_IN)
+def test_batch_and_heads_need_no_gather(route, case, kind):
+    compiled, arrays, results = check(case, route, kind, make_mesh(kind))
+    assert not any(count_ops(compiled, "all-gather", "all-to-all", "collective-permute").values())
+    for name, x in {"out": arrays["query"], **{f"d{n}": x for n, x in arrays.items()}}.items():
+        assert results[name].sharding.is_equivalent_to(x.sharding, x.ndim), name
+        if "explicit" in kind:
+            assert jax.typeof(results[name]).sharding == jax.typeof(x).sharding, name
+    assert all(case.kernel in plan for plan in route.plans())
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit", "auto full"])
+@pytest.mark.parametrize("case", CASES[2:5], ids=str)
+@on(BLOCKWISE)
+def test_the_xla_route_needs_no_gather(route, case, kind):
+    compiled, _, _ = check(case, route, kind, make_mesh(kind))
+    assert not any(count_ops(compiled, "all-gather", "all-to-all").values())
+
+
+def replace_specs(**changes):
+    return lambda specs: [specs[0] | changes, *specs[1:]]
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@on(STAND_IN)
+def test_fewer_key_heads_than_shards(route, kind):
+    case = Case("few", **SMALL | {"heads": (8, 2)}, bias=(1, 1, 32, 32), dropout=0.1)
+    check(
+        case, route, kind, make_mesh(kind, (2, 4)), replace_specs(key=P("batch"), value=P("batch"))
+    )
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@on(STAND_IN)
+def test_a_sharded_sequence(route, kind):
+    def respec(specs):
+        tokens = P("batch", "heads")
+        return [dict.fromkeys(specs[0], tokens), specs[1], (tokens, None)]
+
+    check(CASES[0], route, kind, make_mesh(kind), respec)
+
+
+@pytest.mark.parametrize("case", [CASES[3], CASES[4]], ids=str)
+@on(STAND_IN)
+def test_a_cotangent_sharded_unlike_the_output(route, case):
+    check(
+        case,
+        route,
+        "auto",
+        make_mesh("auto"),
+        lambda s: [*s[:2], (P("heads", None, "batch"), None)],
+    )
+
+
+@on(STAND_IN)
+def test_a_batch_that_the_shards_do_not_divide(route):
+    arrays = normal(*[(6, 32, 2, 16)] * 3, (1, 2, 32, 32))
+    rows = NamedSharding(make_mesh("auto"), P("batch"))
+
+    def constrained(query, *rest):
+        return jax_fattn.attention(jax.lax.with_sharding_constraint(query, rows), *rest)
+
+    expected = with_gradients(functools.partial(jax_fattn.attention, implementation="xla"))(*arrays)
+    assert_close(jax.jit(with_gradients(constrained))(*arrays), expected)
+    route.assert_ran("forward", "backward")
+
+
+@on(STAND_IN)
+def test_one_row_one_head_and_one_query_on_each_shard(route):
+    check(Case("ones", (4,), (1, 40), (2, 2)), route, "auto", make_mesh("auto"))
+    assert all("batch=1 heads=1/1" in plan for plan in route.plans())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@on(STAND_IN)
+def test_shards_have_dropout_masks_of_their_own(route, kind):
+    case = Case("masks", (8,), (32, 32), GQA, (16, 32), dropout=0.5)
+    arrays, data, _ = case.inputs()
+    arrays["query"] *= 0
+    arrays["value"] = np.broadcast_to(np.eye(32, dtype=case.dtype)[:, None], arrays["value"].shape)
+    axes = {"full": {"batch", "heads"}, "partial": {"batch"}}.get(kind.split()[-1], set())
+    with jax.set_mesh(make_mesh(kind)):
+        attend = jax.jit(lambda *x: Sharded(case, axes).attend(*x, "cudnn")[0])
+        out = np.asarray(attend(jax.device_put(arrays, specs_of(arrays)), data))
+    correlations = np.corrcoef((out != 0).swapaxes(1, 2).reshape(32, -1)) - np.eye(32)
+    assert np.abs(correlations).max() < 0.16  # Five standard deviations.
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize("call", ["vmap", "ragged", "paged"])
+@on(STAND_IN)
+def test_other_calls_need_no_gather(route, call, kind):
+    arrays = normal(*[(4, 32, 4, 16)] * 3)
+    spec = {"vmap": TOKENS, "ragged": P(None, None, "heads"), "paged": P(None, None, "heads")}[call]
+
+    def attend(implementation, *arrays):
+        options = {"implementation": implementation}
+        if call == "paged":
+            return jax_fattn.paged_attention(*arrays, [[3], [1], [0], [2]], [32] * 4, **options)
+        if call == "ragged":
+            one = functools.partial(jax_fattn.ragged_attention, cu_seqlens_q=[0, 9, 30], **options)
+            function = lambda *x: one(*(a[0] for a in x))  # noqa: E731
+        else:
+            function = jax.vmap(functools.partial(jax_fattn.attention, is_causal=True, **options))
+        out, pullback = jax.vjp(function, *arrays)
+        return out, pullback(out)
+
+    expected = attend("xla", *arrays)
+    with jax.set_mesh(make_mesh(kind)):
+        placed = jax.device_put(arrays, spec)
+        compiled = jax.jit(functools.partial(attend, "cudnn")).lower(*placed).compile()
+        assert_close(compiled(*placed), expected)
+    assert not any(count_ops(compiled, "all-gather", "all-to-all").values())
+    assert all("heads=2/2" in plan for plan in route.plans())
+
+
+def test_two_processes_on_loopback():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    script = ROOT / "tests" / "programs" / "distributed.py"
+    workers = [
+        subprocess.Popen(**python_command(script, port, rank, JAX_PLATFORMS="cpu"))
+        for rank in (0, 1)
+    ]
+    try:
+        assert [worker.wait(timeout=300) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
