@@ -116,19 +116,32 @@ def _all_to_all(
             f'strategy="all_to_all" needs the {ranks} ranks of {axis!r} to divide the '
             f'{operands.q_heads} heads that query has on each device. Use strategy="ring".'
         )
-    heads, tokens_axis = operands.q_heads // ranks, len(operands.batch)
+    # Ranks take turns at the key/value heads, so that a sharding of the heads survives the trip.
+    kv_heads, tokens_axis = math.lcm(operands.kv_heads, ranks), len(operands.batch)
+
+    def by_rank(x: Array, heads_axis: int) -> Array:
+        shape = (*x.shape[:heads_axis], kv_heads // ranks, ranks, -1, *x.shape[heads_axis + 1 :])
+        return x.reshape(shape)
 
     def all_tokens(x: Array) -> Array:
-        if (repeats := math.lcm(x.shape[-2], ranks) // x.shape[-2]) > 1:
-            x = jnp.repeat(x, repeats, -2)
-        return lax.all_to_all(x, axis, tokens_axis + 1, tokens_axis, tiled=True)
+        if x.shape[-2] < kv_heads:
+            x = jnp.repeat(x, kv_heads // x.shape[-2], -2)
+        x = by_rank(x, tokens_axis + 1)
+        x = lax.all_to_all(x, axis, tokens_axis + 2, tokens_axis, tiled=True)
+        return lax.collapse(x, tokens_axis + 1, tokens_axis + 4)
 
     def own_heads(x: Array | None, heads_axis: int) -> Array | None:
-        return None if x is None else lax.dynamic_slice_in_dim(x, rank * heads, heads, heads_axis)
+        if x is None:
+            return None
+        x = lax.dynamic_slice_in_dim(by_rank(x, heads_axis), rank, 1, heads_axis + 1)
+        return lax.collapse(x, heads_axis, heads_axis + 3)
 
     query, key, value = map(all_tokens, (operands.query, operands.key, operands.value))
     if (ids := operands.segment_ids) is not None:
         ids = lax.all_gather(ids, axis, axis=tokens_axis, tiled=True)
-    whole = Operands(query, key, value, segment_ids=ids, seeds=own_heads(operands.seeds, -2))
+    seeds = own_heads(operands.seeds, tokens_axis)
+    whole = Operands(query, key, value, segment_ids=ids, seeds=seeds)
     out, _ = attend_locally(whole, own_heads(sinks, 0), simplify_band(whole, options), False)
-    return lax.all_to_all(out, axis, tokens_axis, tokens_axis + 1, tiled=True), None
+    out = out.reshape(*out.shape[:-2], kv_heads // ranks, 1, -1, out.shape[-1])
+    out = lax.all_to_all(out, axis, tokens_axis, tokens_axis + 2, tiled=True)
+    return lax.collapse(out, tokens_axis + 1, tokens_axis + 4), None

@@ -118,7 +118,7 @@ _tangent_p.def_abstract_eval(lambda aval: aval)
 _tangent_p.def_impl(_primitives.refuse_forward_mode)
 register_lowering(_tangent_p, _primitives.refuse_forward_mode)
 ad.deflinear2(_tangent_p, lambda cotangent, _: [cotangent])
-batching.defvectorized(_tangent_p)
+batching.primitive_batchers[_tangent_p] = _primitives.refuse_forward_mode
 
 
 def without_gradient(arrays: Any, message: str) -> Any:

@@ -10,6 +10,7 @@ from jax import Array
 
 from jax_fattn import _custom_call
 from jax_fattn._custom_call import Layout, Site
+from jax_fattn._limits import Facts
 from jax_fattn._problem import Cotangents, Gradients, Operands, Options, sum_to_shape
 
 _Shown = tuple[Array, tuple[int, ...]]
@@ -26,11 +27,11 @@ class HandlerCall:
         operands: Operands,
         options: Options,
         addends: Sequence[Array],
-        padding_mask: bool,
+        facts: Facts,
         site: Site,
     ):
         self.operands, self.options, self.addends = operands, options, list(addends)
-        self.padding_mask = padding_mask
+        self.facts = facts
         self.batch, self.kv_heads = operands.batch, operands.kv_heads
         self.group = operands.q_heads // operands.kv_heads
         self.is_paged = operands.page_table is not None
@@ -38,6 +39,8 @@ class HandlerCall:
         self.devices = site.devices if is_static else 1
         # A workspace result cannot follow the partitioner, nor the cuDNN that loads an export.
         self.may_be_recorded = is_static and site.devices == 1 and not site.is_export
+        # Recording plans every branch, which would make the second call as slow as the first.
+        self.may_be_recorded &= not options.capacities
 
     def forward(self, with_residual: bool) -> tuple[Array, Array | None]:
         query, value = self.operands.query, self.operands.value
@@ -180,7 +183,9 @@ class HandlerCall:
             "soft_cap": np.float64(options.soft_cap or 0),
             "dropout_rate": np.float64(options.dropout_rate),
             "reproducible": options.reproducible,
-            "mask_padding": self.padding_mask,
+            "mask_padding": self.facts.padding_mask,
+            "trusts_padding": self.facts.trusts_padding,
+            "other_capacities": options.capacities or (0,),
             "mapped_dims": np.int64(looped),
             "launch_block": block,
         }

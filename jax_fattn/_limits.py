@@ -41,6 +41,11 @@ class Facts:
     dropout: bool = False
     shared_dropout: bool = False
     reproducible: bool = False
+    key_mask: bool = False  # The mask has one value for each key, and the scale is moderate.
+    # Set only by rewrites.
+    separate_dbias: bool = False
+    mask_as_feature: bool = False
+    trusts_padding: bool = False
 
     @property
     def widest(self) -> int:
@@ -66,10 +71,12 @@ class Rule:
     since: Version = (0, 0, 0)
     fixed: Version = (99, 0, 0)
     is_silent: bool = False  # cuDNN would give a wrong result or crash, rather than refuse.
+    is_assumption: bool = False  # Only safe where it is known to hold.
 
     def covers(self, hardware: Hardware) -> bool:
         if hardware.arch is None or hardware.cudnn is None:
-            return self.is_silent or (90 in self.archs and self.since <= (9, 19, 0) < self.fixed)
+            is_on_h100 = 90 in self.archs and self.since <= (9, 19, 0) < self.fixed
+            return self.is_silent or (is_on_h100 and not self.is_assumption)
         return hardware.arch in self.archs and self.since <= hardware.cudnn < self.fixed
 
 
@@ -166,6 +173,14 @@ RULES = (
         is_silent=True,
     ),
     Rule(
+        "FP8 length",
+        lambda f: f.dtype in FP8_DTYPES and _may_be(lambda: f.kv_len > 8192),
+        "FP8 tensor cores lose the small terms of a sum over {f.kv_len} keys: computed in bfloat16",
+        rewrite=_to(dtype=jnp.dtype(jnp.bfloat16)),
+        archs=_SM90,
+        is_silent=True,
+    ),
+    Rule(
         "FP8 GPU",
         lambda f: f.dtype in FP8_DTYPES,
         "this GPU has no FP8 attention kernel: computed in bfloat16",
@@ -218,6 +233,13 @@ RULES = (
         fixed=(9, 18, 0),
     ),
     Rule(
+        "soft cap and dbias",
+        lambda f: f.soft_cap and f.dbias,
+        "the gradient of bias would pass through the cap: it gets a backward of its own",
+        rewrite=_to(separate_dbias=True),
+        is_silent=True,
+    ),
+    Rule(
         "page size",
         lambda f: f.page_size is not None and f.page_size & (f.page_size - 1) != 0,
         "cuDNN's pages are a power of two long: pages of {f.page_size} are read as smaller ones",
@@ -249,6 +271,13 @@ RULES = (
         lambda f: f.qk_dim % 8 != 0 or f.v_dim % 8 != 0,
         "head sizes {f.qk_dim} and {f.v_dim} are padded to multiples of 8",
         rewrite=_pad_heads(8),
+    ),
+    Rule(
+        "key mask beside a bias",
+        lambda f: f.key_mask and f.bias_dtype is not None and not f.soft_cap and f.qk_dim % 64 != 0,
+        "a second bias is slow: the key mask becomes a spare feature of query and key",
+        rewrite=lambda f: {"qk_dim": f.qk_dim + 8, "mask_as_feature": True},
+        archs=_SM90,
     ),
     Rule(
         "ragged head size multiple",
@@ -355,9 +384,8 @@ RULES = (
     Rule(
         "one ragged query",
         lambda f: f.q_len == 1 and f.ragged,
-        "the residual of a single ragged query is partly unwritten: a query is added",
+        "the results of a single ragged query are wrong or unwritten: a query is added",
         rewrite=_to(q_len=2),
-        since=(9, 26, 0),
         is_silent=True,
     ),
     Rule(
@@ -386,6 +414,16 @@ RULES = (
         ),
         "a window or bottom-right alignment with more queries than keys needs a padding mask",
         rewrite=_to(padding_mask=True),
+    ),
+    Rule(
+        "written padding",
+        lambda f: f.padding_mask and not f.ragged and f.page_size is None and f.q_len != 1,
+        "cuDNN zeroes the tokens past a length, so they are not zeroed again",
+        rewrite=_to(trusts_padding=True),
+        archs=_SM90,
+        since=(9, 19, 0),
+        fixed=(9, 28, 0),
+        is_assumption=True,
     ),
     # Memory.
     Rule(

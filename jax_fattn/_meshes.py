@@ -25,7 +25,14 @@ def vary_alike(tree: Any) -> Any:
 
     def cast(x: Array) -> Array:
         missing = tuple(sorted(axes - varying_axes(x), key=str))
-        return lax.pcast(x, missing, to="varying") if missing else x
+        if not missing:
+            return x
+        # XLA's CPU compiler aborts on a 16-bit sum over some of a mesh's axes.
+        is_narrow = (
+            x.dtype.itemsize == 2 and not jax.sharding.get_abstract_mesh().are_all_axes_manual
+        )
+        wide = x.astype(jnp.float32) if is_narrow else x
+        return lax.pcast(wide, missing, to="varying").astype(x.dtype)
 
     return jax.tree.map(cast, tree)
 
@@ -43,7 +50,7 @@ def on_shards(
     if mesh is None:
         return attend(*vary_alike((operands, sinks)))
 
-    *batch, tokens, heads, features = jax.typeof(operands.query).sharding.spec
+    *batch, tokens, heads, features = spec_of(operands.query)
     if operands.value.shape[-1] % math.prod(mesh.shape[name] for name in _names(features)):
         features = None
     out_specs = (
@@ -51,25 +58,50 @@ def on_shards(
         P(*batch, heads, tokens) if with_residual else None,
     )
 
-    def without_types(operands: Operands, sinks: Array | None) -> tuple[Array, Array | None]:
-        used = {name for entry in (*batch, heads) for name in _names(entry)}
+    used = {name for entry in (*batch, heads) for name in _names(entry)}
+    head_shards = math.prod(mesh.shape[name] for name in _names(heads))
+    in_specs = _specs(operands, batch, heads), None if sinks is None else P(heads)
+
+    def with_heads_for_all(operands: Operands) -> Operands:
+        if operands.kv_heads % head_shards == 0:
+            return operands
+        repeats = math.lcm(operands.kv_heads, head_shards) // operands.kv_heads
+        key, value = (jnp.repeat(x, repeats, axis=-2) for x in (operands.key, operands.value))
+        return operands._replace(key=key, value=value)
+
+    if mesh.manual_axes:
+        # Inside shard_map, JAX can differentiate neither another one nor `auto_axes`. So the types
+        # stay on, until `without_types` takes them off around each primitive.
+        placed = jax.sharding.reshard((with_heads_for_all(operands), sinks), in_specs)
+        return jax.sharding.reshard(attend(*vary_alike(placed)), out_specs)
+
+    def on_each_shard(operands: Operands, sinks: Array | None) -> tuple[Array, Array | None]:
         if not used:
             return attend(*vary_alike((operands, sinks)))
-        head_shards = math.prod(mesh.shape[name] for name in _names(heads))
-        if (repeats := math.lcm(operands.kv_heads, head_shards) // operands.kv_heads) > 1:
-            key, value = (jnp.repeat(x, repeats, axis=-2) for x in (operands.key, operands.value))
-            operands = operands._replace(key=key, value=value)
         return jax.shard_map(
             lambda *local: attend(*vary_alike(local)),
-            in_specs=(_specs(operands, batch, heads), None if sinks is None else P(heads)),
+            in_specs=in_specs,
             out_specs=(P(*batch, None, heads), P(*batch, heads) if with_residual else None),
             axis_names=used,
-        )(operands, sinks)
+        )(with_heads_for_all(operands), sinks)
 
     # Any axis that the query does not name, a mapped one included, is left to XLA's partitioner.
     with jax.sharding.use_abstract_mesh(mesh):
-        run = jax.sharding.auto_axes(without_types, axes=mesh.explicit_axes, out_sharding=out_specs)
+        run = jax.sharding.auto_axes(on_each_shard, axes=mesh.explicit_axes, out_sharding=out_specs)
         return run(operands, sinks)
+
+
+def spec_of(x: Array) -> P:
+    return jax.typeof(x).sharding.spec
+
+
+def without_types(
+    function: Callable[..., list[Array]], out_specs: list[P]
+) -> Callable[..., list[Array]]:
+    """Leaves any explicit axes to XLA's partitioner."""
+    if not (axes := jax.sharding.get_abstract_mesh().explicit_axes):
+        return function
+    return jax.sharding.auto_axes(function, axes=axes, out_sharding=out_specs)
 
 
 def _specs(operands: Operands, batch: list[Any], heads: Any) -> Any:

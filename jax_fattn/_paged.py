@@ -66,13 +66,17 @@ def paged_attention(
     if _arguments.is_readable(table) and _arguments.is_readable(key_value_seq_lengths):
         _check_pages(np.asarray(table), np.asarray(key_value_seq_lengths), pages, page_size)
 
+    assert kv_lengths is not None
+    table = jnp.clip(_arguments.saturate_to_int32(table), 0, pages - 1)
+    # cuDNN reads whole tiles, so unused entries must name a page that is sure to be finite.
+    is_used = jnp.arange(table.shape[1])[None] * page_size < kv_lengths[:, None]
     operands = Operands(
         query,
         key,
         value,
         q_lengths=_arguments.lengths("query_seq_lengths", query_seq_lengths, batch),
         kv_lengths=kv_lengths,
-        page_table=jnp.clip(_arguments.saturate_to_int32(table), 0, pages - 1),
+        page_table=jnp.where(is_used, table, table[:, :1]),
     )
     operands, options = canonical(
         operands,

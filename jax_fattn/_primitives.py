@@ -15,6 +15,7 @@ from jax_fattn._custom_call import Site, like, register_lowering
 from jax_fattn._errors import UnsupportedError
 from jax_fattn._fp8 import through_bfloat16
 from jax_fattn._fused import Fused
+from jax_fattn._meshes import spec_of, without_types
 from jax_fattn._problem import Cotangents, Gradients, Operands, Options, accumulator_dtype
 
 forward_p = Primitive("jax_fattn_forward")
@@ -25,7 +26,11 @@ def forward(
     operands: Operands, options: Options, with_residual: bool
 ) -> tuple[Array, Array | None]:
     arrays, tree = jax.tree.flatten(operands)
-    out, *rest = forward_p.bind(*arrays, tree=tree, options=options, with_residual=with_residual)
+    bind = functools.partial(
+        forward_p.bind, tree=tree, options=options, with_residual=with_residual
+    )
+    *batch, _, heads, _ = spec = spec_of(operands.query)
+    out, *rest = without_types(bind, [spec, jax.P(*batch, heads)][: 1 + with_residual])(*arrays)
     return out, rest[0] if rest else None
 
 
@@ -33,7 +38,8 @@ def backward(
     operands: Operands, cotangents: Cotangents, options: Options, with_dbias: bool
 ) -> Gradients:
     arrays, tree = jax.tree.flatten((operands, cotangents))
-    return Gradients(*backward_p.bind(*arrays, tree=tree, options=options, with_dbias=with_dbias))
+    bind = functools.partial(backward_p.bind, tree=tree, options=options, with_dbias=with_dbias)
+    return Gradients(*without_types(bind, [spec_of(x) for x in arrays[: 3 + with_dbias]])(*arrays))
 
 
 def refuse_forward_mode(*_: Any, **__: Any) -> NoReturn:

@@ -1,5 +1,7 @@
 """Turns a problem into the one that the table of limits asks for, and the results back."""
 
+import dataclasses
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -33,13 +35,20 @@ def backward(
     site: Site,
     with_dbias: bool,
 ) -> Gradients:
+    if with_dbias and facts.separate_dbias:
+        facts = dataclasses.replace(facts, separate_dbias=False)
+        rest, bias_only = (
+            backward(operands, cotangents, options, facts, site, flag) for flag in (False, True)
+        )
+        return rest._replace(bias=bias_only.bias)
     call = _conform(operands, options, facts, site, with_dbias)
     out, dout = (
         _resize(_resize(x, -1, facts.v_dim), -3, facts.q_len)
         for x in (cotangents.out, cotangents.dout)
     )
     residual = _resize(cotangents.residual, -1, facts.q_len)
-    residual = jnp.where(residual == -jnp.inf, _RESIDUAL_OF_NO_KEYS, residual)
+    if facts.padding_mask or facts.mask or facts.segment_ids or facts.bias_dtype is not None:
+        residual = jnp.where(residual == -jnp.inf, _RESIDUAL_OF_NO_KEYS, residual)
     bias = operands.bias if with_dbias else None
     grads = call.backward(Cotangents(out, residual, dout), None if bias is None else bias.shape)
     return Gradients(
@@ -72,6 +81,9 @@ def _conform(
 ) -> HandlerCall:
     query, key = (_resize(x, -1, facts.qk_dim) for x in (operands.query, operands.key))
     value = _resize(operands.value, -1, facts.v_dim)
+    if facts.mask_as_feature and operands.mask is not None:
+        query, key = _hide_by_last_feature(query, key, operands.mask, options.scale)
+        operands = operands._replace(mask=None)
     if (repeats := operands.q_heads // operands.kv_heads // facts.group) > 1:
         key, value = (jnp.repeat(x, repeats, axis=-2) for x in (key, value))
     if facts.q_len != operands.q_len:
@@ -86,7 +98,20 @@ def _conform(
         operands = operands._replace(page_table=table.reshape(table.shape[0], -1))
     addends = _addends(operands, facts, with_dbias)
     operands = operands._replace(query=query, key=key, value=value)
-    return HandlerCall(operands, options, addends, facts.padding_mask, site)
+    return HandlerCall(operands, options, addends, facts, site)
+
+
+def _hide_by_last_feature(
+    query: Array, key: Array, mask: Array, scale: float
+) -> tuple[Array, Array]:
+    """Gives hidden keys the logit -2**22: past any weight, yet small enough to subtract exactly."""
+
+    def is_last(x: Array) -> Array:
+        return lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1) == x.shape[-1] - 1
+
+    hidden = jnp.where(is_last(key), -(2**8) / scale, 0).astype(key.dtype)
+    is_visible = mask[..., 0, 0, :, None, None]
+    return jnp.where(is_last(query), 2**14, query), jnp.where(is_visible, key, hidden)
 
 
 def _addends(operands: Operands, facts: Facts, with_dbias: bool) -> list[Array]:

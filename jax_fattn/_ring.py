@@ -68,4 +68,18 @@ def _ring(options: Options, axis: Any, query: Array, key: Array, value: Array) -
     return _forward(options, axis, query, key, value)[0]
 
 
-_ring.defvjp(_forward, _backward)
+def _forward_and_pullback(options: Options, axis: Any, *arrays: Array) -> Any:
+    out, saved = _forward(options, axis, *arrays)
+    # Traced now: by the time of the backward, the name of a vmap's axis is no longer bound.
+    pullback, constants = jax.closure_convert(
+        functools.partial(_backward, options, axis), saved, out
+    )
+    return out, (jax.tree_util.Partial(pullback), saved, constants)
+
+
+def _pull_back(_: Options, __: Any, kept: Any, dout: Array) -> tuple[Array, ...]:
+    pullback, saved, constants = kept
+    return pullback(saved, dout, *constants)
+
+
+_ring.defvjp(_forward_and_pullback, _pull_back)

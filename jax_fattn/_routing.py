@@ -22,6 +22,7 @@ def judge(
     if has_dropout := options.dropout_rate > 0:
         # Each route and each launch has its own mask, so both directions must be treated alike.
         backward, with_dbias = True, bias is not None
+    mask = operands.mask
     facts = Facts(
         dtype=dtype,
         q_len=operands.q_len,
@@ -38,7 +39,8 @@ def judge(
         page_size=None if operands.page_table is None else operands.key.shape[1],
         bias_dtype=bias_dtype,
         dbias=with_dbias,
-        mask=operands.mask is not None,
+        mask=mask is not None,
+        key_mask=mask is not None and mask.shape[-3:-1] == (1, 1) and 2**-7 <= options.scale <= 1,
         segment_ids=operands.segment_ids is not None,
         soft_cap=options.soft_cap is not None,
         dropout=has_dropout,

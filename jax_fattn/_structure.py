@@ -36,7 +36,7 @@ def _capacities(q_len: int, max_segments: int | None) -> list[int]:
     """How many sequences a row is declared to have: two tiers, since spare ones cost time."""
     if max_segments is not None:
         return [min(max_segments, q_len)]
-    tiers = (min(max(q_len // 256, 8), 512), min(max(q_len // 16, 32), 4096))
+    tiers = (min(max(q_len // 256, 16), 512), min(max(q_len // 16, 64), 4096))
     return sorted({min(tier, q_len) for tier in tiers})
 
 
@@ -97,7 +97,7 @@ def _segment_variants(operands: Operands, options: Options) -> list[Variant]:
         Variant(
             are_distinct & jnp.all(runs.count <= capacity),
             _as_ragged(operands, tuple(field[..., :capacity] for field in fields)),
-            options,
+            options.replace(capacities=tuple(capacities)),
         )
         for capacity in capacities
     ]

@@ -234,6 +234,13 @@ def _hide_a_row(arrays):
     arrays["bias"][..., 70, 1:] = -np.inf
 
 
+def _hide_first_keys(value):
+    def edit(arrays):
+        arrays["bias"][..., :150] = value
+
+    return edit
+
+
 def _garbage_in_padding(arrays):
     for x in arrays.values():
         x[0, 100:] = 1e4
@@ -258,6 +265,32 @@ FAULTS = [
     Case("empty rows", batch=(3,), **_SQUARE, q_lengths=[256, 0, 100], kv_lengths=[0, 256, 77]),
     Case("mask with an empty row", **_SQUARE, mask=_ONE_HOLE & (_TOKENS[:, None] != 9)),
     Case("bias with an empty row", bias=(2, 1, 128, 128), edit=_hide_a_row),
+    *(
+        Case(
+            f"bias of {value:.0e}, {dtype.dtype}",
+            **_SQUARE,
+            dtype=dtype,
+            bias=(256, 256),
+            bias_dtype=bias_dtype,
+            edit=_hide_first_keys(value),
+        )
+        for value, dtype, bias_dtype in [
+            (-1e9, jnp.bfloat16, None),
+            (-1e30, jnp.bfloat16, None),
+            (-3.38e38, jnp.bfloat16, None),
+            (-1e9, jnp.float16, jnp.float32),
+            (-65504, jnp.float16, None),
+        ]
+    ),
+    Case(
+        "key mask that hides a row",
+        **_SQUARE,
+        sizes=(32, 32),
+        dtype=jnp.float16,
+        bias=(256, 256),
+        mask=(_TOKENS % 7 > 0) & (np.array([150, 256]).reshape(2, 1, 1, 1) <= _TOKENS),
+        kernel="head_size=40/32",
+    ),
     Case("window without is_causal", **_SQUARE, window=(31, 0)),
     Case("key bias", **_SQUARE, bias=(2, 1, 1, 256)),
     Case(

@@ -92,7 +92,7 @@ def test_other_rings_and_routes(route, ranks, case):
 
 
 @pytest.mark.parametrize(("strategy", "case"), EVERY_CASE, ids=str)
-@on(CUDNN)
+@on(STAND_IN, CUDNN)
 def test_ranks_as_a_mapped_axis(route, strategy, case):
     def over_ranks(function):
         def call(by_token, shared):
@@ -134,7 +134,8 @@ def test_beside_batch_and_head_sharding(route, strategy, kind):
         compiled = step.lower(*placed).compile()
         assert_close(compiled(*placed), expected)
     counts = count_ops(compiled, "all-gather", "all-to-all")
-    assert counts["all-gather"] == 0
+    # XLA gathers the operand of any lax.all_to_all over the axes that shard_map does not name.
+    assert counts["all-gather"] == 0 or (strategy == "all_to_all" and kind != "full")
     assert (counts["all-to-all"] > 0) == (strategy == "all_to_all")
     assert all("batch=1 " in plan for plan in route.plans())
 

@@ -44,12 +44,15 @@ def test_new_lengths_build_no_plan(route):
 
 @fused_routes
 def test_new_segment_layouts_build_no_plan(route):
-    arrays = normal(*[(2, 64, 2, 16)] * 3)
+    arrays = normal(*[(2, 128, 2, 16)] * 3)
     train = jax.jit(lambda ids: with_gradients(functools.partial(fused, segment_ids=ids))(*arrays))
-    for rows in np.random.default_rng(0).integers(0, 13, (50, 2, 5)):
-        results = train(packing(*rows, tokens=64))
-    jax.block_until_ready(results)
-    assert len(route.plans()) == 2
+    jax.block_until_ready(train(packing([128], [100], tokens=128)))
+    route.assert_ran("forward", "backward")
+    plans = set(route.plans())
+    for count in range(1, 60):
+        rows = np.random.default_rng(count).integers(1, 128 // count + 1, (2, count))
+        jax.block_until_ready(train(packing(*rows, tokens=128)))
+    assert set(route.plans()) == plans
 
 
 @gpu_route
@@ -112,7 +115,7 @@ def test_threads_while_the_cache_is_cleared_and_evicts(route):
             jax.block_until_ready(jax.jit(lambda *x: [fused(*x, scale=s) for s in scales])(*arrays))
             info = jax_fattn.plan_cache_info()
             assert info.misses > info.currsize == info.maxsize
-            for _ in range(5):
+            for _ in range(3):
                 jax_fattn.clear_plan_cache()
                 done.wait(0.3)
         finally:

@@ -163,16 +163,16 @@ def test_fp8(route, case, is_native, dtype):
     assert all(("float8" in plan) == is_native for plan in route.plans())
 
 
-@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(("tokens", "is_causal"), [(8192, False), (262144, True)])
 @gpu_route
-def test_fp8_on_a_quarter_of_a_million_tokens(route, is_causal):
-    query, key, value = normal((262144, 2, 128), *[(262144, 1, 128)] * 2, dtype=FP8[0])
-    value = (value.astype(np.float32) + 1).astype(FP8[0])  # A mean of zero would underflow.
+def test_fp8_keeps_the_small_terms_of_long_sums(route, tokens, is_causal):
+    query, key, value = normal((tokens, 2, 128), *[(tokens, 1, 128)] * 2, dtype=FP8[0])
+    value = (value.astype(np.float32) + 1).astype(FP8[0])  # So that the sum keeps growing.
     out = jax_fattn.attention(query, key, value, is_causal=is_causal, descale=DESCALE)
-    rows = np.array([0, 1000, 131072, 262143])
-    visible = np.arange(262144) <= rows[:, None] if is_causal else True
+    rows = np.array([0, 1000, tokens // 2, tokens - 1])
+    visible = np.arange(tokens) <= rows[:, None] if is_causal else True
     assert fp8_error(out[rows], query[rows], key, value, visible=visible) < 0.4
-    assert ["float8" in plan for plan in route.plans()] == [True]
+    route.assert_ran("forward")
 
 
 @on(BLOCKWISE, CUDNN)

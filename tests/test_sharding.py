@@ -14,7 +14,7 @@ import jax_fattn
 from tests.cases import GQA
 from tests.helpers import ROOT, assert_close, count_ops, normal, python_command, with_gradients
 from tests.problems import Case, packing
-from tests.routes import BLOCKWISE, STAND_IN, on
+from tests.routes import BLOCKWISE, PLAIN, STAND_IN, on
 
 SMALL = {"batch": (8,), "lengths": (32, 32), "heads": (8, 4), "sizes": (16, 8)}
 IDS = packing(*np.random.default_rng(0).integers(0, 11, (8, 3)), tokens=32)
@@ -102,9 +102,9 @@ def test_batch_and_heads_need_no_gather(route, case, kind):
     assert all(case.kernel in plan for plan in route.plans())
 
 
-@pytest.mark.parametrize("kind", ["auto", "explicit", "auto full"])
+@pytest.mark.parametrize("kind", ["auto", "explicit", "auto full", "explicit partial"])
 @pytest.mark.parametrize("case", CASES[2:5], ids=str)
-@on(BLOCKWISE)
+@on(PLAIN, BLOCKWISE)
 def test_the_xla_route_needs_no_gather(route, case, kind):
     compiled, _, _ = check(case, route, kind, make_mesh(kind))
     assert not any(count_ops(compiled, "all-gather", "all-to-all").values())

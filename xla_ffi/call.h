@@ -32,7 +32,9 @@ struct Call {
   int64_t mapped_dims = 0;  // No launch with dropout or FP8 spans these first batch dimensions.
   int64_t block_rows = 0, block_heads = 0;  // If set, launches stay inside blocks of this size.
   int64_t rows = 0, kv_heads = 0, group = 0;
-  bool mask_padding = false;  // Give cuDNN lengths even where they are all full.
+  bool mask_padding = false;    // Give cuDNN lengths even where they are all full.
+  bool trusts_padding = false;  // cuDNN zeroes the tokens past a length, unless a row is empty.
+  std::vector<int64_t> other_capacities;  // Sequences in a row that later calls may have.
 
   char *query = nullptr, *key = nullptr, *value = nullptr, *out = nullptr;
   char *dout = nullptr, *dquery = nullptr, *dkey = nullptr, *dvalue = nullptr;

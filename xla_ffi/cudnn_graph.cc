@@ -269,12 +269,11 @@ class GraphBuilder {
   void Backward() {
     auto attributes = SharedAttributes<fe::graph::SDPA_backward_attributes>();
     attributes.set_deterministic_algorithm(p_.deterministic);
-    if (p_.soft_cap > 0) {
+    // cuDNN takes dbias after the cap's derivative. So a capped problem with dbias leaves that out:
+    // it is run for dbias alone, and its dquery and dkey are not used.
+    if (p_.soft_cap > 0 && !p_.has_dbias) {
       // The cap's two constant factors cancel in its derivative.
       attributes.set_score_mod_bprop([this](std::shared_ptr<Graph> graph, Tensor gradient) {
-        // cuDNN only recognises dbias if a product follows it.
-        if (p_.has_dbias)
-          gradient = graph->pointwise(gradient, Constant(1), Op(PointwiseMode_t::MUL));
         return graph->pointwise(gradient, before_tanh_, Op(PointwiseMode_t::TANH_BWD));
       });
     }

@@ -82,7 +82,7 @@ class Executor {
     void* memory = AllocateScratch(steps, workspace);
     if (call_.dbias.has_spare_copies) ZeroBytes(call_.dbias.data, call_.dbias.bytes, stream_);
     for (const Step& step : steps) RunStep(step, Scratch(step, memory));
-    ClearDead();
+    ClearAfterwards();
     for (size_t i = 0; i < steps.size(); ++i) {
       const auto& plan = steps[i].plan;
       if (i > 0 && plan == steps[i - 1].plan) continue;
@@ -91,15 +91,30 @@ class Executor {
   }
 
  private:
+  std::shared_ptr<const Plan> PlanFor(const Call& call, const Slice& slice) {
+    current_ = ProblemOf(call, slice, device_);
+    return Plans().Get(current_, [&] {
+      has_built_ = true;
+      return std::make_shared<Plan>(current_, handle_.get());
+    });
+  }
+
+  // So that no later layout of segments stalls a step. These plans share this call's kernels.
+  void PlanOtherCapacities() {
+    Call other = call_;
+    for (int64_t capacity : call_.other_capacities) {
+      other.sequences.per_row = capacity;
+      for (const Slice& slice : SliceCall(other)) PlanFor(other, slice);
+    }
+  }
+
   std::vector<Step> PlanSteps() {
     const std::vector<Slice> slices = SliceCall(call_);
     std::vector<Step> steps(slices.size());
     for (size_t i = 0; i < slices.size(); ++i) {
       Step& step = steps[i];
       const Slice& slice = step.slice = slices[i];
-      current_ = ProblemOf(call_, slice, device_);
-      step.plan =
-          Plans().Get(current_, [&] { return std::make_shared<Plan>(current_, handle_.get()); });
+      step.plan = PlanFor(call_, slice);
       const bool is_packed =
           !slice.is_swapped && (slice.rows.count == 1 || slice.kv_heads.count == call_.kv_heads);
       step.repacks_residual =
@@ -111,6 +126,7 @@ class Executor {
       step.accumulates_dbias =
           !step.is_first_part || !step.is_last_part || !call_.dbias.token_stride;
     }
+    if (has_built_) PlanOtherCapacities();
     return steps;
   }
 
@@ -235,20 +251,27 @@ class Executor {
     pointers[kScaleOut] = &scalars->scale_out;
     pointers[kAmaxProbs] = &scalars->amax_probs;
     pointers[kAmaxOut] = &scalars->amax_out;
-    Launch(params, p.batch, stream_);
+    if (ClearsBeforehand()) params.clear = DeadTokens();
+    Launch(params, p.batch * kLanesPerToken, stream_);
   }
 
-  void ClearDead() const {
+  // When decoding a launch is worth saving, and the only dead query is that of an empty row.
+  bool ClearsBeforehand() const {
+    const Problem& p = call_.problem;
+    return !p.is_backward && p.q_len == 1 && !call_.residual && !call_.is_ragged() &&
+           call_.sequences.lengths[kKeySide].data;
+  }
+
+  ClearDeadTokens DeadTokens() const {
     const Problem& p = call_.problem;
     const int64_t heads = call_.q_heads(), width = ByteWidth(p.type);
     ClearDeadTokens params{};
     params.sequences = call_.sequences;
     params.rows = call_.rows;
-    int64_t tokens = 0;
+    params.skips_padding = call_.trusts_padding;
     const auto add = [&](char* data, int64_t elements, Side side) {
       if (!call_.sequences.MayHaveDeadTokens(side)) return;
       params.targets[params.target_count++] = {data, elements * width, side};
-      tokens = std::max(tokens, call_.sequences.tokens[side]);
     };
     if (p.is_backward) {
       add(call_.dquery, heads * p.qk_dim, kQuerySide);
@@ -261,7 +284,16 @@ class Executor {
       params.residual_head_stride = call_.is_ragged() ? 1 : p.q_len;
       params.residual_token_stride = call_.is_ragged() ? heads : 1;
     }
-    if (tokens) Launch(params, call_.rows * tokens * kLanesPerToken, stream_);
+    return params;
+  }
+
+  void ClearAfterwards() const {
+    const Problem& p = call_.problem;
+    const int64_t heads = call_.q_heads(), width = ByteWidth(p.type);
+    if (const ClearDeadTokens params = DeadTokens(); params.target_count && !ClearsBeforehand()) {
+      const int64_t tokens = p.is_backward ? std::max(p.q_len, p.kv_len) : p.q_len;
+      Launch(params, call_.rows * tokens * kLanesPerToken, stream_);
+    }
     if (!p.is_backward && call_.residual && call_.addends[0].data) {
       Launch(
           ClearMaskedRows{call_.residual, call_.out, call_.rows, heads, p.q_len, p.v_dim * width},
@@ -275,6 +307,7 @@ class Executor {
   const int device_;
   const BorrowedHandle handle_;
   Problem& current_;
+  bool has_built_ = false;
 };
 
 std::string Explain(const Problem& problem, const char* reason) {

@@ -9,7 +9,7 @@
 namespace jax_fattn {
 
 inline constexpr int kBlockSize = 256;
-inline constexpr int kLanesPerToken = 32;
+inline constexpr int kLanesPerToken = 8;
 inline constexpr int kRaggedTensors = 5;  // Query, key, value, output, residual.
 
 // Values that cuDNN reads from device memory, each at the alignment it expects.
@@ -19,19 +19,6 @@ struct LaunchScalars {
   struct alignas(16) {
     float value;
   } descale[3], descale_probs, scale_probs, scale_out, amax_probs, amax_out;
-};
-
-// Writes the lengths, ragged offsets and scalars of one cuDNN launch.
-struct PrepareLaunch {
-  static constexpr const char* kName = "prepare_launch";
-  Sequences sequences;
-  int64_t first_row, first_sequence, count;
-  int32_t* lengths[2];
-  int64_t* offsets[kRaggedTensors];
-  int64_t token_strides[kRaggedTensors];
-  const uint32_t* seed;
-  const float* descale;
-  LaunchScalars* scalars;
 };
 
 // Zeroes the tokens that take no part in attention, which cuDNN may leave unwritten.
@@ -45,8 +32,23 @@ struct ClearDeadTokens {
     int side;
   } targets[3];
   int target_count;
+  bool skips_padding;
   float* residual;  // Set to -inf for dead queries.
   int64_t heads, residual_head_stride, residual_token_stride;
+};
+
+// Writes the lengths, ragged offsets and scalars of one cuDNN launch.
+struct PrepareLaunch {
+  static constexpr const char* kName = "prepare_launch";
+  Sequences sequences;
+  int64_t first_row, first_sequence, count;
+  int32_t* lengths[2];
+  int64_t* offsets[kRaggedTensors];
+  int64_t token_strides[kRaggedTensors];
+  const uint32_t* seed;
+  const float* descale;
+  LaunchScalars* scalars;
+  ClearDeadTokens clear;  // Saves a launch, where cuDNN will not write to the dead tokens after it.
 };
 
 // Below this, float32 cannot tell a row's logits apart: the bias was a mask, and hid the whole row.

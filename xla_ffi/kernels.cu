@@ -40,9 +40,29 @@ __device__ void WriteScalars(const PrepareLaunch& p) {
   *p.scalars = scalars;
 }
 
+__device__ void Clear(const ClearDeadTokens& p) {
+  for (int t = 0; t < p.target_count; ++t) {
+    const ClearDeadTokens::Target& target = p.targets[t];
+    const int64_t tokens = p.sequences.tokens[target.side];
+    for (int64_t i = FirstIndex(); i < p.rows * tokens * kLanesPerToken; i += GridSize()) {
+      const int64_t index = i / kLanesPerToken, lane = i % kLanesPerToken;
+      const int64_t row = index / tokens, token = index - row * tokens;
+      if (p.sequences.IsLive(row, token, target.side)) continue;
+      if (!p.skips_padding || !p.sequences.IsPadding(row, token, target.side)) {
+        ZeroChunks(target.data, index, target.token_bytes, lane, kLanesPerToken);
+      }
+      for (int64_t head = lane; p.residual && head < p.heads; head += kLanesPerToken) {
+        p.residual[row * p.heads * tokens + head * p.residual_head_stride +
+                   token * p.residual_token_stride] = -INFINITY;
+      }
+    }
+  }
+}
+
 }  // namespace
 
-extern "C" __global__ void prepare_launch(const PrepareLaunch p) {
+extern "C" __global__ void prepare_launch(const __grid_constant__ PrepareLaunch p) {
+  Clear(p.clear);
   if (FirstIndex() == 0) WriteScalars(p);
   const Sequences& sequences = p.sequences;
   for (int64_t i = FirstIndex(); i < p.count; i += GridSize()) {
@@ -66,21 +86,8 @@ extern "C" __global__ void prepare_launch(const PrepareLaunch p) {
   }
 }
 
-extern "C" __global__ void clear_dead_tokens(const ClearDeadTokens p) {
-  for (int t = 0; t < p.target_count; ++t) {
-    const ClearDeadTokens::Target& target = p.targets[t];
-    const int64_t tokens = p.sequences.tokens[target.side];
-    for (int64_t i = FirstIndex(); i < p.rows * tokens * kLanesPerToken; i += GridSize()) {
-      const int64_t index = i / kLanesPerToken, lane = i % kLanesPerToken;
-      const int64_t row = index / tokens, token = index - row * tokens;
-      if (p.sequences.IsLive(row, token, target.side)) continue;
-      ZeroChunks(target.data, index, target.token_bytes, lane, kLanesPerToken);
-      for (int64_t head = lane; p.residual && head < p.heads; head += kLanesPerToken) {
-        p.residual[row * p.heads * tokens + head * p.residual_head_stride +
-                   token * p.residual_token_stride] = -INFINITY;
-      }
-    }
-  }
+extern "C" __global__ void clear_dead_tokens(const __grid_constant__ ClearDeadTokens p) {
+  Clear(p);
 }
 
 extern "C" __global__ void clear_masked_rows(const ClearMaskedRows p) {

@@ -64,6 +64,12 @@ struct Sequences {
     return (before < 0 || diagonal - before < others) && (after < 0 || diagonal + after >= 0);
   }
 
+  // Whether a token lies past the length of a dense row that has both queries and keys.
+  JAX_FATTN_ANYWHERE bool IsPadding(int64_t row, int64_t token, int side) const {
+    const int64_t own = Get(row, 0, side).length;
+    return token >= own && own > 0 && Get(row, 0, 1 - side).length > 0;
+  }
+
   // False only where the shapes prove that every token is live.
   bool MayHaveDeadTokens(int side) const {
     if (spans.data || lengths[kQuerySide].data || lengths[kKeySide].data) return true;

@@ -1,5 +1,6 @@
 // Stands in for cuDNN: naive attention from a Problem and its pointers. Like cuDNN, it leaves
-// padding unwritten, and its dropout mask depends on a position within the launch.
+// empty rows and ragged padding unwritten, and its dropout mask depends on a position within the
+// launch.
 #include <algorithm>
 #include <cmath>
 #include <stdexcept>
@@ -48,6 +49,7 @@ class Head {
   }
 
   void Run() {
+    if (!p_.is_ragged() && !p_.is_paged() && q_len_ > 0) ZeroPadding();
     std::vector<Floats> dkeys(kv_len_, Floats(p_.qk_dim)), dvalues(kv_len_, Floats(p_.v_dim));
     const int64_t group = p_.q_heads / p_.kv_heads;
     for (int64_t h = kv_head_ * group; h < (kv_head_ + 1) * group; ++h) {
@@ -62,6 +64,20 @@ class Head {
   }
 
  private:
+  void ZeroPadding() const {
+    const int64_t group = p_.q_heads / p_.kv_heads;
+    for (int64_t h = kv_head_ * group; h < (kv_head_ + 1) * group; ++h) {
+      for (int64_t i = q_len_; i < p_.q_len; ++i) {
+        p_.is_backward ? Put(kDQuery, At(p_.query, kQueryOffsets, h, i), Floats(p_.qk_dim))
+                       : Put(kOut, At(p_.out, kOutOffsets, h, i), Floats(p_.v_dim));
+      }
+    }
+    for (int64_t j = kv_len_; p_.is_backward && j < p_.kv_len; ++j) {
+      Put(kDKey, KeyAt(p_.key, kKeyOffsets, j), Floats(p_.qk_dim));
+      Put(kDValue, KeyAt(p_.value, kValueOffsets, j), Floats(p_.v_dim));
+    }
+  }
+
   template <typename T>
   T& Read(int64_t port, int64_t index) const {
     return static_cast<T*>(pointers_[port])[index];
@@ -108,7 +124,7 @@ class Head {
     float x = p_.scale * Dot(query, keys_[j]);
     if (p_.soft_cap > 0) {
       const float squashed = std::tanh(x / p_.soft_cap);
-      slope *= 1 - squashed * squashed;
+      if (!p_.has_dbias) slope *= 1 - squashed * squashed;
       x = p_.soft_cap * squashed;
     }
     for (int a = 0; a < kMaxAddends && p_.addends[a].type != Type::kNone; ++a) {

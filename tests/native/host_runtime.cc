@@ -11,6 +11,7 @@
 
 #define __device__
 #define __global__
+#define __grid_constant__
 constexpr struct {
   int x;
 } blockIdx{0}, threadIdx{0}, blockDim{1}, gridDim{1};

@@ -1,0 +1,82 @@
+"""Times, peak memory and kernel profiles of compiled calls."""
+
+import collections
+import glob
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Call = Callable[[], Any]
+
+_SAMPLE_SECONDS = 0.02
+
+
+def seconds(call: Call, repeats: int = 1) -> float:
+    """The mean of calls that are queued back to back."""
+    start = time.perf_counter()
+    for _ in range(repeats):
+        result = call()
+    jax.block_until_ready(result)
+    return (time.perf_counter() - start) / repeats
+
+
+def interleaved_seconds(calls: dict[str, Call], rounds: int) -> dict[str, float]:
+    """Medians. A loaded GPU throttles, so each round has its own order."""
+    repeats = {name: max(1, int(_SAMPLE_SECONDS / seconds(call))) for name, call in calls.items()}
+    samples = collections.defaultdict(list)
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        for name in shuffler.sample(list(calls), len(calls)):
+            samples[name].append(seconds(calls[name], repeats[name]))
+    return {name: statistics.median(samples[name]) for name in calls}
+
+
+def peak_bytes(compiled: Any, call: Call) -> int:
+    """What a call allocates beyond its inputs, workspace from XLA's scratch allocator included.
+
+    The device's peak cannot be reset, so ballast first lifts the memory in use until the buffers
+    that XLA has planned would just reach it. Whatever else the call takes then raises the peak.
+    """
+    analysis, device = compiled.memory_analysis(), jax.devices()[0]
+    planned = analysis.temp_size_in_bytes + analysis.output_size_in_bytes
+    if (stats := device.memory_stats()) is None:
+        return planned
+    missing = max(0, stats["peak_bytes_in_use"] - stats["bytes_in_use"] - planned)
+    # In few sizes, since each is compiled.
+    ballast = []
+    for size in (1 << 30, 1 << 26, 1 << 22, 1 << 18):
+        count, missing = divmod(missing, size)
+        ballast += [jnp.zeros(size, jnp.uint8).block_until_ready() for _ in range(count)]
+    before = device.memory_stats()
+    jax.block_until_ready(call())
+    peak = device.memory_stats()["peak_bytes_in_use"]
+    return peak - before["bytes_in_use"] if peak > before["peak_bytes_in_use"] else planned
+
+
+def kernel_seconds(call: Call, repeats: int = 3) -> dict[str, float]:
+    """The time that one call spends in each kernel, in the order of their first launches."""
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            seconds(call, repeats)
+        (path,) = glob.glob(f"{folder}/**/*.xplane.pb", recursive=True)
+        profile = jax.profiler.ProfileData.from_file(path)
+    events = [
+        event
+        for plane in profile.planes
+        if plane.name.startswith("/device:GPU")
+        for line in plane.lines
+        if line.name.startswith("Stream")
+        for event in line.events
+    ]
+    totals: dict[str, float] = collections.defaultdict(float)
+    for event in sorted(events, key=lambda event: event.start_ns):
+        totals[event.name] += event.duration_ns * 1e-9 / repeats
+    return dict(totals)
