@@ -19,18 +19,22 @@ locate_in_package(CUDNN_INCLUDE nvidia-cudnn-jit-cu13 nvidia/cudnn_jit/include)
 locate_in_package(CUDA_ROOT nvidia-cuda-nvcc nvidia/cu13)
 
 # The kernels are embedded and loaded through the driver, so no CUDA library is linked.
-add_custom_command(
-  OUTPUT kernels_image.inc
-  COMMAND "${CUDA_ROOT}/bin/nvcc" --fatbin -std=c++17 -O3 -ccbin "${CMAKE_CXX_COMPILER}"
-          -I "${PROJECT_SOURCE_DIR}"
-          -gencode arch=compute_80,code=sm_80 -gencode arch=compute_90,code=sm_90
-          -gencode arch=compute_100,code=sm_100 -gencode arch=compute_120,code=sm_120
-          -gencode arch=compute_80,code=compute_80
-          "${PROJECT_SOURCE_DIR}/xla_ffi/kernels.cu" -o kernels.fatbin
-  COMMAND "${CUDA_ROOT}/bin/bin2c" --const --static --type longlong --name kKernelsImage
-          kernels.fatbin > kernels_image.inc
-  DEPENDS xla_ffi/kernels.cu xla_ffi/kernel_params.h xla_ffi/sequences.h
-  VERBATIM)
+file(GLOB_RECURSE DEVICE_HEADERS xla_ffi/*.h xla_ffi/*.cuh)
+function(embed_kernels name symbol source)
+  list(TRANSFORM ARGN PREPEND "-gencode=")
+  add_custom_command(
+    OUTPUT ${name}_image.inc
+    COMMAND "${CUDA_ROOT}/bin/nvcc" --fatbin -std=c++17 -O3 -ccbin "${CMAKE_CXX_COMPILER}" ${ARGN}
+            -I "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/${source}" -o ${name}.fatbin
+    COMMAND "${CUDA_ROOT}/bin/bin2c" --const --static --type longlong --name ${symbol}
+            ${name}.fatbin > ${name}_image.inc
+    DEPENDS ${source} ${DEVICE_HEADERS}
+    VERBATIM)
+endfunction()
+embed_kernels(kernels kKernelsImage xla_ffi/kernels.cu
+  arch=compute_80,code=sm_80 arch=compute_90,code=sm_90 arch=compute_100,code=sm_100
+  arch=compute_120,code=sm_120 arch=compute_80,code=compute_80)
+embed_kernels(hopper kHopperImage xla_ffi/hopper/kernels.cu arch=compute_90a,code=sm_90a)
 
 nanobind_add_module(_native STABLE_ABI NOMINSIZE
   xla_ffi/call.cc
@@ -38,10 +42,12 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE
   xla_ffi/cudnn_graph.cc
   xla_ffi/executor.cc
   xla_ffi/handlers.cc
+  xla_ffi/hopper/backward.cc
   xla_ffi/libraries.cc
   xla_ffi/module.cc
   xla_ffi/problem.cc
   xla_ffi/slicing.cc
+  "${CMAKE_CURRENT_BINARY_DIR}/hopper_image.inc"
   "${CMAKE_CURRENT_BINARY_DIR}/kernels_image.inc")
 target_compile_features(_native PRIVATE cxx_std_17)
 target_compile_options(_native PRIVATE -Wall -Wextra)

@@ -58,7 +58,7 @@ class Fused:
             return _blockwise.backward(operands, cotangents, options, with_dbias)
 
         def verdict_on(operands: Operands, options: Options) -> Verdict:
-            return judge(operands, options, self.hardware, True, with_dbias)
+            return judge(operands, options, self.hardware, True, with_dbias, self.site.devices)
 
         def launch(operands: Operands, cotangents: Cotangents, options: Options) -> Gradients:
             facts = verdict_on(operands, options).facts

@@ -184,6 +184,7 @@ class HandlerCall:
             "dropout_rate": np.float64(options.dropout_rate),
             "reproducible": options.reproducible,
             "mask_padding": self.facts.padding_mask,
+            "prefers_hopper": self.facts.prefers_hopper,
             "trusts_padding": self.facts.trusts_padding,
             "other_capacities": options.capacities or (0,),
             "mapped_dims": np.int64(looped),

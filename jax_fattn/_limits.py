@@ -46,6 +46,7 @@ class Facts:
     separate_dbias: bool = False
     mask_as_feature: bool = False
     trusts_padding: bool = False
+    prefers_hopper: bool = False  # Set by routing, after the table.
 
     @property
     def widest(self) -> int:

@@ -1,7 +1,10 @@
 """Decides, from types and shapes alone, whether cuDNN runs a problem and in what form."""
 
+import dataclasses
+
 import jax.numpy as jnp
 
+from jax_fattn import _hopper
 from jax_fattn._errors import UnsupportedError, warn_once
 from jax_fattn._hardware import Hardware
 from jax_fattn._limits import Facts, Verdict, review
@@ -14,6 +17,7 @@ def judge(
     hardware: Hardware,
     backward: bool,
     with_dbias: bool = False,
+    devices: int = 1,
 ) -> Verdict:
     dtype, bias = operands.query.dtype, operands.bias
     bias_dtype = None
@@ -47,7 +51,10 @@ def judge(
         shared_dropout=options.shared_dropout,
         reproducible=options.reproducible,
     )
-    return review(facts, hardware)
+    verdict = review(facts, hardware)
+    if backward and _hopper.runs_backward(operands, options, verdict.facts, hardware, devices):
+        return verdict._replace(facts=dataclasses.replace(verdict.facts, prefers_hopper=True))
+    return verdict
 
 
 def report_refusal(verdict: Verdict, options: Options, hardware: Hardware) -> None:

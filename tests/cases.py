@@ -366,3 +366,30 @@ def pairwise_mixes(seed=0):
 
 
 CASES = [*PLAIN, *RAGGED, *BIASED, *STRUCTURED_MASKS, *OPTIONS, *FAULTS, *pairwise_mixes()]
+
+_LARGE = {"lengths": (1500, 1500), "heads": (8, 4), "batch": (4,)}  # More items than workers.
+_DOCUMENTS = packing([700, 1, 63, 64, 129, 500], [1500], [], [40] * 30, tokens=1500)
+_MANY_TILES = [
+    Case("many tiles", **_LARGE, causal=True),
+    Case("many tiles, window", **_LARGE, window=(300, 70), dtype=jnp.float16),
+    Case("many tiles, packed", **_LARGE, ids=_DOCUMENTS, causal=True),
+    Case(
+        "many tiles, lengths", **_LARGE, q_lengths=[0, 64, 1500, 700], kv_lengths=[9, 0, 65, 1400]
+    ),
+]
+
+
+def fits_hopper(case):
+    """Whether our own backward takes a case, given a head size that it has."""
+    is_dense = any(word in case.kernel.split() for word in ("bias", "segment_ids"))
+    extras = (case.bias, case.cap, case.dropout, case.reproducible, is_dense)
+    needs_structure = case.mask is not None or case.ids is not None
+    return not any(extras) and (bool(case.kernel) or not needs_structure)
+
+
+HOPPER_CASES = [
+    dataclasses.replace(case, name=f"{case.name} {size}", sizes=(size, size), kernel="")
+    for case in CASES + _MANY_TILES
+    for size in (64, 128)
+    if fits_hopper(case)
+]

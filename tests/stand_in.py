@@ -22,7 +22,7 @@ H100 = _hardware.Hardware("a stand-in H100", 90, (9, 19, 0))
 
 def compile_native(name, sources, *flags):
     """Builds once for each state of the sources, however many processes ask."""
-    inputs = sorted([*ROOT.glob("xla_ffi/*.*"), *ROOT.glob("tests/native/*.*")])
+    inputs = sorted([*ROOT.glob("xla_ffi/**/*.*"), *ROOT.glob("tests/native/*.*")])
     digest = hashlib.sha256(jax.__version__.encode() + b"".join(p.read_bytes() for p in inputs))
     output = ROOT / "build" / "tests" / f"{digest.hexdigest()[:16]}-{name}"
     output.parent.mkdir(parents=True, exist_ok=True)

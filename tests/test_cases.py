@@ -4,14 +4,20 @@ import numpy as np
 import pytest
 
 from jax_fattn._reference import Reference
-from tests.cases import CASES
+from tests.cases import CASES, HOPPER_CASES
 from tests.problems import Case
-from tests.routes import BLOCKWISE, PLAIN, every_route, on
+from tests.routes import BLOCKWISE, HOPPER, PLAIN, every_route, on
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 @every_route
 def test_case(case, route):
+    case.check(route)
+
+
+@pytest.mark.parametrize("case", HOPPER_CASES, ids=str)
+@on(HOPPER)
+def test_case_on_our_own_backward(case, route):
     case.check(route)
 
 

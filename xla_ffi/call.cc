@@ -86,6 +86,7 @@ void DecodeOptions(const ffi::Dictionary& attributes, Call& call) {
   p.bottom_right = call.sequences.bottom_right = Unwrap(attributes.get<bool>("bottom_right"));
   p.deterministic = Unwrap(attributes.get<bool>("reproducible"));
   call.mask_padding = Unwrap(attributes.get<bool>("mask_padding"));
+  call.prefers_hopper = Unwrap(attributes.get<bool>("prefers_hopper"));
   call.trusts_padding = Unwrap(attributes.get<bool>("trusts_padding"));
   for (int64_t capacity : Unwrap(attributes.get<ffi::Span<const int64_t>>("other_capacities"))) {
     if (capacity > 0) call.other_capacities.push_back(capacity);

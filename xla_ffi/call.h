@@ -34,6 +34,7 @@ struct Call {
   int64_t rows = 0, kv_heads = 0, group = 0;
   bool mask_padding = false;    // Give cuDNN lengths even where they are all full.
   bool trusts_padding = false;  // cuDNN zeroes the tokens past a length, unless a row is empty.
+  bool prefers_hopper = false;
   std::vector<int64_t> other_capacities;  // Sequences in a row that later calls may have.
 
   char *query = nullptr, *key = nullptr, *value = nullptr, *out = nullptr;

@@ -4,12 +4,20 @@
 
 #include <cuda.h>
 
+#include <string>
+
 namespace jax_fattn {
 
-// All three throw std::runtime_error.
+// All of these throw std::runtime_error.
 void* DriverLibrary();
 void* Symbol(void* library, const char* name);
 void Check(CUresult result, const char* function);
+
+// A CUlibrary belongs to no context: the driver loads it into each device on first use.
+CUlibrary LoadImage(const void* fatbin);
+CUkernel FindKernel(CUlibrary library, const std::string& name);
+void LaunchGrid(CUkernel kernel, unsigned blocks, unsigned threads, unsigned shared_bytes,
+                const void* params, CUstream stream);
 
 }  // namespace jax_fattn
 

@@ -7,7 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "xla_ffi/arena.h"
 #include "xla_ffi/capture.h"
+#include "xla_ffi/hopper/backward.h"
 #include "xla_ffi/kernel_params.h"
 #include "xla_ffi/slicing.h"
 
@@ -30,8 +32,8 @@ struct Step {
 };
 
 // One step's share of the scratch memory. Steps run in turn, so they all use the same bytes.
-struct Scratch {
-  Scratch(const Step& step, void* memory) : base(reinterpret_cast<uintptr_t>(memory)) {
+struct Scratch : Arena {
+  Scratch(const Step& step, void* memory) : Arena(memory) {
     const Problem& p = step.plan->problem();
     if (step.accumulates_dbias) {
       // First, so that it stays in place from one part to the next.
@@ -46,15 +48,6 @@ struct Scratch {
     cudnn = Take<char>(step.plan->workspace_bytes());
   }
 
-  template <typename T>
-  T* Take(int64_t count) {
-    T* taken = reinterpret_cast<T*>(base + bytes);
-    bytes += (count * sizeof(T) + 255) / 256 * 256;
-    return taken;
-  }
-
-  uintptr_t base;
-  size_t bytes = 0;
   float* dbias_total = nullptr;
   uint16_t* dbias_part = nullptr;
   LaunchScalars* scalars;
@@ -77,9 +70,12 @@ class Executor {
 
   void Run(const Workspace& workspace) {
     FreeReleasedResources();
+    if (call_.prefers_hopper && hopper::CanRun(call_)) return RunHopper(workspace);
     // Every plan is found before any is run, so a refusal leaves no partial result.
     const std::vector<Step> steps = PlanSteps();
-    void* memory = AllocateScratch(steps, workspace);
+    size_t bytes = 0;
+    for (const Step& step : steps) bytes = std::max(bytes, Scratch(step, nullptr).bytes());
+    void* memory = Allocate(bytes, workspace);
     if (call_.dbias.has_spare_copies) ZeroBytes(call_.dbias.data, call_.dbias.bytes, stream_);
     for (const Step& step : steps) RunStep(step, Scratch(step, memory));
     ClearAfterwards();
@@ -91,6 +87,17 @@ class Executor {
   }
 
  private:
+  void RunHopper(const Workspace& workspace) {
+    const Slice all{
+        {0, call_.rows}, {0, call_.kv_heads}, {0, call_.rows * call_.sequences.per_row}};
+    current_ = ProblemOf(call_, all, device_);
+    hopper::Run(call_, Allocate(hopper::WorkspaceBytes(call_), workspace), stream_);
+    if (!call_.is_ragged()) return;
+    ClearDeadTokens keys = DeadTokens();
+    keys.targets[0] = keys.targets[--keys.target_count];  // The first is dquery, which is complete.
+    Launch(keys, call_.rows * call_.problem.kv_len * kLanesPerToken, stream_);
+  }
+
   std::shared_ptr<const Plan> PlanFor(const Call& call, const Slice& slice) {
     current_ = ProblemOf(call, slice, device_);
     return Plans().Get(current_, [&] {
@@ -130,9 +137,7 @@ class Executor {
     return steps;
   }
 
-  void* AllocateScratch(const std::vector<Step>& steps, const Workspace& workspace) {
-    size_t bytes = 0;
-    for (const Step& step : steps) bytes = std::max(bytes, Scratch(step, nullptr).bytes);
+  void* Allocate(size_t bytes, const Workspace& workspace) {
     if (bytes <= workspace.bytes) return workspace.data;
     // XLA's allocator retries for a long while before it gives up on a hopeless size.
     if (bytes < DeviceMemoryBytes()) {

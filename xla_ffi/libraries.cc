@@ -151,27 +151,35 @@ BorrowedHandle::~BorrowedHandle() {
   Handles().idle[device_].push_back(handle_);
 }
 
-CUkernel FindKernel(const char* name) {
-  // A CUlibrary belongs to no context: the driver loads it into each device on first use.
-  static const CUlibrary library = [] {
-    CUlibrary loaded;
-    CALL_DRIVER(cuLibraryLoadData, &loaded, kKernelsImage, nullptr, nullptr, 0, nullptr, nullptr,
-                0);
-    return loaded;
-  }();
+CUlibrary LoadImage(const void* fatbin) {
+  CUlibrary library;
+  CALL_DRIVER(cuLibraryLoadData, &library, fatbin, nullptr, nullptr, 0, nullptr, nullptr, 0);
+  return library;
+}
+
+CUkernel FindKernel(CUlibrary library, const std::string& name) {
   CUkernel kernel;
-  CALL_DRIVER(cuLibraryGetKernel, &kernel, library, name);
+  CALL_DRIVER(cuLibraryGetKernel, &kernel, library, name.c_str());
   return kernel;
+}
+
+void LaunchGrid(CUkernel kernel, unsigned blocks, unsigned threads, unsigned shared_bytes,
+                const void* params, CUstream stream) {
+  void* arguments[] = {const_cast<void*>(params)};
+  CALL_DRIVER(cuLaunchKernel, reinterpret_cast<CUfunction>(kernel), blocks, 1, 1, threads, 1, 1,
+              shared_bytes, stream, arguments, nullptr);
+}
+
+CUkernel FindKernel(const char* name) {
+  static const CUlibrary library = LoadImage(kKernelsImage);
+  return FindKernel(library, name);
 }
 
 void LaunchKernel(CUkernel kernel, int64_t threads, const void* params, CUstream stream) {
   // Every kernel strides over its work, so the grid only has to fill the GPU.
   constexpr int64_t kMaxBlocks = 4096;
-  const auto blocks = static_cast<unsigned>(
-      std::clamp<int64_t>((threads + kBlockSize - 1) / kBlockSize, 1, kMaxBlocks));
-  void* arguments[] = {const_cast<void*>(params)};
-  CALL_DRIVER(cuLaunchKernel, reinterpret_cast<CUfunction>(kernel), blocks, 1, 1, kBlockSize, 1, 1,
-              0, stream, arguments, nullptr);
+  const int64_t blocks = std::clamp<int64_t>(CeilDiv<int64_t>(threads, kBlockSize), 1, kMaxBlocks);
+  LaunchGrid(kernel, blocks, kBlockSize, 0, params, stream);
 }
 
 void ZeroBytes(void* data, size_t bytes, CUstream stream) {

@@ -7,6 +7,7 @@
 #include "xla_ffi/capture.h"
 #include "xla_ffi/executor.h"
 #include "xla_ffi/handlers.h"
+#include "xla_ffi/hopper/backward.h"
 
 namespace nb = nanobind;
 using jax_fattn::Plans;
@@ -29,6 +30,7 @@ NB_MODULE(_native, module) {
   });
   module.def("ffi_version", [] { return std::tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR); });
   module.def("cudnn_version", jax_fattn::CudnnVersion);
+  module.def("hopper_calls", jax_fattn::hopper::CallsRun);
   module.def("has_nvrtc", jax_fattn::HasNvrtc);
   module.def("plan_cache_info", [] {
     const auto info = Plans().Info();

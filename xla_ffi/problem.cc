@@ -5,15 +5,12 @@
 #include <string_view>
 
 namespace jax_fattn {
-namespace {
 
 const char* Name(Type type) {
   constexpr const char* kNames[] = {"none",    "float16",       "bfloat16",
                                     "float32", "float8_e4m3fn", "float8_e5m2"};
   return kNames[static_cast<int>(type)];
 }
-
-}  // namespace
 
 int64_t ByteWidth(Type type) { return IsFp8(type) ? 1 : type == Type::kF32 ? 4 : 2; }
 

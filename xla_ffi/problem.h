@@ -11,6 +11,7 @@ namespace jax_fattn {
 
 enum class Type : int64_t { kNone, kF16, kBF16, kF32, kE4M3, kE5M2 };
 
+const char* Name(Type type);
 int64_t ByteWidth(Type type);
 inline bool IsFp8(Type type) { return type == Type::kE4M3 || type == Type::kE5M2; }
 

@@ -16,6 +16,11 @@ JAX_FATTN_ANYWHERE int64_t Clamp(int64_t value, int64_t low, int64_t high) {
   return value < low ? low : value > high ? high : value;
 }
 
+template <typename Integer>
+JAX_FATTN_ANYWHERE Integer CeilDiv(Integer a, Integer b) {
+  return (a + b - 1) / b;
+}
+
 // Integers on the device, some for each row of the batch.
 struct RowValues {
   const int32_t* data = nullptr;

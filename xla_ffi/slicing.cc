@@ -10,8 +10,6 @@ namespace {
 constexpr int64_t kMaxGridSize = 65535;
 constexpr int64_t kWorkspaceBudget = int64_t{3} << 29;  // 1.5 GiB
 
-int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 // Cuts each block into parts of at most `limit`: equal but for the last, so that they share a plan.
 std::vector<Range> SplitBlocks(int64_t total, int64_t block, int64_t limit) {
   const int64_t size = CeilDiv(block, CeilDiv(block, std::max<int64_t>(limit, 1)));
@@ -59,7 +57,8 @@ Cost WorkspaceCost(const Call& call) {
   const bool may_have_dbias = has_dropout ? call.addends[0].data : call.dbias.data;
   if (p.deterministic || may_have_dbias) {
     // cuDNN stores the gradient of the logits, in whole tiles.
-    cost.per_sequence = 2 * call.group * CeilDiv(p.q_len, 128) * CeilDiv(p.kv_len, 128) * 128 * 128;
+    cost.per_sequence = 2 * call.group * CeilDiv<int64_t>(p.q_len, 128) *
+                        CeilDiv<int64_t>(p.kv_len, 128) * 128 * 128;
   }
   return cost;
 }

@@ -8,6 +8,7 @@
 #include "tests/native/host_floats.h"
 #include "xla_ffi/capture.h"
 #include "xla_ffi/executor.h"
+#include "xla_ffi/hopper/backward.h"
 
 #define __device__
 #define __global__
@@ -68,6 +69,9 @@ Capture::~Capture() = default;
 void Capture::Retain(std::shared_ptr<const void>) const {}
 void* Capture::Allocate(size_t) const { return nullptr; }
 void FreeReleasedResources() {}
+bool hopper::CanRun(const Call&) { return false; }
+size_t hopper::WorkspaceBytes(const Call&) { return 0; }
+void hopper::Run(const Call&, void*, Stream) {}
 int CurrentDevice() { return 0; }
 size_t DeviceMemoryBytes() { return size_t{1} << 34; }
 bool HasNvrtc() { return true; }

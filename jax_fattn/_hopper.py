@@ -1,0 +1,36 @@
+"""When our own Hopper backward runs in place of cuDNN's. docs/hopper-backward.md has the sweep."""
+
+import math
+
+from jax_fattn._hardware import Hardware
+from jax_fattn._limits import Facts
+from jax_fattn._problem import Operands, Options
+
+_KEY_TILE = 128
+_MULTIPROCESSORS = 132
+
+
+def runs_backward(
+    operands: Operands, options: Options, facts: Facts, hardware: Hardware, devices: int
+) -> bool:
+    """`facts` are those of a backward that cuDNN accepts, which stays the handler's fallback."""
+    is_static = all(isinstance(n, int) for n in operands.query.shape + operands.key.shape)
+    return (
+        options.implementation is None
+        and hardware.arch in (90, None)
+        and is_static
+        and _supports(facts)
+        and _is_faster(facts, math.prod(operands.batch) * operands.kv_heads / devices)
+    )
+
+
+def _supports(f: Facts) -> bool:
+    extras = (f.mask, f.segment_ids, f.soft_cap, f.dropout, f.reproducible)
+    return (
+        f.qk_dim == f.v_dim and f.qk_dim in (64, 128) and f.bias_dtype is None and not any(extras)
+    )
+
+
+def _is_faster(f: Facts, kv_heads: float) -> bool:
+    """A multiprocessor takes a tile of keys for all the heads of a group, so it needs enough tiles."""
+    return kv_heads * f.kv_len / _KEY_TILE >= 2 * _MULTIPROCESSORS

@@ -1,0 +1,139 @@
+#include "xla_ffi/hopper/backward.h"
+
+#include <algorithm>
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <string>
+#include <tuple>
+
+#include "hopper_image.inc"
+#include "xla_ffi/arena.h"
+#include "xla_ffi/driver.h"
+#include "xla_ffi/hopper/params.h"
+
+namespace jax_fattn::hopper {
+namespace {
+
+std::atomic<int64_t> calls_run = 0;
+
+int DeviceAttribute(CUdevice_attribute attribute) {
+  int value;
+  CALL_DRIVER(cuDeviceGetAttribute, &value, attribute, CurrentDevice());
+  return value;
+}
+
+struct Kernels {
+  CUkernel before, main, after;
+};
+
+Kernels KernelsFor(const Problem& p) {
+  static std::mutex mutex;
+  static std::map<std::tuple<int, Type, int64_t, std::string>, Kernels> found;
+  std::string dev = getenv("DEV_CUBIN") ? getenv("DEV_CUBIN") : "";  // DEV
+  const int device = CurrentDevice();
+  std::lock_guard<std::mutex> lock(mutex);
+  if (auto known = found.find({device, p.type, p.qk_dim, dev}); known != found.end())
+    return known->second;
+
+  static CUlibrary library = LoadImage(kHopperImage);
+  if (!dev.empty())
+    CALL_DRIVER(cuLibraryLoadFromFile, &library, dev.c_str(), nullptr, nullptr, 0, nullptr, nullptr,
+                0);  // DEV
+  const auto find = [&](const std::string& stage) {
+    return FindKernel(library,
+                      "hopper_" + stage + "_" + Name(p.type) + "_" + std::to_string(p.qk_dim));
+  };
+  const Kernels kernels{find("before"), find("main"), find("after")};
+  CALL_DRIVER(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+              kMainSharedBytes, kernels.main, device);
+  return found[{device, p.type, p.qk_dim, dev}] = kernels;
+}
+
+// [rows, tokens, heads, features], read a panel of one head at a time.
+TensorMap MapOf(const Call& call, void* data, int64_t tokens, int64_t heads, int tile) {
+  const uint64_t size = call.problem.qk_dim, vector_bytes = 2 * size;
+  const cuuint64_t dims[] = {size, uint64_t(heads), uint64_t(tokens), uint64_t(call.rows)};
+  const cuuint64_t strides[] = {vector_bytes, vector_bytes * heads, vector_bytes * heads * tokens};
+  const cuuint32_t box[] = {kPanelWidth, 1, uint32_t(tile), 1}, steps[] = {1, 1, 1, 1};
+  TensorMap map;
+  static_assert(sizeof(map) == sizeof(CUtensorMap) && alignof(TensorMap) >= 64);
+  CALL_DRIVER(cuTensorMapEncodeTiled, reinterpret_cast<CUtensorMap*>(&map),
+              CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, dims, strides, box, steps,
+              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return map;
+}
+
+int64_t Sequences(const Call& call) { return call.rows * call.sequences.per_row; }
+
+// Each sequence may end in a partly filled tile.
+int64_t MostItems(const Call& call) {
+  return (call.rows * (call.problem.kv_len / kKeyTile) + Sequences(call)) * call.kv_heads;
+}
+
+Params ParamsOf(const Call& call, Arena& workspace) {
+  const Problem& problem = call.problem;
+  Params p{};
+  p.sequences = call.sequences;
+  p.rows = call.rows, p.kv_heads = call.kv_heads, p.group = call.group;
+  p.q_len = problem.q_len, p.kv_len = problem.kv_len;
+  p.scale = problem.scale;
+  p.dev_section = getenv("DEV_SECTION") ? atoi(getenv("DEV_SECTION")) : 2;  // DEV
+  p.dev_order = getenv("DEV_ORDER") ? atoi(getenv("DEV_ORDER")) : 1;        // DEV
+  p.out = call.out, p.dout = call.dout, p.residual = call.residual;
+  p.dquery = call.dquery, p.dkey = call.dkey, p.dvalue = call.dvalue;
+  const int64_t vectors = call.rows * call.q_heads() * problem.q_len;
+  p.queue = workspace.Take<WorkQueue>(1);
+  p.items = workspace.Take<WorkItem>(MostItems(call));
+  p.log2_residual = workspace.Take<float>(vectors);
+  p.delta = workspace.Take<float>(vectors);
+  p.dquery_sum = workspace.Take<float>(vectors * problem.qk_dim);
+  return p;
+}
+
+}  // namespace
+
+bool CanRun(const Call& call) {
+  const Problem& p = call.problem;
+  // Ragged sequences are sorted by comparing each with all others.
+  constexpr int64_t kMaxRaggedSequences = 8192, kMaxCount = 1 << 28;
+  const bool is_plain = !call.addends[0].data && !call.ids.data && p.soft_cap == 0 &&
+                        p.dropout_rate == 0 && !p.deterministic;
+  return p.is_backward && is_plain && (p.type == Type::kF16 || p.type == Type::kBF16) &&
+         p.qk_dim == p.v_dim && (p.qk_dim == 64 || p.qk_dim == 128) &&
+         (!call.is_ragged() || Sequences(call) <= kMaxRaggedSequences) &&
+         std::max({p.q_len, p.kv_len, MostItems(call) * call.group}) <= kMaxCount &&
+         DeviceAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) == 9;
+}
+
+size_t WorkspaceBytes(const Call& call) {
+  Arena counter(nullptr);
+  ParamsOf(call, counter);
+  return counter.bytes();
+}
+
+void Run(const Call& call, void* workspace, Stream stream) {
+  Arena arena(workspace);
+  Params p = ParamsOf(call, arena);
+  p.workers =
+      std::min<int64_t>(DeviceAttribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT), MostItems(call));
+  const MainParams main{MapOf(call, call.query, p.q_len, call.q_heads(), kQueryTile),
+                        MapOf(call, call.key, p.kv_len, p.kv_heads, kKeyTile),
+                        MapOf(call, call.value, p.kv_len, p.kv_heads, kKeyTile),
+                        MapOf(call, call.dout, p.q_len, call.q_heads(), kQueryTile), p};
+  const int64_t pass_blocks = call.rows *
+                              CeilDiv<int64_t>(p.q_len, PassTokens(call.problem.qk_dim)) *
+                              CeilDiv<int64_t>(call.q_heads(), kPassHeads);
+  const int64_t schedulers = CeilDiv<int64_t>(Sequences(call), kPassThreads / 32);
+
+  const Kernels kernels = KernelsFor(call.problem);
+  LaunchGrid(kernels.before, schedulers + pass_blocks, kPassThreads, 0, &p, stream);
+  LaunchGrid(kernels.main, p.workers, kMainThreads, kMainSharedBytes, &main, stream);
+  LaunchGrid(kernels.after, pass_blocks, kPassThreads, 0, &p, stream);
+  ++calls_run;
+}
+
+int64_t CallsRun() { return calls_run; }
+
+}  // namespace jax_fattn::hopper

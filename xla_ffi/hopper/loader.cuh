@@ -1,0 +1,108 @@
+// The warp that takes items from the queue and loads their tiles, running ahead of the others.
+#ifndef XLA_FFI_HOPPER_LOADER_CUH_
+#define XLA_FFI_HOPPER_LOADER_CUH_
+
+#include "xla_ffi/hopper/shared.cuh"
+
+namespace jax_fattn::hopper {
+
+INLINE Coverage CoverageOf(const Step& step, int first_key) {
+  const int last_key = min(first_key + kHalfTile, step.keys) - 1;
+  const int least = first_key - (step.queries - 1);
+  if (last_key < first_key || last_key < step.lowest || least > step.highest) return kNothing;
+  const bool is_full = step.queries == kQueryTile && step.keys >= first_key + kHalfTile;
+  return is_full && least >= step.lowest && last_key <= step.highest ? kAll : kPart;
+}
+
+template <int kHeadSize>
+class Loader {
+  using Memory = Shared<kHeadSize>;
+
+ public:
+  INLINE Loader(const MainParams& params, Memory& shared)
+      : params_(params),
+        p_(params.p),
+        shared_(shared),
+        keys_(shared.key_ring),
+        queries_(shared.query_ring) {}
+
+  INLINE void Run() {
+    const int count = Uniform(p_.queue->count);
+    for (int index = blockIdx.x; index < count; index = TakeIndex()) Load(p_.items[index]);
+    keys_.WaitUntilEmpty();
+    if (IsElectedLane()) {
+      shared_.items[keys_.slot()].steps = -1;
+      keys_.full().ArriveExpecting(0);
+    }
+  }
+
+ private:
+  INLINE int TakeIndex() const { return Uniform(Lane() == 0 ? atomicAdd(&p_.queue->next, 1) : 0); }
+
+  INLINE void Load(const WorkItem item) {
+    const int tiles = Uniform(CeilDiv(item.queries, kQueryTile));
+    if (tiles == 0) LoadKeys(item, 0);
+    for (int done = 0, tile = item.start_tile; done < tiles; ++done) {
+      for (int member = 0; member < p_.group; ++member) {
+        LoadQueries(item, tile * kQueryTile, item.kv_head * p_.group + member);
+        // Second, because the previous item holds on to its keys for longer than to its queries.
+        if (done == 0 && member == 0) LoadKeys(item, tiles * p_.group);
+      }
+      tile += item.tile_step;
+      tile = tile < 0 ? tiles - 1 : tile == tiles ? 0 : tile;
+    }
+  }
+
+  INLINE void LoadKeys(const WorkItem& item, int steps) {
+    const int slot = keys_.slot();
+    keys_.WaitUntilEmpty();
+    if (IsElectedLane()) {
+      const int64_t token = int64_t{item.row} * p_.kv_len + item.first_key;
+      shared_.items[slot] = {steps, item.stored_keys, token * p_.kv_heads + item.kv_head};
+      keys_.full().ArriveExpecting(steps ? 2 * sizeof(shared_.key[0]) : 0);
+      if (steps) {
+        shared_.key[slot].Load(params_.key, item.kv_head, item.first_key, item.row, keys_.full());
+        shared_.value[slot].Load(params_.value, item.kv_head, item.first_key, item.row,
+                                 keys_.full());
+      }
+    }
+    keys_.Advance();
+  }
+
+  INLINE void LoadQueries(const WorkItem& item, int offset, int head) {
+    const int slot = queries_.slot(), token = item.first_query + offset;
+    const int queries = min(item.queries - offset, kQueryTile);
+    const int64_t head_start = int64_t{item.row * p_.kv_heads * p_.group + head} * p_.q_len;
+    Barrier& full = queries_.full();
+    queries_.WaitUntilEmpty();
+    if (IsElectedLane()) {
+      Step step{item.lowest + offset, item.highest + offset, queries, item.keys};
+      step.coverage[0] = CoverageOf(step, 0), step.coverage[1] = CoverageOf(step, kHalfTile);
+      step.dquery_sum = p_.dquery_sum + head_start * kHeadSize + int64_t{token} * kChunkWidth;
+      shared_.steps[slot] = step;
+      full.ArriveExpecting(2 * sizeof(shared_.query[0]));
+      shared_.query[slot].Load(params_.query, head, token, item.row, full);
+      shared_.dout[slot].Load(params_.dout, head, token, item.row, full);
+    }
+    // A sequence may start at any token, which is too fine an alignment for a bulk copy.
+#pragma unroll
+    for (int first = 0; first < kQueryTile; first += 32) {
+      const int i = first + Lane();
+      const int64_t source = head_start + token + min(i, queries - 1);
+      LoadFloat(&shared_.log2_residual[slot][i], p_.log2_residual + source, i < queries);
+      LoadFloat(&shared_.delta[slot][i], p_.delta + source, i < queries);
+    }
+    full.ArriveAfterFloats();
+    queries_.Advance();
+  }
+
+  const MainParams& params_;
+  const Params& p_;
+  Memory& shared_;
+  Cursor<Memory::kKeySlots> keys_;
+  Cursor<Memory::kQuerySlots> queries_;
+};
+
+}  // namespace jax_fattn::hopper
+
+#endif  // XLA_FFI_HOPPER_LOADER_CUH_

@@ -1,0 +1,154 @@
+// Hopper's barriers and asynchronous copies, under readable names.
+#ifndef XLA_FFI_HOPPER_PTX_CUH_
+#define XLA_FFI_HOPPER_PTX_CUH_
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "xla_ffi/hopper/params.h"
+
+#define INLINE __device__ __forceinline__
+
+namespace jax_fattn::hopper {
+
+INLINE uint32_t SharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+INLINE int Lane() { return threadIdx.x % 32; }
+
+// Tells the compiler that a value is the same in all lanes, so it can use uniform registers.
+INLINE int Uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+INLINE bool IsElectedLane() {
+  uint32_t is_elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(is_elected));
+  return is_elected;
+}
+
+template <int kCount>
+INLINE void ShrinkRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+INLINE void GrowRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
+INLINE void PublishToAsyncUnits() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+class Barrier {
+ public:
+  INLINE void Init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+
+  INLINE void ArriveAsWarp() {
+    __syncwarp();
+    if (IsElectedLane()) {
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+    }
+  }
+
+  INLINE void ArriveExpecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Arrives once this thread's earlier calls of LoadFloat have landed.
+  INLINE void ArriveAfterFloats() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+
+  INLINE void Wait(uint32_t parity) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 10000000;\n"
+        "@!done bra again; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  INLINE uint32_t address() const { return SharedAddress(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+// Tokens past the end of the row read as zeros.
+INLINE void LoadPanel(void* panel, const TensorMap& map, int feature, int head, int token, int row,
+                      Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(SharedAddress(panel)),
+      "l"(&map), "r"(feature), "r"(head), "r"(token), "r"(row), "r"(done.address())
+      : "memory");
+}
+
+// Gives zero, and reads nothing, unless `exists`.
+INLINE void LoadFloat(float* shared, const float* global, bool exists) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(SharedAddress(shared)),
+               "l"(global), "r"(exists ? 4 : 0)
+               : "memory");
+}
+
+INLINE void BulkAdd(float* global, const void* shared, int bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(global),
+      "r"(SharedAddress(shared)), "r"(bytes)
+      : "memory");
+}
+
+INLINE void CommitBulkAdds() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Until all but the last `kPending` groups have been read from shared memory.
+template <int kPending>
+INLINE void WaitForBulkReads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+INLINE void AddFour(float* global, float a, float b, float c, float d) {
+  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(global), "f"(a),
+               "f"(b), "f"(c), "f"(d)
+               : "memory");
+}
+
+// Stores a 16 x 16 fragment. Each lane gives the address of one row of one 8 x 8 quarter.
+INLINE void StoreFragment(uint32_t address, const uint32_t (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+INLINE float Exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+template <typename T>
+inline constexpr bool kIsHalf = std::is_same_v<T, __half>;
+
+template <typename T>
+INLINE uint32_t Pack(float low, float high) {
+  uint32_t word;
+  if constexpr (kIsHalf<T>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+template <typename T>
+INLINE float2 Unpack(uint32_t word) {
+  if constexpr (kIsHalf<T>) return __half22float2(reinterpret_cast<__half2&>(word));
+  return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
+}
+
+}  // namespace jax_fattn::hopper
+
+#endif  // XLA_FFI_HOPPER_PTX_CUH_

@@ -1,0 +1,93 @@
+// Fills the queue of work items. Long items come first, so that the workers finish together, and
+// items that run side by side visit the same queries at the same time, so that they meet in L2.
+#ifndef XLA_FFI_HOPPER_SCHEDULE_CUH_
+#define XLA_FFI_HOPPER_SCHEDULE_CUH_
+
+#include "xla_ffi/hopper/ptx.cuh"
+
+namespace jax_fattn::hopper {
+
+INLINE Extent ExtentOf(const Params& p, int sequence, Side side) {
+  const int per_row = p.sequences.per_row;
+  return p.sequences.Get(sequence / per_row, sequence % per_row, side);
+}
+
+// The item for keys from `first` on, counted within a sequence.
+INLINE WorkItem ItemOf(const Params& p, const Extent& queries, const Extent& keys, int first) {
+  // Far enough to hide nothing, near enough that no position added to it overflows.
+  constexpr int64_t kFar = 1 << 29;
+  const Sequences& band = p.sequences;
+  const int64_t left = band.left < 0 ? 2 * kFar : band.left,
+                right = band.right < 0 ? 2 * kFar : band.right;
+  const int64_t diagonal = first - (band.bottom_right ? keys.length - queries.length : 0);
+
+  WorkItem item;
+  item.first_key = keys.start + first;
+  item.keys = Clamp(keys.length - first, 0, kKeyTile);
+  item.stored_keys = band.spans.data ? item.keys : min(p.kv_len - first, kKeyTile);
+  const int64_t begin = Clamp(diagonal - right, 0, queries.length);
+  const int64_t end = item.keys ? Clamp(diagonal + item.keys + left, begin, queries.length) : begin;
+  item.first_query = queries.start + begin;
+  item.queries = end - begin;
+  item.lowest = Clamp(begin - diagonal - left, -kFar, kFar);
+  item.highest = Clamp(begin - diagonal + right, -kFar, kFar);
+
+  const int tiles = max(CeilDiv<int>(item.queries, kQueryTile), 1);
+  if (band.left >= 0 && p.dev_order != 2) {
+    // Windows overlap. At step t, each is at the tile whose number is t, modulo their length.
+    item.start_tile = (tiles - static_cast<int>(begin) / kQueryTile % tiles) % tiles,
+    item.tile_step = 1;
+  } else if (p.dev_order == 1 && 2 * first >= keys.length) {
+    item.start_tile = 0, item.tile_step = 1;
+  } else {
+    // Causal items share their last queries.
+    item.start_tile = tiles - 1, item.tile_step = -1;
+  }
+  return item;
+}
+
+// The place of an item among those of `heads` heads with `tiles` tiles each. Heads go in sections
+// of about two items for each worker, and a section goes tile by tile.
+INLINE int PlaceOf(const Params& p, int head, int heads, int tile, int tiles) {
+  const int section = max(1, p.dev_section * p.workers / tiles);
+  // The odd section is the first, since the last decides how evenly the work ends.
+  const int end = heads - (heads - 1 - head) / section * section, begin = max(0, end - section);
+  return begin * tiles + tile * (end - begin) + head - begin;
+}
+
+// One warp's job.
+INLINE void ScheduleSequence(const Params& p, int sequence) {
+  const int sequences = p.rows * p.sequences.per_row,
+            row = sequence / static_cast<int>(p.sequences.per_row);
+  const Extent queries = ExtentOf(p, sequence, kQuerySide), keys = ExtentOf(p, sequence, kKeySide);
+  const bool is_ragged = p.sequences.spans.data;
+  const int tiles = CeilDiv<int>(is_ragged ? keys.length : p.kv_len, kKeyTile);
+
+  int tiles_before = 0, all_tiles = sequences * tiles;
+  if (is_ragged && (tiles > 0 || sequence == 0)) {
+    all_tiles = 0;
+    for (int other = Lane(); other < sequences; other += 32) {
+      const int its_tiles = CeilDiv<int>(ExtentOf(p, other, kKeySide).length, kKeyTile);
+      all_tiles += its_tiles;
+      if (its_tiles > tiles || (its_tiles == tiles && other < sequence)) tiles_before += its_tiles;
+    }
+    all_tiles = __reduce_add_sync(~0u, all_tiles),
+    tiles_before = __reduce_add_sync(~0u, tiles_before);
+  }
+  if (sequence == 0 && Lane() == 0) *p.queue = {p.workers, all_tiles * p.kv_heads};
+
+  for (int tile = Lane(); tile < tiles; tile += 32) {
+    WorkItem item = ItemOf(p, queries, keys, tile * kKeyTile);
+    item.row = row;
+    for (item.kv_head = 0; item.kv_head < p.kv_heads; ++item.kv_head) {
+      const int place =
+          is_ragged ? tiles_before * p.kv_heads + PlaceOf(p, item.kv_head, p.kv_heads, tile, tiles)
+                    : PlaceOf(p, row * p.kv_heads + item.kv_head, p.rows * p.kv_heads, tile, tiles);
+      p.items[place] = item;
+    }
+  }
+}
+
+}  // namespace jax_fattn::hopper
+
+#endif  // XLA_FFI_HOPPER_SCHEDULE_CUH_
