@@ -13,7 +13,8 @@ from tqdm import tqdm
 
 from benchmarks import measure, report
 from benchmarks.contenders import MISSING, OURS, ours
-from benchmarks.race import Race
+from benchmarks.decoder import DecoderRace
+from benchmarks.engines import engine_races
 from benchmarks.races import COPY, MATMUL, all_races, race_of
 from benchmarks.workloads import Workload
 from jax_fattn._hardware import local_gpu
@@ -33,15 +34,16 @@ def time_first_call() -> dict[str, float]:
     }
 
 
-def compile_races(pattern: str) -> list[Race]:
-    races = [r for r in all_races() if r.name in (MATMUL, COPY) or re.search(pattern, r.name)]
+def compile_races(pattern: str) -> list[Any]:
+    known: list[Any] = [*all_races(), *engine_races(), DecoderRace()]
+    races = [r for r in known if r.name in (MATMUL, COPY) or re.search(pattern, r.name)]
     with concurrent.futures.ThreadPoolExecutor() as pool:
         for race in tqdm(races, "compiling", leave=False, disable=None):
             race.start_compiling(pool)
     return races
 
 
-def run_races(races: list[Race], rounds: int, profile: bool) -> dict[str, Any]:
+def run_races(races: list[Any], rounds: int, profile: bool) -> dict[str, Any]:
     results: dict[str, Any] = {}
     for race in tqdm(races, "timing", leave=False, disable=None):
         results[race.name] = race.run(rounds, profile)
@@ -53,7 +55,9 @@ def run_races(races: list[Race], rounds: int, profile: bool) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("filter", nargs="?", default="", help="a regular expression for race names")
+    parser.add_argument(
+        "filter", nargs="?", default="^(?!engines)", help="a regular expression for race names"
+    )
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--profile", action="store_true", help="also time each kernel")
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("build/benchmarks"))

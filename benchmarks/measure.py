@@ -6,7 +6,7 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -26,7 +26,7 @@ def seconds(call: Call, repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def interleaved_seconds(calls: dict[str, Call], rounds: int) -> dict[str, float]:
+def interleaved_seconds(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
     """Medians. A loaded GPU throttles, so each round has its own order."""
     repeats = {name: max(1, int(_SAMPLE_SECONDS / seconds(call))) for name, call in calls.items()}
     samples = collections.defaultdict(list)
@@ -45,6 +45,7 @@ def peak_bytes(compiled: Any, call: Call) -> int:
     """
     analysis, device = compiled.memory_analysis(), jax.devices()[0]
     planned = analysis.temp_size_in_bytes + analysis.output_size_in_bytes
+    planned -= analysis.alias_size_in_bytes
     if (stats := device.memory_stats()) is None:
         return planned
     missing = max(0, stats["peak_bytes_in_use"] - stats["bytes_in_use"] - planned)

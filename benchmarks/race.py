@@ -1,9 +1,10 @@
 """A race: several ways to compute one thing, checked against each other and then timed."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -16,13 +17,16 @@ from benchmarks import measure
 class Race:
     name: str
     make_inputs: Callable[[], Any]
-    entrants: dict[str, Callable[[Any], Any]]  # The first is the one that the rest must agree with.
+    entrants: Mapping[
+        str, Callable[[Any], Any]
+    ]  # The first is the one that the rest must agree with.
     flops: float | None = None
     bytes_read: float | None = None
     # Calls in one program. Alone, a call under 0.2 ms would measure Python's dispatch.
     copies: int = 1
     tolerance: float | None = 0.03  # Of the relative error's norm. None compares nothing.
     compared: Callable[[Any, Any], Any] = lambda inputs, results: results
+    lowering_context: Callable[[], Any] = contextlib.nullcontext
 
     def start_compiling(self, pool: concurrent.futures.Executor) -> None:
         shapes = [jax.eval_shape(self.make_inputs)] * self.copies
@@ -34,7 +38,9 @@ class Race:
         for name, entrant in self.entrants.items():
             several = functools.partial(_on_each, jax.jit(entrant))
             try:
-                self._programs[name] = pool.submit(jax.jit(several).lower(shapes).compile)
+                with self.lowering_context():
+                    lowered = jax.jit(several).lower(shapes)
+                self._programs[name] = pool.submit(lowered.compile)
             except Exception as error:
                 self._withdraw(name, error)
 
@@ -45,7 +51,8 @@ class Race:
 
     def run(self, rounds: int, profile: bool) -> dict[str, Any]:
         inputs = self._make_inputs.result()()
-        calls, records, expected = {}, {}, None
+        records: dict[str, dict[str, Any]] = {}
+        calls, expected = {}, None
         for name, program in self._programs.items():
             try:
                 call = functools.partial(program.result(), [inputs] * self.copies)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
@@ -13,6 +13,7 @@ from jax_fattn._hardware import Hardware
 from jax_fattn._problem import Implementation
 from jax_fattn._routing import judge
 from jax_fattn._row_terms import take_row_terms
+from jax_fattn._structure import cheaper_variants
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Explanation:
     """An implementation of `None` means that the call would raise."""
 
     implementation: Implementation
-    backward_implementation: Implementation
+    backward_implementation: Literal["cudnn", "hopper", "xla"] | None  # "hopper" is our own kernel.
     reasons: tuple[str, ...]  # Why either direction does not take the fused path.
     rewrites: tuple[str, ...]  # What is changed in the problem so that cuDNN gets it right.
     device: str
@@ -81,9 +82,13 @@ def _judge_call(call: Prepared, gpu: Hardware | None) -> Explanation:
     routes: list[Implementation] = [fallback if v.refusals else "cudnn" for v in verdicts]
     reasons = [text for verdict in verdicts for _, text in verdict.refusals]
     rewrites = [text for v in verdicts if not v.refusals for _, text in v.rewrites]
+    # Masks and ids are taken to have structure. Only the device can tell whether they do.
+    cheapest = [variant[1:] for variant in cheaper_variants(operands, options)[:1]]
+    best = judge(*cheapest[0], gpu, backward=True) if cheapest else verdicts[-1]
+    is_hopper = not is_fp8 and best.facts.prefers_hopper and not best.refusals
     return Explanation(
         implementation=routes[0],
-        backward_implementation=None if is_fp8 else routes[1],
+        backward_implementation="hopper" if is_hopper else None if is_fp8 else routes[1],
         reasons=tuple(dict.fromkeys(reasons)),
         rewrites=tuple(dict.fromkeys(rewrites)),
         device=device,

@@ -102,23 +102,27 @@ _attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)
 
 def reverse_mode_only(arrays: Any) -> Any:
     """The identity. Under forward mode it raises our error before `custom_vjp` raises JAX's."""
-    return jax.tree.map(_guard, arrays)
+    return jax.tree.map(_guard_p.bind, arrays)
 
 
-@jax.custom_jvp
-def _guard(x: Array) -> Array:
-    return x
+def _identity(name: str) -> Primitive:
+    primitive = Primitive(name)
+    primitive.def_abstract_eval(lambda aval: aval)
+    return primitive
 
 
-_guard.defjvp(lambda primals, tangents: (primals[0], _tangent_p.bind(tangents[0])))
+_guard_p = _identity("jax_fattn_guard")
+_guard_p.def_impl(lambda x: x)
+register_lowering(_guard_p, lambda _, x: [x])
+batching.defvectorized(_guard_p)
+ad.defjvp(_guard_p, lambda tangent, _: _tangent_p.bind(tangent))
 
 # Reverse mode transposes this primitive away; only forward mode ever runs it.
-_tangent_p: Primitive = Primitive("jax_fattn_tangent")
-_tangent_p.def_abstract_eval(lambda aval: aval)
+_tangent_p: Primitive = _identity("jax_fattn_tangent")
 _tangent_p.def_impl(_primitives.refuse_forward_mode)
 register_lowering(_tangent_p, _primitives.refuse_forward_mode)
-ad.deflinear2(_tangent_p, lambda cotangent, _: [cotangent])
 batching.primitive_batchers[_tangent_p] = _primitives.refuse_forward_mode
+ad.deflinear2(_tangent_p, lambda cotangent, _: [cotangent])
 
 
 def without_gradient(arrays: Any, message: str) -> Any:

@@ -32,5 +32,5 @@ def _supports(f: Facts) -> bool:
 
 
 def _is_faster(f: Facts, kv_heads: float) -> bool:
-    """A multiprocessor takes a tile of keys for all the heads of a group, so it needs enough tiles."""
+    """A multiprocessor takes a tile of keys for a whole group of heads, so tiles must be many."""
     return kv_heads * f.kv_len / _KEY_TILE >= 2 * _MULTIPROCESSORS

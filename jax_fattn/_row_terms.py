@@ -9,9 +9,9 @@ from jax_fattn._problem import MASKED_RESIDUAL, Operands, accumulator_dtype
 def take_row_terms(operands: Operands) -> tuple[Operands, Array | None]:
     """The problem without them, and their sum, which broadcasts to [*B, N, T]."""
     shift, wide = None, accumulator_dtype(operands.query.dtype)
-    if (bias := operands.bias) is not None and bias.shape[-1] != operands.kv_len:
+    if (bias := operands.bias) is not None and bias.shape[-1] == 1:
         operands, shift = operands._replace(bias=None), bias[..., 0].astype(wide)
-    if (mask := operands.mask) is not None and mask.shape[-1] != operands.kv_len:
+    if (mask := operands.mask) is not None and mask.shape[-1] == 1:
         kept = jnp.zeros((), wide) if shift is None else shift
         operands, shift = operands._replace(mask=None), jnp.where(mask[..., 0], kept, -jnp.inf)
     return operands, shift

@@ -1,7 +1,7 @@
 """Finds structure in masks and segment ids on the device, so that a kernel can skip hidden tiles.
 
 Each finding is a `Variant`: a cheaper problem, and an exact test that it equals the given one.
-Everything is elementwise work, scans along a row and reductions, which shard with no gather.
+All the work is elementwise, along a row or a reduction, so it shards with no gather.
 """
 
 from typing import NamedTuple
@@ -50,28 +50,29 @@ def _position(x: Array) -> Array:
 
 
 class _Runs:
-    """Numbers the runs of live tokens in each row, and reduces values over each run."""
+    """Numbers the runs of live tokens in each row, and picks values at their two ends."""
 
     def __init__(self, is_live: Array, label: Array, capacity: int):
         self.is_start = is_live & (~_shift(is_live, 1, False) | (label != _shift(label, 1, 0)))
+        self.is_end = is_live & (~_shift(is_live, -1, False) | _shift(self.is_start, -1, False))
         self.count = self.is_start.sum(-1)
-        number = jnp.where(is_live, jnp.cumsum(self.is_start, -1, dtype=jnp.int32) - 1, -1)
-        shape = (*number.shape[:-1], capacity, number.shape[-1])
-        # [*B, capacity, T], which XLA fuses into each reduction and never stores.
-        self._member = number[..., None, :] == lax.broadcasted_iota(
-            jnp.int32, shape, len(shape) - 2
-        )
+        self._number = jnp.cumsum(self.is_start, -1, dtype=jnp.int32) - 1
+        self._capacity = capacity
 
-    def least(self, x: Array, empty: int) -> Array:
-        return jnp.where(self._member, x[..., None, :], empty).min(-1)
-
-    def greatest(self, x: Array, empty: int) -> Array:
-        return jnp.where(self._member, x[..., None, :], empty).max(-1)
+    def at_start(self, x: Array, spare: int) -> Array:
+        return self._pick(self.is_start, x, spare)
 
     def extents(self, first: Array, last: Array, size: int) -> tuple[Array, Array]:
         """The start and length of what each run covers. Spare runs are empty, at the row's end."""
-        start = self.least(first, size)
-        return start, jnp.maximum(self.greatest(last, -1) + 1 - start, 0)
+        start = self.at_start(first, size)
+        return start, jnp.maximum(self._pick(self.is_end, last, -1) + 1 - start, 0)
+
+    def _pick(self, is_picked: Array, x: Array, spare: int) -> Array:
+        def of_row(slots: Array, x: Array) -> Array:
+            return jnp.full_like(x, spare, shape=self._capacity).at[slots].set(x, mode="drop")
+
+        slots = jnp.where(is_picked, self._number, self._capacity)
+        return jnp.vectorize(of_row, signature="(t),(t)->(r)")(slots, x)
 
 
 def _as_ragged(operands: Operands, fields: tuple[Array, ...]) -> Operands:
@@ -88,7 +89,7 @@ def _segment_variants(operands: Operands, options: Options) -> list[Variant]:
     capacities = _capacities(operands.q_len, options.max_segments)
     runs = _Runs(ids >= 0, ids, capacities[-1])
     start, length = runs.extents(_position(ids), _position(ids), operands.q_len)
-    run_ids = runs.greatest(ids, -1)
+    run_ids = runs.at_start(ids, -1)
     twins = (run_ids[..., :, None] == run_ids[..., None, :]).sum(-1)
     are_distinct = jnp.all((twins == 1) | (run_ids < 0))
     q_length, kv_length = (jnp.clip(n - start, 0, length) for n in clamped_lengths(operands))
@@ -150,9 +151,8 @@ def _mask_variants(operands: Operands, options: Options, may_be_ragged: bool) ->
     capacity = 1 if is_key_mask else options.max_segments or min(max(operands.q_len // 64, 8), 1024)
     runs = _Runs(is_live, first, min(capacity, operands.q_len))
     position, axis = _position(first), first.ndim - 1
-    is_end = is_live & (~_shift(is_live, -1, False) | _shift(runs.is_start, -1, False))
     run_start = lax.cummax(jnp.where(runs.is_start, position, 0), axis)
-    run_last = lax.cummin(jnp.where(is_end, last, operands.kv_len), axis, reverse=True)
+    run_last = lax.cummin(jnp.where(runs.is_end, last, operands.kv_len), axis, reverse=True)
     last_before = _shift(lax.cummax(jnp.where(is_live, last, -1), axis), 1, -1)
     are_blocks = (
         is_solid

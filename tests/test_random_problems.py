@@ -9,7 +9,7 @@ import pytest
 from hypothesis import strategies as st
 
 from tests.problems import Case, packing
-from tests.routes import CUDNN, primitive_routes
+from tests.routes import BLOCKWISE, CUDNN, HOPPER, STAND_IN, on
 
 
 @st.composite
@@ -70,10 +70,18 @@ def cases(draw):
     )
 
 
+def within_reach_of_hopper(case):
+    size = 64 if case.sizes[0] <= 64 else 128
+    extras = dict.fromkeys(("cap", "bias", "mask"), None) | {"dropout": 0.0, "reproducible": False}
+    if case.ids is not None:
+        extras |= {"ids": np.sort(case.ids), "bottom_right": False, "max_segments": 8}
+    return dataclasses.replace(case, sizes=(size, size), **extras)
+
+
 @pytest.mark.parametrize("shard", range(16))
-@primitive_routes
+@on(BLOCKWISE, STAND_IN, CUDNN, HOPPER)
 def test_random_problems(route, shard, pytestconfig):
-    count = pytestconfig.getoption("problems") or (20 if route is CUDNN else 1)
+    count = pytestconfig.getoption("problems") or {CUDNN: 20, HOPPER: 8}.get(route, 2)
     seen = set()
 
     @hypothesis.seed(shard)
@@ -88,7 +96,7 @@ def test_random_problems(route, shard, pytestconfig):
     def check(case):
         seen.add(case.name)
         if case.name != "random 0" or shard == 0:  # Every shard's first draw is the same.
-            case.check(route)
+            (within_reach_of_hopper(case) if route is HOPPER else case).check(route)
 
     check()
     assert len(seen) >= count

@@ -163,15 +163,18 @@ def test_fp8(route, case, is_native, dtype):
     assert all(("float8" in plan) == is_native for plan in route.plans())
 
 
-@pytest.mark.parametrize(("tokens", "is_causal"), [(8192, False), (262144, True)])
+# Up to 8,192 keys the FP8 kernel runs, which the manual says may lose up to a step on such sums.
+@pytest.mark.parametrize(
+    ("tokens", "is_causal", "steps"), [(8192, False, 1), (16384, False, 0.4), (262144, True, 0.4)]
+)
 @gpu_route
-def test_fp8_keeps_the_small_terms_of_long_sums(route, tokens, is_causal):
+def test_fp8_keeps_the_small_terms_of_long_sums(route, tokens, is_causal, steps):
     query, key, value = normal((tokens, 2, 128), *[(tokens, 1, 128)] * 2, dtype=FP8[0])
     value = (value.astype(np.float32) + 1).astype(FP8[0])  # So that the sum keeps growing.
     out = jax_fattn.attention(query, key, value, is_causal=is_causal, descale=DESCALE)
     rows = np.array([0, 1000, tokens // 2, tokens - 1])
     visible = np.arange(tokens) <= rows[:, None] if is_causal else True
-    assert fp8_error(out[rows], query[rows], key, value, visible=visible) < 0.4
+    assert fp8_error(out[rows], query[rows], key, value, visible=visible) < steps
     route.assert_ran("forward")
 
 

@@ -79,13 +79,14 @@ Params ParamsOf(const Call& call, Arena& workspace) {
   p.rows = call.rows, p.kv_heads = call.kv_heads, p.group = call.group;
   p.q_len = problem.q_len, p.kv_len = problem.kv_len;
   p.scale = problem.scale;
+  p.workers = DeviceAttribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   p.dev_section = getenv("DEV_SECTION") ? atoi(getenv("DEV_SECTION")) : 2;  // DEV
-  p.dev_order = getenv("DEV_ORDER") ? atoi(getenv("DEV_ORDER")) : 1;        // DEV
+  p.dev_order = getenv("DEV_ORDER") ? atoi(getenv("DEV_ORDER")) : 13;       // DEV
   p.out = call.out, p.dout = call.dout, p.residual = call.residual;
   p.dquery = call.dquery, p.dkey = call.dkey, p.dvalue = call.dvalue;
   const int64_t vectors = call.rows * call.q_heads() * problem.q_len;
   p.queue = workspace.Take<WorkQueue>(1);
-  p.items = workspace.Take<WorkItem>(MostItems(call));
+  p.items = workspace.Take<WorkItem>(MostItems(call) + p.workers);
   p.log2_residual = workspace.Take<float>(vectors);
   p.delta = workspace.Take<float>(vectors);
   p.dquery_sum = workspace.Take<float>(vectors * problem.qk_dim);
@@ -115,9 +116,7 @@ size_t WorkspaceBytes(const Call& call) {
 
 void Run(const Call& call, void* workspace, Stream stream) {
   Arena arena(workspace);
-  Params p = ParamsOf(call, arena);
-  p.workers =
-      std::min<int64_t>(DeviceAttribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT), MostItems(call));
+  const Params p = ParamsOf(call, arena);
   const MainParams main{MapOf(call, call.query, p.q_len, call.q_heads(), kQueryTile),
                         MapOf(call, call.key, p.kv_len, p.kv_heads, kKeyTile),
                         MapOf(call, call.value, p.kv_len, p.kv_heads, kKeyTile),

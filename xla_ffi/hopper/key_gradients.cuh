@@ -45,14 +45,22 @@ class KeyGradients {
       int steps = Uniform(shared_.items[keys_.slot()].steps);
       if (steps < 0) return;
       Gradient dkey = {}, dvalue = {};
+      Logits logits;
+      bool has_logits = false;
       for (; steps > 0; --steps) {
-        queries_.WaitUntilFull();
-        const int coverage = Uniform(shared_.steps[queries_.slot()].coverage[half_]);
+        const int coverage = Await(queries_);
         if (coverage == kNothing) {
           dlogits_.WaitUntilEmpty();
           dlogits_.full().ArriveAsWarp();
         } else {
-          RunStep(coverage == kPart, dkey, dvalue);
+          if (!has_logits) ComputeLogits(logits, queries_);
+          RunStep(coverage == kPart, logits, dkey, dvalue);
+#if DEV_DEFER
+          // The next step's first product is queued behind this one's last.
+          has_logits = steps > 1 && Await(queries_.Next()) != kNothing;
+          if (has_logits) ComputeLogits(logits, queries_.Next());
+#endif
+          WaitForProducts<0>(dkey, dvalue);
         }
         dlogits_.Advance();
         queries_.Release();
@@ -65,16 +73,25 @@ class KeyGradients {
   }
 
  private:
-  // The gradients take 128 registers, so only one float32 tile of logits exists at a time.
-  INLINE void RunStep(bool is_masked, Gradient& dkey, Gradient& dvalue) {
-    const int slot = Uniform(queries_.slot()),
-              key_slot = Memory::kKeySlots > 1 ? Uniform(keys_.slot()) : 0;
-    const Operand query = shared_.query[slot].From(0), dout = shared_.dout[slot].From(0);
-    Logits logits;
-    BeginProducts();
-    DotProducts(logits, shared_.key[key_slot].From(half_ * kHalfTile), query);
-    WaitForProducts<0>(logits);
+  INLINE int Await(const Cursor<Memory::kQuerySlots>& queries) const {
+    queries.WaitUntilFull();
+    return Uniform(shared_.steps[queries.slot()].coverage[half_]);
+  }
 
+  INLINE int KeySlot() const { return Memory::kKeySlots > 1 ? Uniform(keys_.slot()) : 0; }
+
+  INLINE void ComputeLogits(Logits& logits, const Cursor<Memory::kQuerySlots>& queries) const {
+    const Operand key = shared_.key[KeySlot()].From(half_ * kHalfTile);
+    const Operand query = shared_.query[Uniform(queries.slot())].From(0);
+    BeginProducts();
+    DotProducts(logits, key, query);
+    WaitForProducts<0>(logits);
+  }
+
+  // The gradients take 128 registers, so only one float32 tile of logits exists at a time.
+  INLINE void RunStep(bool is_masked, Logits& logits, Gradient& dkey, Gradient& dvalue) {
+    const int slot = Uniform(queries_.slot()), key_slot = KeySlot();
+    const Operand query = shared_.query[slot].From(0), dout = shared_.dout[slot].From(0);
     if (is_masked) Hide(logits, -INFINITY);
     const float log2_scale = p_.scale * static_cast<float>(M_LOG2E);
     const auto prob = [&](int i) {
@@ -85,7 +102,7 @@ class KeyGradients {
     for (int i = 0; i < kQueryTile / 2; i += 2)
       probs[i / 8][i / 2 % 4] = Pack<T>(prob(i), prob(i + 1));
 
-    Logits dprobs;
+    Logits& dprobs = logits;
     BeginProducts();
     DotProducts(dprobs, shared_.value[key_slot].From(half_ * kHalfTile), dout);
     AddProduct(dvalue, probs, dout);
@@ -98,7 +115,7 @@ class KeyGradients {
       dprobs[i] = pair.x * (dprobs[i] - OfQuery(shared_.delta[slot], i));
       dprobs[i + 1] = pair.y * (dprobs[i + 1] - OfQuery(shared_.delta[slot], i + 1));
     }
-#if DEV_WAIT
+#if DEV_DEFER
     Pin(dprobs);
     WaitForProducts<0>(dprobs);
 #endif
@@ -110,7 +127,6 @@ class KeyGradients {
     BeginProducts();
     AddProduct(dkey, dlogits, query);
     HandOn(dlogits);
-    WaitForProducts<0>(dkey, dvalue);
   }
 
   INLINE static void AddProduct(Gradient& sum, const Fragments& weights, const Operand& vectors) {

@@ -17,9 +17,12 @@ struct Share {
     first_head = block % head_blocks * kPassHeads;
     token = block / head_blocks % token_blocks * PassTokens(kHeadSize) + threadIdx.x / kLanes;
     row = block / head_blocks / token_blocks;
+    length = p.sequences.spans.data ? q_len : p.sequences.Get(row, 0, kQuerySide).length;
   }
 
   INLINE bool Has(int i) const { return token < q_len && first_head + i < heads; }
+  // The main kernel leaves the padding of a dense row alone.
+  INLINE bool Uses(int i) const { return Has(i) && token < length; }
   INLINE int64_t TokensFirst(int i) const { return (row * q_len + token) * heads + first_head + i; }
   INLINE int64_t HeadsFirst(int i) const { return (row * heads + first_head + i) * q_len + token; }
   // In units of eight features.
@@ -33,7 +36,7 @@ struct Share {
 
   const int heads, q_len, lane = threadIdx.x % kLanes;
   int64_t row;
-  int token, first_head;
+  int token, first_head, length;
 };
 
 template <typename T>
@@ -53,7 +56,7 @@ INLINE void PrepareQueries(const Params& p, int block) {
   float residual[kPassHeads] = {};
 #pragma unroll
   for (int i = 0; i < kPassHeads; ++i) {
-    if (!share.Has(i)) continue;
+    if (!share.Uses(i)) continue;
     out[i] = __ldcs(static_cast<const uint4*>(p.out) + share.Vector(i));
     dout[i] = __ldg(static_cast<const uint4*>(p.dout) + share.Vector(i));
     residual[i] =
@@ -64,7 +67,7 @@ INLINE void PrepareQueries(const Params& p, int block) {
     float delta = Dot<T>(out[i], dout[i]);
 #pragma unroll
     for (int bit = 1; bit < share.kLanes; bit *= 2) delta += __shfl_xor_sync(~0u, delta, bit);
-    if (!share.Has(i)) continue;
+    if (!share.Uses(i)) continue;
     float4* sum = reinterpret_cast<float4*>(share.Chunk(p, i)) + share.lane % 2;
     sum[0] = sum[2] = float4{};
     if (share.lane != 0) continue;
@@ -81,7 +84,7 @@ INLINE void FinishQueries(const Params& p, int block) {
   float4 sums[kPassHeads][2] = {};
 #pragma unroll
   for (int i = 0; i < kPassHeads; ++i) {
-    if (!share.Has(i)) continue;
+    if (!share.Uses(i)) continue;
     const float4* chunk = reinterpret_cast<const float4*>(share.Chunk(p, i)) + is_odd;
     sums[i][0] = __ldcs(chunk), sums[i][1] = __ldcs(chunk + 2);
   }

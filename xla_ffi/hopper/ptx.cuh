@@ -96,25 +96,12 @@ INLINE void LoadFloat(float* shared, const float* global, bool exists) {
                : "memory");
 }
 
-INLINE void BulkAdd(float* global, const void* shared, int bytes) {
+INLINE void AddFourIf(bool condition, float* global, float a, float b, float c, float d) {
   asm volatile(
-      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(global),
-      "r"(SharedAddress(shared)), "r"(bytes)
+      "{ .reg .pred p; setp.ne.u32 p, %5, 0;\n"
+      "@p red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(global),
+      "f"(a), "f"(b), "f"(c), "f"(d), "r"(int{condition})
       : "memory");
-}
-
-INLINE void CommitBulkAdds() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-
-// Until all but the last `kPending` groups have been read from shared memory.
-template <int kPending>
-INLINE void WaitForBulkReads() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
-}
-
-INLINE void AddFour(float* global, float a, float b, float c, float d) {
-  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(global), "f"(a),
-               "f"(b), "f"(c), "f"(d)
-               : "memory");
 }
 
 // Stores a 16 x 16 fragment. Each lane gives the address of one row of one 8 x 8 quarter.

@@ -26,11 +26,10 @@ class QueryGradients {
     while (true) {
       keys_.WaitUntilFull();
       int steps = Uniform(shared_.items[keys_.slot()].steps);
-      if (steps < 0) break;
+      if (steps < 0) return;
       if (steps == 0) keys_.Release();
       for (; steps > 0; --steps) RunStep(/*is_last=*/steps == 1);
     }
-    WaitForBulkReads<0>();
   }
 
  private:
@@ -39,8 +38,8 @@ class QueryGradients {
     const Step& step = shared_.steps[queries_.slot()];
     // Some query of every step sees one half or the other.
     const bool has_first = Uniform(step.coverage[0]), has_second = Uniform(step.coverage[1]);
-    const int queries = Uniform(step.queries);
-    float* sum = step.dquery_sum;
+    const int query = threadIdx.x / 32 % 4 * 16 + Lane() / 4, queries_left = step.queries - query;
+    float* sum = step.dquery_sum + query * kChunkWidth + Lane() % 4 * 4;
     queries_.Release();
 
     dlogits_.WaitUntilFull();
@@ -56,7 +55,7 @@ class QueryGradients {
         dlogits_.Release();
         if (is_last) keys_.Release();
       }
-      Add(dquery, sum + panel * int64_t{kPanelWidth} * p_.q_len, queries);
+      Add(dquery, sum, queries_left);
     }
   }
 
@@ -73,40 +72,15 @@ class QueryGradients {
   }
 
   // A lane's four features of a chunk stay together; the last pass puts them in order.
-  INLINE void Add(const Panel& dquery, float* sum, int queries) {
-    const int first_query = Uniform(threadIdx.x / 32 % 4 * 16);
-    const int64_t chunk_stride = int64_t{kChunkWidth} * p_.q_len;
-#if DEV_BULK
-    auto& staged = shared_.dquery[buffer_ ^= 1];
-    WaitForBulkReads<1>();
-    __syncwarp();
+  // Adding from registers beats a bulk reduction, which would pass through shared memory twice.
+  INLINE void Add(const Panel& dquery, float*& sum, int queries_left) const {
 #pragma unroll
-    for (int i = 0; i < kPanelWidth / 8; ++i) {
-      const float* x = &dquery[i / 2 * 8 + i % 2 * 2];
-      reinterpret_cast<float4*>(staged[i / 2][first_query + i % 2 * 8])[Lane()] = {x[0], x[1], x[4],
-                                                                                   x[5]};
+    for (int chunk = 0; chunk < kPanelWidth / kChunkWidth; ++chunk) {
+      const float* x = &dquery[chunk * 8];
+      AddFourIf(queries_left > 0, sum, x[0], x[1], x[4], x[5]);
+      AddFourIf(queries_left > 8, sum + 8 * kChunkWidth, x[2], x[3], x[6], x[7]);
+      sum += int64_t{kChunkWidth} * p_.q_len;
     }
-    PublishToAsyncUnits();
-    __syncwarp();
-    const int bytes = min(queries - first_query, 16) * kChunkWidth * sizeof(float);
-    if (IsElectedLane() && bytes > 0) {
-#pragma unroll
-      for (int chunk = 0; chunk < Memory::kChunksPerPanel; ++chunk) {
-        BulkAdd(sum + chunk * chunk_stride + first_query * kChunkWidth, staged[chunk][first_query],
-                bytes);
-      }
-    }
-    CommitBulkAdds();
-#else
-#pragma unroll
-    for (int i = 0; i < kPanelWidth / 8; ++i) {
-      const float* x = &dquery[i / 2 * 8 + i % 2 * 2];
-      const int query = first_query + i % 2 * 8;
-      if (query + Lane() / 4 < queries)
-        AddFour(sum + i / 2 * chunk_stride + query * kChunkWidth + Lane() * 4, x[0], x[1], x[4],
-                x[5]);
-    }
-#endif
   }
 
   const Params& p_;
@@ -114,7 +88,6 @@ class QueryGradients {
   Cursor<Memory::kKeySlots> keys_;
   Cursor<Memory::kQuerySlots> queries_;
   Cursor<Memory::kDLogitsSlots> dlogits_;
-  int buffer_ = 0;
 };
 
 }  // namespace jax_fattn::hopper

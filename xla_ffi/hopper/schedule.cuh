@@ -13,7 +13,8 @@ INLINE Extent ExtentOf(const Params& p, int sequence, Side side) {
 }
 
 // The item for keys from `first` on, counted within a sequence.
-INLINE WorkItem ItemOf(const Params& p, const Extent& queries, const Extent& keys, int first) {
+INLINE WorkItem ItemOf(const Params& p, const Extent& queries, const Extent& keys, int first,
+                       int size, bool ascends) {
   // Far enough to hide nothing, near enough that no position added to it overflows.
   constexpr int64_t kFar = 1 << 29;
   const Sequences& band = p.sequences;
@@ -23,8 +24,8 @@ INLINE WorkItem ItemOf(const Params& p, const Extent& queries, const Extent& key
 
   WorkItem item;
   item.first_key = keys.start + first;
-  item.keys = Clamp(keys.length - first, 0, kKeyTile);
-  item.stored_keys = band.spans.data ? item.keys : min(p.kv_len - first, kKeyTile);
+  item.keys = Clamp(keys.length - first, 0, size);
+  item.stored_keys = band.spans.data ? item.keys : min(p.kv_len - first, size);
   const int64_t begin = Clamp(diagonal - right, 0, queries.length);
   const int64_t end = item.keys ? Clamp(diagonal + item.keys + left, begin, queries.length) : begin;
   item.first_query = queries.start + begin;
@@ -33,11 +34,11 @@ INLINE WorkItem ItemOf(const Params& p, const Extent& queries, const Extent& key
   item.highest = Clamp(begin - diagonal + right, -kFar, kFar);
 
   const int tiles = max(CeilDiv<int>(item.queries, kQueryTile), 1);
-  if (band.left >= 0 && p.dev_order != 2) {
+  if (band.left >= 0) {
     // Windows overlap. At step t, each is at the tile whose number is t, modulo their length.
     item.start_tile = (tiles - static_cast<int>(begin) / kQueryTile % tiles) % tiles,
     item.tile_step = 1;
-  } else if (p.dev_order == 1 && 2 * first >= keys.length) {
+  } else if (ascends) {
     item.start_tile = 0, item.tile_step = 1;
   } else {
     // Causal items share their last queries.
@@ -46,10 +47,9 @@ INLINE WorkItem ItemOf(const Params& p, const Extent& queries, const Extent& key
   return item;
 }
 
-// The place of an item among those of `heads` heads with `tiles` tiles each. Heads go in sections
-// of about two items for each worker, and a section goes tile by tile.
-INLINE int PlaceOf(const Params& p, int head, int heads, int tile, int tiles) {
-  const int section = max(1, p.dev_section * p.workers / tiles);
+// The place of an item among those of `heads` heads with `tiles` tiles each. Heads go in sections,
+// and a section goes tile by tile.
+INLINE int PlaceOf(int head, int heads, int tile, int tiles, int section) {
   // The odd section is the first, since the last decides how evenly the work ends.
   const int end = heads - (heads - 1 - head) / section * section, begin = max(0, end - section);
   return begin * tiles + tile * (end - begin) + head - begin;
@@ -74,16 +74,30 @@ INLINE void ScheduleSequence(const Params& p, int sequence) {
     all_tiles = __reduce_add_sync(~0u, all_tiles),
     tiles_before = __reduce_add_sync(~0u, tiles_before);
   }
-  if (sequence == 0 && Lane() == 0) *p.queue = {p.workers, all_tiles * p.kv_heads};
+  const int count = all_tiles * p.kv_heads, first_place = tiles_before * p.kv_heads;
+  // Equal items end in waves. If the last would leave most workers idle, its items are halved.
+  const bool are_equal =
+      !is_ragged && p.sequences.left < 0 && p.sequences.right < 0 && (p.dev_order & 8);
+  const int halved = are_equal && count % p.workers <= p.workers / 2 ? count % p.workers : 0;
+  if (sequence == 0 && Lane() == 0) *p.queue = {p.workers, count + halved};
+  if (tiles == 0) return;
 
-  for (int tile = Lane(); tile < tiles; tile += 32) {
-    WorkItem item = ItemOf(p, queries, keys, tile * kKeyTile);
-    item.row = row;
-    for (item.kv_head = 0; item.kv_head < p.kv_heads; ++item.kv_head) {
-      const int place =
-          is_ragged ? tiles_before * p.kv_heads + PlaceOf(p, item.kv_head, p.kv_heads, tile, tiles)
-                    : PlaceOf(p, row * p.kv_heads + item.kv_head, p.rows * p.kv_heads, tile, tiles);
-      p.items[place] = item;
+  // With two items for each worker, one that finishes a long tile takes a short one. Ragged
+  // sequences are sorted, so there only the last ones need sections.
+  const bool ends_queue = first_place + tiles * p.kv_heads + 2 * p.workers > count;
+  const bool has_sections = !is_ragged || ends_queue || !(p.dev_order & 4);
+  const int section = has_sections ? max(1, p.dev_section * p.workers / tiles) : 1;
+  for (int i = Lane(); i < tiles * p.kv_heads; i += 32) {
+    const int tile = i % tiles, head = i / tiles;
+    const int place =
+        is_ragged ? first_place + PlaceOf(head, p.kv_heads, tile, tiles, section)
+                  : PlaceOf(row * p.kv_heads + head, p.rows * p.kv_heads, tile, tiles, section);
+    const int parts = place >= count - halved ? 2 : 1, size = kKeyTile / parts;
+    for (int part = 0; part < parts; ++part) {
+      WorkItem item = ItemOf(p, queries, keys, tile * kKeyTile + part * size, size,
+                             (p.dev_order & 1) && has_sections && 2 * tile >= tiles);
+      item.row = row, item.kv_head = head;
+      p.items[place + part * halved] = item;
     }
   }
 }

@@ -4,8 +4,9 @@
 
 #include "xla_ffi/hopper/wgmma.cuh"
 
-#ifndef DEV_BULK
-#define DEV_BULK 1
+#ifndef DEV_QS
+#define DEV_QS 4
+#define DEV_DS 2
 #endif
 
 namespace jax_fattn::hopper {
@@ -31,6 +32,12 @@ class Cursor {
   INLINE void WaitUntilFull() const { full().Wait(lap_); }
   INLINE void WaitUntilEmpty() const { ring_.empty[slot_].Wait(lap_ ^ 1); }
   INLINE void Release() { ring_.empty[slot_].ArriveAsWarp(), Advance(); }
+
+  INLINE Cursor Next() const {
+    Cursor next = *this;
+    next.Advance();
+    return next;
+  }
 
   INLINE void Advance() {
     if (++slot_ == kSlots) slot_ = 0, lap_ ^= 1;
@@ -78,16 +85,12 @@ struct ItemHeader {
 template <int kHeadSize>
 struct Shared {
   static constexpr int kKeySlots = kHeadSize == 64 ? 2 : 1;
-  static constexpr int kQuerySlots = kHeadSize == 64 ? 4 : DEV_BULK ? 3 : 4;
-  static constexpr int kDLogitsSlots = 2;
-  static constexpr int kChunksPerPanel = kPanelWidth / kChunkWidth;
+  static constexpr int kQuerySlots = DEV_QS;
+  static constexpr int kDLogitsSlots = DEV_DS;
 
   Tile<kKeyTile, kHeadSize> key[kKeySlots], value[kKeySlots];
   Tile<kQueryTile, kHeadSize> query[kQuerySlots], dout[kQuerySlots];
   Tile<kKeyTile, kQueryTile> dlogits[kDLogitsSlots];
-#if DEV_BULK
-  float dquery[2][kChunksPerPanel][kQueryTile][kChunkWidth];
-#endif
   float log2_residual[kQuerySlots][kQueryTile], delta[kQuerySlots][kQueryTile];
   Step steps[kQuerySlots];
   ItemHeader items[kKeySlots];

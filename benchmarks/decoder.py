@@ -1,0 +1,60 @@
+"""The whole training step of the example decoder, with each kind of attention."""
+
+import concurrent.futures
+import itertools
+import statistics
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks import measure
+from examples import decoder
+
+_STEPS = 50
+
+
+class DecoderRace:
+    """Run like a `Race`, but one entrant after the other, since each trains a state of its own."""
+
+    name = "decoder/training"
+
+    def start_compiling(self, pool: concurrent.futures.Executor) -> None:
+        size = decoder.FULL
+        self._batches = list(itertools.islice(decoder.packed_batches(size, rows=1), _STEPS))
+        initial = decoder.initial_state.lower(size, self._batches[0])
+        self._initial_state = pool.submit(initial.compile)
+        shapes = initial.out_info, self._batches[0]
+        self._steps = {
+            name: pool.submit(
+                decoder.train_step.lower(decoder.Decoder(size, name), *shapes).compile
+            )
+            for name in decoder.ATTENTIONS
+        }
+
+    def run(self, rounds: int, profile: bool) -> dict[str, Any]:
+        records = {name: self._train(step.result()) for name, step in self._steps.items()}
+        for record in records.values():
+            ratios = np.divide(record["losses"], records["flax"]["losses"])
+            record["error"] = float(np.abs(ratios - 1).max())
+            record["agrees"] = record["error"] < 0.03
+        return {"entrants": records, "absent": {}}
+
+    def _train(self, step: Any) -> dict[str, Any]:
+        batches = jax.device_put(self._batches)
+        state = self._initial_state.result()(batches[0])
+        losses: list[float] = []
+        seconds = []
+
+        def advance() -> None:
+            nonlocal state
+            start = time.perf_counter()
+            state, loss = jax.block_until_ready(step(state, batches[len(losses)]))
+            seconds.append(time.perf_counter() - start)
+            losses.append(float(loss))
+
+        while len(losses) < _STEPS - 1:
+            advance()
+        peak = measure.peak_bytes(step, advance) + sum(x.nbytes for x in jax.tree.leaves(state))
+        return {"ms": 1e3 * statistics.median(seconds), "peak_mib": peak / 2**20, "losses": losses}

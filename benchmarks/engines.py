@@ -1,0 +1,47 @@
+"""The sweep that decides where our own Hopper backward is the default."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from benchmarks.contenders import Contender, ours
+from benchmarks.race import Race
+from benchmarks.races import race_of
+from benchmarks.workloads import Workload
+from jax_fattn import _hopper
+
+_MASKS: dict[str, dict[str, Any]] = {
+    "full": {},
+    "causal": {"causal": True},
+    "window": {"causal": True, "window": (255, 0)},
+    "padded": {"layout": "padded"},
+    "packed": {"causal": True, "layout": "packed"},
+}
+# Rows, tokens, key/value heads, and query heads in a group.
+_SHAPES = [
+    (32, 128, 16, 1),
+    (16, 512, 8, 1),
+    (16, 512, 4, 4),
+    (1, 2048, 8, 1),
+    (1, 2048, 8, 4),
+    (3, 3000, 4, 1),
+    (2, 4096, 2, 8),
+    (2, 4096, 5, 2),
+    (1, 8192, 1, 16),
+    (1, 16384, 3, 4),
+]
+
+
+def engine_races() -> Iterator[Race]:
+    for size, mask, (rows, tokens, heads, group) in itertools.product((64, 128), _MASKS, _SHAPES):
+        name = f"engines/{size} {mask} {rows}x{tokens}x{heads}x{group}"
+        w = Workload(name, rows, tokens, (heads * group, heads), (size, size), **_MASKS[mask])
+        contenders: dict[str, Contender] = {
+            "cuDNN": functools.partial(ours, implementation="cudnn"),
+            "own": ours,
+        }
+        race = race_of(w, contenders, training=True)
+        race.lowering_context = lambda: mock.patch.object(_hopper, "_is_faster", return_value=True)
+        yield race

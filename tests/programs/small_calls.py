@@ -1,0 +1,35 @@
+"""Small ragged, padded and paged calls with hostile indices, for compute-sanitizer to watch."""
+
+import functools
+from unittest import mock
+
+import jax
+import numpy as np
+
+import jax_fattn
+from jax_fattn import _hopper, _native
+from tests.helpers import normal, with_gradients
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def train(implementation, query, key, bounds, lengths):
+    options = {"is_causal": True, "implementation": implementation}
+    ragged = functools.partial(jax_fattn.ragged_attention, cu_seqlens_q=bounds, **options)
+    lengths = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths[::-1]}
+    padded = functools.partial(jax_fattn.attention, **lengths, **options)
+    return with_gradients(ragged)(query[0], key[0], key[0]), with_gradients(padded)(query, key, key)
+
+
+indices = np.int32([0, 70, 70, 3, 71, 9999]), np.int32([-4, 130, 9999])
+with mock.patch.object(_hopper, "_is_faster", return_value=True):
+    for implementation, size in (("cudnn", 64), (None, 64), (None, 128)):
+        query, key = normal((3, 333, 4, size), (3, 333, 2, size))
+        jax.block_until_ready(train(implementation, query, key, *indices))
+
+query, pool = normal((3, 5, 4, 64), (7, 16, 2, 64))
+for tokens in (1, 5):
+    table = np.int32([[-1, 99], [6, 7], [2**31 - 1, 0]])
+    jax.jit(jax_fattn.paged_attention)(
+        query[:, :tokens], pool, pool, table, indices[1]
+    ).block_until_ready()
+print(f"{jax_fattn.plan_cache_info().misses} plans, {_native.hopper_calls()} own backwards")

@@ -1,0 +1,211 @@
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx, serialization
+
+import jax_fattn.flax as ours
+from jax_fattn import FallbackWarning
+from tests.helpers import assert_close, normal, run_python
+from tests.problems import packing
+from tests.routes import fused_routes
+
+(X,) = normal((2, 24, 64), dtype=np.float32)
+IDS = packing([10, 14], [3, 1, 20], tokens=24)
+KEY = jax.random.key(0)
+FUSED = ours.make_attention_fn(implementation="cudnn")
+
+
+@pytest.fixture(autouse=True)
+def allow_what_flax_needs():
+    with jax.numpy_rank_promotion("allow"):
+        yield
+
+
+def packed_causal_mask(ids):
+    return nn.combine_masks(nn.make_attention_mask(ids, ids, jnp.equal), nn.make_causal_mask(ids))
+
+
+def linen_pair(function=ours.attention_fn, **options):
+    """Our module, flax's, and variables for both."""
+    stock = nn.MultiHeadDotProductAttention(4, **options)
+    return stock.clone(attention_fn=function), stock, stock.init(KEY, X, deterministic=True)
+
+
+def nnx_module(kind=nnx.MultiHeadAttention, **options):
+    return kind(4, 64, **{"num_kv_heads": 2, "decode": False, "rngs": nnx.Rngs(0)} | options)
+
+
+def test_linen_with_a_float_mask():
+    mine, stock, variables = linen_pair(normalize_qk=True, precision="highest")
+
+    def results(module):
+        return jax.value_and_grad(
+            lambda x: jnp.square(module.apply(variables, x, mask=packed_causal_mask(IDS))).sum()
+        )(X)
+
+    assert_close(results(mine), results(stock))
+
+
+def test_nnx_with_grouped_heads_and_is_causal():
+    mask = nn.make_attention_mask(IDS, IDS, jnp.equal)
+    mine, stock = nnx_module(attention_fn=ours.attention_fn), nnx_module()
+    assert_close(mine(X, mask=mask, is_causal=True), stock(X, mask=mask, is_causal=True))
+
+
+def test_linen_drop_in_shares_checkpoints_and_takes_segments():
+    class Parent(nn.Module):
+        kind: type
+
+        @nn.compact
+        def __call__(self, x, **options):
+            return self.kind(4, normalize_qk=True)(x, **options)
+
+    mine = Parent(ours.linen.MultiHeadDotProductAttention)
+    stock = Parent(nn.MultiHeadDotProductAttention)
+    variables = mine.init(KEY, X)
+    assert serialization.to_bytes(variables) == serialization.to_bytes(stock.init(KEY, X))
+    expected = stock.apply(variables, X, mask=packed_causal_mask(IDS))
+    assert_close(mine.apply(variables, X, is_causal=True, segment_ids=IDS), expected)
+    assert_close(mine.apply(variables, X), stock.apply(variables, X))
+
+
+def test_nnx_drop_in_shares_checkpoints_and_takes_segments():
+    mine, stock = nnx_module(ours.nnx.MultiHeadAttention, rngs=nnx.Rngs(1)), nnx_module()
+    assert jax.tree.structure(nnx.state(mine)) == jax.tree.structure(nnx.state(stock))
+    nnx.update(mine, nnx.state(stock))
+    out = nnx.jit(lambda module, ids: module(X, is_causal=True, segment_ids=ids))(mine, IDS)
+    assert_close(out, stock(X, mask=packed_causal_mask(IDS)))
+
+
+def decode_linen(module, variables, **options):
+    module = module.clone(decode=True)
+    cache = jax.tree.map(jnp.zeros_like, jax.eval_shape(module.init, KEY, X)["cache"])
+
+    def step(cache, x):
+        out, changed = module.apply(
+            variables | {"cache": cache}, x[:, None], mutable=["cache"], **options
+        )
+        return changed["cache"], out[:, 0]
+
+    return jax.lax.scan(step, cache, X.swapaxes(0, 1))[1].swapaxes(0, 1)
+
+
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"local_window_size": (5, 0)}])
+def test_decoding_with_bound_options_equals_the_whole_sequence(options):
+    mine, _, variables = linen_pair(ours.make_attention_fn(**options))
+    assert_close(decode_linen(mine, variables), mine.apply(variables, X))
+
+
+def test_drop_ins_decode_with_is_causal():
+    _, stock, variables = linen_pair()
+    decoded = decode_linen(ours.linen.MultiHeadDotProductAttention(4), variables, is_causal=True)
+    assert_close(decoded, stock.apply(variables, X, mask=nn.make_causal_mask(IDS)))
+
+    module = nnx_module(ours.nnx.MultiHeadAttention)
+    module.init_cache(X.shape)
+    steps = [module(X[:, i : i + 1], decode=True, is_causal=True) for i in range(4)]
+    assert_close(jnp.concatenate(steps, 1), nnx_module()(X[:, :4], is_causal=True))
+    with pytest.raises(ValueError, match="segment_ids"):
+        module(X[:, :1], decode=True, segment_ids=IDS[:, :1])
+
+
+@pytest.mark.parametrize("kind", ["causal", "padding", "packing", "decode"])
+@fused_routes
+def test_flax_masks_reach_kernels_that_skip_work(route, kind):
+    mine, stock, variables = linen_pair(FUSED, dtype=jnp.bfloat16)
+    masks = {
+        "causal": nn.make_causal_mask,
+        "padding": lambda ids: nn.make_attention_mask(ids >= 0, ids < 2),
+        "packing": packed_causal_mask,
+    }
+    if kind == "decode":
+        token = X[:, :1]
+        cache = mine.clone(decode=True, attention_fn=nn.dot_product_attention).init(KEY, X)["cache"]
+        results = [
+            module.clone(decode=True).apply(variables | {"cache": cache}, token, mutable=["cache"])[
+                0
+            ]
+            for module in (mine, stock)
+        ]
+    else:
+        run = jax.jit(
+            lambda module, ids: module.apply(variables, X, mask=masks[kind](ids)), static_argnums=0
+        )
+        results = [run(module, IDS) for module in (mine, stock)]
+    assert_close(*results)
+    route.assert_ran("forward")
+    assert not any("bias" in plan for plan in route.plans())
+
+
+@fused_routes
+def test_a_float32_model_gets_one_warning_with_the_remedy(route):
+    mine, stock, variables = linen_pair()
+    with pytest.warns(FallbackWarning, match=r"dtype=jnp.bfloat16.*compute_dtype") as warned:
+        jax.grad(lambda x: mine.apply(variables, mine.apply(variables, x)[:, :9]).sum())(X)
+    assert len(warned) == 1
+    cast = mine.clone(attention_fn=ours.make_attention_fn(compute_dtype=jnp.bfloat16))
+    out = cast.apply(variables, X)
+    assert out.dtype == np.float32
+    assert_close(out.astype(jnp.bfloat16), stock.apply(variables, X))
+    route.assert_ran("forward")
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_dropout(is_shared):
+    zeros = np.zeros((2, 32, 2, 32), np.float32)
+    one_hot = np.broadcast_to(np.eye(32, dtype=np.float32)[:, None], zeros.shape)
+    attend = functools.partial(ours.attention_fn, zeros, zeros, one_hot, dropout_rate=0.25)
+    kept = np.asarray(attend(dropout_rng=KEY, broadcast_dropout=is_shared)) != 0
+    assert abs(kept.mean() - 0.75) < 0.06
+    assert np.all(kept == kept[:1, :, :1]) == is_shared
+    assert np.all(attend(deterministic=True))
+
+    mine, stock, variables = linen_pair(dropout_rate=0.5, broadcast_dropout=is_shared)
+    dropped = mine.apply(variables, X, deterministic=False, rngs={"dropout": KEY})
+    assert not np.allclose(dropped, stock.apply(variables, X, deterministic=True), atol=0.05)
+
+
+def test_weights_are_sown():
+    mine, stock, variables = linen_pair()
+    options = {"mask": packed_causal_mask(IDS), "sow_weights": True}
+    assert_close(
+        *(m.apply(variables, X, **options, mutable=["intermediates"]) for m in (mine, stock))
+    )
+
+    def sown(module):
+        call = nnx.capture(lambda module: module(X, **options), nnx.Intermediate)
+        return jax.tree.leaves(call(module))
+
+    assert_close(sown(nnx_module(ours.nnx.MultiHeadAttention)), sown(nnx_module()))
+
+
+def test_what_cannot_be_honoured_is_refused_by_name():
+    einsums = {
+        f"{name}_einsum_cls": lambda: jnp.einsum
+        for name in ("qk_attn_weights", "attn_weights_value")
+    }
+    with pytest.raises(ValueError, match="qk_attn_weights_einsum"):
+        ours.linen.MultiHeadDotProductAttention(4, **einsums).init(KEY, X)
+    with pytest.raises(TypeError, match="does not take segment_ids"):
+        nnx_module(ours.nnx.MultiHeadAttention, attention_fn=nnx.dot_product_attention)(
+            X, segment_ids=IDS
+        )
+    with pytest.raises(TypeError, match="does not take causal"):
+        ours.make_attention_fn(causal=True)
+
+
+def test_the_package_works_without_flax():
+    program = """
+import sys
+sys.modules["flax"] = None
+import jax_fattn
+try:
+    import jax_fattn.flax
+except ImportError as error:
+    print(error)
+"""
+    assert "pip install 'jax-fattn[flax]'" in run_python("-c", program)

@@ -1,0 +1,49 @@
+"""What XLA's real GPU compiler makes of our calls. It needs its packages, but no GPU."""
+
+import functools
+import importlib.util
+import json
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_fattn
+from tests.helpers import run_python
+from tests.programs.eight_gpus import large_copies
+
+
+@pytest.mark.skipif(
+    not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs JAX's CUDA plugin"
+)
+def test_a_layer_on_eight_h100s_has_no_gather_and_no_copy():
+    printed = run_python("-m", "tests.programs.eight_gpus", JAX_PLATFORMS="cpu")
+    for name, found in json.loads(printed).items():
+        assert found["calls"] >= 2, name
+        assert (found["all-gather"], found["all-to-all"], found["copies"]) == (0, 0, []), name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"is_causal": True},
+        {"local_window_size": (100, 0), "key_value_seq_lengths": [1000, 9]},
+        {"segment_ids": jnp.zeros((2, 1024), int)},
+    ],
+)
+def test_query_key_and_value_are_not_copied(options):
+    query, key, value, dout = (
+        jax.ShapeDtypeStruct((2, 1024, *shape), jnp.bfloat16)
+        for shape in ((8, 192), (2, 192), (2, 128), (8, 128))
+    )
+
+    def train(query, key, value, dout):
+        out, pullback = jax.vjp(
+            functools.partial(jax_fattn.attention, **options), query, key, value
+        )
+        return out, pullback(dout)
+
+    text = jax.jit(train).lower(query, key, value, dout).compile().as_text()
+    assert "backward_v1" in text
+    assert large_copies(text, value.size) == []

@@ -1,0 +1,90 @@
+"""What outlives a process: exported programs, and the compilation cache."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import export
+
+import jax_fattn
+from tests.helpers import ROOT, assert_close, normal, run_python, with_gradients
+from tests.programs import exported
+from tests.routes import STAND_IN, fused_routes, on
+
+STORED = sorted((ROOT / "tests" / "stored").glob("*.exported"))
+
+
+def platform_of(route):
+    return "cuda" if route.needs_gpu else "cpu"
+
+
+@fused_routes
+def test_programs_of_every_release_still_run(route):
+    paths = [path for path in STORED if platform_of(route) in path.name]
+    assert paths
+    for path in paths:
+        results = export.deserialize(bytearray(path.read_bytes())).call(*exported.ARGUMENTS)
+        assert_close(
+            results, jax.jit(exported.program, static_argnums=0)("xla", *exported.ARGUMENTS)
+        )
+    route.assert_ran("forward", "backward")
+
+
+@fused_routes
+def test_export_runs_in_another_process(route, tmp_path):
+    path = tmp_path / "program"
+    path.write_bytes(exported.serialized(platform_of(route)))
+    run_python("-m", "tests.programs.exported", "run", platform_of(route), path)
+
+
+@fused_routes
+def test_a_second_process_hits_the_compilation_cache(route, tmp_path):
+    arguments = "-m", "tests.programs.exported", "cache", platform_of(route), tmp_path
+    assert [run_python(*arguments).split()[-1] for _ in range(2)] == ["miss", "hit"]
+
+
+def test_lowering_for_cuda_needs_no_gpu():
+    x = jax.ShapeDtypeStruct((2, 256, 4, 64), jnp.bfloat16)
+    train = jax.jit(with_gradients(functools.partial(jax_fattn.attention, implementation="cudnn")))
+    text = train.trace(x, x, x).lower(lowering_platforms=("cuda",)).as_text()
+    assert "forward_v1" in text and "backward_v1" in text
+
+
+def test_one_export_serves_both_platforms():
+    arrays = normal(*[(1, 32, 2, 16)] * 3)
+    options = {"platforms": ("cpu", "cuda"), "disabled_checks": jax_fattn.export_checks()}
+    program = export.export(jax.jit(jax_fattn.attention), **options)(*arrays)
+    assert "jax_fattn_forward_v1" in program.mlir_module()
+    assert_close(program.call(*arrays), jax_fattn.attention(*arrays))
+
+
+@pytest.mark.parametrize("shape", ["b, 32, 2, 16", "b, t, 2, 16"])
+@on(STAND_IN)
+def test_symbolic_shapes(route, shape):
+    def train(implementation, x):
+        attend = functools.partial(
+            jax_fattn.attention, is_causal=True, implementation=implementation
+        )
+        out, pullback = jax.vjp(attend, x, x[..., ::-1], x)
+        return out, pullback(x)
+
+    abstract = jax.ShapeDtypeStruct(export.symbolic_shape(shape), jnp.bfloat16)
+    function = jax.jit(functools.partial(train, "cudnn"))
+    program = export.export(function, disabled_checks=jax_fattn.export_checks())(abstract)
+    (x,) = normal((3, 32, 2, 16))
+    assert_close(program.call(x), train("xla", x))
+    route.assert_ran("forward", "backward")
+
+
+@on(STAND_IN)
+def test_a_sharded_export(route):
+    mesh = jax.make_mesh(
+        (4,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:4]
+    )
+    arrays = jax.device_put(normal(*[(4, 32, 2, 16)] * 3), jax.NamedSharding(mesh, jax.P("x")))
+    program = export.export(jax.jit(jax_fattn.attention), disabled_checks=jax_fattn.export_checks())
+    out = export.deserialize(program(*arrays).serialize()).call(*arrays)
+    assert_close(out, jax_fattn.attention(*map(np.asarray, arrays), implementation="xla"))
+    assert all("batch=1 " in plan for plan in route.plans())
