@@ -1,6 +1,7 @@
 """`explain`: which route a call would take, and why."""
 
 import dataclasses
+import functools
 import inspect
 from typing import Any, Literal
 
@@ -10,10 +11,10 @@ from jax_fattn import _hardware
 from jax_fattn._attention import Prepared, attention, prepare
 from jax_fattn._fp8 import widened
 from jax_fattn._hardware import Hardware
+from jax_fattn._limits import Verdict
 from jax_fattn._problem import Implementation
-from jax_fattn._routing import judge
+from jax_fattn._routing import fused_variants, judge
 from jax_fattn._row_terms import take_row_terms
-from jax_fattn._structure import cheaper_variants
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,16 +77,28 @@ def _judge_call(call: Prepared, gpu: Hardware | None) -> Explanation:
 
     if is_fp8 and call.sinks is not None:
         operands = widened(operands)
-    verdicts = [judge(operands, options, gpu, backward=False)]
-    if not is_fp8:
-        verdicts.append(judge(operands, options, gpu, True, with_dbias=operands.bias is not None))
+
+    def likely_verdict(backward: bool) -> Verdict:
+        """Masks and ids are taken to have structure. Only the device can tell whether they do."""
+        with_dbias = backward and operands.bias is not None
+        verdict_on = functools.partial(
+            judge, hardware=gpu, backward=backward, with_dbias=with_dbias
+        )
+        verdict, variants = (
+            verdict_on(operands, options),
+            fused_variants(operands, options, verdict_on),
+        )
+        return (
+            verdict_on(*variants[0][1:])
+            if variants and (fallback or not verdict.refusals)
+            else verdict
+        )
+
+    verdicts = [likely_verdict(backward) for backward in ((False,) if is_fp8 else (False, True))]
     routes: list[Implementation] = [fallback if v.refusals else "cudnn" for v in verdicts]
     reasons = [text for verdict in verdicts for _, text in verdict.refusals]
     rewrites = [text for v in verdicts if not v.refusals for _, text in v.rewrites]
-    # Masks and ids are taken to have structure. Only the device can tell whether they do.
-    cheapest = [variant[1:] for variant in cheaper_variants(operands, options)[:1]]
-    best = judge(*cheapest[0], gpu, backward=True) if cheapest else verdicts[-1]
-    is_hopper = not is_fp8 and best.facts.prefers_hopper and not best.refusals
+    is_hopper = not is_fp8 and verdicts[1].facts.prefers_hopper and not verdicts[1].refusals
     return Explanation(
         implementation=routes[0],
         backward_implementation="hopper" if is_hopper else None if is_fp8 else routes[1],

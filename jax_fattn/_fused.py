@@ -1,6 +1,7 @@
 """What the two primitives become on a CUDA device: cuDNN where it can, else blockwise XLA."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -19,8 +20,7 @@ from jax_fattn._problem import (
     Operands,
     Options,
 )
-from jax_fattn._routing import judge, report_refusal
-from jax_fattn._structure import cheaper_variants
+from jax_fattn._routing import fused_variants, judge, report_refusal
 
 Result = TypeVar("Result")
 
@@ -36,27 +36,23 @@ class Fused:
         def verdict_on(operands: Operands, options: Options) -> Verdict:
             return judge(operands, options, self.hardware, backward=False)
 
-        verdict = verdict_on(operands, options)
-        if operands.descale is not None and (verdict.refusals or verdict.facts.dtype.itemsize > 1):
-            return through_bfloat16(lambda x: self.forward(x, options, with_residual), operands)
-        if verdict.refusals:
-            report_refusal(verdict, options, self.hardware)
-            return _blockwise.forward(operands, options)
+        if operands.descale is not None:
+            verdict = verdict_on(operands, options)
+            if verdict.refusals or verdict.facts.dtype.itemsize > 1:
+                return through_bfloat16(lambda x: self.forward(x, options, with_residual), operands)
 
         def run(operands: Operands, options: Options) -> tuple[Array, Array | None]:
-            facts = verdict_on(operands, options).facts
-            return _rewrites.forward(operands, options, facts, self.site, with_residual)
+            facts, _, refusals = verdict_on(operands, options)
+            if not refusals:
+                return _rewrites.forward(operands, options, facts, self.site, with_residual)
+            out, residual = _blockwise.forward(operands, options)
+            return out, residual if with_residual else None
 
-        return _cheapest(run, verdict_on, operands, options)
+        return self._cheapest(run, verdict_on, operands, options)
 
     def backward(
         self, operands: Operands, cotangents: Cotangents, options: Options, with_dbias: bool
     ) -> Gradients:
-        verdict = judge(operands, options, self.hardware, True, with_dbias)
-        if verdict.refusals:
-            report_refusal(verdict, options, self.hardware)
-            return _blockwise.backward(operands, cotangents, options, with_dbias)
-
         def verdict_on(operands: Operands, options: Options) -> Verdict:
             return judge(operands, options, self.hardware, True, with_dbias, self.site.devices)
 
@@ -65,6 +61,8 @@ class Fused:
             return _rewrites.backward(operands, cotangents, options, facts, self.site, with_dbias)
 
         def run(operands: Operands, options: Options) -> Gradients:
+            if verdict_on(operands, options).refusals:
+                return _blockwise.backward(operands, cotangents, options, with_dbias)
             grads = launch(operands, cotangents, options)
             if cotangents.dresidual is None:
                 return grads
@@ -77,27 +75,30 @@ class Fused:
                 jax.tree.map(jnp.add, grads.bias, extra.bias),
             )
 
-        return _cheapest(run, verdict_on, operands, options)
+        return self._cheapest(run, verdict_on, operands, options)
 
+    def _cheapest(
+        self,
+        run: Callable[[Operands, Options], Result],
+        verdict_on: Callable[[Operands, Options], Verdict],
+        operands: Operands,
+        options: Options,
+    ) -> Result:
+        """Runs the first variant that equals the problem, chosen on the device.
 
-def _cheapest(
-    run: Callable[[Operands, Options], Result],
-    verdict_on: Callable[[Operands, Options], Verdict],
-    operands: Operands,
-    options: Options,
-) -> Result:
-    """Runs the first variant that equals the problem, chosen on the device.
-
-    This happens while lowering, after vmap, so the choice is one branch and never a select.
-    """
-    variants = [v for v in cheaper_variants(operands, options) if not verdict_on(*v[1:]).refusals]
-    if not variants:
-        return run(operands, options)
-    index = jnp.int32(len(variants))
-    for position, variant in reversed(list(enumerate(variants))):
-        index = jnp.where(variant.is_equal, position, index)
-    problems = [*(variant[1:] for variant in variants), (operands, options)]
-    return lax.switch(index, [lambda problem=problem: run(*problem) for problem in problems])
+        This happens while lowering, after vmap, so the choice is one branch and never a select.
+        """
+        variants = fused_variants(operands, options, verdict_on)
+        verdict = verdict_on(operands, options)
+        if verdict.refusals and (not variants or options.implementation == "cudnn"):
+            report_refusal(verdict, options, self.hardware)
+        if not variants:
+            return run(operands, options)
+        index = jnp.int32(len(variants))
+        for position, variant in reversed(list(enumerate(variants))):
+            index = jnp.where(variant.is_equal, position, index)
+        problems = [*(variant[1:] for variant in variants), (operands, options)]
+        return lax.switch(index, [functools.partial(run, *problem) for problem in problems])
 
 
 def _residual_problem(

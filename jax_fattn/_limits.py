@@ -234,6 +234,20 @@ RULES = (
         fixed=(9, 18, 0),
     ),
     Rule(
+        "small GPU soft cap",
+        lambda f: f.backward and f.soft_cap,
+        "the backward of a soft cap needs an sm90 or sm100 GPU",
+        remedy="Train without logits_soft_cap.",
+        archs=_SMALL_GPUS,
+    ),
+    Rule(
+        "segment ids",
+        lambda f: f.backward and f.segment_ids,
+        "only on sm90 can the backward compare segment ids",
+        remedy="Pass them as a mask.",
+        archs=(*_SMALL_GPUS, *_SM100),
+    ),
+    Rule(
         "soft cap and dbias",
         lambda f: f.soft_cap and f.dbias,
         "the gradient of bias would pass through the cap: it gets a backward of its own",
@@ -304,6 +318,15 @@ RULES = (
         since=(9, 23, 1),
         fixed=(9, 29, 0),
         is_silent=True,
+    ),
+    Rule(
+        "Blackwell stored logits",
+        lambda f: (
+            f.backward and (f.dbias or f.reproducible) and (f.qk_dim % 64 or f.v_dim % 64) > 0
+        ),
+        "reproducible gradients and that of bias need head sizes in multiples of 64: padded",
+        rewrite=_pad_heads(64),
+        archs=_SM100,
     ),
     Rule(
         "Blackwell head pairs",

@@ -1,6 +1,7 @@
 """Decides, from types and shapes alone, whether cuDNN runs a problem and in what form."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax.numpy as jnp
 
@@ -9,6 +10,7 @@ from jax_fattn._errors import UnsupportedError, warn_once
 from jax_fattn._hardware import Hardware
 from jax_fattn._limits import Facts, Verdict, review
 from jax_fattn._problem import Operands, Options
+from jax_fattn._structure import Variant, cheaper_variants
 
 
 def judge(
@@ -55,6 +57,12 @@ def judge(
     if backward and _hopper.runs_backward(operands, options, verdict.facts, hardware, devices):
         return verdict._replace(facts=dataclasses.replace(verdict.facts, prefers_hopper=True))
     return verdict
+
+
+def fused_variants(
+    operands: Operands, options: Options, verdict_on: Callable[[Operands, Options], Verdict]
+) -> list[Variant]:
+    return [v for v in cheaper_variants(operands, options) if not verdict_on(*v[1:]).refusals]
 
 
 def report_refusal(verdict: Verdict, options: Options, hardware: Hardware) -> None:

@@ -171,6 +171,7 @@ class Case:
         assert results.get("residual", np.float32(0)).dtype == np.float32
 
     def check(self, route):
+        route.forget_calls()
         arrays, data, cotangents = self.inputs()
         train = jax.jit(self.train, static_argnums=3)
 

@@ -52,10 +52,13 @@ class Route:
             for block in jax.block_until_ready(blocks):
                 block.delete()
 
+    def forget_calls(self):
+        self.state["calls"] = _native.hopper_calls()
+        stand_in.library().clear_plans() if self is STAND_IN else jax_fattn.clear_plan_cache()
+
     @contextlib.contextmanager
     def active(self):
-        jax_fattn.clear_plan_cache()
-        self.state["calls"] = _native.hopper_calls()
+        self.forget_calls()
         contexts = {STAND_IN: stand_in.active, HOPPER: _hopper_at_any_size}
         with contexts.get(self, contextlib.nullcontext)():
             yield self

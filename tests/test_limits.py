@@ -15,6 +15,7 @@ from jax_fattn._hardware import ANY_GPU, Hardware
 from jax_fattn._limits import RULES, Facts, review
 from tests import stand_in
 from tests.helpers import ROOT, normal, run_python
+from tests.problems import Case
 from tests.routes import gpu_route
 
 BF16, FP8 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float8_e4m3fn)
@@ -42,6 +43,8 @@ ROWS = [
         None,
     ),
     ("reproducible Blackwell cuDNN", 100, (9, 17, 0), BACKWARD | {"reproducible": True}, None),
+    ("small GPU soft cap", 86, (9, 27, 0), BACKWARD | {"soft_cap": True}, None),
+    ("segment ids", 100, (9, 27, 0), BACKWARD | {"segment_ids": True}, None),
     (
         "soft cap and dbias",
         90,
@@ -76,6 +79,13 @@ ROWS = [
         {"v_dim": 256},
     ),
     ("wide value", 100, (9, 27, 0), {"v_dim": 256}, {"qk_dim": 256}),
+    (
+        "Blackwell stored logits",
+        100,
+        (9, 27, 0),
+        BACKWARD | {"dbias": True, "qk_dim": 72},
+        {"qk_dim": 128},
+    ),
     (
         "Blackwell head pairs",
         100,
@@ -215,6 +225,17 @@ def test_errors_and_warnings_name_the_limit_the_gpu_and_the_remedy(hardware, mes
             gradient("cudnn")
         with pytest.warns(jax_fattn.FallbackWarning, match=message):
             assert np.isfinite(np.float32(gradient(None))).all()
+
+
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_on_a_b200_only_ids_out_of_order_leave_the_fused_backward(is_shuffled):
+    case = Case(
+        "B200", ids=np.tile(np.arange(128) % 3 if is_shuffled else np.arange(128) // 50, (2, 1))
+    )
+    with stand_in.active(Hardware("B200", 100, (9, 27, 0))):
+        inputs = case.inputs()
+        case.compare(jax.jit(lambda arrays: case.train(arrays, *inputs[1:], None)), *inputs)
+        assert any("backward" in plan for plan in stand_in.plans()) != is_shuffled
 
 
 def test_a_build_for_a_newer_jaxlib_is_refused(monkeypatch):

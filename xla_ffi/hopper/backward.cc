@@ -87,6 +87,7 @@ Params ParamsOf(const Call& call, Arena& workspace) {
   const int64_t vectors = call.rows * call.q_heads() * problem.q_len;
   p.queue = workspace.Take<WorkQueue>(1);
   p.items = workspace.Take<WorkItem>(MostItems(call) + p.workers);
+  p.offsets = workspace.Take<Offsets>(vectors);
   p.log2_residual = workspace.Take<float>(vectors);
   p.delta = workspace.Take<float>(vectors);
   p.dquery_sum = workspace.Take<float>(vectors * problem.qk_dim);

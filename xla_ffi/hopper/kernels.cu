@@ -36,10 +36,17 @@ INLINE void Main(const MainParams& params) {
   if (threadIdx.x == 0) {
     constexpr int kKeyWarps = 8, kQueryWarps = 4, kLoaderLanes = 32;
     shared.key_ring.Init(1, kKeyWarps + kQueryWarps);
-    shared.query_ring.Init(1 + kLoaderLanes, kKeyWarps + kQueryWarps);
+    shared.query_ring.Init(DEV_FOLD ? 1 : 1 + kLoaderLanes, kKeyWarps + kQueryWarps);
     shared.dlogits_ring.Init(kKeyWarps, kQueryWarps);
-    PublishToAsyncUnits();
   }
+#if DEV_FOLD
+  if (const int kind = threadIdx.x / 64, term = threadIdx.x % 8; kind < 2) {
+    const float weight = term / 3 == kind ? 0.5f : 0;
+    shared.selectors[kind][threadIdx.x / 8 % 8].terms[term] =
+        __bfloat16_as_ushort(__float2bfloat16(weight));
+  }
+#endif
+  PublishToAsyncUnits();
   __syncthreads();
 
   // The four warpgroups' registers add up to the 512 that a multiprocessor has for each lane.

@@ -45,22 +45,14 @@ class KeyGradients {
       int steps = Uniform(shared_.items[keys_.slot()].steps);
       if (steps < 0) return;
       Gradient dkey = {}, dvalue = {};
-      Logits logits;
-      bool has_logits = false;
       for (; steps > 0; --steps) {
-        const int coverage = Await(queries_);
+        queries_.WaitUntilFull();
+        const int coverage = Uniform(shared_.steps[queries_.slot()].coverage[half_]);
         if (coverage == kNothing) {
           dlogits_.WaitUntilEmpty();
           dlogits_.full().ArriveAsWarp();
         } else {
-          if (!has_logits) ComputeLogits(logits, queries_);
-          RunStep(coverage == kPart, logits, dkey, dvalue);
-#if DEV_DEFER
-          // The next step's first product is queued behind this one's last.
-          has_logits = steps > 1 && Await(queries_.Next()) != kNothing;
-          if (has_logits) ComputeLogits(logits, queries_.Next());
-#endif
-          WaitForProducts<0>(dkey, dvalue);
+          RunStep(coverage == kPart, dkey, dvalue);
         }
         dlogits_.Advance();
         queries_.Release();
@@ -73,60 +65,52 @@ class KeyGradients {
   }
 
  private:
-  INLINE int Await(const Cursor<Memory::kQuerySlots>& queries) const {
-    queries.WaitUntilFull();
-    return Uniform(shared_.steps[queries.slot()].coverage[half_]);
-  }
-
-  INLINE int KeySlot() const { return Memory::kKeySlots > 1 ? Uniform(keys_.slot()) : 0; }
-
-  INLINE void ComputeLogits(Logits& logits, const Cursor<Memory::kQuerySlots>& queries) const {
-    const Operand key = shared_.key[KeySlot()].From(half_ * kHalfTile);
-    const Operand query = shared_.query[Uniform(queries.slot())].From(0);
-    BeginProducts();
-    DotProducts(logits, key, query);
-    WaitForProducts<0>(logits);
-  }
-
   // The gradients take 128 registers, so only one float32 tile of logits exists at a time.
-  INLINE void RunStep(bool is_masked, Logits& logits, Gradient& dkey, Gradient& dvalue) {
-    const int slot = Uniform(queries_.slot()), key_slot = KeySlot();
+  INLINE void RunStep(bool is_masked, Gradient& dkey, Gradient& dvalue) {
+    const int slot = Uniform(queries_.slot());
+    const int key_slot = Memory::kKeySlots > 1 ? Uniform(keys_.slot()) : 0;
+    const Operand key = shared_.key[key_slot].From(half_ * kHalfTile);
+    const Operand value = shared_.value[key_slot].From(half_ * kHalfTile);
     const Operand query = shared_.query[slot].From(0), dout = shared_.dout[slot].From(0);
+
+    Logits logits;
+    DotProducts(logits, key, query, slot, kResidualTerms);
+    WaitForProducts<0>(logits);
     if (is_masked) Hide(logits, -INFINITY);
     const float log2_scale = p_.scale * static_cast<float>(M_LOG2E);
-    const auto prob = [&](int i) {
-      return Exp2(logits[i] * log2_scale - OfQuery(shared_.log2_residual[slot], i));
-    };
     Fragments probs;
 #pragma unroll
-    for (int i = 0; i < kQueryTile / 2; i += 2)
-      probs[i / 8][i / 2 % 4] = Pack<T>(prob(i), prob(i + 1));
+    for (int i = 0; i < kQueryTile / 2; i += 2) {
+#if DEV_FOLD
+      probs[i / 8][i / 2 % 4] =
+          Pack<T>(Exp2(logits[i] * log2_scale), Exp2(logits[i + 1] * log2_scale));
+#else
+      probs[i / 8][i / 2 % 4] =
+          Pack<T>(Exp2(logits[i] * log2_scale - OfQuery(shared_.log2_residual[slot], i)),
+                  Exp2(logits[i + 1] * log2_scale - OfQuery(shared_.log2_residual[slot], i + 1)));
+#endif
+    }
 
-    Logits& dprobs = logits;
-    BeginProducts();
-    DotProducts(dprobs, shared_.value[key_slot].From(half_ * kHalfTile), dout);
+    Logits dprobs;
+    DotProducts(dprobs, value, dout, slot, kDeltaTerms);
     AddProduct(dvalue, probs, dout);
     WaitForProducts<1>(dprobs);
-
     if (is_masked) Hide(dprobs, 0);  // Padding can make it infinite, and zero times that is NaN.
+    Fragments dlogits;
 #pragma unroll
     for (int i = 0; i < kQueryTile / 2; i += 2) {
       const float2 pair = Unpack<T>(probs[i / 8][i / 2 % 4]);
-      dprobs[i] = pair.x * (dprobs[i] - OfQuery(shared_.delta[slot], i));
-      dprobs[i + 1] = pair.y * (dprobs[i + 1] - OfQuery(shared_.delta[slot], i + 1));
-    }
-#if DEV_DEFER
-    Pin(dprobs);
-    WaitForProducts<0>(dprobs);
+#if !DEV_FOLD
+      dprobs[i] -= OfQuery(shared_.delta[slot], i),
+          dprobs[i + 1] -= OfQuery(shared_.delta[slot], i + 1);
 #endif
-    Fragments dlogits;
-#pragma unroll
-    for (int i = 0; i < kQueryTile / 2; i += 2)
-      dlogits[i / 8][i / 2 % 4] = Pack<T>(dprobs[i], dprobs[i + 1]);
+      dlogits[i / 8][i / 2 % 4] = Pack<T>(pair.x * dprobs[i], pair.y * dprobs[i + 1]);
+    }
 
     BeginProducts();
     AddProduct(dkey, dlogits, query);
     HandOn(dlogits);
+    WaitForProducts<0>(dkey, dvalue);
   }
 
   INLINE static void AddProduct(Gradient& sum, const Fragments& weights, const Operand& vectors) {
@@ -135,10 +119,19 @@ class KeyGradients {
     CommitProducts();
   }
 
-  INLINE static void DotProducts(Logits& result, const Operand& keys, const Operand& queries) {
+  // Starts each query's column at the sum of three terms of its Offsets. The tensor cores read
+  // those once, where every warp would load them for itself, and shared memory is the bottleneck.
+  INLINE void DotProducts(Logits& result, const Operand& keys, const Operand& queries, int slot,
+                          int first_term) const {
+#if DEV_FOLD
+    BeginProducts();
+    SetFromRecords(result, shared_.selectors[first_term / 3], shared_.offsets[slot]);
+#else
+    BeginProducts();
+#endif
 #pragma unroll
     for (int i = 0; i < kHeadSize / 16; ++i) {
-      Multiply<T, false>(result, keys.Columns(i), queries.Columns(i), i == 0);
+      Multiply<T, false>(result, keys.Columns(i), queries.Columns(i), i == 0 && !DEV_FOLD);
     }
     CommitProducts();
   }

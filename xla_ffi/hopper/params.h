@@ -31,6 +31,13 @@ struct alignas(16) WorkItem {
   int32_t start_tile, tile_step;  // The order of the query tiles, which wraps around.
 };
 
+// What is subtracted from a query's two dot products with every key: the residual over the scale,
+// and delta, the dot product of out and dout. Each is negated, and split into three bfloat16.
+struct alignas(16) Offsets {
+  uint16_t terms[8];
+};
+inline constexpr int kResidualTerms = 0, kDeltaTerms = 3;
+
 struct WorkQueue {
   int32_t next, count;
 };
@@ -49,6 +56,7 @@ struct Params {
   // The workspace.
   WorkQueue* queue;
   WorkItem* items;
+  Offsets* offsets;      // [row, head, token]
   float* log2_residual;  // [row, head, token]
   float* delta;          // [row, head, token]: the dot product of out and dout.
   float* dquery_sum;     // [row, head, chunk, token, kChunkWidth], in the tensor cores' order.

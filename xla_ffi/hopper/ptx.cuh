@@ -89,6 +89,14 @@ INLINE void LoadPanel(void* panel, const TensorMap& map, int feature, int head, 
       : "memory");
 }
 
+INLINE void LoadBytes(void* shared, const void* global, int bytes, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(SharedAddress(shared)),
+      "l"(global), "r"(bytes), "r"(done.address())
+      : "memory");
+}
+
 // Gives zero, and reads nothing, unless `exists`.
 INLINE void LoadFloat(float* shared, const float* global, bool exists) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(SharedAddress(shared)),

@@ -85,7 +85,9 @@ INLINE void ScheduleSequence(const Params& p, int sequence) {
   // With two items for each worker, one that finishes a long tile takes a short one. Ragged
   // sequences are sorted, so there only the last ones need sections.
   const bool ends_queue = first_place + tiles * p.kv_heads + 2 * p.workers > count;
-  const bool has_sections = !is_ragged || ends_queue || !(p.dev_order & 4);
+  const bool is_triangular =
+      p.sequences.right >= 0 && (p.sequences.left < 0 || 4 * p.sequences.left >= keys.length);
+  const bool has_sections = is_triangular && (!is_ragged || ends_queue);
   const int section = has_sections ? max(1, p.dev_section * p.workers / tiles) : 1;
   for (int i = Lane(); i < tiles * p.kv_heads; i += 32) {
     const int tile = i % tiles, head = i / tiles;

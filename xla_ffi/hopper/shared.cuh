@@ -5,8 +5,11 @@
 #include "xla_ffi/hopper/wgmma.cuh"
 
 #ifndef DEV_QS
-#define DEV_QS 4
-#define DEV_DS 2
+#define DEV_QS 3
+#define DEV_DS 3
+#endif
+#ifndef DEV_FOLD
+#define DEV_FOLD 1
 #endif
 
 namespace jax_fattn::hopper {
@@ -32,12 +35,6 @@ class Cursor {
   INLINE void WaitUntilFull() const { full().Wait(lap_); }
   INLINE void WaitUntilEmpty() const { ring_.empty[slot_].Wait(lap_ ^ 1); }
   INLINE void Release() { ring_.empty[slot_].ArriveAsWarp(), Advance(); }
-
-  INLINE Cursor Next() const {
-    Cursor next = *this;
-    next.Advance();
-    return next;
-  }
 
   INLINE void Advance() {
     if (++slot_ == kSlots) slot_ = 0, lap_ ^= 1;
@@ -85,13 +82,18 @@ struct ItemHeader {
 template <int kHeadSize>
 struct Shared {
   static constexpr int kKeySlots = kHeadSize == 64 ? 2 : 1;
-  static constexpr int kQuerySlots = DEV_QS;
-  static constexpr int kDLogitsSlots = DEV_DS;
+  static constexpr int kQuerySlots = kHeadSize == 64 ? 4 : DEV_QS;
+  static constexpr int kDLogitsSlots = kHeadSize == 64 ? 4 : DEV_DS;
 
   Tile<kKeyTile, kHeadSize> key[kKeySlots], value[kKeySlots];
   Tile<kQueryTile, kHeadSize> query[kQuerySlots], dout[kQuerySlots];
   Tile<kKeyTile, kQueryTile> dlogits[kDLogitsSlots];
+#if DEV_FOLD
+  Offsets offsets[kQuerySlots][kQueryTile];
+  Offsets selectors[2][8];  // One half for the terms of the residual, or for those of delta.
+#else
   float log2_residual[kQuerySlots][kQueryTile], delta[kQuerySlots][kQueryTile];
+#endif
   Step steps[kQuerySlots];
   ItemHeader items[kKeySlots];
   Ring<kKeySlots> key_ring;

@@ -87,6 +87,13 @@ INLINE void Accumulate(float (&d)[64], const uint32_t (&a)[4], uint64_t b) {
   WGMMA("m64n128k16", "{" FIRST_32 ", " NEXT_32 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
         : BIND_32("+f", d, 0), BIND_32("+f", d, 32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 }
+
+// For records of eight bfloat16: sets d[i][j] to twice the dot product of a[i % 8] and b[j].
+INLINE void SetFromRecords(float (&d)[32], const void* a, const void* b) {
+  using T = __nv_bfloat16;
+  const uint64_t rows = SharedAddress(a) >> 4, columns = uint64_t{8} << 32 | SharedAddress(b) >> 4;
+  WGMMA("m64n64k16", "{" FIRST_32 "}, %32, %33, 0, 1, 1, 0, 0;" : BIND_32("=f", d, 0) : "l"(rows), "l"(columns))
+}
 // clang-format on
 
 }  // namespace jax_fattn::hopper
