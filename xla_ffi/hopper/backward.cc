@@ -29,17 +29,13 @@ struct Kernels {
 
 Kernels KernelsFor(const Problem& p) {
   static std::mutex mutex;
-  static std::map<std::tuple<int, Type, int64_t, std::string>, Kernels> found;
-  std::string dev = getenv("DEV_CUBIN") ? getenv("DEV_CUBIN") : "";  // DEV
+  static std::map<std::tuple<int, Type, int64_t>, Kernels> found;
   const int device = CurrentDevice();
   std::lock_guard<std::mutex> lock(mutex);
-  if (auto known = found.find({device, p.type, p.qk_dim, dev}); known != found.end())
+  if (auto known = found.find({device, p.type, p.qk_dim}); known != found.end())
     return known->second;
 
-  static CUlibrary library = LoadImage(kHopperImage);
-  if (!dev.empty())
-    CALL_DRIVER(cuLibraryLoadFromFile, &library, dev.c_str(), nullptr, nullptr, 0, nullptr, nullptr,
-                0);  // DEV
+  static const CUlibrary library = LoadImage(kHopperImage);
   const auto find = [&](const std::string& stage) {
     return FindKernel(library,
                       "hopper_" + stage + "_" + Name(p.type) + "_" + std::to_string(p.qk_dim));
@@ -47,7 +43,7 @@ Kernels KernelsFor(const Problem& p) {
   const Kernels kernels{find("before"), find("main"), find("after")};
   CALL_DRIVER(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
               kMainSharedBytes, kernels.main, device);
-  return found[{device, p.type, p.qk_dim, dev}] = kernels;
+  return found[{device, p.type, p.qk_dim}] = kernels;
 }
 
 // [rows, tokens, heads, features], read a panel of one head at a time.
@@ -80,16 +76,12 @@ Params ParamsOf(const Call& call, Arena& workspace) {
   p.q_len = problem.q_len, p.kv_len = problem.kv_len;
   p.scale = problem.scale;
   p.workers = DeviceAttribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-  p.dev_section = getenv("DEV_SECTION") ? atoi(getenv("DEV_SECTION")) : 2;  // DEV
-  p.dev_order = getenv("DEV_ORDER") ? atoi(getenv("DEV_ORDER")) : 13;       // DEV
   p.out = call.out, p.dout = call.dout, p.residual = call.residual;
   p.dquery = call.dquery, p.dkey = call.dkey, p.dvalue = call.dvalue;
   const int64_t vectors = call.rows * call.q_heads() * problem.q_len;
   p.queue = workspace.Take<WorkQueue>(1);
   p.items = workspace.Take<WorkItem>(MostItems(call) + p.workers);
   p.offsets = workspace.Take<Offsets>(vectors);
-  p.log2_residual = workspace.Take<float>(vectors);
-  p.delta = workspace.Take<float>(vectors);
   p.dquery_sum = workspace.Take<float>(vectors * problem.qk_dim);
   return p;
 }

@@ -7,12 +7,6 @@
 #include "xla_ffi/hopper/query_gradients.cuh"
 #include "xla_ffi/hopper/schedule.cuh"
 
-#ifndef DEV_R0
-#define DEV_R0 208
-#define DEV_R1 64
-#define DEV_R2 32
-#endif
-
 namespace jax_fattn::hopper {
 namespace {
 
@@ -34,31 +28,29 @@ INLINE void Main(const MainParams& params) {
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared<kHeadSize>*>(memory);
   if (threadIdx.x == 0) {
-    constexpr int kKeyWarps = 8, kQueryWarps = 4, kLoaderLanes = 32;
+    constexpr int kKeyWarps = 8, kQueryWarps = 4;
     shared.key_ring.Init(1, kKeyWarps + kQueryWarps);
-    shared.query_ring.Init(DEV_FOLD ? 1 : 1 + kLoaderLanes, kKeyWarps + kQueryWarps);
+    shared.query_ring.Init(1, kKeyWarps + kQueryWarps);
     shared.dlogits_ring.Init(kKeyWarps, kQueryWarps);
   }
-#if DEV_FOLD
   if (const int kind = threadIdx.x / 64, term = threadIdx.x % 8; kind < 2) {
-    const float weight = term / 3 == kind ? 0.5f : 0;
+    const float weight = term / kTermsPerOffset == kind ? 0.5f : 0;
     shared.selectors[kind][threadIdx.x / 8 % 8].terms[term] =
         __bfloat16_as_ushort(__float2bfloat16(weight));
   }
-#endif
   PublishToAsyncUnits();
   __syncthreads();
 
   // The four warpgroups' registers add up to the 512 that a multiprocessor has for each lane.
   const int warp = Uniform(threadIdx.x / 32);
   if (warp < 8) {
-    GrowRegisters<DEV_R0>();
+    GrowRegisters<208>();
     KeyGradients<T, kHeadSize>(params.p, shared, warp / 4).Run();
   } else if (warp < 12) {
-    ShrinkRegisters<DEV_R1>();
+    ShrinkRegisters<64>();
     QueryGradients<T, kHeadSize>(params.p, shared).Run();
   } else {
-    ShrinkRegisters<DEV_R2>();
+    ShrinkRegisters<32>();
     if (warp == 12) Loader<kHeadSize>(params, shared).Run();
   }
 }

@@ -74,25 +74,19 @@ class KeyGradients {
     const Operand query = shared_.query[slot].From(0), dout = shared_.dout[slot].From(0);
 
     Logits logits;
-    DotProducts(logits, key, query, slot, kResidualTerms);
+    DotProducts(logits, key, query, slot, kResidual);
     WaitForProducts<0>(logits);
     if (is_masked) Hide(logits, -INFINITY);
     const float log2_scale = p_.scale * static_cast<float>(M_LOG2E);
     Fragments probs;
 #pragma unroll
     for (int i = 0; i < kQueryTile / 2; i += 2) {
-#if DEV_FOLD
       probs[i / 8][i / 2 % 4] =
           Pack<T>(Exp2(logits[i] * log2_scale), Exp2(logits[i + 1] * log2_scale));
-#else
-      probs[i / 8][i / 2 % 4] =
-          Pack<T>(Exp2(logits[i] * log2_scale - OfQuery(shared_.log2_residual[slot], i)),
-                  Exp2(logits[i + 1] * log2_scale - OfQuery(shared_.log2_residual[slot], i + 1)));
-#endif
     }
 
     Logits dprobs;
-    DotProducts(dprobs, value, dout, slot, kDeltaTerms);
+    DotProducts(dprobs, value, dout, slot, kDelta);
     AddProduct(dvalue, probs, dout);
     WaitForProducts<1>(dprobs);
     if (is_masked) Hide(dprobs, 0);  // Padding can make it infinite, and zero times that is NaN.
@@ -100,10 +94,6 @@ class KeyGradients {
 #pragma unroll
     for (int i = 0; i < kQueryTile / 2; i += 2) {
       const float2 pair = Unpack<T>(probs[i / 8][i / 2 % 4]);
-#if !DEV_FOLD
-      dprobs[i] -= OfQuery(shared_.delta[slot], i),
-          dprobs[i + 1] -= OfQuery(shared_.delta[slot], i + 1);
-#endif
       dlogits[i / 8][i / 2 % 4] = Pack<T>(pair.x * dprobs[i], pair.y * dprobs[i + 1]);
     }
 
@@ -119,26 +109,18 @@ class KeyGradients {
     CommitProducts();
   }
 
-  // Starts each query's column at the sum of three terms of its Offsets. The tensor cores read
-  // those once, where every warp would load them for itself, and shared memory is the bottleneck.
+  // Starts each query's column at its offset, by one more product. That reads the offsets once,
+  // where every warp would load them for itself, and shared memory's bandwidth is what bounds the
+  // kernel.
   INLINE void DotProducts(Logits& result, const Operand& keys, const Operand& queries, int slot,
-                          int first_term) const {
-#if DEV_FOLD
+                          OffsetKind kind) const {
     BeginProducts();
-    SetFromRecords(result, shared_.selectors[first_term / 3], shared_.offsets[slot]);
-#else
-    BeginProducts();
-#endif
+    SetFromRecords(result, shared_.selectors[kind], shared_.offsets[slot]);
 #pragma unroll
     for (int i = 0; i < kHeadSize / 16; ++i) {
-      Multiply<T, false>(result, keys.Columns(i), queries.Columns(i), i == 0 && !DEV_FOLD);
+      Multiply<T, false>(result, keys.Columns(i), queries.Columns(i), /*is_first=*/false);
     }
     CommitProducts();
-  }
-
-  INLINE static float OfQuery(const float (&values)[kQueryTile], int element) {
-    const float2 pair = reinterpret_cast<const float2*>(values)[element / 4 * 4 + Lane() % 4];
-    return element % 2 ? pair.y : pair.x;
   }
 
   // The two warpgroups' eight warps have sixteen keys each.

@@ -80,28 +80,13 @@ class Loader {
       step.coverage[0] = CoverageOf(step, 0), step.coverage[1] = CoverageOf(step, kHalfTile);
       step.dquery_sum = p_.dquery_sum + head_start * kHeadSize + int64_t{token} * kChunkWidth;
       shared_.steps[slot] = step;
-#if DEV_FOLD
       // The columns of absent queries get stale offsets, and are masked.
       full.ArriveExpecting(2 * sizeof(shared_.query[0]) + queries * sizeof(Offsets));
       LoadBytes(shared_.offsets[slot], p_.offsets + head_start + token, queries * sizeof(Offsets),
                 full);
-#else
-      full.ArriveExpecting(2 * sizeof(shared_.query[0]));
-#endif
       shared_.query[slot].Load(params_.query, head, token, item.row, full);
       shared_.dout[slot].Load(params_.dout, head, token, item.row, full);
     }
-#if !DEV_FOLD
-    // A sequence may start at any token, which is too fine an alignment for a bulk copy.
-#pragma unroll
-    for (int first = 0; first < kQueryTile; first += 32) {
-      const int i = first + Lane();
-      const int64_t source = head_start + token + min(i, queries - 1);
-      LoadFloat(&shared_.log2_residual[slot][i], p_.log2_residual + source, i < queries);
-      LoadFloat(&shared_.delta[slot][i], p_.delta + source, i < queries);
-    }
-    full.ArriveAfterFloats();
-#endif
     queries_.Advance();
   }
 

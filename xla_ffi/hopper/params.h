@@ -36,7 +36,8 @@ struct alignas(16) WorkItem {
 struct alignas(16) Offsets {
   uint16_t terms[8];
 };
-inline constexpr int kResidualTerms = 0, kDeltaTerms = 3;
+enum OffsetKind { kResidual, kDelta };
+inline constexpr int kTermsPerOffset = 3;
 
 struct WorkQueue {
   int32_t next, count;
@@ -46,7 +47,6 @@ struct Params {
   Sequences sequences;
   int32_t rows, kv_heads, group, q_len, kv_len;
   int32_t workers;  // Blocks of the main kernel.
-  int32_t dev_section, dev_order;
   float scale;
 
   const void *out, *dout;
@@ -56,10 +56,8 @@ struct Params {
   // The workspace.
   WorkQueue* queue;
   WorkItem* items;
-  Offsets* offsets;      // [row, head, token]
-  float* log2_residual;  // [row, head, token]
-  float* delta;          // [row, head, token]: the dot product of out and dout.
-  float* dquery_sum;     // [row, head, chunk, token, kChunkWidth], in the tensor cores' order.
+  Offsets* offsets;   // [row, head, token]
+  float* dquery_sum;  // [row, head, chunk, token, kChunkWidth], in the tensor cores' order.
 };
 
 // A CUtensorMap.

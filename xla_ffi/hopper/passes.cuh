@@ -50,13 +50,13 @@ INLINE float Dot(const uint4& a, const uint4& b) {
 
 INLINE void Split(float x, uint16_t* terms) {
 #pragma unroll
-  for (int i = 0; i < 3; ++i) {
+  for (int i = 0; i < kTermsPerOffset; ++i) {
     const __nv_bfloat16 term = __float2bfloat16_rz(x);
     terms[i] = __bfloat16_as_ushort(term), x -= __bfloat162float(term);
   }
 }
 
-// Computes delta, rescales the residual and zeroes the sum of dquery.
+// Computes the offsets, and zeroes the sum of dquery.
 template <typename T, int kHeadSize>
 INLINE void PrepareQueries(const Params& p, int block) {
   const Share<kHeadSize> share(p, block);
@@ -79,15 +79,10 @@ INLINE void PrepareQueries(const Params& p, int block) {
     float4* sum = reinterpret_cast<float4*>(share.Chunk(p, i)) + share.lane % 2;
     sum[0] = sum[2] = float4{};
     if (share.lane != 0) continue;
-#if DEV_FOLD
     Offsets offsets = {};
-    Split(-residual[i] / p.scale, offsets.terms + kResidualTerms);
-    Split(-delta, offsets.terms + kDeltaTerms);
+    Split(-residual[i] / p.scale, offsets.terms + kResidual * kTermsPerOffset);
+    Split(-delta, offsets.terms + kDelta * kTermsPerOffset);
     p.offsets[share.HeadsFirst(i)] = offsets;
-#else
-    p.delta[share.HeadsFirst(i)] = delta;
-    p.log2_residual[share.HeadsFirst(i)] = residual[i] * static_cast<float>(M_LOG2E);
-#endif
   }
 }
 

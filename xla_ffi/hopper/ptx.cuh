@@ -58,12 +58,6 @@ class Barrier {
                  : "memory");
   }
 
-  // Arrives once this thread's earlier calls of LoadFloat have landed.
-  INLINE void ArriveAfterFloats() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
-                 : "memory");
-  }
-
   INLINE void Wait(uint32_t parity) {
     asm volatile(
         "{ .reg .pred done;\n"
@@ -95,13 +89,6 @@ INLINE void LoadBytes(void* shared, const void* global, int bytes, Barrier& done
           "r"(SharedAddress(shared)),
       "l"(global), "r"(bytes), "r"(done.address())
       : "memory");
-}
-
-// Gives zero, and reads nothing, unless `exists`.
-INLINE void LoadFloat(float* shared, const float* global, bool exists) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(SharedAddress(shared)),
-               "l"(global), "r"(exists ? 4 : 0)
-               : "memory");
 }
 
 INLINE void AddFourIf(bool condition, float* global, float a, float b, float c, float d) {

@@ -12,7 +12,7 @@ INLINE Extent ExtentOf(const Params& p, int sequence, Side side) {
   return p.sequences.Get(sequence / per_row, sequence % per_row, side);
 }
 
-// The item for keys from `first` on, counted within a sequence.
+// The item for `size` keys from `first` on, counted within a sequence.
 INLINE WorkItem ItemOf(const Params& p, const Extent& queries, const Extent& keys, int first,
                        int size, bool ascends) {
   // Far enough to hide nothing, near enough that no position added to it overflows.
@@ -39,6 +39,7 @@ INLINE WorkItem ItemOf(const Params& p, const Extent& queries, const Extent& key
     item.start_tile = (tiles - static_cast<int>(begin) / kQueryTile % tiles) % tiles,
     item.tile_step = 1;
   } else if (ascends) {
+    // These start one by one as long items end, each just where the earlier ones have got to.
     item.start_tile = 0, item.tile_step = 1;
   } else {
     // Causal items share their last queries.
@@ -76,19 +77,18 @@ INLINE void ScheduleSequence(const Params& p, int sequence) {
   }
   const int count = all_tiles * p.kv_heads, first_place = tiles_before * p.kv_heads;
   // Equal items end in waves. If the last would leave most workers idle, its items are halved.
-  const bool are_equal =
-      !is_ragged && p.sequences.left < 0 && p.sequences.right < 0 && (p.dev_order & 8);
+  const bool are_equal = !is_ragged && p.sequences.left < 0 && p.sequences.right < 0;
   const int halved = are_equal && count % p.workers <= p.workers / 2 ? count % p.workers : 0;
   if (sequence == 0 && Lane() == 0) *p.queue = {p.workers, count + halved};
   if (tiles == 0) return;
 
-  // With two items for each worker, one that finishes a long tile takes a short one. Ragged
-  // sequences are sorted, so there only the last ones need sections.
+  // Causal tiles differ in length. With two in a section for each worker, one that finishes a long
+  // tile takes a short one. Ragged sequences are sorted, so only their last ones need sections.
   const bool ends_queue = first_place + tiles * p.kv_heads + 2 * p.workers > count;
   const bool is_triangular =
       p.sequences.right >= 0 && (p.sequences.left < 0 || 4 * p.sequences.left >= keys.length);
   const bool has_sections = is_triangular && (!is_ragged || ends_queue);
-  const int section = has_sections ? max(1, p.dev_section * p.workers / tiles) : 1;
+  const int section = has_sections ? max(1, 2 * p.workers / tiles) : 1;
   for (int i = Lane(); i < tiles * p.kv_heads; i += 32) {
     const int tile = i % tiles, head = i / tiles;
     const int place =
@@ -97,7 +97,7 @@ INLINE void ScheduleSequence(const Params& p, int sequence) {
     const int parts = place >= count - halved ? 2 : 1, size = kKeyTile / parts;
     for (int part = 0; part < parts; ++part) {
       WorkItem item = ItemOf(p, queries, keys, tile * kKeyTile + part * size, size,
-                             (p.dev_order & 1) && has_sections && 2 * tile >= tiles);
+                             has_sections && 2 * tile >= tiles);
       item.row = row, item.kv_head = head;
       p.items[place + part * halved] = item;
     }

@@ -4,14 +4,6 @@
 
 #include "xla_ffi/hopper/wgmma.cuh"
 
-#ifndef DEV_QS
-#define DEV_QS 3
-#define DEV_DS 3
-#endif
-#ifndef DEV_FOLD
-#define DEV_FOLD 1
-#endif
-
 namespace jax_fattn::hopper {
 
 inline constexpr int kHalfTile = kKeyTile / 2;  // The keys of one warpgroup.
@@ -82,18 +74,14 @@ struct ItemHeader {
 template <int kHeadSize>
 struct Shared {
   static constexpr int kKeySlots = kHeadSize == 64 ? 2 : 1;
-  static constexpr int kQuerySlots = kHeadSize == 64 ? 4 : DEV_QS;
-  static constexpr int kDLogitsSlots = kHeadSize == 64 ? 4 : DEV_DS;
+  static constexpr int kQuerySlots = kHeadSize == 64 ? 4 : 3;
+  static constexpr int kDLogitsSlots = kHeadSize == 64 ? 4 : 3;
 
   Tile<kKeyTile, kHeadSize> key[kKeySlots], value[kKeySlots];
   Tile<kQueryTile, kHeadSize> query[kQuerySlots], dout[kQuerySlots];
   Tile<kKeyTile, kQueryTile> dlogits[kDLogitsSlots];
-#if DEV_FOLD
   Offsets offsets[kQuerySlots][kQueryTile];
   Offsets selectors[2][8];  // One half for the terms of the residual, or for those of delta.
-#else
-  float log2_residual[kQuerySlots][kQueryTile], delta[kQuerySlots][kQueryTile];
-#endif
   Step steps[kQuerySlots];
   ItemHeader items[kKeySlots];
   Ring<kKeySlots> key_ring;
