@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,10 +29,15 @@ def all_races() -> Iterator[Race]:
         yield race_of(row, {OURS: ours, "jax.nn": jax_nn}, training=True)
     row = Workload("float32", 2, 4096, (16, 16), (64, 64), dtype=jnp.float32)
     plain: dict[str, Contender] = {
-        OURS: functools.partial(ours, implementation="xla"),
+        OURS: _ours_without_warning,
         "jax.nn": functools.partial(jax_nn, implementation="xla"),
     }
     yield from both_directions(row, plain)
+
+
+def _ours_without_warning(w: Workload, x: Inputs) -> Array:
+    warnings.filterwarnings("ignore", ".*float32", jax_fattn.FallbackWarning)
+    return ours(w, x)
 
 
 def both_directions(w: Workload, contenders: dict[str, Contender]) -> Iterator[Race]:

@@ -1,5 +1,10 @@
 """Fused attention for JAX on NVIDIA GPUs."""
 
+import pkgutil as _pkgutil
+
+# In a checkout this folder hides the installed package, and only that has the native module.
+__path__ = _pkgutil.extend_path(__path__, __name__)
+
 from jax_fattn import _custom_call
 from jax_fattn._attention import attention
 from jax_fattn._context_parallel import context_parallel_attention

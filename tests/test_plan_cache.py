@@ -22,9 +22,13 @@ fused = functools.partial(jax_fattn.attention, implementation="cudnn")
 plain = functools.partial(jax_fattn.attention, implementation="xla")
 
 
-def test_native_unit_tests():
-    sources = ["tests/native/plan_cache_test.cc", "xla_ffi/problem.cc"]
-    subprocess.run(stand_in.compile_native("plan_cache_test", sources, "-pthread"), check=True)
+@pytest.mark.parametrize("name", ["plan_cache_test", "slicing_test"])
+def test_native_unit_tests(name):
+    sources = [
+        f"tests/native/{name}.cc",
+        *(f"xla_ffi/{x}.cc" for x in ("call", "problem", "slicing")),
+    ]
+    subprocess.run(stand_in.compile_native(name, sources, "-pthread"), check=True)
 
 
 @fused_routes

@@ -1,17 +1,11 @@
 #include "xla_ffi/plan_cache.h"
 
 #include <atomic>
-#include <cstdio>
-#include <cstdlib>
 #include <future>
 #include <stdexcept>
 #include <thread>
 
-#define EXPECT(condition)                                                \
-  if (!(condition)) {                                                    \
-    std::fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition); \
-    std::exit(1);                                                        \
-  }
+#include "tests/native/expect.h"
 
 namespace jax_fattn {
 namespace {
