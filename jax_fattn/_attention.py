@@ -1,6 +1,6 @@
 """`attention`, the call that most users need."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 from jax import Array
@@ -19,24 +19,24 @@ Integers = ArrayLike | list[int] | None
 
 
 def attention(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
-    bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    query: Annotated[ArrayLike, "*B T N D"],
+    key: Annotated[ArrayLike, "*B S K D"],
+    value: Annotated[ArrayLike, "*B S K Dv"],
+    bias: Annotated[ArrayLike, "*#B #N #T #S"] | None = None,
+    mask: Annotated[ArrayLike, "*#B #N #T #S"] | None = None,
     *,
     scale: ArrayLike | None = None,
     is_causal: bool = False,
-    query_seq_lengths: Integers = None,
-    key_value_seq_lengths: Integers = None,
+    query_seq_lengths: Annotated[Integers, "*B"] = None,
+    key_value_seq_lengths: Annotated[Integers, "*B"] = None,
     local_window_size: Window = None,
     implementation: Implementation = None,
     return_residual: bool = False,
     causal_alignment: Alignment = "top_left",
-    segment_ids: Integers = None,
+    segment_ids: Annotated[Integers, "*B T"] = None,
     max_segments: int | None = None,
     logits_soft_cap: float | None = None,
-    sinks: ArrayLike | None = None,
+    sinks: Annotated[ArrayLike, "N"] | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: ArrayLike | None = None,
     reproducible: bool = False,

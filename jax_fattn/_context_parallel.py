@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,9 @@ from jax_fattn._ring import ring_attention
 
 
 def context_parallel_attention(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    query: Annotated[ArrayLike, "*B T N D"],
+    key: Annotated[ArrayLike, "*B S K D"],
+    value: Annotated[ArrayLike, "*B S K Dv"],
     *,
     axis_name: Any,
     strategy: Literal["ring", "all_to_all"] = "ring",
@@ -30,8 +30,8 @@ def context_parallel_attention(
     local_window_size: Window = None,
     logits_soft_cap: float | None = None,
     implementation: Implementation = None,
-    segment_ids: Integers = None,
-    sinks: ArrayLike | None = None,
+    segment_ids: Annotated[Integers, "*B T"] = None,
+    sinks: Annotated[ArrayLike, "N"] | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: ArrayLike | None = None,
 ) -> Array:

@@ -1,6 +1,6 @@
 """`paged_attention`: decoding over a key/value cache that is kept in pages."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,18 +15,18 @@ from jax_fattn._problem import Implementation, Operands
 
 
 def paged_attention(
-    query: ArrayLike,
-    key_pages: ArrayLike,
-    value_pages: ArrayLike,
-    page_table: ArrayLike,
-    key_value_seq_lengths: Integers,
+    query: Annotated[ArrayLike, "B T N D"],
+    key_pages: Annotated[ArrayLike, "pages page_size K D"],
+    value_pages: Annotated[ArrayLike, "pages page_size K Dv"],
+    page_table: Annotated[ArrayLike, "B pages_per_sequence"],
+    key_value_seq_lengths: Annotated[Integers, "B"],
     *,
     is_causal: bool = True,
-    query_seq_lengths: Integers = None,
+    query_seq_lengths: Annotated[Integers, "B"] = None,
     scale: ArrayLike | None = None,
     local_window_size: Window = None,
     logits_soft_cap: float | None = None,
-    sinks: ArrayLike | None = None,
+    sinks: Annotated[ArrayLike, "N"] | None = None,
     implementation: Implementation = None,
     return_residual: bool = False,
 ) -> Any:

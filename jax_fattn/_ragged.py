@@ -1,6 +1,6 @@
 """`ragged_attention`: sequences laid end to end, with no batch dimension."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,18 +15,18 @@ from jax_fattn._problem import Implementation, Operands
 
 
 def ragged_attention(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
-    cu_seqlens_q: Integers,
-    cu_seqlens_kv: Integers = None,
+    query: Annotated[ArrayLike, "total_q N D"],
+    key: Annotated[ArrayLike, "total_kv K D"],
+    value: Annotated[ArrayLike, "total_kv K Dv"],
+    cu_seqlens_q: Annotated[Integers, "sequences+1"],
+    cu_seqlens_kv: Annotated[Integers, "sequences+1"] = None,
     *,
     scale: ArrayLike | None = None,
     is_causal: bool = False,
     local_window_size: Window = None,
     causal_alignment: Alignment = "top_left",
     logits_soft_cap: float | None = None,
-    sinks: ArrayLike | None = None,
+    sinks: Annotated[ArrayLike, "N"] | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: ArrayLike | None = None,
     reproducible: bool = False,
