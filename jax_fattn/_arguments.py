@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_fattn._meshes import varying_axes
+from jax_fattn._meshes import spec_of, varying_axes, without_types
 from jax_fattn._problem import FP8_DTYPES, accumulator_dtype
+from jax_fattn._visibility import search_rows
 
 _INPUT_DTYPES = (*map(jnp.dtype, ("float16", "bfloat16", "float32", "float64")), *FP8_DTYPES)
 _INT32_MAX = 2**31 - 1
@@ -78,14 +79,17 @@ def choice(name: str, x: Any, allowed: tuple[str | None, ...]) -> Any:
     return x
 
 
-def window(x: Any) -> tuple[int | None, int | None]:
+def window_sides(x: Any) -> list[Any]:
     """`None` leaves a side open."""
     name = "local_window_size"
-    if x is None:
-        return None, None
     sides = list(x) if isinstance(x, list | tuple) or np.ndim(x) > 0 else [x, x]
     if len(sides) != 2:
         raise ValueError(f"{name} must be an integer or a pair (left, right), but is {x!r:.60}.")
+    return sides
+
+
+def window(x: Any) -> tuple[int | None, int | None]:
+    name, sides = "local_window_size", window_sides(x)
     # No sequence is as long as this bound, and positions beside it cannot overflow int32.
     bound = 2**30
     left, right = (
@@ -208,15 +212,18 @@ def segment_ids(x: Any, shape: tuple[int, ...]) -> Array:
             f"segment_ids has shape {x.shape}, but must be [*batch, tokens] = {shape}."
         )
     x = _fit_rank("segment_ids", x, shape, "[*batch, tokens]")
-    if not np.can_cast(x.dtype, np.int32):
-        # Wide ids are replaced by their rank, since cutting their bits could make two equal.
-        if isinstance(x, np.ndarray):
-            rank = np.unique(x, return_inverse=True)[1].reshape(x.shape)
-            x = np.where(x < 0, -1, rank)
-        else:
-            search = jnp.vectorize(jnp.searchsorted, signature="(t),(t)->(t)")
-            x = jnp.where(x < 0, -1, search(jnp.sort(x), x))
-    return _broadcast(jnp.asarray(x.astype(np.int32)), shape)
+    return _broadcast(narrow_ids(x), shape)
+
+
+def narrow_ids(x: Any) -> Array:
+    """Wide ids are replaced by their rank in the row, since cutting bits could make two equal."""
+    if np.can_cast(x.dtype, np.int32):
+        return jnp.asarray(x.astype(np.int32))
+    if isinstance(x, np.ndarray):
+        rank = np.unique(x, return_inverse=True)[1].reshape(x.shape)
+        return jnp.asarray(np.where(x < 0, -1, rank).astype(np.int32))
+    (ranks,) = without_types(lambda x: [search_rows(jnp.sort(x), x, "left")], [spec_of(x)])(x)
+    return jnp.where(x < 0, -1, ranks)
 
 
 def sinks(x: Any, heads: int) -> Array | None:

@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -12,6 +13,7 @@ from jax_fattn._constant_masks import absorb_mask
 from jax_fattn._core import attend
 from jax_fattn._gradients import without_gradient
 from jax_fattn._problem import Implementation, Operands, Options
+from jax_fattn._visibility import clamped_lengths
 
 Alignment = Literal["top_left", "bottom_right"]
 Window = int | tuple[int | None, int | None] | list[int] | None
@@ -59,7 +61,8 @@ def attention(
       query_seq_lengths: `[*B]` integers, clamped to `[0, T]`.
       key_value_seq_lengths: `[*B]` integers, clamped to `[0, S]`.
       local_window_size: `(left, right)`, or one number for both: position `i` sees keys
-        `i - left` to `i + right`, ends included. `None` leaves a side open.
+        `i - left` to `i + right`, ends included. `None` leaves a side open. A traced
+        window is turned into a mask, which is slower.
       implementation: `None` picks the fastest route. `"cudnn"` raises `UnsupportedError` rather
         than fall back. `"xla"` is plain JAX, and also has `jax.jvp` and second derivatives.
       return_residual: also return the logits' log-sum-exp, float32 `[*B, T, N]`.
@@ -138,12 +141,14 @@ def prepare(
         descale=_arguments.descale(descale, query.dtype, batch),
     )
     if segment_ids is not None:
-        operands = operands._replace(
-            segment_ids=_arguments.segment_ids(segment_ids, (*batch, q_len))
-        )
+        operands = _with_ids(operands, _arguments.segment_ids(segment_ids, (*batch, q_len)))
+    mask = None if mask is None else _arguments.mask(mask, logits_shape)
+    if _arguments.is_traced(shared_options.get("local_window_size")):
+        in_window = _window_mask(operands, shared_options.pop("local_window_size"), shared_options)
+        mask = in_window if mask is None else in_window & mask
     operands, options = canonical(operands, **shared_options)
     if mask is not None:
-        operands, options = absorb_mask(operands, options, _arguments.mask(mask, logits_shape))
+        operands, options = absorb_mask(operands, options, mask)
     if max_segments is not None:
         if segment_ids is None and mask is None:
             raise ValueError("max_segments describes segment_ids or a mask, and neither was given.")
@@ -157,3 +162,28 @@ def prepare(
         operands, sinks = without_gradient((operands, sinks), message)
     return_residual = _arguments.flag("return_residual", return_residual)
     return Prepared(operands, sinks, options, return_residual, rank - given[0].ndim)
+
+
+def _with_ids(operands: Operands, ids: Array) -> Operands:
+    if operands.q_len != 1:
+        return operands._replace(segment_ids=ids)
+    # The id of a lone token only says whether it is padding.
+    given = 1 if operands.q_lengths is None else operands.q_lengths
+    return operands._replace(q_lengths=jnp.where(ids[..., 0] < 0, 0, given).astype(jnp.int32))
+
+
+def _window_mask(operands: Operands, window: Any, options: dict[str, Any]) -> Array:
+    """A kernel's window is static, so one that is traced, as jax.nn allows, becomes a mask."""
+    shape = (1,) * (len(operands.batch) + 1) + (operands.q_len, operands.kv_len)
+    query, key = (jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) - axis) for axis in (2, 1))
+    if options.get("causal_alignment") == "bottom_right":
+        q_length, kv_length = clamped_lengths(operands)
+        query += (kv_length - q_length)[..., None, None]
+    mask = jnp.ones(shape, bool)
+    for side, distance in zip(
+        _arguments.window_sides(window), (query - key, key - query), strict=True
+    ):
+        if side is not None:
+            side = _arguments.integers("local_window_size", side)
+            mask &= distance <= _arguments.saturate_to_int32(side)
+    return mask

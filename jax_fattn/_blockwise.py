@@ -101,17 +101,17 @@ class _Loop:
     def logits(self, block: _Block, key: Array, shared_bias: Array | None) -> tuple[Array, Array]:
         """The masked logits [*B, K, G, t, S], and their values before the bias and the masks."""
         x = self.dot("...kgtd,...ksd->...kgts", block.query, key) * self.options.scale
-        if (cap := self.options.soft_cap) is not None:
-            x = cap * jnp.tanh(x / cap)
-        capped = x
-        if (bias := shared_bias if block.bias is None else block.bias) is not None:
-            x = x + bias.astype(self.wide)
         position = lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1)
         visible = (position >= block.first_key) & (position <= block.last_key)
         if (mask := self.mask if block.mask is None else block.mask) is not None:
             visible &= mask
         if block.ids is not None and (ids := self.operands.segment_ids) is not None:
             visible &= (block.ids == ids[..., None, None, None, :]) & (block.ids >= 0)
+        if (cap := self.options.soft_cap) is not None:
+            x = cap * jnp.tanh(jnp.where(visible, x, 0) / cap)  # Padding may have overflowed.
+        capped = x
+        if (bias := shared_bias if block.bias is None else block.bias) is not None:
+            x = x + bias.astype(self.wide)
         return jnp.where(visible, x, -jnp.inf), capped
 
     def drop(self, block: _Block, x: Array) -> Array:
@@ -182,7 +182,9 @@ def backward(
     loop = _Loop(operands, options)
     key, value = (x.swapaxes(-3, -2) for x in (operands.key, operands.value))
     dout = loop.heads_first(cotangents.dout)
-    delta = (dout.astype(loop.wide) * loop.heads_first(cotangents.out)).sum(-1, keepdims=True)
+    delta = (dout.astype(loop.wide) * loop.heads_first(cotangents.out).astype(loop.wide)).sum(
+        -1, keepdims=True
+    )
     if cotangents.dresidual is not None:
         delta -= loop.split_heads(cotangents.dresidual[..., None])
     residual = loop.split_heads(cotangents.residual[..., None])
@@ -195,6 +197,7 @@ def backward(
         probs = jnp.exp(x - jnp.where(is_live, residual, jnp.inf))
         dvalue += loop.dot("...kgts,...kgtd->...ksd", loop.drop(block, probs), dout)
         dx = probs * (loop.drop(block, loop.dot("...kgtd,...ksd->...kgts", dout, value)) - delta)
+        dx = jnp.where(probs == 0, 0, dx)  # Padding may have overflowed.
         dbias = None
         if dshared is not None:
             dshared += sum_to_shape(dx, dshared.shape)

@@ -14,6 +14,8 @@ from jax_fattn._problem import Operands, Options
 def absorb_mask(operands: Operands, options: Options, mask: Any) -> tuple[Operands, Options]:
     """Adds `mask` to a problem: as a band with lengths if it is one, else as an array."""
     as_given = operands._replace(mask=jnp.asarray(mask))
+    if operands.is_empty or not isinstance(operands.q_len, int):
+        return as_given, options
     if not _is_worth_reading(mask) or options.bottom_right or mask.shape[-1] != operands.kv_len:
         return as_given, options
     mask = np.asarray(mask)
@@ -56,4 +58,4 @@ def absorb_mask(operands: Operands, options: Options, mask: Any) -> tuple[Operan
 
 def _is_worth_reading(mask: Any) -> bool:
     """Only while a program is being staged: an eager call would read the mask every time."""
-    return is_readable(mask) and mask.size > 0 and is_traced(jax.lax.iota(np.int32, 0))
+    return is_readable(mask) and is_traced(jax.lax.iota(np.int32, 0))

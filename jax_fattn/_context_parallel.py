@@ -58,6 +58,10 @@ def context_parallel_attention(
         ) from None
     query, key, value = _arguments.query_key_value(query, key, value)
     _arguments.refuse_fp8("context_parallel_attention", query)
+    if strategy == "ring":
+        _check_axis_order(axis_name)
+    elif isinstance(segment_ids, jax.Array) and segment_ids.ndim > 0:
+        segment_ids = _narrowed_alike(_arguments.integers("segment_ids", segment_ids), axis_name)
     call = prepare(
         query,
         key,
@@ -77,6 +81,25 @@ def context_parallel_attention(
     local = _ring if strategy == "ring" else _all_to_all
     out, _ = on_shards(functools.partial(local, options, axis_name), *call[:2], False)
     return out.reshape(out.shape[call.added_dims :])
+
+
+def _check_axis_order(axis: Any) -> None:
+    """`ppermute` numbers the ranks in the mesh's order, and `axis_index` in the tuple's."""
+    names = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
+    in_order = tuple(name for name in jax.sharding.get_abstract_mesh().axis_names if name in names)
+    if len(in_order) == len(names) and in_order != names:
+        raise ValueError(
+            f"On the ring, axis_name {axis!r} must be in the mesh's order. Split the tokens over "
+            f"{in_order!r}."
+        )
+
+
+def _narrowed_alike(ids: Array, axis: Any) -> Array:
+    """Wide ids are renumbered, which all ranks must do in the same way."""
+    if jnp.can_cast(ids.dtype, jnp.int32):
+        return ids
+    whole = _arguments.narrow_ids(lax.all_gather(ids, axis, axis=ids.ndim - 1, tiled=True))
+    return lax.dynamic_slice_in_dim(whole, lax.axis_index(axis) * ids.shape[-1], ids.shape[-1], -1)
 
 
 def _check_ring(operands: Operands, sinks: Array | None, options: Options) -> None:

@@ -26,7 +26,7 @@ def add_sinks(out: Array, residual: Array, sinks: Array | None) -> tuple[Array, 
     if sinks is None:
         return out, residual
     share, total = _share_of_keys(residual, sinks)
-    return (out * share.swapaxes(-2, -1)[..., None]).astype(out.dtype), total
+    return (out.astype(share.dtype) * share.swapaxes(-2, -1)[..., None]).astype(out.dtype), total
 
 
 def _share_of_keys(residual: Array, sinks: Array) -> tuple[Array, Array]:
@@ -86,7 +86,7 @@ def _attend_backward(
         weight = jnp.where(
             is_dead, 0, jnp.exp(sinks.reshape(*[1] * (total.ndim - 2), -1, 1) - total)
         )
-        dtotal = -(out.astype(total.dtype) * dout).sum(-1).swapaxes(-2, -1)
+        dtotal = -(out.astype(total.dtype) * dout.astype(total.dtype)).sum(-1).swapaxes(-2, -1)
         dtotal = dtotal if dresidual is None else dtotal + dresidual
         dsinks = (weight * dtotal).sum((*range(total.ndim - 2), -1)).astype(sinks.dtype)
         residual = jnp.where(is_dead, residual, total)

@@ -1,5 +1,7 @@
 """The keys that each query sees, going by lengths, spans and the band."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -39,9 +41,12 @@ def visible_keys(operands: Operands, options: Options) -> tuple[Array, Array]:
     return first, last
 
 
+def search_rows(ascending: Array, values: Array, side: str) -> Array:
+    # The default method, a loop, breaks inside a partial shard_map before JAX 0.12.
+    search = functools.partial(jnp.searchsorted, side=side, method="sort")
+    return jnp.vectorize(search, signature="(r),(t)->(t)")(ascending, values).astype(jnp.int32)
+
+
 def _span_of_each_query(spans: Array, position: Array) -> tuple[Array, ...]:
-    search = jnp.vectorize(
-        lambda starts, at: jnp.searchsorted(starts, at, side="right"), signature="(r),(t)->(t)"
-    )
-    index = jnp.maximum(search(spans[..., 0], position) - 1, 0)
+    index = jnp.maximum(search_rows(spans[..., 0], position, "right") - 1, 0)
     return tuple(jnp.take_along_axis(spans[..., field], index, axis=-1) for field in range(4))

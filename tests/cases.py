@@ -311,6 +311,7 @@ FAULTS = [
         "garbage in padding", q_lengths=[100, 128], kv_lengths=[100, 128], edit=_garbage_in_padding
     ),
     Case("one query, one key", lengths=(1, 1), bias=(2, 2, 1, 1)),
+    Case("one token with an id", lengths=(1, 1), ids=[[4], [-1]], kernel="-segment_ids"),
     Case("one key", lengths=(50, 1)),
     Case("one of everything", batch=(1,), heads=(1, 1), lengths=(1, 64)),
 ]

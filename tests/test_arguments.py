@@ -7,8 +7,8 @@ import pytest
 
 import jax_fattn
 from tests import cases
-from tests.helpers import assert_close, normal
-from tests.routes import STAND_IN, on
+from tests.helpers import assert_close, normal, with_gradients
+from tests.routes import BLOCKWISE, STAND_IN, on
 
 QUERY, KEY, BIAS = normal((2, 16, 4, 8), (2, 16, 2, 8), (16, 16))
 CALL = {"query": QUERY, "key": KEY, "value": KEY}
@@ -113,9 +113,7 @@ def test_wrong_calls(changes, error, message):
         jax_fattn.attention(**CALL | changes)
 
 
-@pytest.mark.parametrize(
-    "name", ["is_causal", "local_window_size", "logits_soft_cap", "dropout_rate"]
-)
+@pytest.mark.parametrize("name", ["is_causal", "logits_soft_cap", "dropout_rate"])
 def test_static_options_cannot_be_traced(name):
     with pytest.raises(TypeError, match=f"{name} must be known while tracing"):
         jax.jit(lambda x: jax_fattn.attention(**CALL, **{name: x}))(1)
@@ -159,3 +157,38 @@ def test_a_constant_window_needs_no_check_on_the_device(route):
     mask = np.tri(16, dtype=bool) & ~np.tri(16, k=-4, dtype=bool)
     text = jax.jit(functools.partial(jax_fattn.attention, mask=mask)).lower(**CALL).as_text()
     assert "left = 3" in text and "stablehlo.case" not in text
+
+
+@pytest.mark.parametrize("alignment", ["top_left", "bottom_right"])
+def test_a_traced_window(alignment):
+    options = {"key_value_seq_lengths": [16, 9], "causal_alignment": alignment}
+    attend = functools.partial(jax_fattn.attention, **CALL, **options)
+    for window in (3, (4, 0), (None, 1)):
+        traced = jax.jit(lambda window: attend(local_window_size=window))(window)
+        assert_close(traced, attend(local_window_size=window))
+
+
+def test_a_constant_mask_with_no_queries_or_a_symbolic_number():
+    attend = jax.jit(lambda query: jax_fattn.attention(query, KEY, KEY, mask=np.arange(16) < 9))
+    assert attend(QUERY[:, :0]).shape == (2, 0, 4, 8)
+    abstract = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2, t, 4, 8"), QUERY.dtype)
+    assert_close(jax.export.export(attend)(abstract).call(QUERY), attend(QUERY))
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_the_xla_route_survives_padding_that_overflows(implementation):
+    options = {
+        "key_value_seq_lengths": [8, 8],
+        "logits_soft_cap": 5.0,
+        "implementation": implementation,
+    }
+    train = with_gradients(functools.partial(jax_fattn.attention, **options))
+    garbage = np.where(np.arange(16)[:, None, None] < 8, KEY, 3e38).astype(KEY.dtype)
+    assert_close(train(QUERY, garbage, garbage), train(QUERY, KEY, KEY))
+
+
+@pytest.mark.parametrize("case", cases.CASES[-3:], ids=str)
+@on(BLOCKWISE, STAND_IN)
+def test_strict_dtype_promotion(route, case):
+    with jax.numpy_dtype_promotion("strict"):
+        case.check(route)

@@ -230,3 +230,27 @@ def test_wrong_calls(options, message):
 
     with pytest.raises(ValueError, match=message):
         jax.vmap(attend, axis_name="tokens")(jnp.zeros((4, 8, 2, 8)))
+
+
+def test_wide_segment_ids_mean_the_same_on_all_ranks():
+    (x,) = normal((1, 16, 2, 8))
+    ids = jnp.uint32(np.repeat([9, 2**31, 5], [5, 6, 5]))[None]
+
+    def attend(x, ids):
+        options = {"axis_name": "tokens", "strategy": "all_to_all", "segment_ids": ids}
+        return jax_fattn.context_parallel_attention(x, x, x, **options)
+
+    spec = P(None, "tokens")
+    out = jax.jit(jax.shard_map(attend, mesh=mesh_of(tokens=2), in_specs=spec, out_specs=spec))(
+        x, ids
+    )
+    assert_close(out, jax_fattn.attention(x, x, x, segment_ids=ids))
+
+
+def test_the_ring_refuses_axes_out_of_the_mesh_order():
+    attend = functools.partial(jax_fattn.context_parallel_attention, axis_name=("b", "a"))
+    spec = P(None, ("b", "a"))
+    with pytest.raises(ValueError, match="mesh's order"):
+        jax.shard_map(attend, mesh=mesh_of(a=2, b=2), in_specs=spec, out_specs=spec)(
+            *normal(*[(1, 8, 1, 8)] * 3)
+        )

@@ -94,7 +94,10 @@ def decode_linen(module, variables, **options):
     return jax.lax.scan(step, cache, X.swapaxes(0, 1))[1].swapaxes(0, 1)
 
 
-@pytest.mark.parametrize("options", [{"is_causal": True}, {"local_window_size": (5, 0)}])
+@pytest.mark.parametrize(
+    "options",
+    [{"is_causal": True}, {"local_window_size": (5, 0), "causal_alignment": "bottom_right"}],
+)
 def test_decoding_with_bound_options_equals_the_whole_sequence(options):
     mine, _, variables = linen_pair(ours.make_attention_fn(**options))
     assert_close(decode_linen(mine, variables), mine.apply(variables, X))

@@ -181,7 +181,7 @@ def test_shards_have_dropout_masks_of_their_own(route, kind):
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("call", ["vmap", "ragged", "paged"])
-@on(STAND_IN)
+@on(BLOCKWISE, STAND_IN)
 def test_other_calls_need_no_gather(route, call, kind):
     arrays = normal(*[(4, 32, 4, 16)] * 3)
     spec = {"vmap": TOKENS, "ragged": P(None, None, "heads"), "paged": P(None, None, "heads")}[call]
@@ -201,10 +201,18 @@ def test_other_calls_need_no_gather(route, call, kind):
     expected = attend("xla", *arrays)
     with jax.set_mesh(make_mesh(kind)):
         placed = jax.device_put(arrays, spec)
-        compiled = jax.jit(functools.partial(attend, "cudnn")).lower(*placed).compile()
+        compiled = jax.jit(functools.partial(attend, route.implementation)).lower(*placed).compile()
         assert_close(compiled(*placed), expected)
     assert not any(count_ops(compiled, "all-gather", "all-to-all").values())
     assert all("heads=2/2" in plan for plan in route.plans())
+
+
+def test_wide_segment_ids_with_a_sharded_sequence():
+    (x,), ids = normal((8, 32, 2, 16)), IDS.astype(np.uint32)
+    expected = jax_fattn.attention(x, x, x, segment_ids=ids)
+    with jax.set_mesh(make_mesh("explicit")):
+        x, ids = jax.device_put((x, ids), P("batch", "heads"))
+        assert_close(jax_fattn.attention(x, x, x, segment_ids=ids), expected)
 
 
 def test_two_processes_on_loopback():

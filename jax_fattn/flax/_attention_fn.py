@@ -107,13 +107,11 @@ def _add_call_options(
 
 def _place_decoded_token(options: dict[str, Any], mask: Array) -> None:
     """flax decodes over the whole cache, and only the mask says where the new token is."""
-    if "causal_alignment" in options:
-        return
     options.pop("is_causal", None)
     if options.get("local_window_size") is not None:
-        mask = jnp.asarray(mask, bool)
+        mask = jnp.asarray(mask, bool).reshape((1,) * max(0, 3 - mask.ndim) + mask.shape)
         ends = jax.lax.broadcasted_iota(jnp.int32, mask.shape, mask.ndim - 1) + 1
-        options["key_value_seq_lengths"] = jnp.where(mask, ends, 0).max((-3, -2, -1))
+        options.setdefault("key_value_seq_lengths", jnp.where(mask, ends, 0).max((-3, -2, -1)))
         options["causal_alignment"] = "bottom_right"
 
 
