@@ -19,6 +19,13 @@ def pytest_addoption(parser):
     parser.addoption("--problems", type=int, help="random problems in each of the 16 shards")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("large"):
+            item.add_marker(pytest.mark.xdist_group("large"))  # One at a time, in one memory pool.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and _hardware.local_gpu() is None:
         pytest.skip("needs a CUDA device")
