@@ -31,6 +31,13 @@ def ours(w: Workload, x: Inputs, **options: Any) -> Array:
     )
 
 
+def ours_from_boundaries(w: Workload, x: Inputs) -> Array:
+    """Packed rows as FlashAttention-3 is given them: by their boundaries rather than by ids."""
+    query, key, value = (x[n].reshape(-1, *x[n].shape[2:]) for n in ("query", "key", "value"))
+    out = jax_fattn.ragged_attention(query, key, value, x["bounds"], is_causal=w.causal)
+    return out.reshape(x["dout"].shape)
+
+
 def jax_nn(w: Workload, x: Inputs, implementation: Any = "cudnn") -> Array:
     if w.soft_cap:
         raise NotImplementedError("it has no soft cap")

@@ -23,9 +23,7 @@ class DecoderRace:
     def start_compiling(self, pool: concurrent.futures.Executor) -> None:
         size = decoder.FULL
         self._batches = list(itertools.islice(decoder.packed_batches(size, rows=1), _STEPS))
-        initial = decoder.initial_state.lower(size, self._batches[0])
-        self._initial_state = pool.submit(initial.compile)
-        shapes = initial.out_info, self._batches[0]
+        shapes = jax.eval_shape(lambda: decoder.initial_state(size)), self._batches[0]
         self._steps = {
             name: pool.submit(
                 decoder.train_step.lower(decoder.Decoder(size, name), *shapes).compile
@@ -43,7 +41,7 @@ class DecoderRace:
 
     def _train(self, step: Any) -> dict[str, Any]:
         batches = jax.device_put(self._batches)
-        state = self._initial_state.result()(batches[0])
+        state = decoder.initial_state(decoder.FULL)
         losses: list[float] = []
         seconds = []
 

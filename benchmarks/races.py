@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import jax_fattn
-from benchmarks.contenders import INSTALLED, OURS, Contender, jax_nn, ours
+from benchmarks.contenders import INSTALLED, OURS, Contender, jax_nn, ours, ours_from_boundaries
 from benchmarks.race import Race
 from benchmarks.workloads import DECODE, LLAMA, ROWS, Inputs, Workload
 
@@ -21,7 +21,8 @@ MATMUL, COPY = "ceiling/matmul", "ceiling/copy"
 def all_races() -> Iterator[Race]:
     yield from _ceilings()
     for row in ROWS:
-        yield from both_directions(row, INSTALLED)
+        ragged = {f"{OURS} ragged": ours_from_boundaries} if row.layout == "packed" else {}
+        yield from both_directions(row, INSTALLED | ragged)
     yield from _serving()
     yield from _small_calls()
     for tokens in (512, 2048, 8192, 32768, 131072):

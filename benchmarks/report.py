@@ -42,7 +42,7 @@ def summarise(races: Races) -> str:
     lines = []
     for direction in ("forward", "training"):
         ratios = {
-            name: min(r["ms"] for peer, r in row.items() if peer != OURS) / row[OURS]["ms"]
+            name: min(r["ms"] for peer, r in row.items() if OURS not in peer) / row[OURS]["ms"]
             for name, row in _rows(races, direction).items()
             if len(row) > 1
         }
@@ -57,7 +57,9 @@ def draw(results: dict[str, Any], path: pathlib.Path) -> None:
     from matplotlib.figure import Figure
 
     rows = _rows(results["races"], "training")
-    entrants = list(dict.fromkeys(name for row in rows.values() for name in row))
+    entrants = list(
+        dict.fromkeys(name for row in rows.values() for name in row if "ragged" not in name)
+    )
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     axes = figure.subplots()
     for index, entrant in enumerate(entrants):

@@ -68,10 +68,11 @@ class Decoder(nn.Module):
         return embedding.attend(nn.LayerNorm(dtype=dtype)(x))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def initial_state(size: Size, batch: Batch) -> tuple[Any, Any]:
+def initial_state(size: Size) -> tuple[Any, Any]:
     """The parameters are the same tree, whichever attention uses them."""
-    parameters = Decoder(size).init(jax.random.key(0), batch)
+    # Not under jit, where XLA would take minutes to compile a random draw for every layer.
+    tokens = jax.ShapeDtypeStruct((1, 8), jnp.int32)
+    parameters = Decoder(size).lazy_init(jax.random.key(0), Batch(tokens, tokens, tokens, tokens))
     return parameters, OPTIMIZER.init(parameters)
 
 

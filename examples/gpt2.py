@@ -8,6 +8,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 import jax_fattn.flax
@@ -73,10 +74,14 @@ def pretrained_parameters() -> dict[str, Any]:
     return tree
 
 
-@jax.jit
 def random_parameters() -> Any:
-    tokens = jnp.zeros((1, 1), jnp.int32)
-    return GPT2(nn.dot_product_attention).init(jax.random.key(0), tokens, tokens)["params"]
+    rng, tokens = np.random.default_rng(0), jnp.zeros((1, 1), jnp.int32)
+    shapes = jax.eval_shape(GPT2().init, jax.random.key(0), tokens, tokens)["params"]
+
+    def draw(path: Any, x: jax.ShapeDtypeStruct) -> np.ndarray:
+        return 0.03 * rng.standard_normal(x.shape, np.float32) + (path[-1].key == "scale")
+
+    return jax.tree.map_with_path(draw, shapes)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))

@@ -22,7 +22,7 @@ def main() -> None:
     size = decoder.SMALL if arguments.small else decoder.FULL
     model = decoder.Decoder(size, arguments.attention)
     batches = decoder.packed_batches(size, arguments.rows)
-    state = decoder.initial_state(size, next(batches))
+    state = decoder.initial_state(size)
     state, loss = decoder.train_step(model, state, next(batches))  # Compiles.
     first_loss, start = float(loss), time.perf_counter()
     for step in (progress := trange(1, arguments.steps + 1)):

@@ -22,7 +22,7 @@ from jax_fattn._problem import (
 )
 from jax_fattn._visibility import visible_keys
 
-_QUERIES_PER_BLOCK = 128
+_QUERIES_PER_BLOCK = 256
 
 
 class _Block(NamedTuple):
@@ -151,8 +151,13 @@ def _gather_pages(operands: Operands) -> Operands:
     return operands._replace(key=key, value=value, page_table=None)
 
 
-def forward(operands: Operands, options: Options) -> tuple[Array, Array]:
-    """The output and the residual [*B, N, T], in plain JAX that can be differentiated any way."""
+def forward(
+    operands: Operands, options: Options, with_residual: bool = True
+) -> tuple[Array, Array]:
+    """The output and the residual [*B, N, T], in plain JAX that can be differentiated any way.
+
+    `with_residual` only says whether the residual will be used.
+    """
     operands = _gather_pages(operands)
     loop = _Loop(operands, options)
     rows = loop.per_query()
@@ -164,11 +169,18 @@ def forward(operands: Operands, options: Options) -> tuple[Array, Array]:
 
     def step(_: None, block: _Block) -> tuple[None, tuple[Array, Array]]:
         x, _capped = loop.logits(block, key, shared_bias)
-        peak = lax.stop_gradient(x.max(-1, keepdims=True))
-        is_dead = peak == -jnp.inf if loop.bias is None else peak < MASKED_RESIDUAL
-        weights = jnp.exp(x - jnp.where(is_dead, 0, peak))
-        total = jnp.where(is_dead, 1, weights.sum(-1, keepdims=True))
-        out = loop.dot("...kgts,...ksd->...kgtd", loop.drop(block, weights), value) / total
+        peak = lax.stop_gradient(jnp.maximum(x.max(-1, keepdims=True), jnp.finfo(x.dtype).min))
+        weights = jnp.exp(x - peak)
+        total = weights.sum(-1, keepdims=True)
+        is_dead = total == 0 if loop.bias is None else peak < MASKED_RESIDUAL
+        if with_residual:
+            total = jnp.where(is_dead, 1, total)
+            out = loop.dot("...kgts,...ksd->...kgtd", loop.drop(block, weights), value) / total
+        else:
+            # On a GPU, XLA has one kernel for a whole softmax, if nothing else uses its parts.
+            probs = weights / jnp.maximum(total, 0.5)
+            out = loop.dot("...kgts,...ksd->...kgtd", loop.drop(block, probs), value)
+        out = out if loop.bias is None else jnp.where(is_dead, 0, out)
         return None, (out.astype(loop.dtype), jnp.where(is_dead, -jnp.inf, peak + jnp.log(total)))
 
     _, (out, residual) = loop.scan(jax.checkpoint(step, prevent_cse=False), None, rows)

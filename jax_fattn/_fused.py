@@ -45,7 +45,7 @@ class Fused:
             facts, _, refusals = verdict_on(operands, options)
             if not refusals:
                 return _rewrites.forward(operands, options, facts, self.site, with_residual)
-            out, residual = _blockwise.forward(operands, options)
+            out, residual = _blockwise.forward(operands, options, with_residual)
             return out, residual if with_residual else None
 
         return self._cheapest(run, verdict_on, operands, options)

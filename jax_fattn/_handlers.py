@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jax_fattn import _custom_call
 from jax_fattn._custom_call import Layout, Site
@@ -17,6 +18,7 @@ _Shown = tuple[Array, tuple[int, ...]]
 
 # A call that needs more runs long enough to hide its launch, and takes an exact workspace instead.
 _RECORDABLE_WORKSPACE_BYTES = 64 << 20
+_SMALL_BYTES = 8 << 20
 
 
 class HandlerCall:
@@ -212,10 +214,19 @@ class HandlerCall:
             estimate = self._workspace_estimate(what == "backward", with_dbias=len(results) > 3)
             if estimate <= _RECORDABLE_WORKSPACE_BYTES:
                 workspace = [Layout((estimate,), jnp.uint8, (0,))]
-        return _custom_call.custom_call(
+        # In a loop, XLA would point the call at slices of stacked arrays and record it again for
+        # each. Small arrays are cheaper to copy, and barriers make it do that.
+        is_small = (
+            bool(workspace)
+            and sum(x.nbytes for x in jax.tree.leaves(self.operands)) <= _SMALL_BYTES
+        )
+        isolate = lax.optimization_barrier if is_small else lambda x: x
+        shown = [*self._query_key_value(), *saved, *(shown for _, shown in optional)]
+        outputs = _custom_call.custom_call(
             _custom_call.target_name(what, is_recordable=bool(workspace)),
-            [*self._query_key_value(), *saved, *(shown for _, shown in optional)],
+            [(isolate(x), order) for x, order in shown],
             workspace + results,
             sharded_dims if self.devices > 1 else 0,
             self._attributes([name for name, _ in optional]),
-        )[len(workspace) :]
+        )
+        return [isolate(x) for x in outputs[len(workspace) :]]

@@ -7,7 +7,6 @@ from jax_fattn._limits import Facts
 from jax_fattn._problem import Operands, Options
 
 _KEY_TILE = 128
-_MULTIPROCESSORS = 132
 
 
 def runs_backward(
@@ -33,4 +32,5 @@ def _supports(f: Facts) -> bool:
 
 def _is_faster(f: Facts, kv_heads: float) -> bool:
     """A multiprocessor takes a tile of keys for a whole group of heads, so tiles must be many."""
-    return kv_heads * f.kv_len / _KEY_TILE >= 2 * _MULTIPROCESSORS
+    tiles = kv_heads * f.kv_len / _KEY_TILE
+    return f.q_len == f.kv_len >= _KEY_TILE and tiles >= (256 if f.group <= 4 else 512)

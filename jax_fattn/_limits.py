@@ -4,6 +4,7 @@ Routing, warnings, errors and `explain` all read this table. No version is teste
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,11 +15,12 @@ from jax_fattn._problem import FP8_DTYPES
 
 _HALF_DTYPES = (jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16))
 _WORKSPACE_BYTES = 3 << 29  # The native code cuts a call into launches of this much.
+_MAX_RAGGED_ELEMENTS = 2**31
 
 
 @dataclasses.dataclass(frozen=True)
 class Facts:
-    """What the table knows of a call. Batch and head counts are absent: they differ by shard."""
+    """What the table knows of a call. The batch is absent: it differs by shard."""
 
     dtype: Any
     q_len: int
@@ -26,6 +28,7 @@ class Facts:
     qk_dim: int
     v_dim: int
     group: int = 1
+    q_heads: int = 1  # Before any sharding.
     backward: bool = False
     left: int | None = None
     right: int | None = None
@@ -45,6 +48,7 @@ class Facts:
     # Set only by rewrites.
     separate_dbias: bool = False
     mask_as_feature: bool = False
+    head_parts: int = 1
     trusts_padding: bool = False
     prefers_hopper: bool = False  # Set by routing, after the table.
 
@@ -127,6 +131,17 @@ def _is_plain_fp8(f: Facts) -> bool:
 def _fitting_group(f: Facts) -> dict[str, Any]:
     sizes = (size for size in range(f.group, 1, -1) if f.group % size == 0)
     return {"group": next((s for s in sizes if 4 * s * f.logits_bytes <= _WORKSPACE_BYTES), 1)}
+
+
+def _row_overflows(f: Facts, parts: int = 1) -> bool:
+    longest = [n for n in (f.q_len, f.kv_len) if isinstance(n, int)]
+    return max(longest, default=0) * f.q_heads // parts * f.widest >= _MAX_RAGGED_ELEMENTS
+
+
+def _split_heads(f: Facts) -> dict[str, Any]:
+    divisors = (n for n in range(2, f.q_heads) if f.q_heads % n == 0)
+    parts = next((n for n in divisors if not _row_overflows(f, n)), f.q_heads)
+    return {"head_parts": parts, "group": math.gcd(f.group, f.q_heads // parts)}
 
 
 def _has_ragged_edge(f: Facts) -> bool:
@@ -450,6 +465,13 @@ RULES = (
         is_assumption=True,
     ),
     # Memory.
+    Rule(
+        "ragged offsets",
+        lambda f: f.ragged and f.backward and _row_overflows(f),
+        "ragged gradients are wrong past 2**31 elements in a row: its heads become several rows",
+        rewrite=_split_heads,
+        is_silent=True,
+    ),
     Rule(
         "group workspace",
         lambda f: f.group > 1 and _may_be(lambda: 4 * f.group * f.logits_bytes > _WORKSPACE_BYTES),

@@ -49,10 +49,12 @@ def refuse_forward_mode(*_: Any, **__: Any) -> NoReturn:
     )
 
 
-def plain_forward(operands: Operands, options: Options) -> tuple[Array, Array]:
+def plain_forward(
+    operands: Operands, options: Options, with_residual: bool = True
+) -> tuple[Array, Array]:
     if operands.descale is not None:
         return through_bfloat16(lambda wide: _blockwise.forward(wide, options), operands)
-    return _blockwise.forward(operands, options)
+    return _blockwise.forward(operands, options, with_residual)
 
 
 @forward_p.def_abstract_eval
@@ -148,7 +150,7 @@ def xla_forward(
             'implementation="cudnn" needs a CUDA device, and this call is compiled for another '
             "kind. Pass implementation=None, or run `python -m jax_fattn` to check the set-up."
         )
-    return plain_forward(tree.unflatten(arrays), options)[: 1 + with_residual]
+    return plain_forward(tree.unflatten(arrays), options, with_residual)[: 1 + with_residual]
 
 
 def xla_backward(

@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from jax_fattn._custom_call import Site
 from jax_fattn._handlers import HandlerCall
+from jax_fattn._heads_as_rows import HeadsAsRows
 from jax_fattn._limits import Facts
 from jax_fattn._problem import Cotangents, Gradients, Operands, Options
 from jax_fattn._visibility import clamped_lengths
@@ -78,7 +79,7 @@ def _sum_repeats(gradient: Array, original: Array) -> Array:
 
 def _conform(
     operands: Operands, options: Options, facts: Facts, site: Site, with_dbias: bool
-) -> HandlerCall:
+) -> HandlerCall | HeadsAsRows:
     query, key = (_resize(x, -1, facts.qk_dim) for x in (operands.query, operands.key))
     value = _resize(operands.value, -1, facts.v_dim)
     if facts.mask_as_feature and operands.mask is not None:
@@ -98,6 +99,8 @@ def _conform(
         operands = operands._replace(page_table=table.reshape(table.shape[0], -1))
     addends = _addends(operands, facts, with_dbias)
     operands = operands._replace(query=query, key=key, value=value)
+    if facts.head_parts > 1:
+        return HeadsAsRows(operands, options, facts, site)
     return HandlerCall(operands, options, addends, facts, site)
 
 

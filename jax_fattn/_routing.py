@@ -36,6 +36,7 @@ def judge(
         qk_dim=operands.query.shape[-1],
         v_dim=operands.value.shape[-1],
         group=operands.q_heads // operands.kv_heads,
+        q_heads=operands.q_heads,
         backward=backward,
         left=options.left,
         right=options.right,

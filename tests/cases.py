@@ -373,6 +373,10 @@ _DOCUMENTS = packing([700, 1, 63, 64, 129, 500], [1500], [], [40] * 30, tokens=1
 _MANY_TILES = [
     Case("many tiles", **_LARGE, causal=True),
     Case("many tiles, window", **_LARGE, window=(300, 70), dtype=jnp.float16),
+    Case(
+        "many tiles, window and lengths", **_LARGE, window=(200, 0), kv_lengths=[1500, 300, 900, 0]
+    ),
+    Case("many tiles, none hidden", **_LARGE),
     Case("many tiles, packed", **_LARGE, ids=_DOCUMENTS, causal=True),
     Case(
         "many tiles, lengths", **_LARGE, q_lengths=[0, 64, 1500, 700], kv_lengths=[9, 0, 65, 1400]

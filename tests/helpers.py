@@ -44,6 +44,11 @@ def count_ops(compiled, *names):
     return {name: len(re.findall(rf" {name}(?:-start)?\(", text)) for name in names}
 
 
+def is_known_to_gather(kind):
+    """Before 0.11, JAX itself gathers inside a partial shard_map on an explicit mesh."""
+    return kind == "explicit partial" and jax.__version_info__ < (0, 11)
+
+
 def python_command(*arguments, **environment):
     """Keywords for `subprocess` that give another process this one's packages."""
     paths = [entry for entry in sys.path if entry]

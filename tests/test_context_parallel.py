@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 import jax_fattn
 from jax_fattn import _ring_schedules
 from jax_fattn._problem import Options
-from tests.helpers import assert_close, count_ops, normal, with_gradients
+from tests.helpers import assert_close, count_ops, is_known_to_gather, normal, with_gradients
 from tests.problems import Case, packing
 from tests.routes import BLOCKWISE, CUDNN, PLAIN, STAND_IN, on
 
@@ -133,6 +133,8 @@ def test_beside_batch_and_head_sharding(route, strategy, kind):
         step = jax.jit(functools.partial(train, jax.shard_map(attend, **manual)))
         compiled = step.lower(*placed).compile()
         assert_close(compiled(*placed), expected)
+    if is_known_to_gather(kind):
+        pytest.xfail("the values are right, but this JAX gathers")
     counts = count_ops(compiled, "all-gather", "all-to-all")
     # XLA gathers the operand of any lax.all_to_all over the axes that shard_map does not name.
     assert counts["all-gather"] == 0 or (strategy == "all_to_all" and kind != "full")

@@ -120,6 +120,13 @@ ROWS = [
     ("band with more queries", 90, (9, 19, 0), {"q_len": 512, "left": 9}, {"padding_mask": True}),
     ("written padding", 90, (9, 19, 0), {"padding_mask": True}, {"trusts_padding": True}),
     (
+        "ragged offsets",
+        90,
+        (9, 27, 0),
+        BACKWARD | {"ragged": True, "q_len": 2**19, "q_heads": 96, "group": 96},
+        {"head_parts": 2, "group": 48},
+    ),
+    (
         "group workspace",
         90,
         (9, 19, 0),

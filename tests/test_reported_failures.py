@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 import jax_fattn
+from jax_fattn import _limits
 from jax_fattn._reference import Reference
+from tests.cases import SEQUENCES
 from tests.helpers import assert_close, normal, with_gradients
 from tests.problems import Case
-from tests.routes import fused_routes, gpu_route
+from tests.routes import CUDNN, HOPPER, fused_routes, gpu_route, on
 
 fused = functools.partial(jax_fattn.attention, implementation="cudnn")
 
@@ -99,19 +101,19 @@ def test_65536_sequences(route, source):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("is_ragged", [False, True])
-@gpu_route
-def test_more_than_two_billion_elements(route, is_ragged):
-    rows, tokens = 1040, 128  # The last sixteen rows lie past 2**31 elements.
+@pytest.mark.parametrize(("rows", "is_ragged"), [(1040, False), (1040, True), (1023, True)])
+@on(CUDNN, HOPPER)
+def test_two_billion_elements(route, rows, is_ragged):
+    tokens, options = 128, {"implementation": route.implementation}  # Row 1,024 starts at 2**31.
     query, dout = device_normal(*[(rows, tokens, 128, 128)] * 2)
     key, value = device_normal(*[(rows, tokens, 8, 128)] * 2)
 
     def attend(*arrays):
         if not is_ragged:
-            return fused(*arrays)
+            return jax_fattn.attention(*arrays, **options)
         flat = (x.reshape(-1, *x.shape[2:]) for x in arrays)
         bounds = tokens * np.arange(rows + 1)
-        return jax_fattn.ragged_attention(*flat, bounds, implementation="cudnn").reshape(dout.shape)
+        return jax_fattn.ragged_attention(*flat, bounds, **options).reshape(dout.shape)
 
     @jax.jit
     def last_rows(query, key, value, dout):
@@ -123,6 +125,15 @@ def test_more_than_two_billion_elements(route, is_ragged):
     reference = Reference(*(np.asarray(x[-1]) for x in (query, key, value, dout)))
     assert reference.mismatches(results, jnp.bfloat16) == []
     route.assert_ran("forward", "backward")
+
+
+@pytest.mark.parametrize("heads", [(4, 2), (6, 1)])
+@fused_routes
+def test_heads_dealt_into_rows(route, heads, monkeypatch):
+    monkeypatch.setattr(_limits, "_MAX_RAGGED_ELEMENTS", 400 * 3 * 64)
+    Case("dealt", **SEQUENCES, heads=heads, dropout=0.2, residual=True, kernel="heads=2/").check(
+        route
+    )
 
 
 @pytest.mark.large

@@ -177,7 +177,7 @@ def test_float64_is_computed_in_float64():
 
 
 def test_the_xla_route_has_forward_mode_and_second_derivatives():
-    (x,) = normal((1, 200, 2, 8), dtype=np.float32)
+    (x,) = normal((1, 300, 2, 8), dtype=np.float32)
 
     def derivatives(attention):
         def loss(x):

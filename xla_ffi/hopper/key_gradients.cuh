@@ -42,12 +42,12 @@ class KeyGradients {
   INLINE void Run() {
     while (true) {
       keys_.WaitUntilFull();
-      int steps = Uniform(shared_.items[keys_.slot()].steps);
+      int steps = ReadAsWarp(shared_.items[keys_.slot()].steps);
       if (steps < 0) return;
       Gradient dkey = {}, dvalue = {};
       for (; steps > 0; --steps) {
         queries_.WaitUntilFull();
-        const int coverage = Uniform(shared_.steps[queries_.slot()].coverage[half_]);
+        const int coverage = ReadAsWarp(shared_.steps[queries_.slot()].coverage[half_]);
         if (coverage == kNothing) {
           dlogits_.WaitUntilEmpty();
           dlogits_.full().ArriveAsWarp();
@@ -57,7 +57,7 @@ class KeyGradients {
         dlogits_.Advance();
         queries_.Release();
       }
-      const ItemHeader item = shared_.items[keys_.slot()];
+      const ItemHeader item = ReadAsWarp(shared_.items[keys_.slot()]);
       keys_.Release();
       Store(dkey, p_.scale, p_.dkey, item);
       Store(dvalue, 1, p_.dvalue, item);
@@ -127,12 +127,12 @@ class KeyGradients {
   INLINE static int FirstKeyOfWarp() { return threadIdx.x / 32 % 8 * 16; }
 
   INLINE void Hide(Logits& logits, float hidden) const {
-    const Step& step = shared_.steps[queries_.slot()];
+    const Edges edges = ReadAsWarp(shared_.steps[queries_.slot()].edges);
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       const int key = FirstKeyOfWarp() + Lane() / 4 + 8 * lower, column = Lane() % 4 * 2;
-      const int first = key - step.highest - column;
-      const int last = key < step.keys ? min(key - step.lowest, step.queries - 1) - column : -1;
+      const int first = key - edges.highest - column;
+      const int last = key < edges.keys ? min(key - edges.lowest, edges.queries - 1) - column : -1;
 #pragma unroll
       for (int j = 0; j < kQueryTile / 4; ++j) {
         const int query = j / 2 * 8 + j % 2;

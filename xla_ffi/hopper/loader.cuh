@@ -6,12 +6,12 @@
 
 namespace jax_fattn::hopper {
 
-INLINE Coverage CoverageOf(const Step& step, int first_key) {
-  const int last_key = min(first_key + kHalfTile, step.keys) - 1;
-  const int least = first_key - (step.queries - 1);
-  if (last_key < first_key || last_key < step.lowest || least > step.highest) return kNothing;
-  const bool is_full = step.queries == kQueryTile && step.keys >= first_key + kHalfTile;
-  return is_full && least >= step.lowest && last_key <= step.highest ? kAll : kPart;
+INLINE Coverage CoverageOf(const Edges& edges, int first_key) {
+  const int last_key = min(first_key + kHalfTile, edges.keys) - 1;
+  const int least = first_key - (edges.queries - 1);
+  if (last_key < first_key || last_key < edges.lowest || least > edges.highest) return kNothing;
+  const bool is_full = edges.queries == kQueryTile && edges.keys >= first_key + kHalfTile;
+  return is_full && least >= edges.lowest && last_key <= edges.highest ? kAll : kPart;
 }
 
 template <int kHeadSize>
@@ -76,10 +76,11 @@ class Loader {
     Barrier& full = queries_.full();
     queries_.WaitUntilEmpty();
     if (IsElectedLane()) {
-      Step step{item.lowest + offset, item.highest + offset, queries, item.keys};
-      step.coverage[0] = CoverageOf(step, 0), step.coverage[1] = CoverageOf(step, kHalfTile);
+      const Edges edges{item.lowest + offset, item.highest + offset, queries, item.keys};
+      Step& step = shared_.steps[slot];
+      step.edges = edges;
+      step.coverage[0] = CoverageOf(edges, 0), step.coverage[1] = CoverageOf(edges, kHalfTile);
       step.dquery_sum = p_.dquery_sum + head_start * kHeadSize + int64_t{token} * kChunkWidth;
-      shared_.steps[slot] = step;
       // The columns of absent queries get stale offsets, and are masked.
       full.ArriveExpecting(2 * sizeof(shared_.query[0]) + queries * sizeof(Offsets));
       LoadBytes(shared_.offsets[slot], p_.offsets + head_start + token, queries * sizeof(Offsets),

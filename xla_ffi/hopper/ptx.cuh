@@ -6,6 +6,7 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 #include "xla_ffi/hopper/params.h"
@@ -19,6 +20,20 @@ INLINE int Lane() { return threadIdx.x % 32; }
 
 // Tells the compiler that a value is the same in all lanes, so it can use uniform registers.
 INLINE int Uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+// Reads through lane 0, which is also the lane that later frees the slot for the whole warp.
+template <typename Value>
+INLINE Value ReadAsWarp(const Value& shared) {
+  int words[sizeof(Value) / 4] = {};
+#pragma unroll
+  for (int i = 0; i < sizeof(Value) / 4; ++i) {
+    if (Lane() == 0) words[i] = reinterpret_cast<const int*>(&shared)[i];
+    words[i] = Uniform(words[i]);
+  }
+  Value value;
+  memcpy(&value, words, sizeof(value));
+  return value;
+}
 
 INLINE bool IsElectedLane() {
   uint32_t is_elected;
@@ -47,7 +62,7 @@ class Barrier {
 
   INLINE void ArriveAsWarp() {
     __syncwarp();
-    if (IsElectedLane()) {
+    if (Lane() == 0) {
       asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
     }
   }

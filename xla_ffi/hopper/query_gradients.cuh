@@ -25,7 +25,7 @@ class QueryGradients {
   INLINE void Run() {
     while (true) {
       keys_.WaitUntilFull();
-      int steps = Uniform(shared_.items[keys_.slot()].steps);
+      int steps = ReadAsWarp(shared_.items[keys_.slot()].steps);
       if (steps < 0) return;
       if (steps == 0) keys_.Release();
       for (; steps > 0; --steps) RunStep(/*is_last=*/steps == 1);
@@ -37,9 +37,10 @@ class QueryGradients {
     queries_.WaitUntilFull();
     const Step& step = shared_.steps[queries_.slot()];
     // Some query of every step sees one half or the other.
-    const bool has_first = Uniform(step.coverage[0]), has_second = Uniform(step.coverage[1]);
-    const int query = threadIdx.x / 32 % 4 * 16 + Lane() / 4, queries_left = step.queries - query;
-    float* sum = step.dquery_sum + query * kChunkWidth + Lane() % 4 * 4;
+    const bool has_first = ReadAsWarp(step.coverage[0]), has_second = ReadAsWarp(step.coverage[1]);
+    const int query = threadIdx.x / 32 % 4 * 16 + Lane() / 4,
+              queries_left = ReadAsWarp(step.edges.queries) - query;
+    float* sum = ReadAsWarp(step.dquery_sum) + query * kChunkWidth + Lane() % 4 * 4;
     queries_.Release();
 
     dlogits_.WaitUntilFull();

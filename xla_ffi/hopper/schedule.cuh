@@ -85,8 +85,9 @@ INLINE void ScheduleSequence(const Params& p, int sequence) {
   // Causal tiles differ in length. With two in a section for each worker, one that finishes a long
   // tile takes a short one. Ragged sequences are sorted, so only their last ones need sections.
   const bool ends_queue = first_place + tiles * p.kv_heads + 2 * p.workers > count;
+  // Dense rows share sections, so they must agree on this whatever their lengths.
   const bool is_triangular =
-      p.sequences.right >= 0 && (p.sequences.left < 0 || 4 * p.sequences.left >= keys.length);
+      p.sequences.right >= 0 && (p.sequences.left < 0 || 4 * p.sequences.left >= tiles * kKeyTile);
   const bool has_sections = is_triangular && (!is_ragged || ends_queue);
   const int section = has_sections ? max(1, 2 * p.workers / tiles) : 1;
   for (int i = Lane(); i < tiles * p.kv_heads; i += 32) {

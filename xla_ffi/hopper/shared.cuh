@@ -57,10 +57,14 @@ struct alignas(1024) Tile {
 // How much of a tile of queries sees half a tile of keys.
 enum Coverage : int { kNothing, kPart, kAll };
 
-// One tile of queries of one head, against the keys of the current item.
-struct alignas(16) Step {
+struct alignas(16) Edges {
   int32_t lowest, highest;  // As in WorkItem, for this tile.
   int32_t queries, keys;
+};
+
+// One tile of queries of one head, against the keys of the current item.
+struct Step {
+  Edges edges;
   int32_t coverage[2];
   float* dquery_sum;
 };
