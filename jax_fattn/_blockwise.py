@@ -3,7 +3,6 @@
 In einsums, `k` is a key/value head, `g` a query head of its group, `t` a query and `s` a key.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,7 +23,6 @@ from jax_fattn._problem import (
 from jax_fattn._visibility import visible_keys
 
 _QUERIES_PER_BLOCK = 256
-_ALL = slice(None)
 
 
 class _Block(NamedTuple):
@@ -100,31 +98,29 @@ class _Loop:
         carry, results = lax.scan(step, carry, jax.tree.map(cut, rows))
         return carry, jax.tree.map(join, results)
 
-    def logits(
-        self, block: _Block, key: Array, shared_bias: Array | None, keys: slice = _ALL
-    ) -> tuple[Array, Array]:
-        """The masked logits [*B, K, G, t, s], and their values before the bias and the masks."""
+    def logits(self, block: _Block, key: Array, shared_bias: Array | None) -> tuple[Array, Array]:
+        """The masked logits [*B, K, G, t, S], and their values before the bias and the masks."""
         x = self.dot("...kgtd,...ksd->...kgts", block.query, key) * self.options.scale
-        position = lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1) + (keys.start or 0)
+        position = lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1)
         visible = (position >= block.first_key) & (position <= block.last_key)
         if (mask := self.mask if block.mask is None else block.mask) is not None:
-            visible &= mask[..., keys]
+            visible &= mask
         if block.ids is not None and (ids := self.operands.segment_ids) is not None:
-            visible &= (block.ids == ids[..., None, None, None, keys]) & (block.ids >= 0)
+            visible &= (block.ids == ids[..., None, None, None, :]) & (block.ids >= 0)
         if (cap := self.options.soft_cap) is not None:
             x = cap * jnp.tanh(jnp.where(visible, x, 0) / cap)  # Padding may have overflowed.
         capped = x
         if (bias := shared_bias if block.bias is None else block.bias) is not None:
-            x = x + bias[..., keys].astype(self.wide)
+            x = x + bias.astype(self.wide)
         return jnp.where(visible, x, -jnp.inf), capped
 
-    def drop(self, block: _Block, x: Array, keys: slice = _ALL) -> Array:
+    def drop(self, block: _Block, x: Array) -> Array:
         """Dropout. The mask is a function of a head's seed and of positions, not of the blocks."""
         if (seeds := self.operands.seeds) is None:
             return x
         seeds = self.split_heads(seeds[..., None, :])
-        position = lax.broadcasted_iota(jnp.uint32, x.shape, x.ndim - 1) + (keys.start or 0)
-        words = (seeds[..., :1], seeds[..., 1:], block.position, position)
+        keys = lax.broadcasted_iota(jnp.uint32, x.shape, x.ndim - 1)
+        words = (seeds[..., :1], seeds[..., 1:], block.position, keys)
         # Adding zero gives every word the seeds' varying axes, which the primitive insists on.
         zero = jnp.broadcast_to(seeds[..., :1] * 0, x.shape)
         bits, _ = threefry2x32_p.bind(*(lax.add(zero, jnp.broadcast_to(w, x.shape)) for w in words))
@@ -206,59 +202,32 @@ def backward(
     residual = loop.split_heads(cotangents.residual[..., None])
     is_live = residual != -jnp.inf  # Also false in the rows that pad the last block.
 
-    def step_over(keys: slice, totals: Any, row: Any) -> tuple[Any, Array, Array | None]:
+    def step(totals: Any, row: tuple[_Block, Array, Array, Array, Array]) -> tuple[Any, Any]:
         block, dout, delta, residual, is_live = row
         dkey, dvalue, dshared = totals
-        its_key, its_value = key[..., keys, :], value[..., keys, :]
-        x, capped = loop.logits(block, its_key, loop.bias, keys)
+        x, capped = loop.logits(block, key, loop.bias)
         probs = jnp.exp(x - jnp.where(is_live, residual, jnp.inf))
-        dvalue += loop.dot("...kgts,...kgtd->...ksd", loop.drop(block, probs, keys), dout)
-        dprobs = loop.drop(block, loop.dot("...kgtd,...ksd->...kgts", dout, its_value), keys)
-        dx = jnp.where(probs == 0, 0, probs * (dprobs - delta))  # Padding may have overflowed.
+        dvalue += loop.dot("...kgts,...kgtd->...ksd", loop.drop(block, probs), dout)
+        dx = probs * (loop.drop(block, loop.dot("...kgtd,...ksd->...kgts", dout, value)) - delta)
+        dx = jnp.where(probs == 0, 0, dx)  # Padding may have overflowed.
         dbias = None
         if dshared is not None:
             dshared += sum_to_shape(dx, dshared.shape)
         elif with_dbias and block.bias is not None:
-            dbias = sum_to_shape(dx, block.bias[..., keys].shape).astype(block.bias.dtype)
+            dbias = sum_to_shape(dx, block.bias.shape).astype(block.bias.dtype)
         if options.soft_cap is not None:
             dx *= 1 - jnp.square(capped / options.soft_cap)
+        dquery = loop.dot("...kgts,...ksd->...kgtd", dx, key) * options.scale
         dkey += loop.dot("...kgts,...kgtd->...ksd", dx, block.query) * options.scale
-        return (dkey, dvalue, dshared), loop.dot("...kgts,...ksd->...kgtd", dx, its_key), dbias
+        return (dkey, dvalue, dshared), (dquery.astype(loop.dtype), dbias)
 
-    def step(totals: list[Any], row: Any) -> tuple[Any, Any]:
-        results = []
-        for keys, its_totals in zip(parts, totals, strict=True):
-            result = step_over(keys, its_totals, row)
-            if keys is not parts[-1]:
-                # One part after the other, so that their logits share memory.
-                result, row = lax.optimization_barrier((result, row))
-            results.append(result)
-        sums, dqueries, dbiases = zip(*results, strict=True)
-        dquery = functools.reduce(jnp.add, dqueries) * options.scale
-        return list(sums), (dquery.astype(loop.dtype), _join(dbiases, -1))
-
-    rows, parts = loop.per_query(), _key_parts(operands.kv_len)
+    rows = loop.per_query()
     shared = loop.bias if with_dbias and rows.bias is None else None
-    like_totals = [
-        (key[..., keys, :], value[..., keys, :], None if shared is None else shared[..., keys])
-        for keys in parts
-    ]
-    totals = jax.tree.map(lambda x: jnp.zeros_like(x, loop.wide), like_totals)
-    totals, (dquery, dbias) = loop.scan(step, totals, (rows, dout, delta, residual, is_live))
-    dkeys, dvalues, dshared = zip(*totals, strict=True)
+    totals = jax.tree.map(lambda x: jnp.zeros_like(x, loop.wide), (key, value, shared))
+    (dkey, dvalue, dshared), (dquery, dbias) = loop.scan(
+        step, totals, (rows, dout, delta, residual, is_live)
+    )
     if with_dbias and operands.bias is not None:
-        dbias = _merge_heads(dbias if shared is None else _join(dshared, -1))
-        dbias = dbias.astype(operands.bias.dtype)
-    dkey, dvalue = (_join(x, -2).swapaxes(-3, -2).astype(loop.dtype) for x in (dkeys, dvalues))
+        dbias = _merge_heads(dbias if dshared is None else dshared).astype(operands.bias.dtype)
+    dkey, dvalue = (x.swapaxes(-3, -2).astype(loop.dtype) for x in (dkey, dvalue))
     return Gradients(_tokens_first(dquery), dkey, dvalue, dbias)
-
-
-def _key_parts(kv_len: int) -> list[slice]:
-    """The backward holds twice as many arrays of logits as the forward, so it halves long rows."""
-    if not isinstance(kv_len, int) or kv_len < 4 * _QUERIES_PER_BLOCK:
-        return [_ALL]
-    return [slice(0, kv_len // 2), slice(kv_len // 2, kv_len)]
-
-
-def _join(parts: Any, axis: int) -> Any:
-    return jax.tree.map(lambda *xs: jnp.concatenate(xs, axis), *parts)

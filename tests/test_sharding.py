@@ -240,19 +240,3 @@ def test_two_processes_on_loopback():
     finally:
         for worker in workers:
             worker.kill()
-
-
-@pytest.mark.parametrize("kind", ["auto", "explicit", "auto partial"])
-@on(BLOCKWISE)
-def test_long_rows_on_the_xla_route_need_no_gather(route, kind):
-    case = Case(
-        "long",
-        (4,),
-        (260, 1024),
-        (2, 2),
-        (8, 8),
-        bias=(1, 2, 1, 1024),
-        kv_lengths=[9, 600, 1024, 0],
-    )
-    compiled, _, _ = check(case, route, kind, make_mesh(kind))
-    assert not any(count_ops(compiled, "all-gather", "all-to-all").values())
