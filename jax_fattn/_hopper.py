@@ -19,7 +19,7 @@ def runs_backward(
         and hardware.arch in (90, None)
         and is_static
         and _supports(facts)
-        and _is_faster(facts, math.prod(operands.batch) * operands.kv_heads / devices)
+        and _is_faster(operands, facts, devices)
     )
 
 
@@ -30,7 +30,9 @@ def _supports(f: Facts) -> bool:
     )
 
 
-def _is_faster(f: Facts, kv_heads: float) -> bool:
+def _is_faster(operands: Operands, f: Facts, devices: int) -> bool:
     """A multiprocessor takes a tile of keys for a whole group of heads, so tiles must be many."""
-    tiles = kv_heads * f.kv_len / _KEY_TILE
+    if operands.has_lengths and f.kv_len > 3072:
+        return False  # Long rows are few, and their lengths leave too few tiles, too unequal.
+    tiles = math.prod(operands.batch) * operands.kv_heads * f.kv_len / _KEY_TILE / devices
     return f.q_len == f.kv_len >= _KEY_TILE and tiles >= (256 if f.group <= 4 else 512)

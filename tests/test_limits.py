@@ -200,6 +200,7 @@ def test_explain_tells_the_directions_apart():
         (stand_in.H100, {"implementation": "cudnn"}, "cudnn"),
         (stand_in.H100, {"logits_soft_cap": 30.0}, "cudnn"),
         (stand_in.H100, abstract(tokens=128), "cudnn"),
+        (stand_in.H100, {"key_value_seq_lengths": [9, 9000]}, "cudnn"),
         (Hardware("B200", 100, (9, 27, 0)), {}, "cudnn"),
     ],
 )

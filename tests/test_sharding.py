@@ -240,3 +240,13 @@ def test_two_processes_on_loopback():
     finally:
         for worker in workers:
             worker.kill()
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit", "auto partial"])
+@on(BLOCKWISE)
+def test_the_loop_of_the_xla_route_needs_no_gather(route, kind):
+    case = Case(
+        "loop", (4,), (300, 64), (2, 2), (8, 8), bias=(1, 2, 1, 64), kv_lengths=[9, 60, 64, 0]
+    )
+    compiled, _, _ = check(case, route, kind, make_mesh(kind))
+    assert not any(count_ops(compiled, "all-gather", "all-to-all").values())
