@@ -45,6 +45,7 @@ def serialized(platform):
 
 def main(command, platform, path):
     if command == "store":
+        jax.config.update("jax_traceback_in_locations_limit", 0)  # Keeps local paths out of it.
         return pathlib.Path(path).write_bytes(serialized(platform))
     with jax.default_device(jax.devices(platform)[0]):
         if command == "run":
