@@ -3,6 +3,7 @@
 In einsums, `k` is a key/value head, `g` a query head of its group, `t` a query and `s` a key.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -60,6 +61,22 @@ class _Loop:
         a, b = a.astype(self.dtype), b.astype(self.dtype)
         precision = self.options.precision
         return jnp.einsum(spec, a, b, preferred_element_type=self.wide, precision=precision)
+
+    def weigh(self, weights: Array, value: Array) -> Array:
+        """Autodiff would round the weights' cotangent, before the softmax's cancels most of it."""
+        spec = "...kgts,...ksd->...kgtd"
+        # The rules outlive this trace, so they must not hold `self` and its arrays.
+        dtype, wide = self.dtype, self.wide
+        product = functools.partial(
+            jnp.einsum, spec, preferred_element_type=wide, precision=self.options.precision
+        )
+
+        @jax.custom_jvp
+        def narrow(weights: Array, value: Array) -> Array:
+            return product(weights.astype(dtype), value.astype(dtype))
+
+        narrow.defjvp(lambda x, dx: (narrow(*x), product(dx[0], x[1]) + product(x[0], dx[1])))
+        return narrow(weights, value)
 
     def per_query(self) -> _Block:
         operands = self.operands
@@ -175,11 +192,11 @@ def forward(
         is_dead = total == 0 if loop.bias is None else peak < MASKED_RESIDUAL
         if with_residual:
             total = jnp.where(is_dead, 1, total)
-            out = loop.dot("...kgts,...ksd->...kgtd", loop.drop(block, weights), value) / total
+            out = loop.weigh(loop.drop(block, weights), value) / total
         else:
             # On a GPU, XLA has one kernel for a whole softmax, if nothing else uses its parts.
             probs = weights / jnp.maximum(total, 0.5)
-            out = loop.dot("...kgts,...ksd->...kgtd", loop.drop(block, probs), value)
+            out = loop.weigh(loop.drop(block, probs), value)
         out = out if loop.bias is None else jnp.where(is_dead, 0, out)
         return None, (out.astype(loop.dtype), jnp.where(is_dead, -jnp.inf, peak + jnp.log(total)))
 
