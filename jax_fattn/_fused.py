@@ -21,6 +21,7 @@ from jax_fattn._problem import (
     Options,
 )
 from jax_fattn._routing import fused_variants, judge, report_refusal
+from jax_fattn._structure import with_spans_beside_ids
 
 Result = TypeVar("Result")
 
@@ -75,6 +76,11 @@ class Fused:
                 jax.tree.map(jnp.add, grads.bias, extra.bias),
             )
 
+        # Our own backward takes any layout of ids, so the host need not wait to choose a kernel.
+        if cotangents.dresidual is None and (both := with_spans_beside_ids(operands, options)):
+            facts, _, refusals = verdict_on(both, options)
+            if facts.prefers_hopper and not refusals:
+                return launch(both, cotangents, options)
         return self._cheapest(run, verdict_on, operands, options)
 
     def _cheapest(

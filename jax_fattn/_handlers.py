@@ -200,7 +200,9 @@ class HandlerCall:
         q_len, kv_len, size, v_size = (-(-n // 128) * 128 for n in sizes)
         sequences = 1 if spans is None else spans.shape[-2]
         per_head = 8 * q_len + 256 * sequences
-        if is_backward:
+        if is_backward and self.facts.prefers_hopper:
+            per_head += q_len * (16 + 2 * size * (1 + math.prod(self.batch) * operands.q_len % 2))
+        elif is_backward:
             per_head += 4 * (q_len * size + kv_len * (size + v_size))
             if with_dbias or self.options.reproducible:
                 per_head += 8 * sequences * q_len * kv_len

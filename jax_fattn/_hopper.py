@@ -7,6 +7,7 @@ from jax_fattn._limits import Facts
 from jax_fattn._problem import Operands, Options
 
 _KEY_TILE = 128
+_MAX_COUNT = 2**28  # The native code has the same constant.
 
 
 def runs_backward(
@@ -19,15 +20,24 @@ def runs_backward(
         and hardware.arch in (90, None)
         and is_static
         and _supports(facts)
+        and (not facts.segment_ids or _takes_ids(operands, facts, hardware))
         and _is_faster(operands, facts, devices)
     )
 
 
 def _supports(f: Facts) -> bool:
-    extras = (f.mask, f.segment_ids, f.soft_cap, f.dropout, f.reproducible)
+    extras = (f.mask, f.soft_cap, f.dropout, f.reproducible)
     return (
         f.qk_dim == f.v_dim and f.qk_dim in (64, 128) and f.bias_dtype is None and not any(extras)
     )
+
+
+def _takes_ids(operands: Operands, f: Facts, hardware: Hardware) -> bool:
+    """Only beside spans. cuDNN cannot take both, so the handler must not need its fallback."""
+    if operands.spans is None or hardware.arch is None or f.head_parts > 1:
+        return False
+    items = f.q_heads * (f.kv_len // _KEY_TILE + operands.spans.shape[-2])
+    return math.prod(operands.batch) * max(f.kv_len, items) <= _MAX_COUNT
 
 
 def _is_faster(operands: Operands, f: Facts, devices: int) -> bool:

@@ -58,7 +58,7 @@ class Operands(NamedTuple):
     kv_lengths: Array | None = None  # int32 [*B], not yet clamped
     segment_ids: Array | None = None  # int32 [*B, T]
     # int32 [*B, sequences, 4]: first query, queries, first key, keys. Ascending and disjoint.
-    # Never beside a bias, a mask, lengths or ids.
+    # Never beside a bias, a mask or lengths, and beside ids only in our own backward.
     spans: Array | None = None
     seeds: Array | None = None  # uint32 [*B, N, 2]
     descale: Array | None = None  # float32 [*B, 3], equal along all but the mapped dimensions

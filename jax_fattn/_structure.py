@@ -23,13 +23,35 @@ def cheaper_variants(operands: Operands, options: Options) -> list[Variant]:
     """Cheapest first."""
     if not isinstance(operands.q_len, int) or not isinstance(operands.kv_len, int):
         return []
-    # Ragged kernels take no bias, and their reproducible workspace grows with every sequence.
-    may_be_ragged = operands.bias is None and not options.reproducible and operands.q_len > 1
     if operands.mask is not None and not options.mask_is_general:
-        return _mask_variants(operands, options, may_be_ragged and operands.segment_ids is None)
-    if operands.segment_ids is not None and operands.mask is None and may_be_ragged:
+        may_be_ragged = _may_be_ragged(operands, options) and operands.segment_ids is None
+        return _mask_variants(operands, options, may_be_ragged)
+    if _may_be_segments(operands, options):
         return _segment_variants(operands, options)
     return []
+
+
+def with_spans_beside_ids(operands: Operands, options: Options) -> Operands | None:
+    """An equal problem for any ids. A row has a span for each id, or else one for them all."""
+    if not isinstance(operands.q_len, int) or not _may_be_segments(operands, options):
+        return None
+    segments = _Segments(operands, options)
+    is_split = (segments.are_distinct & (segments.count <= segments.capacities[-1]))[..., None]
+    whole = jnp.where(_position(segments.start) == 0, operands.q_len, 0)
+    start = jnp.where(is_split, segments.start, operands.q_len - whole)
+    length = jnp.where(is_split, segments.length, whole)
+    return _cut_at_lengths(operands, start, length)._replace(segment_ids=operands.segment_ids)
+
+
+def _may_be_ragged(operands: Operands, options: Options) -> bool:
+    """Ragged kernels take no bias, and their reproducible workspace grows with every sequence."""
+    return operands.bias is None and not options.reproducible and operands.q_len > 1
+
+
+def _may_be_segments(operands: Operands, options: Options) -> bool:
+    # A bottom-right diagonal is shifted by the row's lengths, not by each segment's.
+    has_ids_only = operands.segment_ids is not None and operands.mask is None
+    return has_ids_only and _may_be_ragged(operands, options) and not options.bottom_right
 
 
 def _capacities(q_len: int, max_segments: int | None) -> list[int]:
@@ -81,26 +103,35 @@ def _as_ragged(operands: Operands, fields: tuple[Array, ...]) -> Operands:
     return Operands(*operands[:3], spans=spans, seeds=operands.seeds, descale=operands.descale)
 
 
-def _segment_variants(operands: Operands, options: Options) -> list[Variant]:
-    if options.bottom_right:
-        return []  # The diagonal is shifted by the row's lengths, not by each segment's.
-    ids = operands.segment_ids
-    assert ids is not None
-    capacities = _capacities(operands.q_len, options.max_segments)
-    runs = _Runs(ids >= 0, ids, capacities[-1])
-    start, length = runs.extents(_position(ids), _position(ids), operands.q_len)
-    run_ids = runs.at_start(ids, -1)
-    twins = (run_ids[..., :, None] == run_ids[..., None, :]).sum(-1)
-    are_distinct = jnp.all((twins == 1) | (run_ids < 0))
+class _Segments:
+    """The runs of equal ids in each row, as many as the largest capacity holds."""
+
+    def __init__(self, operands: Operands, options: Options):
+        ids = operands.segment_ids
+        assert ids is not None
+        self.capacities = _capacities(operands.q_len, options.max_segments)
+        runs = _Runs(ids >= 0, ids, self.capacities[-1])
+        self.count = runs.count
+        self.start, self.length = runs.extents(_position(ids), _position(ids), operands.q_len)
+        run_ids = runs.at_start(ids, -1)
+        twins = (run_ids[..., :, None] == run_ids[..., None, :]).sum(-1)
+        self.are_distinct = jnp.all((twins == 1) | (run_ids < 0), -1)
+
+
+def _cut_at_lengths(operands: Operands, start: Array, length: Array) -> Operands:
     q_length, kv_length = (jnp.clip(n - start, 0, length) for n in clamped_lengths(operands))
-    fields = (start, q_length, start, kv_length)
+    return _as_ragged(operands, (start, q_length, start, kv_length))
+
+
+def _segment_variants(operands: Operands, options: Options) -> list[Variant]:
+    segments = _Segments(operands, options)
     return [
         Variant(
-            are_distinct & jnp.all(runs.count <= capacity),
-            _as_ragged(operands, tuple(field[..., :capacity] for field in fields)),
-            options.replace(capacities=tuple(capacities)),
+            jnp.all(segments.are_distinct & (segments.count <= n)),
+            _cut_at_lengths(operands, segments.start[..., :n], segments.length[..., :n]),
+            options.replace(capacities=tuple(segments.capacities)),
         )
-        for capacity in capacities
+        for n in segments.capacities
     ]
 
 

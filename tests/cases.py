@@ -370,7 +370,27 @@ CASES = [*PLAIN, *RAGGED, *BIASED, *STRUCTURED_MASKS, *OPTIONS, *FAULTS, *pairwi
 
 _LARGE = {"lengths": (1500, 1500), "heads": (8, 4), "batch": (4,)}  # More items than workers.
 _DOCUMENTS = packing([700, 1, 63, 64, 129, 500], [1500], [], [40] * 30, tokens=1500)
+_ROWS = np.arange(4)[:, None]
+# Rows 1 and 3 cannot be cut into runs, and the others can.
+_SOME_RETURN = np.where(_ROWS % 2, np.arange(1500) // 90 % 4 - 1, _DOCUMENTS)
 _MANY_TILES = [
+    Case("many tiles, ids that return", **_LARGE, ids=_SOME_RETURN, causal=True),
+    Case(
+        "many tiles, ids that return and lengths",
+        **_LARGE,
+        ids=_SOME_RETURN,
+        q_lengths=[1500, 1201, 0, 1500],
+        kv_lengths=[800, 1500, 0, 333],
+    ),
+    Case(
+        "many tiles, odd rows",
+        lengths=(1499, 1499),
+        heads=(6, 3),
+        batch=(4,),
+        q_lengths=[1, 1499, 0, 77],
+    ),
+    Case("many tiles, odd tokens", lengths=(1499, 1499), heads=(8, 4), batch=(3,), causal=True),
+    Case("many tiles, causal and lengths", **_LARGE, causal=True, kv_lengths=[1500, 300, 901, 0]),
     Case("many tiles", **_LARGE, causal=True),
     Case("many tiles, window", **_LARGE, window=(300, 70), dtype=jnp.float16),
     Case(
@@ -386,10 +406,10 @@ _MANY_TILES = [
 
 def fits_hopper(case):
     """Whether our own backward takes a case, given a head size that it has."""
-    is_dense = any(word in case.kernel.split() for word in ("bias", "segment_ids"))
-    extras = (case.bias, case.cap, case.dropout, case.reproducible, is_dense)
-    needs_structure = case.mask is not None or case.ids is not None
-    return not any(extras) and (bool(case.kernel) or not needs_structure)
+    extras = (case.bias, case.cap, case.dropout, case.reproducible, "bias" in case.kernel.split())
+    if case.mask is not None:
+        return not any(extras) and bool(case.kernel) and case.ids is None
+    return not any(extras) and (case.ids is None or not case.bottom_right or bool(case.kernel))
 
 
 HOPPER_CASES = [

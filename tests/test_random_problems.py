@@ -74,7 +74,7 @@ def within_reach_of_hopper(case):
     size = 64 if case.sizes[0] <= 64 else 128
     extras = dict.fromkeys(("cap", "bias", "mask"), None) | {"dropout": 0.0, "reproducible": False}
     if case.ids is not None:
-        extras |= {"ids": np.sort(case.ids), "bottom_right": False}
+        extras |= {"bottom_right": False}
     return dataclasses.replace(case, sizes=(size, size), **extras)
 
 

@@ -71,6 +71,10 @@ class Executor {
   void Run(const Workspace& workspace) {
     FreeReleasedResources();
     if (call_.prefers_hopper && hopper::CanRun(call_)) return RunHopper(workspace);
+    if (call_.is_ragged() && call_.ids.data) {
+      throw std::invalid_argument(
+          "this backward was compiled for an sm90 GPU; compile it for this one");
+    }
     // Every plan is found before any is run, so a refusal leaves no partial result.
     const std::vector<Step> steps = PlanSteps();
     size_t bytes = 0;
@@ -92,10 +96,6 @@ class Executor {
         {0, call_.rows}, {0, call_.kv_heads}, {0, call_.rows * call_.sequences.per_row}};
     current_ = ProblemOf(call_, all, device_);
     hopper::Run(call_, Allocate(hopper::WorkspaceBytes(call_), workspace), stream_);
-    if (!call_.is_ragged()) return;
-    ClearDeadTokens keys = DeadTokens();
-    keys.targets[0] = keys.targets[--keys.target_count];  // The first is dquery, which is complete.
-    Launch(keys, call_.rows * call_.problem.kv_len * kLanesPerToken, stream_);
   }
 
   std::shared_ptr<const Plan> PlanFor(const Call& call, const Slice& slice) {

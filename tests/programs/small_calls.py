@@ -17,7 +17,11 @@ def train(implementation, query, key, bounds, lengths):
     ragged = functools.partial(jax_fattn.ragged_attention, cu_seqlens_q=bounds, **options)
     lengths = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths[::-1]}
     padded = functools.partial(jax_fattn.attention, **lengths, **options)
-    return with_gradients(ragged)(query[0], key[0], key[0]), with_gradients(padded)(query, key, key)
+    # The first row's ids come in runs, and the others' return.
+    ids = np.arange(query.shape[1]) // 50 % np.array([[99], [3], [2]])
+    packed = functools.partial(padded, segment_ids=ids)
+    dense = [with_gradients(attend)(query, key, key) for attend in (padded, packed)]
+    return with_gradients(ragged)(query[0], key[0], key[0]), dense
 
 
 indices = np.int32([0, 70, 70, 3, 71, 9999]), np.int32([-4, 130, 9999])

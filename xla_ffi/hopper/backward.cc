@@ -71,18 +71,22 @@ int64_t MostItems(const Call& call) {
 Params ParamsOf(const Call& call, Arena& workspace) {
   const Problem& problem = call.problem;
   Params p{};
-  p.sequences = call.sequences;
+  p.sequences = call.sequences, p.ids = call.ids;
+  p.has_dead_keys = call.sequences.MayHaveDeadTokens(kKeySide);
   p.rows = call.rows, p.kv_heads = call.kv_heads, p.group = call.group;
   p.q_len = problem.q_len, p.kv_len = problem.kv_len;
   p.scale = problem.scale;
   p.workers = DeviceAttribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   p.out = call.out, p.dout = call.dout, p.residual = call.residual;
   p.dquery = call.dquery, p.dkey = call.dkey, p.dvalue = call.dvalue;
-  const int64_t vectors = call.rows * call.q_heads() * problem.q_len;
+  const int64_t tokens = call.rows * problem.q_len;
   p.queue = workspace.Take<WorkQueue>(1);
   p.items = workspace.Take<WorkItem>(MostItems(call) + p.workers);
-  p.offsets = workspace.Take<Offsets>(vectors);
-  p.dquery_sum = workspace.Take<float>(vectors * problem.qk_dim);
+  p.offsets = workspace.Take<Offsets>(tokens * call.q_heads());
+  const int64_t half_bytes = (tokens + tokens % 2) * call.q_heads() * problem.qk_dim * 2;
+  // The sum holds whole pairs of tokens, for which an odd dquery is too short.
+  p.sum_halves[0] = tokens % 2 ? workspace.Take<char>(half_bytes) : call.dquery;
+  p.sum_halves[1] = workspace.Take<char>(half_bytes);
   return p;
 }
 
@@ -90,14 +94,16 @@ Params ParamsOf(const Call& call, Arena& workspace) {
 
 bool CanRun(const Call& call) {
   const Problem& p = call.problem;
-  // Ragged sequences are sorted by comparing each with all others.
-  constexpr int64_t kMaxRaggedSequences = 8192, kMaxCount = 1 << 28;
-  const bool is_plain = !call.addends[0].data && !call.ids.data && p.soft_cap == 0 &&
-                        p.dropout_rate == 0 && !p.deterministic;
+  constexpr int64_t kMaxCount = 1 << 28;  // _hopper.py has the same constant.
+  const bool is_plain =
+      !call.addends[0].data && p.soft_cap == 0 && p.dropout_rate == 0 && !p.deterministic;
+  // Spans beside ids are mostly spare, and spare ones cost little to sort.
+  const bool fits_queue =
+      call.is_ragged() ? call.ids.data || Sequences(call) <= kMaxSortedSequences : !call.ids.data;
   return p.is_backward && is_plain && (p.type == Type::kF16 || p.type == Type::kBF16) &&
-         p.qk_dim == p.v_dim && (p.qk_dim == 64 || p.qk_dim == 128) &&
-         (!call.is_ragged() || Sequences(call) <= kMaxRaggedSequences) &&
-         std::max({p.q_len, p.kv_len, MostItems(call) * call.group}) <= kMaxCount &&
+         p.qk_dim == p.v_dim && (p.qk_dim == 64 || p.qk_dim == 128) && fits_queue &&
+         std::max({call.rows * p.q_len, call.rows * p.kv_len, MostItems(call) * call.group}) <=
+             kMaxCount &&
          DeviceAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) == 9;
 }
 
@@ -114,9 +120,9 @@ void Run(const Call& call, void* workspace, Stream stream) {
                         MapOf(call, call.key, p.kv_len, p.kv_heads, kKeyTile),
                         MapOf(call, call.value, p.kv_len, p.kv_heads, kKeyTile),
                         MapOf(call, call.dout, p.q_len, call.q_heads(), kQueryTile), p};
-  const int64_t pass_blocks = call.rows *
-                              CeilDiv<int64_t>(p.q_len, PassTokens(call.problem.qk_dim)) *
-                              CeilDiv<int64_t>(call.q_heads(), kPassHeads);
+  const int64_t pass_blocks =
+      CeilDiv<int64_t>(call.rows * p.q_len, PassTokens(call.problem.qk_dim)) *
+      CeilDiv<int64_t>(call.q_heads(), kPassHeads);
   const int64_t schedulers = CeilDiv<int64_t>(Sequences(call), kPassThreads / 32);
 
   const Kernels kernels = KernelsFor(call.problem);

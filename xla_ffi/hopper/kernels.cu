@@ -1,6 +1,7 @@
 // The three kernels of the Hopper backward. docs/hopper-backward.md describes the design.
 #include <cmath>
 
+#include "xla_ffi/hopper/dead_keys.cuh"
 #include "xla_ffi/hopper/key_gradients.cuh"
 #include "xla_ffi/hopper/loader.cuh"
 #include "xla_ffi/hopper/passes.cuh"
@@ -10,12 +11,16 @@
 namespace jax_fattn::hopper {
 namespace {
 
+// The passes go from the last row to the first, and so start with what the kernel before them left
+// in L2.
+INLINE int PassBlock() { return gridDim.x - 1 - blockIdx.x; }
+
 // The first blocks fill the queue, which so costs no launch of its own.
 template <typename T, int kHeadSize>
 INLINE void Before(const Params& p) {
   constexpr int kWarps = kPassThreads / 32;
   const int sequences = p.rows * p.sequences.per_row, schedulers = CeilDiv(sequences, kWarps);
-  if (blockIdx.x >= schedulers) return PrepareQueries<T, kHeadSize>(p, blockIdx.x - schedulers);
+  if (blockIdx.x >= schedulers) return PrepareQueries<T, kHeadSize>(p, PassBlock());
   const int sequence = blockIdx.x * kWarps + threadIdx.x / 32;
   if (sequence < sequences) ScheduleSequence(p, sequence);
 }
@@ -51,7 +56,11 @@ INLINE void Main(const MainParams& params) {
     QueryGradients<T, kHeadSize>(params.p, shared).Run();
   } else {
     ShrinkRegisters<32>();
-    if (warp == 12) Loader<kHeadSize>(params, shared).Run();
+    if (warp == 12) {
+      Loader<kHeadSize>(params, shared).Run();
+    } else if (params.p.has_dead_keys) {
+      ZeroDeadKeys<kHeadSize>(params.p, (warp - 13) * gridDim.x + blockIdx.x, 3 * gridDim.x);
+    }
   }
 }
 
@@ -66,7 +75,7 @@ INLINE void Main(const MainParams& params) {
     Main<T, size>(params);                                                                         \
   }                                                                                                \
   KERNEL(kPassThreads, 4) hopper_after_##name##_##size(const __grid_constant__ Params p) {         \
-    FinishQueries<T, size>(p, blockIdx.x);                                                         \
+    FinishQueries<T, size>(p, PassBlock());                                                        \
   }
 
 DEFINE_KERNELS(bfloat16, __nv_bfloat16, 64)

@@ -4,7 +4,7 @@
 #ifndef XLA_FFI_HOPPER_KEY_GRADIENTS_CUH_
 #define XLA_FFI_HOPPER_KEY_GRADIENTS_CUH_
 
-#include "xla_ffi/hopper/shared.cuh"
+#include "xla_ffi/hopper/visibility.cuh"
 
 namespace jax_fattn::hopper {
 
@@ -32,33 +32,28 @@ class KeyGradients {
 
  public:
   INLINE KeyGradients(const Params& p, Memory& shared, int half)
-      : p_(p),
-        shared_(shared),
-        half_(half),
-        keys_(shared.key_ring),
-        queries_(shared.query_ring),
-        dlogits_(shared.dlogits_ring) {}
+      : p_(p), shared_(shared), half_(half), at_(shared) {}
 
   INLINE void Run() {
     while (true) {
-      keys_.WaitUntilFull();
-      int steps = ReadAsWarp(shared_.items[keys_.slot()].steps);
+      at_.keys.WaitUntilFull();
+      int steps = ReadAsWarp(shared_.items[at_.keys.slot()].steps);
       if (steps < 0) return;
       Gradient dkey = {}, dvalue = {};
       for (; steps > 0; --steps) {
-        queries_.WaitUntilFull();
-        const int coverage = ReadAsWarp(shared_.steps[queries_.slot()].coverage[half_]);
+        at_.queries.WaitUntilFull();
+        const int coverage = ReadAsWarp(shared_.steps[at_.queries.slot()].coverage[half_]);
         if (coverage == kNothing) {
-          dlogits_.WaitUntilEmpty();
-          dlogits_.full().ArriveAsWarp();
+          at_.dlogits.WaitUntilEmpty();
+          at_.dlogits.full().ArriveAsWarp();
         } else {
-          RunStep(coverage == kPart, dkey, dvalue);
+          RunStep(coverage, dkey, dvalue);
         }
-        dlogits_.Advance();
-        queries_.Release();
+        at_.dlogits.Advance();
+        at_.queries.Release();
       }
-      const ItemHeader item = ReadAsWarp(shared_.items[keys_.slot()]);
-      keys_.Release();
+      const ItemHeader item = ReadAsWarp(shared_.items[at_.keys.slot()]);
+      at_.keys.Release();
       Store(dkey, p_.scale, p_.dkey, item);
       Store(dvalue, 1, p_.dvalue, item);
     }
@@ -66,17 +61,19 @@ class KeyGradients {
 
  private:
   // The gradients take 128 registers, so only one float32 tile of logits exists at a time.
-  INLINE void RunStep(bool is_masked, Gradient& dkey, Gradient& dvalue) {
-    const int slot = Uniform(queries_.slot());
-    const int key_slot = Memory::kKeySlots > 1 ? Uniform(keys_.slot()) : 0;
+  INLINE void RunStep(int coverage, Gradient& dkey, Gradient& dvalue) {
+    const int slot = Uniform(at_.queries.slot());
+    const int key_slot = Memory::kKeySlots > 1 ? Uniform(at_.keys.slot()) : 0;
     const Operand key = shared_.key[key_slot].From(half_ * kHalfTile);
     const Operand value = shared_.value[key_slot].From(half_ * kHalfTile);
     const Operand query = shared_.query[slot].From(0), dout = shared_.dout[slot].From(0);
 
     Logits logits;
     DotProducts(logits, key, query, slot, kResidual);
+    const bool is_masked = coverage != kAll;
+    const uint32_t visible = is_masked ? Visible(coverage) : ~0u;
     WaitForProducts<0>(logits);
-    if (is_masked) Hide(logits, -INFINITY);
+    if (is_masked) Hide(logits, visible, -INFINITY);
     const float log2_scale = p_.scale * static_cast<float>(M_LOG2E);
     Fragments probs;
 #pragma unroll
@@ -89,7 +86,8 @@ class KeyGradients {
     DotProducts(dprobs, value, dout, slot, kDelta);
     AddProduct(dvalue, probs, dout);
     WaitForProducts<1>(dprobs);
-    if (is_masked) Hide(dprobs, 0);  // Padding can make it infinite, and zero times that is NaN.
+    // Padding can make it infinite, and zero times that is NaN.
+    if (is_masked) Hide(dprobs, visible, 0);
     Fragments dlogits;
 #pragma unroll
     for (int i = 0; i < kQueryTile / 2; i += 2) {
@@ -123,42 +121,37 @@ class KeyGradients {
     CommitProducts();
   }
 
-  // The two warpgroups' eight warps have sixteen keys each.
-  INLINE static int FirstKeyOfWarp() { return threadIdx.x / 32 % 8 * 16; }
-
-  INLINE void Hide(Logits& logits, float hidden) const {
-    const Edges edges = ReadAsWarp(shared_.steps[queries_.slot()].edges);
-#pragma unroll
-    for (int lower = 0; lower < 2; ++lower) {
-      const int key = FirstKeyOfWarp() + Lane() / 4 + 8 * lower, column = Lane() % 4 * 2;
-      const int first = key - edges.highest - column;
-      const int last = key < edges.keys ? min(key - edges.lowest, edges.queries - 1) - column : -1;
-#pragma unroll
-      for (int j = 0; j < kQueryTile / 4; ++j) {
-        const int query = j / 2 * 8 + j % 2;
-        if (query < first || query > last) logits[j / 2 * 4 + 2 * lower + j % 2] = hidden;
-      }
-    }
+  INLINE uint32_t Visible(int coverage) const {
+    const Step& step = shared_.steps[at_.queries.slot()];
+    const Edges edges = ReadAsWarp(step.edges);
+    if (coverage == kPart) return InsideEdges(edges);
+    const ItemHeader& item = shared_.items[at_.keys.slot()];
+    const int row = ReadAsWarp(item.row),
+              first_query = ReadAsWarp(step.first_query) - row * p_.q_len;
+    const int32_t* ids = p_.ids.data + row * p_.ids.stride;
+    return InsideEdges(edges) &
+           WithEqualIds(edges, ids + ReadAsWarp(item.first_key), ids + p_.kv_len + first_query);
   }
 
   INLINE void HandOn(const Fragments& dlogits) {
-    const uint32_t row =
-        SharedAddress(shared_.dlogits[dlogits_.slot()].panels[0][FirstKeyOfWarp() + Lane() % 16]);
+    const uint32_t row = SharedAddress(
+        shared_.dlogits[at_.dlogits.slot()].panels[0][FirstKeyOfWarp() + Lane() % 16]);
     const uint32_t swizzled = row + (Lane() / 16 ^ Lane() % 8) * 16;
-    dlogits_.WaitUntilEmpty();
+    at_.dlogits.WaitUntilEmpty();
 #pragma unroll
     for (int i = 0; i < kQueryTile / 16; ++i) StoreFragment(swizzled ^ i * 32, dlogits[i]);
     PublishToAsyncUnits();
-    dlogits_.full().ArriveAsWarp();
+    at_.dlogits.full().ArriveAsWarp();
   }
 
   INLINE void Store(const Gradient& gradient, float factor, void* result,
                     const ItemHeader& item) const {
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
-      const int key = FirstKeyOfWarp() + Lane() / 4 + 8 * lower;
+      const int key = KeyOfLane(lower);
+      const int64_t token = item.row * p_.kv_len + item.first_key + key;
       uint4* vector =
-          static_cast<uint4*>(result) + (item.first_vector + key * p_.kv_heads) * (kHeadSize / 8);
+          static_cast<uint4*>(result) + (token * p_.kv_heads + item.kv_head) * (kHeadSize / 8);
 #pragma unroll
       for (int first = 0; first < kHeadSize / 8; first += 4) {
         uint32_t words[4];
@@ -168,8 +161,7 @@ class KeyGradients {
           words[i] = Pack<T>(gradient[element] * factor, gradient[element + 1] * factor);
         }
         TransposeInQuad(words);
-        if (key < item.stored_keys)
-          vector[first + Lane() % 4] = {words[0], words[1], words[2], words[3]};
+        if (key < item.keys) vector[first + Lane() % 4] = {words[0], words[1], words[2], words[3]};
       }
     }
   }
@@ -177,9 +169,7 @@ class KeyGradients {
   const Params& p_;
   Memory& shared_;
   const int half_;
-  Cursor<Memory::kKeySlots> keys_;
-  Cursor<Memory::kQuerySlots> queries_;
-  Cursor<Memory::kDLogitsSlots> dlogits_;
+  Cursors<kHeadSize> at_;
 };
 
 }  // namespace jax_fattn::hopper

@@ -6,10 +6,11 @@
 
 namespace jax_fattn::hopper {
 
-INLINE Coverage CoverageOf(const Edges& edges, int first_key) {
+INLINE Coverage CoverageOf(const Edges& edges, int first_key, bool compares_ids) {
   const int last_key = min(first_key + kHalfTile, edges.keys) - 1;
   const int least = first_key - (edges.queries - 1);
   if (last_key < first_key || last_key < edges.lowest || least > edges.highest) return kNothing;
+  if (compares_ids) return kPartByIds;
   const bool is_full = edges.queries == kQueryTile && edges.keys >= first_key + kHalfTile;
   return is_full && least >= edges.lowest && last_key <= edges.highest ? kAll : kPart;
 }
@@ -20,19 +21,15 @@ class Loader {
 
  public:
   INLINE Loader(const MainParams& params, Memory& shared)
-      : params_(params),
-        p_(params.p),
-        shared_(shared),
-        keys_(shared.key_ring),
-        queries_(shared.query_ring) {}
+      : params_(params), p_(params.p), shared_(shared), at_(shared) {}
 
   INLINE void Run() {
     const int count = Uniform(p_.queue->count);
     for (int index = blockIdx.x; index < count; index = TakeIndex()) Load(p_.items[index]);
-    keys_.WaitUntilEmpty();
+    at_.keys.WaitUntilEmpty();
     if (IsElectedLane()) {
-      shared_.items[keys_.slot()].steps = -1;
-      keys_.full().ArriveExpecting(0);
+      shared_.items[at_.keys.slot()].steps = -1;
+      at_.keys.full().ArriveExpecting(0);
     }
   }
 
@@ -54,33 +51,39 @@ class Loader {
   }
 
   INLINE void LoadKeys(const WorkItem& item, int steps) {
-    const int slot = keys_.slot();
-    keys_.WaitUntilEmpty();
+    const int slot = at_.keys.slot();
+    if (Memory::kKeySlots == 1 && steps && IsElectedLane()) {
+      // The others will be idle from when the slot is free until it is full again.
+      Tile<kKeyTile, kHeadSize>::Prefetch(params_.key, item.kv_head, item.first_key, item.row);
+      Tile<kKeyTile, kHeadSize>::Prefetch(params_.value, item.kv_head, item.first_key, item.row);
+    }
+    at_.keys.WaitUntilEmpty();
     if (IsElectedLane()) {
-      const int64_t token = int64_t{item.row} * p_.kv_len + item.first_key;
-      shared_.items[slot] = {steps, item.stored_keys, token * p_.kv_heads + item.kv_head};
-      keys_.full().ArriveExpecting(steps ? 2 * sizeof(shared_.key[0]) : 0);
+      shared_.items[slot] = {steps, item.row, item.kv_head, item.first_key, item.keys};
+      at_.keys.full().ArriveExpecting(steps ? 2 * sizeof(shared_.key[0]) : 0);
       if (steps) {
-        shared_.key[slot].Load(params_.key, item.kv_head, item.first_key, item.row, keys_.full());
+        shared_.key[slot].Load(params_.key, item.kv_head, item.first_key, item.row,
+                               at_.keys.full());
         shared_.value[slot].Load(params_.value, item.kv_head, item.first_key, item.row,
-                                 keys_.full());
+                                 at_.keys.full());
       }
     }
-    keys_.Advance();
+    at_.keys.Advance();
   }
 
   INLINE void LoadQueries(const WorkItem& item, int offset, int head) {
-    const int slot = queries_.slot(), token = item.first_query + offset;
+    const int slot = at_.queries.slot(), token = item.first_query + offset;
     const int queries = min(item.queries - offset, kQueryTile);
     const int64_t head_start = int64_t{item.row * p_.kv_heads * p_.group + head} * p_.q_len;
-    Barrier& full = queries_.full();
-    queries_.WaitUntilEmpty();
+    Barrier& full = at_.queries.full();
+    at_.queries.WaitUntilEmpty();
     if (IsElectedLane()) {
       const Edges edges{item.lowest + offset, item.highest + offset, queries, item.keys};
       Step& step = shared_.steps[slot];
       step.edges = edges;
-      step.coverage[0] = CoverageOf(edges, 0), step.coverage[1] = CoverageOf(edges, kHalfTile);
-      step.dquery_sum = p_.dquery_sum + head_start * kHeadSize + int64_t{token} * kChunkWidth;
+      step.coverage[0] = CoverageOf(edges, 0, item.compares_ids);
+      step.coverage[1] = CoverageOf(edges, kHalfTile, item.compares_ids);
+      step.first_query = item.row * p_.q_len + token, step.head = head;
       // The columns of absent queries get stale offsets, and are masked.
       full.ArriveExpecting(2 * sizeof(shared_.query[0]) + queries * sizeof(Offsets));
       LoadBytes(shared_.offsets[slot], p_.offsets + head_start + token, queries * sizeof(Offsets),
@@ -88,14 +91,13 @@ class Loader {
       shared_.query[slot].Load(params_.query, head, token, item.row, full);
       shared_.dout[slot].Load(params_.dout, head, token, item.row, full);
     }
-    queries_.Advance();
+    at_.queries.Advance();
   }
 
   const MainParams& params_;
   const Params& p_;
   Memory& shared_;
-  Cursor<Memory::kKeySlots> keys_;
-  Cursor<Memory::kQuerySlots> queries_;
+  Cursors<kHeadSize> at_;
 };
 
 }  // namespace jax_fattn::hopper

@@ -11,7 +11,6 @@ namespace jax_fattn::hopper {
 inline constexpr int kKeyTile = 128;
 inline constexpr int kQueryTile = 64;
 inline constexpr int kPanelWidth = 64;  // Features in a row of 128 bytes, the swizzle's span.
-inline constexpr int kChunkWidth = 16;  // Features that are adjacent in the dquery accumulator.
 
 inline constexpr int kMainThreads = 512;
 inline constexpr int kMainSharedBytes = 227 << 10;
@@ -21,14 +20,17 @@ inline constexpr int kPassThreads = 256;
 inline constexpr int kPassHeads = 4;
 JAX_FATTN_ANYWHERE constexpr int PassTokens(int head_size) { return kPassThreads * 8 / head_size; }
 
+// Sequences are sorted by comparing each with all others.
+inline constexpr int kMaxSortedSequences = 8192;
+
 // One tile of keys of one key/value head, and the queries that see any of it.
 struct alignas(16) WorkItem {
   int32_t row, kv_head;
   int32_t first_key, keys;
-  int32_t stored_keys;  // Includes a dense row's padding, which gets zeros.
   int32_t first_query, queries;
   int32_t lowest, highest;        // Bounds on a visible key's index less its query's, both from 0.
   int32_t start_tile, tile_step;  // The order of the query tiles, which wraps around.
+  int32_t compares_ids;           // Its sequence holds more than one segment id.
 };
 
 // What is subtracted from a query's two dot products with every key: the residual over the scale,
@@ -45,9 +47,11 @@ struct WorkQueue {
 
 struct Params {
   Sequences sequences;
+  RowValues ids;  // [row, {keys, queries}, token]. Within a sequence, only equal ones attend.
   int32_t rows, kv_heads, group, q_len, kv_len;
   int32_t workers;  // Blocks of the main kernel.
   float scale;
+  bool has_dead_keys;
 
   const void *out, *dout;
   const float* residual;
@@ -56,8 +60,8 @@ struct Params {
   // The workspace.
   WorkQueue* queue;
   WorkItem* items;
-  Offsets* offsets;   // [row, head, token]
-  float* dquery_sum;  // [row, head, chunk, token, kChunkWidth], in the tensor cores' order.
+  Offsets* offsets;     // [row, head, token]
+  char* sum_halves[2];  // See query_sum.cuh.
 };
 
 // A CUtensorMap.

@@ -2,41 +2,39 @@
 #ifndef XLA_FFI_HOPPER_PASSES_CUH_
 #define XLA_FFI_HOPPER_PASSES_CUH_
 
-#include "xla_ffi/hopper/ptx.cuh"
+#include "xla_ffi/hopper/query_sum.cuh"
 
 namespace jax_fattn::hopper {
 
-// A thread's eight features of one token, in kPassHeads heads.
+// A thread's eight features of one token, in kPassHeads heads. Both tokens of a pair are in one
+// warp.
 template <int kHeadSize>
 struct Share {
   static constexpr int kLanes = kHeadSize / 8;
 
   INLINE Share(const Params& p, int block) : heads(p.kv_heads * p.group), q_len(p.q_len) {
     const int head_blocks = CeilDiv(heads, kPassHeads);
-    const int token_blocks = CeilDiv(q_len, PassTokens(kHeadSize));
     first_head = block % head_blocks * kPassHeads;
-    token = block / head_blocks % token_blocks * PassTokens(kHeadSize) + threadIdx.x / kLanes;
-    row = block / head_blocks / token_blocks;
-    length = p.sequences.spans.data ? q_len : p.sequences.Get(row, 0, kQuerySide).length;
+    token = block / head_blocks * PassTokens(kHeadSize) + threadIdx.x / kLanes;
+    row = token / q_len, position = token % q_len;
+    exists = row < p.rows;
+    // The main kernel leaves the padding of a dense row alone.
+    is_used =
+        exists && (p.sequences.spans.data || position < p.sequences.Get(row, 0, kQuerySide).length);
   }
 
-  INLINE bool Has(int i) const { return token < q_len && first_head + i < heads; }
-  // The main kernel leaves the padding of a dense row alone.
-  INLINE bool Uses(int i) const { return Has(i) && token < length; }
-  INLINE int64_t TokensFirst(int i) const { return (row * q_len + token) * heads + first_head + i; }
-  INLINE int64_t HeadsFirst(int i) const { return (row * heads + first_head + i) * q_len + token; }
+  INLINE bool HasHead(int i) const { return first_head + i < heads; }
+  INLINE bool Uses(int i) const { return is_used && HasHead(i); }
+  INLINE int64_t TokensFirst(int i) const { return int64_t{token} * heads + first_head + i; }
+  INLINE int64_t HeadsFirst(int i) const {
+    return (int64_t{row} * heads + first_head + i) * q_len + position;
+  }
   // In units of eight features.
   INLINE int64_t Vector(int i) const { return TokensFirst(i) * kLanes + lane; }
 
-  // The chunk that this thread shares with a neighbour.
-  INLINE float* Chunk(const Params& p, int i) const {
-    const int64_t chunk = (row * heads + first_head + i) * (kHeadSize / kChunkWidth) + lane / 2;
-    return p.dquery_sum + (chunk * q_len + token) * kChunkWidth;
-  }
-
   const int heads, q_len, lane = threadIdx.x % kLanes;
-  int64_t row;
-  int token, first_head, length;
+  int token, row, position, first_head;
+  bool exists, is_used;
 };
 
 template <typename T>
@@ -62,6 +60,7 @@ INLINE void PrepareQueries(const Params& p, int block) {
   const Share<kHeadSize> share(p, block);
   uint4 out[kPassHeads] = {}, dout[kPassHeads] = {};
   float residual[kPassHeads] = {};
+  const bool is_pair_used = __shfl_xor_sync(~0u, share.is_used, share.kLanes) | share.is_used;
 #pragma unroll
   for (int i = 0; i < kPassHeads; ++i) {
     if (!share.Uses(i)) continue;
@@ -75,10 +74,10 @@ INLINE void PrepareQueries(const Params& p, int block) {
     float delta = Dot<T>(out[i], dout[i]);
 #pragma unroll
     for (int bit = 1; bit < share.kLanes; bit *= 2) delta += __shfl_xor_sync(~0u, delta, bit);
-    if (!share.Uses(i)) continue;
-    float4* sum = reinterpret_cast<float4*>(share.Chunk(p, i)) + share.lane % 2;
-    sum[0] = sum[2] = float4{};
-    if (share.lane != 0) continue;
+    if (is_pair_used && share.HasHead(i)) {
+      for (char* half : p.sum_halves) reinterpret_cast<uint4*>(half)[share.Vector(i)] = {};
+    }
+    if (!share.Uses(i) || share.lane != 0) continue;
     Offsets offsets = {};
     Split(-residual[i] / p.scale, offsets.terms + kResidual * kTermsPerOffset);
     Split(-delta, offsets.terms + kDelta * kTermsPerOffset);
@@ -95,12 +94,13 @@ INLINE void FinishQueries(const Params& p, int block) {
 #pragma unroll
   for (int i = 0; i < kPassHeads; ++i) {
     if (!share.Uses(i)) continue;
-    const float4* chunk = reinterpret_cast<const float4*>(share.Chunk(p, i)) + is_odd;
+    const QuerySum<kHeadSize> sum(p, share.token, share.first_head + i, is_odd);
+    const float4* chunk = sum.Chunk(share.lane / 2);
     sums[i][0] = __ldcs(chunk), sums[i][1] = __ldcs(chunk + 2);
   }
+  __syncwarp();  // The results overwrite what other lanes have just read.
 #pragma unroll
   for (int i = 0; i < kPassHeads; ++i) {
-    // Quarter c of a chunk holds the c-th pair of its first eight features, and of its last eight.
     uint32_t words[4];
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
@@ -110,7 +110,7 @@ INLINE void FinishQueries(const Params& p, int block) {
       const uint32_t got = __shfl_xor_sync(~0u, is_odd ? first : last, 1);
       words[2 * j] = is_odd ? got : first, words[2 * j + 1] = is_odd ? last : got;
     }
-    if (share.Has(i))
+    if (share.exists && share.HasHead(i))
       static_cast<uint4*>(p.dquery)[share.Vector(i)] = {words[0], words[1], words[2], words[3]};
   }
 }

@@ -98,6 +98,11 @@ INLINE void LoadPanel(void* panel, const TensorMap& map, int feature, int head, 
       : "memory");
 }
 
+INLINE void PrefetchPanel(const TensorMap& map, int feature, int head, int token, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(feature), "r"(head), "r"(token), "r"(row));
+}
+
 INLINE void LoadBytes(void* shared, const void* global, int bytes, Barrier& done) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
@@ -106,12 +111,10 @@ INLINE void LoadBytes(void* shared, const void* global, int bytes, Barrier& done
       : "memory");
 }
 
-INLINE void AddFourIf(bool condition, float* global, float a, float b, float c, float d) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %5, 0;\n"
-      "@p red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(global),
-      "f"(a), "f"(b), "f"(c), "f"(d), "r"(int{condition})
-      : "memory");
+INLINE void AddFour(float4* global, float a, float b, float c, float d) {
+  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(global), "f"(a),
+               "f"(b), "f"(c), "f"(d)
+               : "memory");
 }
 
 // Stores a 16 x 16 fragment. Each lane gives the address of one row of one 8 x 8 quarter.

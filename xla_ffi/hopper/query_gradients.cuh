@@ -4,6 +4,7 @@
 #ifndef XLA_FFI_HOPPER_QUERY_GRADIENTS_CUH_
 #define XLA_FFI_HOPPER_QUERY_GRADIENTS_CUH_
 
+#include "xla_ffi/hopper/query_sum.cuh"
 #include "xla_ffi/hopper/shared.cuh"
 
 namespace jax_fattn::hopper {
@@ -15,35 +16,31 @@ class QueryGradients {
   static constexpr int kPanels = kHeadSize / kPanelWidth;
 
  public:
-  INLINE QueryGradients(const Params& p, Memory& shared)
-      : p_(p),
-        shared_(shared),
-        keys_(shared.key_ring),
-        queries_(shared.query_ring),
-        dlogits_(shared.dlogits_ring) {}
+  INLINE QueryGradients(const Params& p, Memory& shared) : p_(p), shared_(shared), at_(shared) {}
 
   INLINE void Run() {
     while (true) {
-      keys_.WaitUntilFull();
-      int steps = ReadAsWarp(shared_.items[keys_.slot()].steps);
+      at_.keys.WaitUntilFull();
+      int steps = ReadAsWarp(shared_.items[at_.keys.slot()].steps);
       if (steps < 0) return;
-      if (steps == 0) keys_.Release();
+      if (steps == 0) at_.keys.Release();
       for (; steps > 0; --steps) RunStep(/*is_last=*/steps == 1);
     }
   }
 
  private:
   INLINE void RunStep(bool is_last) {
-    queries_.WaitUntilFull();
-    const Step& step = shared_.steps[queries_.slot()];
+    at_.queries.WaitUntilFull();
+    const Step& step = shared_.steps[at_.queries.slot()];
     // Some query of every step sees one half or the other.
     const bool has_first = ReadAsWarp(step.coverage[0]), has_second = ReadAsWarp(step.coverage[1]);
     const int query = threadIdx.x / 32 % 4 * 16 + Lane() / 4,
               queries_left = ReadAsWarp(step.edges.queries) - query;
-    float* sum = ReadAsWarp(step.dquery_sum) + query * kChunkWidth + Lane() % 4 * 4;
-    queries_.Release();
+    const QuerySum<kHeadSize> sum(p_, ReadAsWarp(step.first_query) + query, ReadAsWarp(step.head),
+                                  Lane() % 4);
+    at_.queries.Release();
 
-    dlogits_.WaitUntilFull();
+    at_.dlogits.WaitUntilFull();
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       Panel dquery;
@@ -53,17 +50,17 @@ class QueryGradients {
         Product<kHalfTile>(dquery, has_first ? 0 : kHalfTile, panel);
       }
       if (panel == kPanels - 1) {
-        dlogits_.Release();
-        if (is_last) keys_.Release();
+        at_.dlogits.Release();
+        if (is_last) at_.keys.Release();
       }
-      Add(dquery, sum, queries_left);
+      Add(dquery, panel, sum, queries_left);
     }
   }
 
   template <int kKeys>
   INLINE void Product(Panel& dquery, int first_key, int panel) const {
-    const Operand dlogits = shared_.dlogits[dlogits_.slot()].From(first_key);
-    const Operand key = shared_.key[keys_.slot()].From(first_key, panel);
+    const Operand dlogits = shared_.dlogits[at_.dlogits.slot()].From(first_key);
+    const Operand key = shared_.key[at_.keys.slot()].From(first_key, panel);
     BeginProducts();
 #pragma unroll
     for (int i = 0; i < kKeys / 16; ++i)
@@ -72,23 +69,24 @@ class QueryGradients {
     WaitForProducts<0>(dquery);
   }
 
-  // A lane's four features of a chunk stay together; the last pass puts them in order.
   // Adding from registers beats a bulk reduction, which would pass through shared memory twice.
-  INLINE void Add(const Panel& dquery, float*& sum, int queries_left) const {
+  INLINE static void Add(const Panel& dquery, int panel, const QuerySum<kHeadSize>& sum,
+                         int queries_left) {
+    constexpr int kChunks = kPanelWidth / kChunkWidth;
 #pragma unroll
-    for (int chunk = 0; chunk < kPanelWidth / kChunkWidth; ++chunk) {
-      const float* x = &dquery[chunk * 8];
-      AddFourIf(queries_left > 0, sum, x[0], x[1], x[4], x[5]);
-      AddFourIf(queries_left > 8, sum + 8 * kChunkWidth, x[2], x[3], x[6], x[7]);
-      sum += int64_t{kChunkWidth} * p_.q_len;
+    for (int lower = 0; lower < 2; ++lower) {
+      if (queries_left <= 8 * lower) break;
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i) {
+        const float* x = &dquery[i * 8 + 2 * lower];
+        AddFour(sum.Chunk(panel * kChunks + i, /*pairs_on=*/4 * lower), x[0], x[1], x[4], x[5]);
+      }
     }
   }
 
   const Params& p_;
   Memory& shared_;
-  Cursor<Memory::kKeySlots> keys_;
-  Cursor<Memory::kQuerySlots> queries_;
-  Cursor<Memory::kDLogitsSlots> dlogits_;
+  Cursors<kHeadSize> at_;
 };
 
 }  // namespace jax_fattn::hopper

@@ -52,10 +52,15 @@ struct alignas(1024) Tile {
     for (int i = 0; i < kPanels; ++i)
       LoadPanel(panels[i], map, i * kPanelWidth, head, token, row, done);
   }
+
+  INLINE static void Prefetch(const TensorMap& map, int head, int token, int row) {
+#pragma unroll
+    for (int i = 0; i < kPanels; ++i) PrefetchPanel(map, i * kPanelWidth, head, token, row);
+  }
 };
 
 // How much of a tile of queries sees half a tile of keys.
-enum Coverage : int { kNothing, kPart, kAll };
+enum Coverage : int { kNothing, kPart, kPartByIds, kAll };
 
 struct alignas(16) Edges {
   int32_t lowest, highest;  // As in WorkItem, for this tile.
@@ -66,20 +71,20 @@ struct alignas(16) Edges {
 struct Step {
   Edges edges;
   int32_t coverage[2];
-  float* dquery_sum;
+  int32_t first_query;  // Counted over all rows.
+  int32_t head;
 };
 
 struct ItemHeader {
   int32_t steps;  // Negative when the queue is empty.
-  int32_t stored_keys;
-  int64_t first_vector;  // Of dkey and dvalue, counted in heads.
+  int32_t row, kv_head, first_key, keys;
 };
 
 template <int kHeadSize>
 struct Shared {
   static constexpr int kKeySlots = kHeadSize == 64 ? 2 : 1;
-  static constexpr int kQuerySlots = kHeadSize == 64 ? 4 : 3;
-  static constexpr int kDLogitsSlots = kHeadSize == 64 ? 4 : 3;
+  static constexpr int kQuerySlots = kHeadSize == 64 ? 6 : 3;
+  static constexpr int kDLogitsSlots = 3;
 
   Tile<kKeyTile, kHeadSize> key[kKeySlots], value[kKeySlots];
   Tile<kQueryTile, kHeadSize> query[kQuerySlots], dout[kQuerySlots];
@@ -91,6 +96,17 @@ struct Shared {
   Ring<kKeySlots> key_ring;
   Ring<kQuerySlots> query_ring;
   Ring<kDLogitsSlots> dlogits_ring;
+};
+
+// Where one warp is in each ring.
+template <int kHeadSize>
+struct Cursors {
+  INLINE explicit Cursors(Shared<kHeadSize>& shared)
+      : keys(shared.key_ring), queries(shared.query_ring), dlogits(shared.dlogits_ring) {}
+
+  Cursor<Shared<kHeadSize>::kKeySlots> keys;
+  Cursor<Shared<kHeadSize>::kQuerySlots> queries;
+  Cursor<Shared<kHeadSize>::kDLogitsSlots> dlogits;
 };
 
 }  // namespace jax_fattn::hopper
