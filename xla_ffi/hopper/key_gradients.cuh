@@ -29,6 +29,8 @@ class KeyGradients {
   using Logits = float[kQueryTile / 2];
   using Fragments = uint32_t[kQueryTile / 16][4];
   using Gradient = float[kHeadSize / 2];
+  // Small heads leave registers for the keys and values, and for a second tile of logits.
+  static constexpr bool kIsRoomy = kHeadSize == kPanelWidth;
 
  public:
   INLINE KeyGradients(const Params& p, Memory& shared, int half)
@@ -39,6 +41,9 @@ class KeyGradients {
       at_.keys.WaitUntilFull();
       int steps = ReadAsWarp(shared_.items[at_.keys.slot()].steps);
       if (steps < 0) return;
+      if constexpr (kIsRoomy) {
+        Hold(key_, shared_.key[at_.keys.slot()]), Hold(value_, shared_.value[at_.keys.slot()]);
+      }
       Gradient dkey = {}, dvalue = {};
       for (; steps > 0; --steps) {
         at_.queries.WaitUntilFull();
@@ -56,23 +61,26 @@ class KeyGradients {
       at_.keys.Release();
       Store(dkey, p_.scale, p_.dkey, item);
       Store(dvalue, 1, p_.dvalue, item);
+      // Without this, the compiler takes the loop for divergent and forgoes uniform registers.
+      __syncwarp();
     }
   }
 
  private:
-  // The gradients take 128 registers, so only one float32 tile of logits exists at a time.
+  // The gradients of large heads take 128 registers, which leaves room for one float32 tile.
   INLINE void RunStep(int coverage, Gradient& dkey, Gradient& dvalue) {
-    const int slot = Uniform(at_.queries.slot());
-    const int key_slot = Memory::kKeySlots > 1 ? Uniform(at_.keys.slot()) : 0;
+    const int slot = at_.queries.slot();
+    const int key_slot = Memory::kKeySlots > 1 ? at_.keys.slot() : 0;
     const Operand key = shared_.key[key_slot].From(half_ * kHalfTile);
     const Operand value = shared_.value[key_slot].From(half_ * kHalfTile);
     const Operand query = shared_.query[slot].From(0), dout = shared_.dout[slot].From(0);
 
-    Logits logits;
+    Logits logits, dprobs;
     DotProducts(logits, key, query, slot, kResidual);
+    if (kIsRoomy) DotProducts(dprobs, value, dout, slot, kDelta);
     const bool is_masked = coverage != kAll;
     const uint32_t visible = is_masked ? Visible(coverage) : ~0u;
-    WaitForProducts<0>(logits);
+    WaitForProducts<kIsRoomy>(logits);
     if (is_masked) Hide(logits, visible, -INFINITY);
     const float log2_scale = p_.scale * static_cast<float>(M_LOG2E);
     Fragments probs;
@@ -82,8 +90,7 @@ class KeyGradients {
           Pack<T>(Exp2(logits[i] * log2_scale), Exp2(logits[i + 1] * log2_scale));
     }
 
-    Logits dprobs;
-    DotProducts(dprobs, value, dout, slot, kDelta);
+    kIsRoomy ? BeginProducts() : DotProducts(dprobs, value, dout, slot, kDelta);
     AddProduct(dvalue, probs, dout);
     WaitForProducts<1>(dprobs);
     // Padding can make it infinite, and zero times that is NaN.
@@ -116,7 +123,11 @@ class KeyGradients {
     SetFromRecords(result, shared_.selectors[kind], shared_.offsets[slot]);
 #pragma unroll
     for (int i = 0; i < kHeadSize / 16; ++i) {
-      Multiply<T, false>(result, keys.Columns(i), queries.Columns(i), /*is_first=*/false);
+      if constexpr (kIsRoomy) {
+        Accumulate<T, false>(result, kind == kResidual ? key_[i] : value_[i], queries.Columns(i));
+      } else {
+        Multiply<T, false>(result, keys.Columns(i), queries.Columns(i), /*is_first=*/false);
+      }
     }
     CommitProducts();
   }
@@ -133,10 +144,20 @@ class KeyGradients {
            WithEqualIds(edges, ids + ReadAsWarp(item.first_key), ids + p_.kv_len + first_query);
   }
 
+  // This lane's address in the warp's first fragment. That of the i-th is this ^ 32 i.
+  INLINE static uint32_t FirstFragment(const Tile<kKeyTile, kPanelWidth>& tile) {
+    return SharedAddress(tile.panels[0][FirstKeyOfWarp() + Lane() % 16]) +
+           (Lane() / 16 ^ Lane() % 8) * 16;
+  }
+
+  INLINE static void Hold(Fragments& fragments, const Tile<kKeyTile, kPanelWidth>& tile) {
+#pragma unroll
+    for (int i = 0; i < kPanelWidth / 16; ++i)
+      LoadFragment(FirstFragment(tile) ^ i * 32, fragments[i]);
+  }
+
   INLINE void HandOn(const Fragments& dlogits) {
-    const uint32_t row = SharedAddress(
-        shared_.dlogits[at_.dlogits.slot()].panels[0][FirstKeyOfWarp() + Lane() % 16]);
-    const uint32_t swizzled = row + (Lane() / 16 ^ Lane() % 8) * 16;
+    const uint32_t swizzled = FirstFragment(shared_.dlogits[at_.dlogits.slot()]);
     at_.dlogits.WaitUntilEmpty();
 #pragma unroll
     for (int i = 0; i < kQueryTile / 16; ++i) StoreFragment(swizzled ^ i * 32, dlogits[i]);
@@ -170,6 +191,7 @@ class KeyGradients {
   Memory& shared_;
   const int half_;
   Cursors<kHeadSize> at_;
+  Fragments key_, value_;
 };
 
 }  // namespace jax_fattn::hopper

@@ -52,11 +52,6 @@ class Loader {
 
   INLINE void LoadKeys(const WorkItem& item, int steps) {
     const int slot = at_.keys.slot();
-    if (Memory::kKeySlots == 1 && steps && IsElectedLane()) {
-      // The others will be idle from when the slot is free until it is full again.
-      Tile<kKeyTile, kHeadSize>::Prefetch(params_.key, item.kv_head, item.first_key, item.row);
-      Tile<kKeyTile, kHeadSize>::Prefetch(params_.value, item.kv_head, item.first_key, item.row);
-    }
     at_.keys.WaitUntilEmpty();
     if (IsElectedLane()) {
       shared_.items[slot] = {steps, item.row, item.kv_head, item.first_key, item.keys};

@@ -98,11 +98,6 @@ INLINE void LoadPanel(void* panel, const TensorMap& map, int feature, int head, 
       : "memory");
 }
 
-INLINE void PrefetchPanel(const TensorMap& map, int feature, int head, int token, int row) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-               "r"(feature), "r"(head), "r"(token), "r"(row));
-}
-
 INLINE void LoadBytes(void* shared, const void* global, int bytes, Barrier& done) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
@@ -121,6 +116,14 @@ INLINE void AddFour(float4* global, float a, float b, float c, float d) {
 INLINE void StoreFragment(uint32_t address, const uint32_t (&words)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+// The reverse.
+INLINE void LoadFragment(uint32_t address, uint32_t (&words)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
                : "memory");
 }
 

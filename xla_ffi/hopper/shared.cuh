@@ -52,11 +52,6 @@ struct alignas(1024) Tile {
     for (int i = 0; i < kPanels; ++i)
       LoadPanel(panels[i], map, i * kPanelWidth, head, token, row, done);
   }
-
-  INLINE static void Prefetch(const TensorMap& map, int head, int token, int row) {
-#pragma unroll
-    for (int i = 0; i < kPanels; ++i) PrefetchPanel(map, i * kPanelWidth, head, token, row);
-  }
 };
 
 // How much of a tile of queries sees half a tile of keys.
@@ -83,8 +78,8 @@ struct ItemHeader {
 template <int kHeadSize>
 struct Shared {
   static constexpr int kKeySlots = kHeadSize == 64 ? 2 : 1;
-  static constexpr int kQuerySlots = kHeadSize == 64 ? 6 : 3;
-  static constexpr int kDLogitsSlots = 3;
+  static constexpr int kQuerySlots = kHeadSize == 64 ? 5 : 3;
+  static constexpr int kDLogitsSlots = kHeadSize == 64 ? 4 : 3;
 
   Tile<kKeyTile, kHeadSize> key[kKeySlots], value[kKeySlots];
   Tile<kQueryTile, kHeadSize> query[kQuerySlots], dout[kQuerySlots];

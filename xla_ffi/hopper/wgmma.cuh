@@ -75,11 +75,11 @@ INLINE void Multiply(float (&d)[32], uint64_t a, uint64_t b, bool is_first) {
   }
 }
 
-// Adds to `d` a fragment in registers times b, which is from Rows.
-template <typename T>
+// Adds to `d` a fragment in registers times b from Rows, or times b transposed from Columns.
+template <typename T, bool kFromRows = true>
 INLINE void Accumulate(float (&d)[32], const uint32_t (&a)[4], uint64_t b) {
-  WGMMA("m64n64k16", "{" FIRST_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
-        : BIND_32("+f", d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+  WGMMA("m64n64k16", "{" FIRST_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37;"
+        : BIND_32("+f", d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kFromRows}))
 }
 
 template <typename T>
