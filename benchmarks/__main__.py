@@ -15,6 +15,7 @@ from benchmarks import measure, report
 from benchmarks.contenders import MISSING, OURS, ours
 from benchmarks.decoder import DecoderRace
 from benchmarks.engines import engine_races
+from benchmarks.few_queries import few_query_races
 from benchmarks.races import COPY, MATMUL, all_races, race_of
 from benchmarks.workloads import Workload
 from jax_fattn._hardware import local_gpu
@@ -35,7 +36,7 @@ def time_first_call() -> dict[str, float]:
 
 
 def compile_races(pattern: str) -> list[Any]:
-    known: list[Any] = [*all_races(), *engine_races(), DecoderRace()]
+    known: list[Any] = [*all_races(), *engine_races(), *few_query_races(), DecoderRace()]
     races = [r for r in known if r.name in (MATMUL, COPY) or re.search(pattern, r.name)]
     with concurrent.futures.ThreadPoolExecutor() as pool:
         for race in tqdm(races, "compiling", leave=False, disable=None):
@@ -56,7 +57,10 @@ def run_races(races: list[Any], rounds: int, profile: bool) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "filter", nargs="?", default="^(?!engines)", help="a regular expression for race names"
+        "filter",
+        nargs="?",
+        default="^(?!engines|few queries)",
+        help="a regular expression for race names",
     )
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--profile", action="store_true", help="also time each kernel")

@@ -46,5 +46,7 @@ def engine_races() -> Iterator[Race]:
             "own": ours,
         }
         race = race_of(w, contenders, training=True)
-        race.lowering_context = lambda: mock.patch.object(_hopper, "_is_faster", return_value=True)
+        race.lowering_context = lambda _: mock.patch.object(
+            _hopper, "_is_faster", return_value=True
+        )
         yield race

@@ -26,7 +26,7 @@ class Race:
     copies: int = 1
     tolerance: float | None = 0.03  # Of the relative error's norm. None compares nothing.
     compared: Callable[[Any, Any], Any] = lambda inputs, results: results
-    lowering_context: Callable[[], Any] = contextlib.nullcontext
+    lowering_context: Callable[[str], Any] = contextlib.nullcontext  # Gets the entrant's name.
 
     def start_compiling(self, pool: concurrent.futures.Executor) -> None:
         shapes = [jax.eval_shape(self.make_inputs)] * self.copies
@@ -38,7 +38,7 @@ class Race:
         for name, entrant in self.entrants.items():
             several = functools.partial(_on_each, jax.jit(entrant))
             try:
-                with self.lowering_context():
+                with self.lowering_context(name):
                     lowered = jax.jit(several).lower(shapes)
                 self._programs[name] = pool.submit(lowered.compile)
             except Exception as error:

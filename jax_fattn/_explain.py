@@ -9,11 +9,11 @@ import jax
 
 from jax_fattn import _hardware
 from jax_fattn._attention import Prepared, attention, prepare
+from jax_fattn._few_queries import packing_for
 from jax_fattn._fp8 import widened
 from jax_fattn._hardware import Hardware
-from jax_fattn._limits import Verdict
 from jax_fattn._problem import Implementation
-from jax_fattn._routing import fused_variants, judge
+from jax_fattn._routing import Verdict, fused_variants, judge
 from jax_fattn._row_terms import take_row_terms
 
 
@@ -24,7 +24,7 @@ class Explanation:
     implementation: Implementation
     backward_implementation: Literal["cudnn", "hopper", "xla"] | None  # "hopper" is our own kernel.
     reasons: tuple[str, ...]  # Why either direction does not take the fused path.
-    rewrites: tuple[str, ...]  # What is changed in the problem so that cuDNN gets it right.
+    rewrites: tuple[str, ...]  # What is changed in the problem so that cuDNN is right or fast.
     device: str
 
     def __str__(self) -> str:
@@ -78,16 +78,19 @@ def _judge_call(call: Prepared, gpu: Hardware | None) -> Explanation:
     if is_fp8 and call.sinks is not None:
         operands = widened(operands)
 
+    packings = []
+
     def likely_verdict(backward: bool) -> Verdict:
         """Masks and ids are taken to have structure. Only the device can tell whether they do."""
         with_dbias = backward and operands.bias is not None
         verdict_on = functools.partial(
             judge, hardware=gpu, backward=backward, with_dbias=with_dbias
         )
-        verdict, variants = (
-            verdict_on(operands, options),
-            fused_variants(operands, options, verdict_on),
-        )
+        problem = operands, options
+        if packing := packing_for(*problem, gpu, backward):
+            problem = packing.problem(*problem)
+            packings.append(str(packing))
+        verdict, variants = verdict_on(*problem), fused_variants(*problem, verdict_on)
         return (
             verdict_on(*variants[0][1:])
             if variants and (fallback or not verdict.refusals)
@@ -97,7 +100,7 @@ def _judge_call(call: Prepared, gpu: Hardware | None) -> Explanation:
     verdicts = [likely_verdict(backward) for backward in ((False,) if is_fp8 else (False, True))]
     routes: list[Implementation] = [fallback if v.refusals else "cudnn" for v in verdicts]
     reasons = [text for verdict in verdicts for _, text in verdict.refusals]
-    rewrites = [text for v in verdicts if not v.refusals for _, text in v.rewrites]
+    rewrites = packings + [text for v in verdicts if not v.refusals for _, text in v.rewrites]
     is_hopper = not is_fp8 and verdicts[1].facts.prefers_hopper and not verdicts[1].refusals
     return Explanation(
         implementation=routes[0],

@@ -9,18 +9,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_fattn import _blockwise, _rewrites
+from jax_fattn import _blockwise, _blockwise_backward, _rewrites
 from jax_fattn._custom_call import Site
+from jax_fattn._few_queries import packing_for
 from jax_fattn._fp8 import through_bfloat16
 from jax_fattn._hardware import Hardware
-from jax_fattn._limits import Verdict
 from jax_fattn._problem import (
     Cotangents,
     Gradients,
     Operands,
     Options,
 )
-from jax_fattn._routing import fused_variants, judge, report_refusal
+from jax_fattn._routing import Verdict, fused_variants, judge, report_refusal
 from jax_fattn._structure import with_spans_beside_ids
 
 Result = TypeVar("Result")
@@ -41,6 +41,9 @@ class Fused:
             verdict = verdict_on(operands, options)
             if verdict.refusals or verdict.facts.dtype.itemsize > 1:
                 return through_bfloat16(lambda x: self.forward(x, options, with_residual), operands)
+
+        if packing := packing_for(operands, options, self.hardware, False, self.site.devices):
+            return packing.forward(self.forward, operands, options, with_residual)
 
         def run(operands: Operands, options: Options) -> tuple[Array, Array | None]:
             facts, _, refusals = verdict_on(operands, options)
@@ -63,7 +66,7 @@ class Fused:
 
         def run(operands: Operands, options: Options) -> Gradients:
             if verdict_on(operands, options).refusals:
-                return _blockwise.backward(operands, cotangents, options, with_dbias)
+                return _blockwise_backward.backward(operands, cotangents, options, with_dbias)
             grads = launch(operands, cotangents, options)
             if cotangents.dresidual is None:
                 return grads
@@ -76,6 +79,9 @@ class Fused:
                 jax.tree.map(jnp.add, grads.bias, extra.bias),
             )
 
+        if packing := packing_for(operands, options, self.hardware, True, self.site.devices):
+            differentiate = functools.partial(self.backward, with_dbias=with_dbias)
+            return packing.backward(differentiate, operands, cotangents, options)
         # Our own backward takes any layout of ids, so the host need not wait to choose a kernel.
         if cotangents.dresidual is None and (both := with_spans_beside_ids(operands, options)):
             facts, _, refusals = verdict_on(both, options)

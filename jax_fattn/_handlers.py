@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jax_fattn import _custom_call
 from jax_fattn._custom_call import Layout, Site
-from jax_fattn._limits import Facts
+from jax_fattn._facts import Facts
 from jax_fattn._problem import Cotangents, Gradients, Operands, Options, sum_to_shape
 
 _Shown = tuple[Array, tuple[int, ...]]
@@ -41,8 +41,6 @@ class HandlerCall:
         self.devices = site.devices if is_static else 1
         # A workspace result cannot follow the partitioner, nor the cuDNN that loads an export.
         self.may_be_recorded = is_static and site.devices == 1 and not site.is_export
-        # Recording plans every branch, which would make the second call as slow as the first.
-        self.may_be_recorded &= not options.capacities
 
     def forward(self, with_residual: bool) -> tuple[Array, Array | None]:
         query, value = self.operands.query, self.operands.value
@@ -212,10 +210,16 @@ class HandlerCall:
         optional = self._optional_operands()
         sharded_dims = 1 if self.is_paged else len(self.batch) + 1
         workspace = []
-        if self.may_be_recorded:
+        attributes = self._attributes([name for name, _ in optional])
+        # XLA records every branch in the second call, and none may be left to plan by then. For
+        # segments, the handler can foresee the other forwards, but not the other backwards.
+        is_segments = bool(self.options.capacities)
+        if self.may_be_recorded and not (is_segments and (saved or self.facts.dropout)):
             estimate = self._workspace_estimate(what == "backward", with_dbias=len(results) > 3)
             if estimate <= _RECORDABLE_WORKSPACE_BYTES:
                 workspace = [Layout((estimate,), jnp.uint8, (0,))]
+        if workspace and is_segments:
+            attributes["dense_twin_has_lengths"] = self.options.had_lengths
         # In a loop, XLA would point the call at slices of stacked arrays and record it again for
         # each. Small arrays are cheaper to copy, and barriers make it do that.
         is_small = (
@@ -229,6 +233,6 @@ class HandlerCall:
             [(isolate(x), order) for x, order in shown],
             workspace + results,
             sharded_dims if self.devices > 1 else 0,
-            self._attributes([name for name, _ in optional]),
+            attributes,
         )
         return [isolate(x) for x in outputs[len(workspace) :]]

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fattn._custom_call import Site
+from jax_fattn._facts import Facts
 from jax_fattn._handlers import HandlerCall
-from jax_fattn._limits import Facts
 from jax_fattn._problem import Cotangents, Gradients, Operands, Options
 
 

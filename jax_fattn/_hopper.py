@@ -2,8 +2,8 @@
 
 import math
 
+from jax_fattn._facts import Facts
 from jax_fattn._hardware import Hardware
-from jax_fattn._limits import Facts
 from jax_fattn._problem import Operands, Options
 
 _KEY_TILE = 128

@@ -3,86 +3,18 @@
 Routing, warnings, errors and `explain` all read this table. No version is tested anywhere else.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 
-from jax_fattn._hardware import Hardware, Version
+from jax_fattn._facts import Facts, Rule
 from jax_fattn._problem import FP8_DTYPES
 
 _HALF_DTYPES = (jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16))
 _WORKSPACE_BYTES = 3 << 29  # The native code cuts a call into launches of this much.
 _MAX_RAGGED_ELEMENTS = 2**31
-
-
-@dataclasses.dataclass(frozen=True)
-class Facts:
-    """What the table knows of a call. The batch is absent: it differs by shard."""
-
-    dtype: Any
-    q_len: int
-    kv_len: int
-    qk_dim: int
-    v_dim: int
-    group: int = 1
-    q_heads: int = 1  # Before any sharding.
-    backward: bool = False
-    left: int | None = None
-    right: int | None = None
-    bottom_right: bool = False
-    padding_mask: bool = False
-    ragged: bool = False
-    page_size: int | None = None
-    bias_dtype: Any = None
-    dbias: bool = False
-    mask: bool = False
-    segment_ids: bool = False
-    soft_cap: bool = False
-    dropout: bool = False
-    shared_dropout: bool = False
-    reproducible: bool = False
-    key_mask: bool = False  # The mask has one value for each key, and the scale is moderate.
-    # Set only by rewrites.
-    separate_dbias: bool = False
-    mask_as_feature: bool = False
-    head_parts: int = 1
-    trusts_padding: bool = False
-    prefers_hopper: bool = False  # Set by routing, after the table.
-
-    @property
-    def widest(self) -> int:
-        return max(self.qk_dim, self.v_dim)
-
-    @property
-    def logits_bytes(self) -> int:
-        """What cuDNN stores for one query head; zero unless it keeps the logits' gradient."""
-        stores = self.backward and (self.dbias or self.reproducible)
-        return 2 * self.q_len * self.kv_len if stores else 0
-
-
-@dataclasses.dataclass(frozen=True)
-class Rule:
-    """`applies` on `archs` from cuDNN `since` until `fixed`. It has a `rewrite` or a `remedy`."""
-
-    name: str
-    applies: Callable[[Facts], bool]
-    why: str  # Formatted with the facts, as `f`.
-    rewrite: Callable[[Facts], dict[str, Any]] | None = None
-    remedy: str = ""
-    archs: range | tuple[int, ...] = range(1000)
-    since: Version = (0, 0, 0)
-    fixed: Version = (99, 0, 0)
-    is_silent: bool = False  # cuDNN would give a wrong result or crash, rather than refuse.
-    is_assumption: bool = False  # Only safe where it is known to hold.
-
-    def covers(self, hardware: Hardware) -> bool:
-        if hardware.arch is None or hardware.cudnn is None:
-            is_on_h100 = 90 in self.archs and self.since <= (9, 19, 0) < self.fixed
-            return self.is_silent or (is_on_h100 and not self.is_assumption)
-        return hardware.arch in self.archs and self.since <= hardware.cudnn < self.fixed
 
 
 _SM80, _SM90, _SM100, _SM120 = range(80, 90), range(90, 100), range(100, 110), range(110, 1000)
@@ -479,40 +411,3 @@ RULES = (
         rewrite=lambda f: _fitting_group(f) if isinstance(f.logits_bytes, int) else {"group": 1},
     ),
 )
-
-
-class Finding(NamedTuple):
-    name: str
-    text: str
-
-
-class Verdict(NamedTuple):
-    facts: Facts  # The problem to give cuDNN.
-    rewrites: tuple[Finding, ...]
-    refusals: tuple[Finding, ...]
-
-
-def review(facts: Facts, hardware: Hardware) -> Verdict:
-    """Applies the table to a call."""
-    rewrites, refusals = [], []
-    if not hardware.has_nvrtc:
-        text = "cuDNN compiles its kernels with NVRTC, which is missing"
-        refusals.append(Finding("NVRTC", f"{text}. Install it: pip install nvidia-cuda-nvrtc."))
-    for rule in RULES:
-        if not (rule.covers(hardware) and rule.applies(facts)):
-            continue
-        why = rule.why.format(f=facts)
-        if rule.rewrite is None:
-            refusals.append(Finding(rule.name, f"{why}. {rule.remedy}"))
-        elif (rewritten := dataclasses.replace(facts, **rule.rewrite(facts))) != facts:
-            rewrites.append(Finding(rule.name, why))
-            facts = rewritten
-    needed, available = facts.logits_bytes, hardware.memory_bytes
-    if available is not None and isinstance(needed, int) and needed > available:
-        option = "the gradient of bias" if facts.dbias else "reproducible=True"
-        text = (
-            f"{option} needs a workspace of {needed / 2**30:.1f} GiB for each head, and the device "
-            f"has {available / 2**30:.1f} GiB. Do without it, or use shorter sequences."
-        )
-        refusals.append(Finding("workspace", text))
-    return Verdict(facts, tuple(rewrites), tuple(refusals))

@@ -10,7 +10,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from jax_fattn import _blockwise, _hardware
+from jax_fattn import _blockwise, _blockwise_backward, _hardware
 from jax_fattn._custom_call import Site, like, register_lowering
 from jax_fattn._errors import UnsupportedError
 from jax_fattn._fp8 import through_bfloat16
@@ -157,7 +157,7 @@ def xla_backward(
     _: Site, *arrays: Array, tree: Any, options: Options, with_dbias: bool
 ) -> Sequence[Any]:
     operands, cotangents = tree.unflatten(arrays)
-    return jax.tree.leaves(_blockwise.backward(operands, cotangents, options, with_dbias))
+    return jax.tree.leaves(_blockwise_backward.backward(operands, cotangents, options, with_dbias))
 
 
 def _run_eagerly(primitive: Primitive) -> Any:

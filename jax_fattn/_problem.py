@@ -31,6 +31,7 @@ class Options:
     implementation: Implementation = None
     max_segments: int | None = None
     capacities: tuple[int, ...] = ()  # How many sequences a row has in each variant of the call.
+    had_lengths: bool = False  # Whether the call had any, before a variant put them in its spans.
     mask_is_general: bool = False  # Already known to have no structure.
     mapped_dims: int = 0  # How many batch dimensions come from vmap.
     # JAX's setting when the call was traced; the XLA route is itself traced later, while lowering.

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fattn._custom_call import Site
+from jax_fattn._facts import Facts
 from jax_fattn._handlers import HandlerCall
 from jax_fattn._heads_as_rows import HeadsAsRows
-from jax_fattn._limits import Facts
 from jax_fattn._problem import Cotangents, Gradients, Operands, Options
 from jax_fattn._visibility import clamped_lengths
 

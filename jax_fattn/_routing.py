@@ -2,15 +2,53 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jax_fattn import _hopper
+from jax_fattn import _hopper, _limits
 from jax_fattn._errors import UnsupportedError, warn_once
+from jax_fattn._facts import Facts
 from jax_fattn._hardware import Hardware
-from jax_fattn._limits import Facts, Verdict, review
 from jax_fattn._problem import Operands, Options
 from jax_fattn._structure import Variant, cheaper_variants
+
+
+class Finding(NamedTuple):
+    name: str
+    text: str
+
+
+class Verdict(NamedTuple):
+    facts: Facts  # The problem to give cuDNN.
+    rewrites: tuple[Finding, ...]
+    refusals: tuple[Finding, ...]
+
+
+def review(facts: Facts, hardware: Hardware) -> Verdict:
+    """Applies the table to a call."""
+    rewrites, refusals = [], []
+    if not hardware.has_nvrtc:
+        text = "cuDNN compiles its kernels with NVRTC, which is missing"
+        refusals.append(Finding("NVRTC", f"{text}. Install it: pip install nvidia-cuda-nvrtc."))
+    for rule in _limits.RULES:
+        if not (rule.covers(hardware) and rule.applies(facts)):
+            continue
+        why = rule.why.format(f=facts)
+        if rule.rewrite is None:
+            refusals.append(Finding(rule.name, f"{why}. {rule.remedy}"))
+        elif (rewritten := dataclasses.replace(facts, **rule.rewrite(facts))) != facts:
+            rewrites.append(Finding(rule.name, why))
+            facts = rewritten
+    needed, available = facts.logits_bytes, hardware.memory_bytes
+    if available is not None and isinstance(needed, int) and needed > available:
+        option = "the gradient of bias" if facts.dbias else "reproducible=True"
+        text = (
+            f"{option} needs a workspace of {needed / 2**30:.1f} GiB for each head, and the device "
+            f"has {available / 2**30:.1f} GiB. Do without it, or use shorter sequences."
+        )
+        refusals.append(Finding("workspace", text))
+    return Verdict(facts, tuple(rewrites), tuple(refusals))
 
 
 def judge(

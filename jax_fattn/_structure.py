@@ -125,11 +125,14 @@ def _cut_at_lengths(operands: Operands, start: Array, length: Array) -> Operands
 
 def _segment_variants(operands: Operands, options: Options) -> list[Variant]:
     segments = _Segments(operands, options)
+    options = options.replace(
+        capacities=tuple(segments.capacities), had_lengths=operands.has_lengths
+    )
     return [
         Variant(
             jnp.all(segments.are_distinct & (segments.count <= n)),
             _cut_at_lengths(operands, segments.start[..., :n], segments.length[..., :n]),
-            options.replace(capacities=tuple(segments.capacities)),
+            options,
         )
         for n in segments.capacities
     ]

@@ -366,7 +366,68 @@ def pairwise_mixes(seed=0):
         yield case
 
 
-CASES = [*PLAIN, *RAGGED, *BIASED, *STRUCTURED_MASKS, *OPTIONS, *FAULTS, *pairwise_mixes()]
+def _few(name, queries, heads, forward, **options):
+    """A few queries over many keys, which the forward packs."""
+    options = {
+        "lengths": (queries, 8200 if options.get("bottom_right") else 2100),
+        "batch": (3,),
+        **options,
+    }
+    return Case(f"few queries, {name}", heads=heads, forward_kernel=forward, **options)
+
+
+_NEWEST = {"causal": True, "bottom_right": True}
+_MANY_HEADS = {"batch": (2,), "sizes": (16, 16)}
+FEW_QUERIES = [
+    _few("as heads", 3, (14, 2), "queries=1 heads=42/2", kv_lengths=[2100, 0, 129]),
+    _few("ungrouped", 64, (2, 2), "queries=1", q_lengths=[64, 0, 9], dtype=jnp.float16),
+    _few("causal", 4, (8, 2), "queries=1", **_NEWEST, sizes=(128, 128), sinks=True),
+    _few("causal, lengths", 5, GQA, "queries=1", **_NEWEST, kv_lengths=[2100, 3, 0], residual=True),
+    _few(
+        "causal, both lengths",
+        16,
+        (16, 2),
+        "queries=1",
+        **_NEWEST,
+        q_lengths=[7, 16, 0],
+        kv_lengths=[1000, 16, 50],
+        sizes=(256, 256),
+    ),
+    _few("ahead", 6, GQA, "queries=1", window=(None, 2), bottom_right=True, kv_lengths=[900, 5, 1]),
+    _few(
+        "as tokens",
+        9,
+        (72, 9),
+        "queries=72",
+        **_MANY_HEADS,
+        kernel="queries=72",
+        cap=4.0,
+        q_lengths=[9, 4],
+        residual=True,
+    ),
+    Case(
+        "few queries, backward",
+        (2,),
+        (20, 2100),
+        (16, 8),
+        q_lengths=[20, 7],
+        kv_lengths=[1500, 2100],
+        residual=True,
+    ),
+    _few("as tokens, key mask", 2, (72, 9), "queries=16", **_MANY_HEADS, mask=(2, 1, 1, 2100)),
+    _few("as tokens, causal", 3, (72, 9), "queries=24", **_MANY_HEADS, **_NEWEST, cap=4.0),
+]
+
+CASES = [
+    *PLAIN,
+    *FEW_QUERIES,
+    *RAGGED,
+    *BIASED,
+    *STRUCTURED_MASKS,
+    *OPTIONS,
+    *FAULTS,
+    *pairwise_mixes(),
+]
 
 _LARGE = {"lengths": (1500, 1500), "heads": (8, 4), "batch": (4,)}  # More items than workers.
 _DOCUMENTS = packing([700, 1, 63, 64, 129, 500], [1500], [], [40] * 30, tokens=1500)
@@ -413,7 +474,9 @@ def fits_hopper(case):
 
 
 HOPPER_CASES = [
-    dataclasses.replace(case, name=f"{case.name} {size}", sizes=(size, size), kernel="")
+    dataclasses.replace(
+        case, name=f"{case.name} {size}", sizes=(size, size), kernel="", forward_kernel=""
+    )
     for case in CASES + _MANY_TILES
     for size in (64, 128)
     if fits_hopper(case)

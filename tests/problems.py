@@ -39,6 +39,7 @@ class Case:
     reproducible: bool = False
     edit: Any = None  # Changes the dictionary of random inputs in place.
     kernel: str = ""  # Words that the plans must hold, or must lack if they begin with "-".
+    forward_kernel: str = ""  # Words that one of the forward's plans must hold.
 
     def __str__(self):
         return self.name
@@ -182,13 +183,20 @@ class Case:
 
         self.compare(step, arrays, data, cotangents)
         route.assert_ran("forward", "backward")
+        self.assert_kernels(route)
+
+    def assert_kernels(self, route):
         if route.is_fused:
             plans = [plan.split() for plan in route.plans()]
+            if any("ragged" in plan for plan in plans):  # Such a call also plans its dense twin.
+                plans = [plan for plan in plans if "segment_ids" not in plan]
             for word in self.kernel.split():
                 wanted = not word.startswith("-")
                 assert all(
                     any(w.startswith(word.lstrip("-")) for w in p) == wanted for p in plans
                 ), plans
+            forwards = [set(plan) for plan in plans if "forward" in plan]
+            assert any(plan >= set(self.forward_kernel.split()) for plan in forwards), plans
 
 
 def packing(*rows, tokens):

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import pytest
 
 import jax_fattn
-from tests.helpers import run_python
+from benchmarks.measure import peak_bytes
+from jax_fattn import _hardware, _native
+from tests.helpers import count_ops, run_python
 from tests.programs.eight_gpus import large_copies
 
 
@@ -47,3 +49,24 @@ def test_query_key_and_value_are_not_copied(options):
     text = jax.jit(train).lower(query, key, value, dout).compile().as_text()
     assert "backward_v1" in text
     assert large_copies(text, value.size) == []
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.parametrize("group", [1, 4])
+def test_our_own_backward_takes_half_a_float32_query_and_any_ids(group):
+    if _hardware.local_gpu().arch != 90:
+        pytest.skip("needs a Hopper GPU")
+    query, key = (jnp.ones((4, 8192, heads, 128), jnp.bfloat16) for heads in (8 * group, 8))
+    ids = jnp.zeros((4, 8192), int)
+    out, pullback = jax.vjp(
+        functools.partial(jax_fattn.attention, segment_ids=ids), query, key, key
+    )
+    compiled = jax.jit(lambda f, dout: f(dout)).lower(pullback, out).compile()
+    assert count_ops(compiled, "conditional") == {"conditional": 0}
+    calls = _native.hopper_calls()
+    workspace = (
+        peak_bytes(compiled, lambda: compiled(pullback, out)) - query.nbytes - 2 * key.nbytes
+    )
+    assert _native.hopper_calls() > calls
+    assert workspace < 1.5 * query.nbytes

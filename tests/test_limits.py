@@ -11,8 +11,10 @@ import pytest
 import jax_fattn
 from jax_fattn import _custom_call, _native
 from jax_fattn._explain import explain_on
+from jax_fattn._facts import Facts
 from jax_fattn._hardware import ANY_GPU, Hardware
-from jax_fattn._limits import RULES, Facts, review
+from jax_fattn._limits import RULES
+from jax_fattn._routing import review
 from tests import stand_in
 from tests.helpers import ROOT, normal, run_python
 from tests.problems import Case
@@ -134,6 +136,9 @@ ROWS = [
         {"group": 2},
     ),
 ]
+
+
+NEWEST = {"is_causal": True, "causal_alignment": "bottom_right"}
 
 
 def test_every_rule_has_a_row():
@@ -299,3 +304,29 @@ def test_the_manual_agrees_with_the_gpu(route, code, routes):
     route.assert_ran(
         *(d for d, r in zip(("forward", "backward"), routes, strict=True) if r == "cudnn")
     )
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "forward", "backward"),
+    [
+        ((16, 4, 8192), {}, "heads of one token", "one head for each group"),
+        ((16, 64, 8192), {}, "one head for each group", "one head for each group"),
+        ((16, 4, 8192), {"logits_soft_cap": 9.0}, "one head for each group", "each group"),
+        ((1, 4, 8192), NEWEST, "heads of one token", None),
+        ((1, 4, 2048), NEWEST, None, None),
+        ((16, 4, 8192), {"is_causal": True}, None, None),
+        ((16, 4, 8192), {"local_window_size": (100, 0), **NEWEST}, None, None),
+        ((16, 4, 256), {}, None, "one head for each group"),
+        ((2, 4096, 4096), {}, None, None),
+    ],
+)
+def test_explain_says_how_few_queries_are_packed(shape, options, forward, backward):
+    rows, queries, keys = shape
+    query = jax.ShapeDtypeStruct((rows, queries, 32, 128), jnp.bfloat16)
+    key = jax.ShapeDtypeStruct((rows, keys, 8, 128), jnp.bfloat16)
+    arguments = {"query": query, "key": key, "value": key, **options}
+    texts = [x for x in explain_on(stand_in.H100, arguments).rewrites if "packed" in x]
+    expected = [how for how in (forward, backward) if how]
+    assert bool(texts) == bool(expected)
+    assert all(any(how in text for text in texts) for how in expected)
+    assert "packed" not in str(explain_on(Hardware("B200", 100, (9, 27, 0)), arguments))

@@ -59,6 +59,24 @@ def test_new_segment_layouts_build_no_plan(route):
     assert set(route.plans()) == plans
 
 
+@pytest.mark.parametrize("lengths", [None, [128, 90]])
+@fused_routes
+def test_a_replayed_forward_follows_the_ids_and_builds_no_plan(route, lengths):
+    arrays = normal((2, 200, 4, 24), *[(2, 200, 2, 24)] * 2)
+    options = {"is_causal": True, "key_value_seq_lengths": lengths}
+    step, expected = (
+        jax.jit(lambda ids, attend=attend: attend(*arrays, segment_ids=ids, **options))
+        for attend in (fused, plain)
+    )
+    few, many = packing([128], [100, 3], tokens=200), packing([5] * 40, [9], tokens=200)
+    jax.block_until_ready(step(few))
+    route.assert_ran("forward")
+    plans = set(route.plans())
+    for ids in [few, many, many % 3] * 3:
+        assert_close(step(ids), expected(ids))
+    assert set(route.plans()) == plans
+
+
 @gpu_route
 def test_counts(route):
     arrays = normal(*[(1, 64, 2, 32)] * 3)

@@ -15,6 +15,7 @@ from tests.routes import BLOCKWISE, CUDNN, PLAIN, every_route, fused_routes, gpu
 
 CACHE = {"batch": (3,), "heads": (8, 2), "causal": True, "bottom_right": True}
 CACHE |= {"kv_lengths": [384, 0, 77]}
+LONG_CACHE = CACHE | {"kv_lengths": [8192, 0, 18]}
 PAGED = [
     (16, Case("one token", **CACHE, lengths=(1, 384), sizes=(128, 128))),
     (128, Case("one token, sinks", **CACHE, lengths=(1, 384), sinks=True)),
@@ -24,6 +25,28 @@ PAGED = [
     (64, Case("chunk, cap", **CACHE, lengths=(9, 384), q_lengths=[4, 9, 0], cap=2.0, sinks=True)),
     (16, Case("not causal", **CACHE | {"causal": False}, lengths=(7, 384))),
     (16, Case("one key head", **CACHE | {"heads": (32, 1)}, lengths=(1, 384))),
+    (16, Case("draft tokens", **LONG_CACHE, lengths=(5, 8192), forward_kernel="queries=1")),
+    (
+        64,
+        Case(
+            "draft tokens, short rows",
+            **LONG_CACHE,
+            lengths=(32, 8192),
+            q_lengths=[9, 0, 32],
+            sinks=True,
+            forward_kernel="queries=1",
+        ),
+    ),
+    (
+        16,
+        Case(
+            "draft tokens, cap",
+            **LONG_CACHE | {"heads": (48, 2)},
+            lengths=(3, 8192),
+            cap=2.0,
+            forward_kernel="queries=72",
+        ),
+    ),
 ]
 
 
@@ -60,7 +83,8 @@ def test_paged(route, page_size, case):
     reference = Reference(**arrays, dout=dout, visible=case.visible(data), soft_cap=case.cap)
     assert reference.mismatches({"out": out, "residual": residual}, case.dtype) == []
     route.assert_ran("forward")
-    assert all("pages=" in plan for plan in route.plans())
+    paged = [plan for plan in route.plans() if "pages=" in plan]
+    assert len(paged) == route.is_fused and all(f"{case.forward_kernel} " in p for p in paged)
 
 
 @fused_routes
@@ -100,10 +124,11 @@ def test_vmap_of_paged_attention(route, pool_axis):
 def test_a_pool_of_more_than_two_billion_elements_is_not_copied(route):
     pool = jax.random.normal(jax.random.key(0), (2**17 + 64, 16, 8, 128), jnp.bfloat16)
     table = (len(pool) - 1 - 2 * np.arange(64)).reshape(2, 32)
+    wide_table = np.pad(table, [(0, 0), (0, 480)])  # Room enough for four queries to be packed.
     for tokens in (1, 4):
         (query,) = normal((2, tokens, 32, 128))
         attend = jax.jit(
-            lambda q, pool: jax_fattn.paged_attention(q, pool, pool, table, [512, 300])
+            lambda q, pool: jax_fattn.paged_attention(q, pool, pool, wide_table, [512, 300])
         )
         assert attend.lower(query, pool).compile().memory_analysis().temp_size_in_bytes < 8 << 20
         dense = jnp.stack([pool[page] for page in table.ravel()]).reshape(2, 512, 8, 128)

@@ -34,7 +34,18 @@ CASES = [
     Case("shared by rows", **SMALL, bias=(1, 8, 32, 32), mask=(8, 1, 1, 32)),
     Case("shared by heads", **SMALL, bias=(8, 1, 32, 32)),
     Case("causal mask", **SMALL, bias=(1, 1, 1, 32), mask=np.tile(np.tri(32) > 0, (8, 1, 1, 1))),
+    Case(
+        "few queries",
+        **SMALL | {"lengths": (3, 8192), "sizes": (16, 16)},
+        kv_lengths=[8192, 0, 1, 2, 3, 4, 500, 8191],
+        causal=True,
+        bottom_right=True,
+        forward_kernel="queries=1",
+    ),
 ]
+SKIPPED_TILES = Case(
+    "skipped tiles", **SMALL | {"lengths": (300, 2048), "batch": (4,)}, causal=True
+)
 TOKENS = P("batch", None, "heads")
 
 
@@ -109,11 +120,11 @@ def test_batch_and_heads_need_no_gather(route, case, kind):
         assert results[name].sharding.is_equivalent_to(x.sharding, x.ndim), name
         if "explicit" in kind:
             assert jax.typeof(results[name]).sharding == jax.typeof(x).sharding, name
-    assert all(case.kernel in plan for plan in route.plans())
+    case.assert_kernels(route)
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit", "auto full", "explicit partial"])
-@pytest.mark.parametrize("case", CASES[2:5], ids=str)
+@pytest.mark.parametrize("case", [*CASES[2:5], SKIPPED_TILES], ids=str)
 @on(PLAIN, BLOCKWISE)
 def test_the_xla_route_needs_no_gather(route, case, kind):
     compiled, _, _ = check(case, route, kind, make_mesh(kind))

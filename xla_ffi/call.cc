@@ -91,6 +91,9 @@ void DecodeOptions(const ffi::Dictionary& attributes, Call& call) {
   for (int64_t capacity : Unwrap(attributes.get<ffi::Span<const int64_t>>("other_capacities"))) {
     if (capacity > 0) call.other_capacities.push_back(capacity);
   }
+  if (attributes.contains("dense_twin_has_lengths")) {
+    call.dense_twin_has_lengths = Unwrap(attributes.get<bool>("dense_twin_has_lengths"));
+  }
   call.mapped_dims = Unwrap(attributes.get<int64_t>("mapped_dims"));
   const auto block = Unwrap(attributes.get<ffi::Span<const int64_t>>("launch_block"));
   Require(block.size() == 2, "launch_block is not a pair");

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "xla/ffi/api/ffi.h"
@@ -36,6 +37,8 @@ struct Call {
   bool trusts_padding = false;  // cuDNN zeroes the tokens past a length, unless a row is empty.
   bool prefers_hopper = false;
   std::vector<int64_t> other_capacities;  // Sequences in a row that later calls may have.
+  // Set if later calls may be dense, with segment ids: whether those have lengths too.
+  std::optional<bool> dense_twin_has_lengths;
 
   char *query = nullptr, *key = nullptr, *value = nullptr, *out = nullptr;
   char *dout = nullptr, *dquery = nullptr, *dkey = nullptr, *dvalue = nullptr;

@@ -106,13 +106,18 @@ class Executor {
     });
   }
 
-  // So that no later layout of segments stalls a step. These plans share this call's kernels.
-  void PlanOtherCapacities() {
+  // So that no later layout of segments stalls a step, nor XLA's recording of all of them.
+  void PlanOtherLayouts() {
     Call other = call_;
-    for (int64_t capacity : call_.other_capacities) {
-      other.sequences.per_row = capacity;
+    const auto plan = [&] {
       for (const Slice& slice : SliceCall(other)) PlanFor(other, slice);
-    }
+    };
+    for (int64_t capacity : call_.other_capacities) other.sequences.per_row = capacity, plan();
+    if (!call_.dense_twin_has_lengths) return;
+    other.sequences.spans = {}, other.sequences.per_row = 1;
+    other.ids.stride = call_.problem.kv_len + call_.problem.q_len;
+    other.mask_padding = *call_.dense_twin_has_lengths;
+    plan();
   }
 
   std::vector<Step> PlanSteps() {
@@ -133,7 +138,7 @@ class Executor {
       step.accumulates_dbias =
           !step.is_first_part || !step.is_last_part || !call_.dbias.token_stride;
     }
-    if (has_built_) PlanOtherCapacities();
+    if (has_built_) PlanOtherLayouts();
     return steps;
   }
 
