@@ -27,8 +27,8 @@ class Block(NamedTuple):
 
     query: Array  # [*B, K, G, t, D]
     position: Array  # [t, 1]
-    first_key: Array  # [*B, 1, 1, t, 1]
-    last_key: Array
+    first_key: Array | None  # [*B, 1, 1, t, 1]. None for zero.
+    end_key: Array  # One past the last, so the zeros that pad the last block see no key.
     ids: Array | None
     bias: Array | None  # None too where all queries share it.
     mask: Array | None
@@ -87,7 +87,7 @@ class BlockLoop:
     def per_query(self) -> Block:
         operands = self.operands
         first, last = visible_keys(operands, self.options)
-        ids = operands.segment_ids
+        ids, sees_start = operands.segment_ids, self.options.left is None and operands.spans is None
         bias, mask = (
             x if x is not None and x.shape[-2] == operands.q_len else None
             for x in (self.bias, self.mask)
@@ -95,8 +95,8 @@ class BlockLoop:
         return Block(
             query=self.heads_first(operands.query),
             position=jnp.arange(operands.q_len, dtype=jnp.uint32)[:, None],
-            first_key=first[..., None, None, :, None],
-            last_key=last[..., None, None, :, None],
+            first_key=None if sees_start else first[..., None, None, :, None],
+            end_key=last[..., None, None, :, None] + 1,
             ids=None if ids is None else ids[..., None, None, :, None],
             bias=bias,
             mask=mask,
@@ -141,7 +141,9 @@ class BlockLoop:
         """The masked logits [*B, K, G, t, s], and their values before the bias and the masks."""
         x = self.dot("...kgtd,...ksd->...kgts", block.query, keys.key) * self.options.scale
         position = lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1) + keys.start
-        visible = (position >= block.first_key) & (position <= block.last_key)
+        visible = position < block.end_key
+        if block.first_key is not None:
+            visible &= position >= block.first_key
         if (mask := keys.mask if block.mask is None else block.mask) is not None:
             visible &= mask
         if block.ids is not None:

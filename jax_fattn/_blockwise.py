@@ -45,7 +45,13 @@ def forward(
 
     def step(_: None, block: Block) -> tuple[None, tuple[Array, Array]]:
         x, _capped = loop.logits(block, keys)
-        peak = lax.stop_gradient(jnp.maximum(x.max(-1, keepdims=True), jnp.finfo(x.dtype).min))
+        # The floor keeps a query with no keys finite. Inside the reduction it costs no kernel, but
+        # XLA then no longer knows the softmax.
+        fixed, floor = lax.stop_gradient(x), jnp.finfo(x.dtype).min
+        if with_residual:
+            peak = lax.reduce(fixed, floor, lax.max, (x.ndim - 1,))[..., None]
+        else:
+            peak = jnp.maximum(fixed.max(-1, keepdims=True), floor)
         weights = jnp.exp(x - peak)
         total = weights.sum(-1, keepdims=True)
         is_dead = total == 0 if loop.bias is None else peak < MASKED_RESIDUAL

@@ -29,8 +29,7 @@ class _Rows(NamedTuple):
     block: Block
     dout: Array
     delta: Array
-    residual: Array
-    is_live: Array  # Also false in the rows that pad the last block.
+    residual: Array  # +inf for a query with no keys, which makes its probabilities zero.
 
 
 class _Part(NamedTuple):
@@ -94,7 +93,7 @@ def _rows_of(loop: BlockLoop, cotangents: Cotangents) -> _Rows:
     if cotangents.dresidual is not None:
         delta -= loop.split_heads(cotangents.dresidual[..., None])
     residual = loop.split_heads(cotangents.residual[..., None])
-    return _Rows(loop.per_query(), dout, delta, residual, residual != -jnp.inf)
+    return _Rows(loop.per_query(), dout, delta, jnp.where(residual == -jnp.inf, jnp.inf, residual))
 
 
 def _parts_of(loop: BlockLoop, block: Block) -> list[_Part]:
@@ -133,7 +132,7 @@ def _add_tile(loop: BlockLoop, rows: _Rows, part: _Part, sums: Gradients) -> Gra
     """The gradients of query and key are not yet scaled."""
     block, keys = rows.block, part.keys
     x, capped = loop.logits(block, keys)
-    probs = jnp.exp(x - jnp.where(rows.is_live, rows.residual, jnp.inf))
+    probs = jnp.exp(x - rows.residual)
     dvalue = loop.dot("...kgts,...kgtd->...ksd", loop.drop(block, keys, probs), rows.dout)
     dprobs = loop.drop(block, keys, loop.dot("...kgtd,...ksd->...kgts", rows.dout, part.value))
     dx = jnp.where(probs == 0, 0, probs * (dprobs - rows.delta))  # Padding may have overflowed.

@@ -39,7 +39,9 @@ class Facts:
     mask_as_feature: bool = False
     head_parts: int = 1
     trusts_padding: bool = False
-    prefers_hopper: bool = False  # Set by routing, after the table.
+    # Set by routing, after the table.
+    prefers_hopper: bool = False
+    plans_dense_twin: bool = False
 
     @property
     def widest(self) -> int:

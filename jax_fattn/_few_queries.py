@@ -77,6 +77,7 @@ class Packing:
         if options.has_band:
             rest, its_residual = attend(*_newest(operands, options, shared), True)
             assert total is not None and its_residual is not None
+            out, rest = out.astype(total.dtype), rest.astype(total.dtype)
             out, total = merge_wide((out, total), (rest, _tokens_first(its_residual)))
         is_live = (last_key >= 0)[..., None, None]
         out = jnp.where(is_live, out, 0).astype(operands.query.dtype)

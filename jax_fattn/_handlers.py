@@ -41,6 +41,8 @@ class HandlerCall:
         self.devices = site.devices if is_static else 1
         # A workspace result cannot follow the partitioner, nor the cuDNN that loads an export.
         self.may_be_recorded = is_static and site.devices == 1 and not site.is_export
+        # XLA records every branch in the second call, and none may be left to plan by then.
+        self.may_be_recorded &= not options.capacities or facts.plans_dense_twin
 
     def forward(self, with_residual: bool) -> tuple[Array, Array | None]:
         query, value = self.operands.query, self.operands.value
@@ -211,14 +213,11 @@ class HandlerCall:
         sharded_dims = 1 if self.is_paged else len(self.batch) + 1
         workspace = []
         attributes = self._attributes([name for name, _ in optional])
-        # XLA records every branch in the second call, and none may be left to plan by then. For
-        # segments, the handler can foresee the other forwards, but not the other backwards.
-        is_segments = bool(self.options.capacities)
-        if self.may_be_recorded and not (is_segments and (saved or self.facts.dropout)):
+        if self.may_be_recorded:
             estimate = self._workspace_estimate(what == "backward", with_dbias=len(results) > 3)
             if estimate <= _RECORDABLE_WORKSPACE_BYTES:
                 workspace = [Layout((estimate,), jnp.uint8, (0,))]
-        if workspace and is_segments:
+        if workspace and self.facts.plans_dense_twin:
             attributes["dense_twin_has_lengths"] = self.options.had_lengths
         # In a loop, XLA would point the call at slices of stacked arrays and record it again for
         # each. Small arrays are cheaper to copy, and barriers make it do that.

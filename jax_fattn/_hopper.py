@@ -7,7 +7,7 @@ from jax_fattn._hardware import Hardware
 from jax_fattn._problem import Operands, Options
 
 _KEY_TILE = 128
-_MAX_COUNT = 2**28  # The native code has the same constant.
+_MAX_COUNT, _MAX_SPANS = 2**28, 2**16  # As in the native code.
 
 
 def runs_backward(
@@ -36,8 +36,9 @@ def _takes_ids(operands: Operands, f: Facts, hardware: Hardware) -> bool:
     """Only beside spans. cuDNN cannot take both, so the handler must not need its fallback."""
     if operands.spans is None or hardware.arch is None or f.head_parts > 1:
         return False
-    items = f.q_heads * (f.kv_len // _KEY_TILE + operands.spans.shape[-2])
-    return math.prod(operands.batch) * max(f.kv_len, items) <= _MAX_COUNT
+    rows, spans = math.prod(operands.batch), operands.spans.shape[-2]
+    items = f.q_heads * (f.kv_len // _KEY_TILE + spans)
+    return rows * spans <= _MAX_SPANS and rows * max(f.kv_len, items) <= _MAX_COUNT
 
 
 def _is_faster(operands: Operands, f: Facts, devices: int) -> bool:

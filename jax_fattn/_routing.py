@@ -95,6 +95,9 @@ def judge(
     verdict = review(facts, hardware)
     if backward and _hopper.runs_backward(operands, options, verdict.facts, hardware, devices):
         return verdict._replace(facts=dataclasses.replace(verdict.facts, prefers_hopper=True))
+    # Where cuDNN is known to take it, a forward over segments also plans the one that compares ids.
+    if options.capacities and not backward and hardware.arch == 90 and facts.widest <= 256:
+        return verdict._replace(facts=dataclasses.replace(verdict.facts, plans_dense_twin=True))
     return verdict
 
 

@@ -187,7 +187,7 @@ def test_the_xla_route_survives_padding_that_overflows(implementation):
     assert_close(train(QUERY, garbage, garbage), train(QUERY, KEY, KEY))
 
 
-@pytest.mark.parametrize("case", cases.CASES[-3:], ids=str)
+@pytest.mark.parametrize("case", [*cases.CASES[-3:], cases.FEW_QUERIES[3]], ids=str)
 @on(BLOCKWISE, STAND_IN)
 def test_strict_dtype_promotion(route, case):
     with jax.numpy_dtype_promotion("strict"):

@@ -330,3 +330,13 @@ def test_explain_says_how_few_queries_are_packed(shape, options, forward, backwa
     assert bool(texts) == bool(expected)
     assert all(any(how in text for text in texts) for how in expected)
     assert "packed" not in str(explain_on(Hardware("B200", 100, (9, 27, 0)), arguments))
+
+
+@pytest.mark.parametrize(("rows", "branches"), [(256, 1), (2048, 2)])
+def test_our_own_backward_takes_ids_unless_their_spans_are_too_many_to_sort(rows, branches):
+    x = jax.ShapeDtypeStruct((rows, 128, 2, 64), jnp.bfloat16)
+    ids = jax.ShapeDtypeStruct((rows, 128), jnp.int32)
+    train = jax.grad(lambda x, ids: jax_fattn.attention(x, x, x, segment_ids=ids).sum())
+    with stand_in.active():
+        text = jax.jit(train).lower(x, ids).as_text()
+    assert text.count("stablehlo.case") == branches  # The forward always has one.

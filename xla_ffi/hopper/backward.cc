@@ -94,12 +94,12 @@ Params ParamsOf(const Call& call, Arena& workspace) {
 
 bool CanRun(const Call& call) {
   const Problem& p = call.problem;
-  constexpr int64_t kMaxCount = 1 << 28;  // _hopper.py has the same constant.
+  // _hopper.py has the same constants. Spans beside ids are mostly spare, and cost less to sort.
+  constexpr int64_t kMaxCount = 1 << 28, kMaxSpans = 1 << 16;
   const bool is_plain =
       !call.addends[0].data && p.soft_cap == 0 && p.dropout_rate == 0 && !p.deterministic;
-  // Spans beside ids are mostly spare, and spare ones cost little to sort.
-  const bool fits_queue =
-      call.is_ragged() ? call.ids.data || Sequences(call) <= kMaxSortedSequences : !call.ids.data;
+  const int64_t most_sequences = call.ids.data ? kMaxSpans : kMaxSortedSequences;
+  const bool fits_queue = call.is_ragged() ? Sequences(call) <= most_sequences : !call.ids.data;
   return p.is_backward && is_plain && (p.type == Type::kF16 || p.type == Type::kBF16) &&
          p.qk_dim == p.v_dim && (p.qk_dim == 64 || p.qk_dim == 128) && fits_queue &&
          std::max({call.rows * p.q_len, call.rows * p.kv_len, MostItems(call) * call.group}) <=
