@@ -75,6 +75,8 @@ def within_reach_of_hopper(case):
     extras = dict.fromkeys(("cap", "bias", "mask"), None) | {"dropout": 0.0, "reproducible": False}
     if case.ids is not None:
         extras |= {"bottom_right": False}
+        if case.residual:  # Its cotangent takes cuDNN's backward if the ids are not in runs.
+            extras |= {"ids": np.sort(case.ids)}
     return dataclasses.replace(case, sizes=(size, size), **extras)
 
 

@@ -1,6 +1,7 @@
-"""Small ragged, padded and paged calls with hostile indices, for compute-sanitizer to watch."""
+"""Small ragged, padded, packed and paged calls with hostile indices, for compute-sanitizer to watch."""
 
 import functools
+import sys
 from unittest import mock
 
 import jax
@@ -24,16 +25,24 @@ def train(implementation, query, key, bounds, lengths):
     return with_gradients(ragged)(query[0], key[0], key[0]), dense
 
 
-indices = np.int32([0, 70, 70, 3, 71, 9999]), np.int32([-4, 130, 9999])
-with mock.patch.object(_hopper, "_is_faster", return_value=True):
-    for implementation, size in (("cudnn", 64), (None, 64), (None, 128)):
-        query, key = normal((3, 333, 4, size), (3, 333, 2, size))
-        jax.block_until_ready(train(implementation, query, key, *indices))
-
-query, pool = normal((3, 5, 4, 64), (7, 16, 2, 64))
-for tokens in (1, 5):
+def paged(lengths):
+    query, pool = normal((3, 5, 4, 64), (7, 16, 2, 64))
     table = np.int32([[-1, 99], [6, 7], [2**31 - 1, 0]])
-    jax.jit(jax_fattn.paged_attention)(
-        query[:, :tokens], pool, pool, table, indices[1]
-    ).block_until_ready()
-print(f"{jax_fattn.plan_cache_info().misses} plans, {_native.hopper_calls()} own backwards")
+    for tokens in (1, 5):
+        attend = jax.jit(jax_fattn.paged_attention)
+        attend(query[:, :tokens], pool, pool, table, lengths).block_until_ready()
+
+
+def main(engine, size):
+    bounds, lengths = np.int32([0, 70, 70, 3, 71, 9999]), np.int32([-4, 130, 9999])
+    query, key = normal((3, 333, 4, size), (3, 333, 2, size))
+    with mock.patch.object(_hopper, "_is_faster", return_value=True):
+        implementation = "cudnn" if engine == "cudnn" else None
+        jax.block_until_ready(train(implementation, query, key, bounds, lengths))
+    if engine == "cudnn":
+        paged(lengths)
+    print(f"{jax_fattn.plan_cache_info().misses} plans, {_native.hopper_calls()} own backwards")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))
