@@ -1,4 +1,4 @@
-"""Small ragged, padded, packed and paged calls with hostile indices, for compute-sanitizer to watch."""
+"""Small ragged, padded, packed and paged calls with hostile indices, for compute-sanitizer."""
 
 import functools
 import sys
