@@ -45,11 +45,11 @@ def forward(
 
     def step(_: None, block: Block) -> tuple[None, tuple[Array, Array]]:
         x, _capped = loop.logits(block, keys)
-        # The floor keeps a query with no keys finite. Inside the reduction it costs no kernel, but
+        # The floor keeps a query with no keys finite. Before the reduction it costs no kernel, but
         # XLA then no longer knows the softmax.
         fixed, floor = lax.stop_gradient(x), jnp.finfo(x.dtype).min
         if with_residual:
-            peak = lax.reduce(fixed, floor, lax.max, (x.ndim - 1,))[..., None]
+            peak = jnp.maximum(fixed, floor).max(-1, keepdims=True)
         else:
             peak = jnp.maximum(fixed.max(-1, keepdims=True), floor)
         weights = jnp.exp(x - peak)
