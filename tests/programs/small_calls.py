@@ -1,5 +1,6 @@
 """Small ragged, padded, packed and paged calls with hostile indices, for compute-sanitizer."""
 
+import faulthandler
 import functools
 import sys
 from unittest import mock
@@ -35,7 +36,7 @@ def paged(lengths):
 
 def main(engine, size):
     bounds, lengths = np.int32([0, 70, 70, 3, 71, 9999]), np.int32([-4, 130, 9999])
-    query, key = normal((3, 333, 4, size), (3, 333, 2, size))
+    query, key = normal((3, 333, 8, size), (3, 333, 1, size))
     with mock.patch.object(_hopper, "_is_faster", return_value=True):
         implementation = "cudnn" if engine == "cudnn" else None
         jax.block_until_ready(train(implementation, query, key, bounds, lengths))
@@ -45,4 +46,5 @@ def main(engine, size):
 
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(120, exit=True)  # A hang must not keep the GPU busy.
     main(sys.argv[1], int(sys.argv[2]))
