@@ -188,16 +188,12 @@ def _mask_variants(operands: Operands, options: Options, may_be_ragged: bool) ->
     run_start = lax.cummax(jnp.where(runs.is_start, position, 0), axis)
     run_last = lax.cummin(jnp.where(runs.is_end, last, operands.kv_len), axis, reverse=True)
     last_before = _shift(lax.cummax(jnp.where(is_live, last, -1), axis), 1, -1)
-    are_blocks = (
-        is_solid
-        & jnp.all(runs.count <= capacity)
-        & jnp.all(~runs.is_start | (first > last_before))  # No key is in two sequences.
-    )
-    ragged = _as_ragged(
-        operands,
-        runs.extents(position, position, operands.q_len)
-        + runs.extents(first, last, operands.kv_len),
-    )
+    share_no_key = jnp.all(~runs.is_start | (first > last_before), -1, keepdims=True)
+    are_blocks = is_solid & jnp.all(runs.count <= capacity) & jnp.all(share_no_key)
+    key_start, key_length = runs.extents(first, last, operands.kv_len)
+    # The rows that pad an uneven shard escape that test, and a kernel relies on disjoint spans.
+    key_spans = key_start, jnp.where(share_no_key, key_length, 0)
+    ragged = _as_ragged(operands, runs.extents(position, position, operands.q_len) + key_spans)
     if may_turn_causal or options.right == 0:
         expected = jnp.minimum(run_last, first + position - run_start)
         variants.append(
