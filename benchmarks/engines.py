@@ -18,21 +18,31 @@ _MASKS: dict[str, dict[str, Any]] = {
     "window": {"causal": True, "window": (255, 0)},
     "padded": {"layout": "padded"},
     "packed": {"causal": True, "layout": "packed"},
+    "skewed padded": {"layout": "padded", "is_skewed": True},
+    "skewed packed": {"causal": True, "layout": "packed", "is_skewed": True},
 }
 # Rows, tokens, key/value heads, and query heads in a group.
 _SHAPES = [
     (32, 128, 16, 1),
+    (32, 128, 8, 16),
     (16, 512, 8, 1),
     (16, 512, 4, 4),
+    (2, 512, 8, 4),
+    (2, 2048, 1, 4),
     (1, 2048, 8, 1),
+    (1, 2048, 8, 2),
     (1, 2048, 8, 4),
+    (1, 4096, 2, 4),
     (1, 4096, 8, 4),
     (3, 3000, 4, 1),
     (2, 4096, 2, 8),
     (2, 4096, 5, 2),
     (4, 4096, 4, 8),
     (2, 8192, 4, 16),
+    (8, 4096, 1, 4),
+    (1, 8192, 1, 4),
     (1, 8192, 1, 16),
+    (4, 8192, 2, 1),
     (1, 16384, 3, 4),
 ]
 

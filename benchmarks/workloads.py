@@ -23,6 +23,7 @@ class Workload:
     bias: bool = False
     layout: Literal["full", "packed", "padded", "decode", "causal mask", "key mask"] = "full"
     dtype: Any = jnp.bfloat16
+    is_skewed: bool = False  # The first sequence fills its row, and all others are short.
 
     @property
     def queries(self) -> int:
@@ -31,6 +32,12 @@ class Workload:
     def lengths(self) -> np.ndarray:
         """The length of every sequence. Packed rows hold several, and are full."""
         rng = np.random.default_rng(0)
+        if self.is_skewed:
+            count = self.batch - 1
+            if self.layout == "padded":
+                return np.array([self.tokens, *rng.integers(1, self.tokens // 8 + 1, count)])
+            row = np.diff([*range(0, self.tokens, 100), self.tokens])
+            return np.array([self.tokens, *np.tile(row, count)])
         if self.layout == "padded":
             return rng.integers(self.tokens // 8, self.tokens + 1, self.batch)
         if self.layout != "packed":
