@@ -13,7 +13,7 @@ from jax_fattn._few_queries import packing_for
 from jax_fattn._fp8 import widened
 from jax_fattn._hardware import Hardware
 from jax_fattn._problem import Implementation
-from jax_fattn._routing import Verdict, fused_variants, judge
+from jax_fattn._routing import Verdict, for_any_ids, fused_variants, judge
 from jax_fattn._row_terms import take_row_terms
 
 
@@ -90,6 +90,8 @@ def _judge_call(call: Prepared, gpu: Hardware | None) -> Explanation:
         if packing := packing_for(*problem, gpu, backward):
             problem = packing.problem(*problem)
             packings.append(str(packing))
+        if backward and (both := for_any_ids(*problem, gpu, verdict_on)):
+            return verdict_on(both, problem[1])
         verdict, variants = verdict_on(*problem), fused_variants(*problem, verdict_on)
         return (
             verdict_on(*variants[0][1:])

@@ -20,8 +20,7 @@ from jax_fattn._problem import (
     Operands,
     Options,
 )
-from jax_fattn._routing import Verdict, fused_variants, judge, report_refusal
-from jax_fattn._structure import with_spans_beside_ids
+from jax_fattn._routing import Verdict, for_any_ids, fused_variants, judge, report_refusal
 
 Result = TypeVar("Result")
 
@@ -82,11 +81,10 @@ class Fused:
         if packing := packing_for(operands, options, self.hardware, True, self.site.devices):
             differentiate = functools.partial(self.backward, with_dbias=with_dbias)
             return packing.backward(differentiate, operands, cotangents, options)
-        # Our own backward takes any layout of ids, so the host need not wait to choose a kernel.
-        if cotangents.dresidual is None and (both := with_spans_beside_ids(operands, options)):
-            facts, _, refusals = verdict_on(both, options)
-            if facts.prefers_hopper and not refusals:
-                return launch(both, cotangents, options)
+        if cotangents.dresidual is None and (
+            both := for_any_ids(operands, options, self.hardware, verdict_on)
+        ):
+            return launch(both, cotangents, options)
         return self._cheapest(run, verdict_on, operands, options)
 
     def _cheapest(

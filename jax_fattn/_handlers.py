@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_fattn import _custom_call
+from jax_fattn import _custom_call, _hopper
 from jax_fattn._custom_call import Layout, Site
 from jax_fattn._facts import Facts
 from jax_fattn._problem import Cotangents, Gradients, Operands, Options, sum_to_shape
@@ -196,13 +196,14 @@ class HandlerCall:
     def _workspace_estimate(self, is_backward: bool, with_dbias: bool) -> int:
         """Generous. Should cuDNN want more still, the handler allocates it."""
         operands, spans = self.operands, self.operands.spans
+        is_ours = is_backward and self.facts.prefers_hopper
+        if is_ours and (exact := _hopper.workspace_bytes(operands, self.facts)):
+            return exact
         sizes = (operands.q_len, operands.kv_len, operands.key.shape[-1], operands.value.shape[-1])
         q_len, kv_len, size, v_size = (-(-n // 128) * 128 for n in sizes)
         sequences = 1 if spans is None else spans.shape[-2]
         per_head = 8 * q_len + 256 * sequences
-        if is_backward and self.facts.prefers_hopper:
-            per_head += q_len * (16 + 2 * size * (1 + math.prod(self.batch) * operands.q_len % 2))
-        elif is_backward:
+        if is_backward:
             per_head += 4 * (q_len * size + kv_len * (size + v_size))
             if with_dbias or self.options.reproducible:
                 per_head += 8 * sequences * q_len * kv_len

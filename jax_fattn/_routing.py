@@ -11,7 +11,7 @@ from jax_fattn._errors import UnsupportedError, warn_once
 from jax_fattn._facts import Facts
 from jax_fattn._hardware import Hardware
 from jax_fattn._problem import Operands, Options
-from jax_fattn._structure import Variant, cheaper_variants
+from jax_fattn._structure import Variant, cheaper_variants, with_spans_beside_ids
 
 
 class Finding(NamedTuple):
@@ -105,6 +105,20 @@ def fused_variants(
     operands: Operands, options: Options, verdict_on: Callable[[Operands, Options], Verdict]
 ) -> list[Variant]:
     return [v for v in cheaper_variants(operands, options) if not verdict_on(*v[1:]).refusals]
+
+
+def for_any_ids(
+    operands: Operands,
+    options: Options,
+    hardware: Hardware,
+    verdict_on: Callable[[Operands, Options], Verdict],
+) -> Operands | None:
+    """Operands with which our own backward takes any ids, so the host need not choose a kernel."""
+    if _hopper.is_allowed(options, hardware) and (both := with_spans_beside_ids(operands, options)):
+        facts, _, refusals = verdict_on(both, options)
+        if facts.prefers_hopper and not refusals:
+            return both
+    return None
 
 
 def report_refusal(verdict: Verdict, options: Options, hardware: Hardware) -> None:

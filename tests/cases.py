@@ -241,6 +241,10 @@ def _hide_first_keys(value):
     return edit
 
 
+def _huge_sink(arrays):
+    arrays["sinks"][0] = 3e38
+
+
 def _garbage_in_padding(arrays):
     for x in arrays.values():
         x[0, 100:] = 1e4
@@ -263,6 +267,15 @@ FAULTS = [
         ]
     ),
     Case("empty rows", batch=(3,), **_SQUARE, q_lengths=[256, 0, 100], kv_lengths=[0, 256, 77]),
+    Case(
+        "empty rows, ids that return",
+        batch=(3,),
+        lengths=(333, 333),
+        ids=np.arange(333) // 50 % np.array([[99], [3], [2]]),
+        causal=True,
+        q_lengths=[0, 130, 333],
+        kv_lengths=[333, 130, 0],
+    ),
     Case("mask with an empty row", **_SQUARE, mask=_ONE_HOLE & (_TOKENS[:, None] != 9)),
     Case("bias with an empty row", bias=(2, 1, 128, 128), edit=_hide_a_row),
     *(
@@ -310,6 +323,7 @@ FAULTS = [
     Case(
         "garbage in padding", q_lengths=[100, 128], kv_lengths=[100, 128], edit=_garbage_in_padding
     ),
+    Case("huge sink", sinks=True, edit=_huge_sink),
     Case("one query, one key", lengths=(1, 1), bias=(2, 2, 1, 1)),
     Case("one token with an id", lengths=(1, 1), ids=[[4], [-1]], kernel="-segment_ids"),
     Case("one key", lengths=(50, 1)),
@@ -464,6 +478,24 @@ _MANY_TILES = [
     ),
 ]
 
+_LONG = {"lengths": (1100, 1100), "heads": (8, 1)}  # So few tiles that their queries are split.
+_SPLIT_TILES = [
+    Case("split tiles", **_LONG, dtype=jnp.float16),
+    Case("split tiles, causal", **_LONG, causal=True),
+    Case("split tiles, window", **_LONG, window=(200, 70)),
+    Case("split tiles, skewed", **_LONG, q_lengths=[1100, 70], kv_lengths=[1001, 90]),
+    Case("split tiles, packed", **_LONG, ids=packing([1000, 99], [100] * 9, tokens=1100)),
+    Case("split tiles, ids that return", **_LONG, ids=_SOME_RETURN[:2, :1100], causal=True),
+    Case(
+        "split tiles, bottom right",
+        lengths=(1300, 700),
+        heads=(12, 2),
+        causal=True,
+        bottom_right=True,
+        kv_lengths=[700, 555],
+    ),
+]
+
 
 def fits_hopper(case):
     """Whether our own backward takes a case, given a head size that it has."""
@@ -477,7 +509,7 @@ HOPPER_CASES = [
     dataclasses.replace(
         case, name=f"{case.name} {size}", sizes=(size, size), kernel="", forward_kernel=""
     )
-    for case in CASES + _MANY_TILES
+    for case in CASES + _MANY_TILES + _SPLIT_TILES
     for size in (64, 128)
     if fits_hopper(case)
 ]

@@ -197,6 +197,13 @@ def test_explain_tells_the_directions_apart():
     assert "forward: cudnn, backward: xla" in text and "up to 256, and these are 512" in text
 
 
+def packed(rows):
+    """Such rows have 64 spans each, and the kernel's queue takes 65,536."""
+    tokens = jax.ShapeDtypeStruct((rows, 128, 4, 64), jnp.bfloat16)
+    ids = jax.ShapeDtypeStruct((rows, 128), jnp.int32)
+    return {"query": tokens, "key": tokens, "value": tokens, "segment_ids": ids}
+
+
 @pytest.mark.parametrize(
     ("hardware", "changes", "engine"),
     [
@@ -205,7 +212,10 @@ def test_explain_tells_the_directions_apart():
         (stand_in.H100, {"implementation": "cudnn"}, "cudnn"),
         (stand_in.H100, {"logits_soft_cap": 30.0}, "cudnn"),
         (stand_in.H100, abstract(tokens=128), "cudnn"),
-        (stand_in.H100, {"key_value_seq_lengths": [9, 9000]}, "cudnn"),
+        (stand_in.H100, {"key_value_seq_lengths": [9, 9000]}, "hopper"),
+        (stand_in.H100, packed(rows=512), "hopper"),
+        (stand_in.H100, packed(rows=1024), "hopper"),
+        (stand_in.H100, packed(rows=1025), "cudnn"),
         (Hardware("B200", 100, (9, 27, 0)), {}, "cudnn"),
     ],
 )

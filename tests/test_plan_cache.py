@@ -3,7 +3,6 @@ import functools
 import gc
 import pathlib
 import resource
-import subprocess
 import threading
 
 import jax
@@ -13,22 +12,12 @@ import pytest
 
 import jax_fattn
 from jax_fattn import _handlers, _limits
-from tests import stand_in
 from tests.helpers import assert_close, normal, with_gradients
 from tests.problems import packing
 from tests.routes import fused_routes, gpu_route
 
 fused = functools.partial(jax_fattn.attention, implementation="cudnn")
 plain = functools.partial(jax_fattn.attention, implementation="xla")
-
-
-@pytest.mark.parametrize("name", ["plan_cache_test", "slicing_test"])
-def test_native_unit_tests(name):
-    sources = [
-        f"tests/native/{name}.cc",
-        *(f"xla_ffi/{x}.cc" for x in ("call", "problem", "slicing")),
-    ]
-    subprocess.run(stand_in.compile_native(name, sources, "-pthread"), check=True)
 
 
 @fused_routes

@@ -1,5 +1,6 @@
 // The Python module jax_fattn._native.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -8,6 +9,7 @@
 #include "xla_ffi/executor.h"
 #include "xla_ffi/handlers.h"
 #include "xla_ffi/hopper/backward.h"
+#include "xla_ffi/hopper/shape.h"
 
 namespace nb = nanobind;
 using jax_fattn::Plans;
@@ -31,6 +33,13 @@ NB_MODULE(_native, module) {
   module.def("ffi_version", [] { return std::tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR); });
   module.def("cudnn_version", jax_fattn::CudnnVersion);
   module.def("hopper_calls", jax_fattn::hopper::CallsRun);
+  module.def("hopper_workspace_bytes",
+             [](int64_t rows, int64_t q_len, int64_t kv_len, int64_t kv_heads, int64_t group,
+                int64_t head_size, int64_t spans, bool has_lengths, bool has_ids) {
+               const jax_fattn::hopper::Shape shape{rows,      q_len, kv_len,      kv_heads, group,
+                                                    head_size, spans, has_lengths, has_ids};
+               return shape.Fits() ? std::optional(shape.WorkspaceBytes()) : std::nullopt;
+             });
   module.def("has_nvrtc", jax_fattn::HasNvrtc);
   module.def("plan_cache_info", [] {
     const auto info = Plans().Info();

@@ -1,6 +1,5 @@
 #include "xla_ffi/hopper/backward.h"
 
-#include <algorithm>
 #include <atomic>
 #include <map>
 #include <mutex>
@@ -8,9 +7,8 @@
 #include <tuple>
 
 #include "hopper_image.inc"
-#include "xla_ffi/arena.h"
 #include "xla_ffi/driver.h"
-#include "xla_ffi/hopper/params.h"
+#include "xla_ffi/hopper/shape.h"
 
 namespace jax_fattn::hopper {
 namespace {
@@ -61,14 +59,21 @@ TensorMap MapOf(const Call& call, void* data, int64_t tokens, int64_t heads, int
   return map;
 }
 
-int64_t Sequences(const Call& call) { return call.rows * call.sequences.per_row; }
-
-// Each sequence may end in a partly filled tile.
-int64_t MostItems(const Call& call) {
-  return (call.rows * (call.problem.kv_len / kKeyTile) + Sequences(call)) * call.kv_heads;
+Shape ShapeOf(const Call& call) {
+  const Problem& p = call.problem;
+  const RowValues* lengths = call.sequences.lengths;
+  return {call.rows,
+          p.q_len,
+          p.kv_len,
+          call.kv_heads,
+          call.group,
+          p.qk_dim,
+          call.is_ragged() ? call.sequences.per_row : 0,
+          lengths[kQuerySide].data || lengths[kKeySide].data,
+          call.ids.data != nullptr};
 }
 
-Params ParamsOf(const Call& call, Arena& workspace) {
+Params ParamsOf(const Call& call, void* workspace) {
   const Problem& problem = call.problem;
   Params p{};
   p.sequences = call.sequences, p.ids = call.ids;
@@ -79,14 +84,7 @@ Params ParamsOf(const Call& call, Arena& workspace) {
   p.workers = DeviceAttribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   p.out = call.out, p.dout = call.dout, p.residual = call.residual;
   p.dquery = call.dquery, p.dkey = call.dkey, p.dvalue = call.dvalue;
-  const int64_t tokens = call.rows * problem.q_len;
-  p.queue = workspace.Take<WorkQueue>(1);
-  p.items = workspace.Take<WorkItem>(MostItems(call) + p.workers);
-  p.offsets = workspace.Take<Offsets>(tokens * call.q_heads());
-  const int64_t half_bytes = (tokens + tokens % 2) * call.q_heads() * problem.qk_dim * 2;
-  // The sum holds whole pairs of tokens, for which an odd dquery is too short.
-  p.sum_halves[0] = tokens % 2 ? workspace.Take<char>(half_bytes) : call.dquery;
-  p.sum_halves[1] = workspace.Take<char>(half_bytes);
+  ShapeOf(call).LayOutWorkspace(workspace, p);
   return p;
 }
 
@@ -94,28 +92,17 @@ Params ParamsOf(const Call& call, Arena& workspace) {
 
 bool CanRun(const Call& call) {
   const Problem& p = call.problem;
-  // _hopper.py has the same constants. Spans beside ids are mostly spare, and cost less to sort.
-  constexpr int64_t kMaxCount = 1 << 28, kMaxSpans = 1 << 16;
   const bool is_plain =
       !call.addends[0].data && p.soft_cap == 0 && p.dropout_rate == 0 && !p.deterministic;
-  const int64_t most_sequences = call.ids.data ? kMaxSpans : kMaxSortedSequences;
-  const bool fits_queue = call.is_ragged() ? Sequences(call) <= most_sequences : !call.ids.data;
   return p.is_backward && is_plain && (p.type == Type::kF16 || p.type == Type::kBF16) &&
-         p.qk_dim == p.v_dim && (p.qk_dim == 64 || p.qk_dim == 128) && fits_queue &&
-         std::max({call.rows * p.q_len, call.rows * p.kv_len, MostItems(call) * call.group}) <=
-             kMaxCount &&
+         p.qk_dim == p.v_dim && ShapeOf(call).Fits() &&
          DeviceAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) == 9;
 }
 
-size_t WorkspaceBytes(const Call& call) {
-  Arena counter(nullptr);
-  ParamsOf(call, counter);
-  return counter.bytes();
-}
+size_t WorkspaceBytes(const Call& call) { return ShapeOf(call).WorkspaceBytes(); }
 
 void Run(const Call& call, void* workspace, Stream stream) {
-  Arena arena(workspace);
-  const Params p = ParamsOf(call, arena);
+  const Params p = ParamsOf(call, workspace);
   const MainParams main{MapOf(call, call.query, p.q_len, call.q_heads(), kQueryTile),
                         MapOf(call, call.key, p.kv_len, p.kv_heads, kKeyTile),
                         MapOf(call, call.value, p.kv_len, p.kv_heads, kKeyTile),
@@ -123,12 +110,12 @@ void Run(const Call& call, void* workspace, Stream stream) {
   const int64_t pass_blocks =
       CeilDiv<int64_t>(call.rows * p.q_len, PassTokens(call.problem.qk_dim)) *
       CeilDiv<int64_t>(call.q_heads(), kPassHeads);
-  const int64_t schedulers = CeilDiv<int64_t>(Sequences(call), kPassThreads / 32);
+  const int64_t schedulers = CeilDiv<int64_t>(ShapeOf(call).sequences(), kPassThreads / 32);
 
   const Kernels kernels = KernelsFor(call.problem);
   LaunchGrid(kernels.before, schedulers + pass_blocks, kPassThreads, 0, &p, stream);
   LaunchGrid(kernels.main, p.workers, kMainThreads, kMainSharedBytes, &main, stream);
-  LaunchGrid(kernels.after, pass_blocks, kPassThreads, 0, &p, stream);
+  LaunchGrid(kernels.after, p.most_partials + pass_blocks, kPassThreads, 0, &p, stream);
   ++calls_run;
 }
 

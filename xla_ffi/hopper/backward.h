@@ -15,7 +15,7 @@ bool CanRun(const Call& call);
 
 size_t WorkspaceBytes(const Call& call);
 
-// Writes all of the gradients, but for keys that are in no ragged sequence.
+// Writes all of the gradients, with zeros for tokens that take no part.
 void Run(const Call& call, void* workspace, Stream stream);
 
 int64_t CallsRun();  // In this process.

@@ -64,6 +64,12 @@ INLINE void Main(const MainParams& params) {
   }
 }
 
+template <typename T, int kHeadSize>
+INLINE void After(const Params& p) {
+  if (blockIdx.x >= p.most_partials) return FinishQueries<T, kHeadSize>(p, PassBlock());
+  if (blockIdx.x < p.queue->partials) SumPartials<T, kHeadSize>(p, blockIdx.x);
+}
+
 }  // namespace
 
 #define KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
@@ -75,7 +81,7 @@ INLINE void Main(const MainParams& params) {
     Main<T, size>(params);                                                                         \
   }                                                                                                \
   KERNEL(kPassThreads, 4) hopper_after_##name##_##size(const __grid_constant__ Params p) {         \
-    FinishQueries<T, size>(p, PassBlock());                                                        \
+    After<T, size>(p);                                                                             \
   }
 
 DEFINE_KERNELS(bfloat16, __nv_bfloat16, 64)

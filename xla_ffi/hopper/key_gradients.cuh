@@ -4,6 +4,7 @@
 #ifndef XLA_FFI_HOPPER_KEY_GRADIENTS_CUH_
 #define XLA_FFI_HOPPER_KEY_GRADIENTS_CUH_
 
+#include "xla_ffi/hopper/partials.cuh"
 #include "xla_ffi/hopper/visibility.cuh"
 
 namespace jax_fattn::hopper {
@@ -59,8 +60,8 @@ class KeyGradients {
       }
       const ItemHeader item = ReadAsWarp(shared_.items[at_.keys.slot()]);
       at_.keys.Release();
-      Store(dkey, p_.scale, p_.dkey, item);
-      Store(dvalue, 1, p_.dvalue, item);
+      Store(dkey, p_.scale, kDKey, item);
+      Store(dvalue, 1, kDValue, item);
       // Without this, the compiler takes the loop for divergent and forgoes uniform registers.
       __syncwarp();
     }
@@ -165,14 +166,15 @@ class KeyGradients {
     at_.dlogits.full().ArriveAsWarp();
   }
 
-  INLINE void Store(const Gradient& gradient, float factor, void* result,
+  INLINE void Store(const Gradient& gradient, float factor, KeyResult result,
                     const ItemHeader& item) const {
+    const KeyVectors vectors = item.partial < 0
+                                   ? FinalVectors<kHeadSize>(p_, result, item)
+                                   : PartialVectors<kHeadSize>(p_, result, item.partial);
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       const int key = KeyOfLane(lower);
-      const int64_t token = item.row * p_.kv_len + item.first_key + key;
-      uint4* vector =
-          static_cast<uint4*>(result) + (token * p_.kv_heads + item.kv_head) * (kHeadSize / 8);
+      uint4* vector = vectors.Of(key);
 #pragma unroll
       for (int first = 0; first < kHeadSize / 8; first += 4) {
         uint32_t words[4];

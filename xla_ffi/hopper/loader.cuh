@@ -54,7 +54,8 @@ class Loader {
     const int slot = at_.keys.slot();
     at_.keys.WaitUntilEmpty();
     if (IsElectedLane()) {
-      shared_.items[slot] = {steps, item.row, item.kv_head, item.first_key, item.keys};
+      shared_.items[slot] = {steps,          item.row,  item.kv_head,
+                             item.first_key, item.keys, item.partial};
       at_.keys.full().ArriveExpecting(steps ? 2 * sizeof(shared_.key[0]) : 0);
       if (steps) {
         shared_.key[slot].Load(params_.key, item.kv_head, item.first_key, item.row,

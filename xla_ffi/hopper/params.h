@@ -23,7 +23,7 @@ JAX_FATTN_ANYWHERE constexpr int PassTokens(int head_size) { return kPassThreads
 // Sequences are sorted by comparing each with all others.
 inline constexpr int kMaxSortedSequences = 8192;
 
-// One tile of keys of one key/value head, and the queries that see any of it.
+// One tile of keys of one key/value head, and the queries that see any of it, or a part of them.
 struct alignas(16) WorkItem {
   int32_t row, kv_head;
   int32_t first_key, keys;
@@ -31,6 +31,13 @@ struct alignas(16) WorkItem {
   int32_t lowest, highest;        // Bounds on a visible key's index less its query's, both from 0.
   int32_t start_tile, tile_step;  // The order of the query tiles, which wraps around.
   int32_t compares_ids;           // Its sequence holds more than one segment id.
+  int32_t partial;                // Where a part puts its gradients. Negative for a whole tile.
+};
+
+// Whose share of dkey and dvalue a partial holds. The parts of a tile have consecutive partials.
+struct Partial {
+  int32_t row, kv_head, first_key, keys;
+  int32_t part, parts;
 };
 
 // What is subtracted from a query's two dot products with every key: the residual over the scale,
@@ -43,6 +50,7 @@ inline constexpr int kTermsPerOffset = 3;
 
 struct WorkQueue {
   int32_t next, count;
+  int32_t partials;
 };
 
 struct Params {
@@ -50,6 +58,7 @@ struct Params {
   RowValues ids;  // [row, {keys, queries}, token]. Within a sequence, only equal ones attend.
   int32_t rows, kv_heads, group, q_len, kv_len;
   int32_t workers;  // Blocks of the main kernel.
+  int32_t most_partials;
   float scale;
   bool has_dead_keys;
 
@@ -60,8 +69,10 @@ struct Params {
   // The workspace.
   WorkQueue* queue;
   WorkItem* items;
-  Offsets* offsets;     // [row, head, token]
-  char* sum_halves[2];  // See query_sum.cuh.
+  Partial* partials;
+  char* partial_gradients;  // [partial, {dkey, dvalue}, key of the tile, feature]
+  Offsets* offsets;         // [row, head, token]
+  char* sum_halves[2];      // See query_sum.cuh.
 };
 
 // A CUtensorMap.

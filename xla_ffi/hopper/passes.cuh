@@ -2,6 +2,8 @@
 #ifndef XLA_FFI_HOPPER_PASSES_CUH_
 #define XLA_FFI_HOPPER_PASSES_CUH_
 
+#include <cfloat>
+
 #include "xla_ffi/hopper/query_sum.cuh"
 
 namespace jax_fattn::hopper {
@@ -47,6 +49,7 @@ INLINE float Dot(const uint4& a, const uint4& b) {
 }
 
 INLINE void Split(float x, uint16_t* terms) {
+  if (isinf(x)) x = copysignf(FLT_MAX, x);  // Its remainder would be NaN.
 #pragma unroll
   for (int i = 0; i < kTermsPerOffset; ++i) {
     const __nv_bfloat16 term = __float2bfloat16_rz(x);

@@ -6,34 +6,14 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
-#include <cstring>
 #include <type_traits>
 
 #include "xla_ffi/hopper/params.h"
-
-#define INLINE __device__ __forceinline__
+#include "xla_ffi/hopper/warp.cuh"
 
 namespace jax_fattn::hopper {
 
 INLINE uint32_t SharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-INLINE int Lane() { return threadIdx.x % 32; }
-
-// Tells the compiler that a value is the same in all lanes, so it can use uniform registers.
-INLINE int Uniform(int value) { return __shfl_sync(~0u, value, 0); }
-
-// Reads through lane 0, which is also the lane that later frees the slot for the whole warp.
-template <typename Value>
-INLINE Value ReadAsWarp(const Value& shared) {
-  int words[sizeof(Value) / 4] = {};
-#pragma unroll
-  for (int i = 0; i < sizeof(Value) / 4; ++i) {
-    if (Lane() == 0) words[i] = reinterpret_cast<const int*>(&shared)[i];
-    words[i] = Uniform(words[i]);
-  }
-  Value value;
-  memcpy(&value, words, sizeof(value));
-  return value;
-}
 
 INLINE bool IsElectedLane() {
   uint32_t is_elected;

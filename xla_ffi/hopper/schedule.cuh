@@ -3,18 +3,13 @@
 #ifndef XLA_FFI_HOPPER_SCHEDULE_CUH_
 #define XLA_FFI_HOPPER_SCHEDULE_CUH_
 
-#include "xla_ffi/hopper/ptx.cuh"
+#include "xla_ffi/hopper/balance.cuh"
 
 namespace jax_fattn::hopper {
 
-INLINE Extent ExtentOf(const Params& p, int sequence, Side side) {
-  const int per_row = p.sequences.per_row;
-  return p.sequences.Get(sequence / per_row, sequence % per_row, side);
-}
-
-// The item for `size` keys from `first` on, counted within a sequence.
+// The item for the keys from `first` on, counted within a sequence, and one part of their queries.
 INLINE WorkItem ItemOf(const Params& p, const Extent& queries, const Extent& keys, int first,
-                       int size, bool ascends) {
+                       int part, int parts, bool ascends) {
   // Far enough to hide nothing, near enough that no position added to it overflows.
   constexpr int64_t kFar = 1 << 29;
   const Sequences& band = p.sequences;
@@ -24,9 +19,13 @@ INLINE WorkItem ItemOf(const Params& p, const Extent& queries, const Extent& key
 
   WorkItem item;
   item.first_key = keys.start + first;
-  item.keys = Clamp(keys.length - first, 0, size);
-  const int64_t begin = Clamp(diagonal - right, 0, queries.length);
-  const int64_t end = item.keys ? Clamp(diagonal + item.keys + left, begin, queries.length) : begin;
+  item.keys = Clamp(keys.length - first, 0, kKeyTile);
+  const int all_begin = Clamp(diagonal - right, 0, queries.length);
+  const int all_end =
+      item.keys ? Clamp(diagonal + item.keys + left, all_begin, queries.length) : all_begin;
+  const int all_tiles = CeilDiv(all_end - all_begin, kQueryTile);
+  const int begin = all_begin + all_tiles * part / parts * kQueryTile;
+  const int end = min(all_begin + all_tiles * (part + 1) / parts * kQueryTile, all_end);
   item.first_query = queries.start + begin;
   item.queries = end - begin;
   item.lowest = Clamp(begin - diagonal - left, -kFar, kFar);
@@ -35,8 +34,7 @@ INLINE WorkItem ItemOf(const Params& p, const Extent& queries, const Extent& key
   const int tiles = max(CeilDiv<int>(item.queries, kQueryTile), 1);
   if (band.left >= 0) {
     // Windows overlap. At step t, each is at the tile whose number is t, modulo their length.
-    item.start_tile = (tiles - static_cast<int>(begin) / kQueryTile % tiles) % tiles,
-    item.tile_step = 1;
+    item.start_tile = (tiles - begin / kQueryTile % tiles) % tiles, item.tile_step = 1;
   } else if (ascends) {
     // These start one by one as long items end, each just where the earlier ones have got to.
     item.start_tile = 0, item.tile_step = 1;
@@ -60,60 +58,53 @@ INLINE bool HasSeveralIds(const Params& p, int row, const Extent& queries, const
   const int32_t* key_ids = p.ids.data + row * p.ids.stride + keys.start;
   const int32_t* query_ids = p.ids.data + row * p.ids.stride + p.kv_len + queries.start;
   int differences = 0;
-#pragma unroll 8
+#pragma unroll 16
   for (int i = Lane(); i < keys.length; i += 32) differences |= key_ids[i] ^ key_ids[0];
-#pragma unroll 8
+#pragma unroll 16
   for (int i = Lane(); i < queries.length; i += 32) differences |= query_ids[i] ^ key_ids[0];
   return __any_sync(~0u, differences);
 }
 
 // One warp's job.
 INLINE void ScheduleSequence(const Params& p, int sequence) {
-  const int sequences = p.rows * p.sequences.per_row,
-            row = sequence / static_cast<int>(p.sequences.per_row);
-  const Extent queries = ExtentOf(p, sequence, kQuerySide), keys = ExtentOf(p, sequence, kKeySide);
-  const bool is_sorted = p.sequences.spans.data ||
-                         (p.sequences.lengths[kKeySide].data && sequences <= kMaxSortedSequences);
-  const int tiles = CeilDiv<int>(is_sorted ? keys.length : p.kv_len, kKeyTile);
-
-  int tiles_before = 0, all_tiles = sequences * tiles;
-  if (is_sorted && (tiles > 0 || sequence == 0)) {
-    all_tiles = 0;
-    for (int other = Lane(); other < sequences; other += 32) {
-      const int its_tiles = CeilDiv<int>(ExtentOf(p, other, kKeySide).length, kKeyTile);
-      all_tiles += its_tiles;
-      if (its_tiles > tiles || (its_tiles == tiles && other < sequence)) tiles_before += its_tiles;
-    }
-    all_tiles = __reduce_add_sync(~0u, all_tiles),
-    tiles_before = __reduce_add_sync(~0u, tiles_before);
+  const Work own = WorkOf(p, sequence);
+  if (own.tiles == 0 && sequence > 0) return;
+  const Balance balance = BalanceFor(p, sequence);
+  const int count = balance.items * p.kv_heads, tail = balance.tail;
+  if (sequence == 0 && Lane() == 0) {
+    *p.queue = {p.workers, count + tail * (balance.tail_parts - 1),
+                balance.partials * p.kv_heads + tail * balance.tail_parts};
   }
-  const int count = all_tiles * p.kv_heads, first_place = tiles_before * p.kv_heads;
-  // Equal items end in waves. If the last would leave most workers idle, its items are halved.
-  const bool are_equal = !is_sorted && p.sequences.left < 0 && p.sequences.right < 0;
-  const int halved = are_equal && count % p.workers <= p.workers / 2 ? count % p.workers : 0;
-  if (sequence == 0 && Lane() == 0) *p.queue = {p.workers, count + halved};
-  if (tiles == 0) return;
+  if (own.tiles == 0) return;
+  const int row = sequence / static_cast<int>(p.sequences.per_row);
+  const Extent queries = ExtentOf(p, sequence, kQuerySide), keys = ExtentOf(p, sequence, kKeySide);
   const bool compares_ids = p.ids.data && HasSeveralIds(p, row, queries, keys);
 
   // Causal tiles differ in length. With two in a section for each worker, one that finishes a long
   // tile takes a short one. Of sorted sequences, only the last ones need sections.
-  const bool ends_queue = first_place + tiles * p.kv_heads + 2 * p.workers > count;
-  // Unsorted rows share sections, so they must agree on this whatever their lengths.
-  const bool is_triangular =
-      p.sequences.right >= 0 && (p.sequences.left < 0 || 4 * p.sequences.left >= tiles * kKeyTile);
-  const bool has_sections = is_triangular && (!is_sorted || ends_queue);
-  const int section = has_sections ? max(1, 2 * p.workers / tiles) : 1;
-  for (int i = Lane(); i < tiles * p.kv_heads; i += 32) {
-    const int tile = i % tiles, head = i / tiles;
+  const bool is_sorted = IsSorted(p);
+  const int per_head = own.tiles * balance.parts, first_place = balance.items_before * p.kv_heads;
+  const bool ends_queue = first_place + per_head * p.kv_heads + 2 * p.workers > count;
+  const bool has_sections = own.is_triangular && (!is_sorted || ends_queue);
+  const int section = has_sections ? max(1, 2 * p.workers / per_head) : 1;
+  for (int i = Lane(); i < per_head * p.kv_heads; i += 32) {
+    const int index = i % per_head, head = i / per_head, tile = index / balance.parts;
     const int place =
-        is_sorted ? first_place + PlaceOf(head, p.kv_heads, tile, tiles, section)
-                  : PlaceOf(row * p.kv_heads + head, p.rows * p.kv_heads, tile, tiles, section);
-    const int parts = place >= count - halved ? 2 : 1, size = kKeyTile / parts;
-    for (int part = 0; part < parts; ++part) {
-      WorkItem item = ItemOf(p, queries, keys, tile * kKeyTile + part * size, size,
-                             has_sections && 2 * tile >= tiles);
+        is_sorted ? first_place + PlaceOf(head, p.kv_heads, index, per_head, section)
+                  : PlaceOf(row * p.kv_heads + head, p.rows * p.kv_heads, index, per_head, section);
+    const auto add = [&](int position, int part, int parts, int partial) {
+      WorkItem item = ItemOf(p, queries, keys, tile * kKeyTile, part, parts,
+                             has_sections && 2 * tile >= own.tiles);
       item.row = row, item.kv_head = head, item.compares_ids = compares_ids;
-      p.items[place + part * halved] = item;
+      item.partial = parts > 1 ? partial : -1;
+      p.items[position] = item;
+      if (parts > 1) p.partials[partial] = {row, head, item.first_key, item.keys, part, parts};
+    };
+    if (const int in_tail = place - (count - tail); in_tail >= 0) {
+      for (int part = 0; part < balance.tail_parts; ++part)
+        add(place + part * tail, part, balance.tail_parts, in_tail * balance.tail_parts + part);
+    } else {
+      add(place, index % balance.parts, balance.parts, balance.partials_before * p.kv_heads + i);
     }
   }
 }

@@ -72,7 +72,7 @@ struct Step {
 
 struct ItemHeader {
   int32_t steps;  // Negative when the queue is empty.
-  int32_t row, kv_head, first_key, keys;
+  int32_t row, kv_head, first_key, keys, partial;
 };
 
 template <int kHeadSize>

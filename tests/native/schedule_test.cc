@@ -1,0 +1,181 @@
+// The Hopper backward's queue: it covers every visible pair once, fits its workspace, and is even.
+#include "tests/native/host_warp.h"
+// Device code needs the header above.
+#include <map>
+#include <queue>
+#include <random>
+#include <tuple>
+#include <vector>
+
+#include "xla_ffi/hopper/schedule.cuh"
+#include "xla_ffi/hopper/shape.h"
+
+namespace jax_fattn::hopper {
+namespace {
+
+struct Band {
+  int64_t left = -1, right = -1;
+  bool bottom_right = false;
+};
+
+class Schedule {
+ public:
+  // `extents` holds the lengths of all queries and then of all keys, or else spans.
+  Schedule(const Shape& shape, Band band, std::vector<int32_t> extents, int workers = 132)
+      : extents_(std::move(extents)),
+        // The slack shows a write past the end as a wrong count, rather than as a crash.
+        items_(2 * (shape.MostTiles() + shape.MostPartials()), WorkItem{-1}),
+        partials_(items_.size()) {
+    p_.rows = shape.rows, p_.kv_heads = shape.kv_heads, p_.group = shape.group;
+    Sequences& all = p_.sequences;
+    all.tokens[kQuerySide] = p_.q_len = shape.q_len;
+    all.tokens[kKeySide] = p_.kv_len = shape.kv_len;
+    all.left = band.left, all.right = band.right, all.bottom_right = band.bottom_right;
+    if (shape.spans) all.spans = {extents_.data(), 4 * shape.spans}, all.per_row = shape.spans;
+    for (int side = 0; shape.has_lengths && side < 2; ++side) {
+      all.lengths[side] = {extents_.data() + side * shape.rows, 1};
+    }
+    p_.workers = workers, p_.most_partials = shape.MostPartials();
+    p_.queue = &queue_, p_.items = items_.data(), p_.partials = partials_.data();
+    for (int i = 0; i < shape.sequences(); ++i) HostWarp::Run([&] { ScheduleSequence(p_, i); });
+    EXPECT(queue_.next == workers && queue_.partials <= p_.most_partials);
+    EXPECT(queue_.count <= shape.MostTiles() + shape.MostPartials());
+    for (int i = 0; i < int(items_.size()); ++i) EXPECT((items_[i].row >= 0) == (i < queue_.count));
+    items_.resize(queue_.count);
+  }
+
+  int partials() const { return queue_.partials; }
+
+  void CheckPartials() const {
+    std::vector<int> writers(queue_.partials);
+    std::map<std::tuple<int, int, int>, int> first_partials;
+    for (const WorkItem& item : items_) {
+      const std::tuple tile{item.row, item.kv_head, item.first_key};
+      if (item.partial < 0) {
+        EXPECT(first_partials.emplace(tile, -1).second);
+        continue;
+      }
+      EXPECT(item.partial < queue_.partials && ++writers[item.partial] == 1);
+      const Partial& own = partials_[item.partial];
+      EXPECT(std::tuple(own.row, own.kv_head, own.first_key) == tile && own.keys == item.keys);
+      const int first = item.partial - own.part;
+      EXPECT(first_partials.emplace(tile, first).first->second == first);
+      for (int part = 0; part < own.parts; ++part) {
+        EXPECT(partials_[first + part].part == part && partials_[first + part].parts == own.parts);
+      }
+    }
+    EXPECT(std::count(writers.begin(), writers.end(), 1) == queue_.partials);
+  }
+
+  // Compares, for each key and head, the ranges of queries that the items give it with the band.
+  void CheckCoverage() const {
+    using Ranges = std::vector<std::pair<int64_t, int64_t>>;
+    std::vector<Ranges> seen(p_.rows * p_.kv_heads * p_.kv_len);
+    const auto of = [&](int row, int head, int key) -> Ranges& {
+      return seen[(row * p_.kv_heads + head) * p_.kv_len + key];
+    };
+    for (const WorkItem& item : items_) {
+      EXPECT(item.queries >= 0 && item.start_tile >= 0);
+      EXPECT(item.start_tile < max(1, CeilDiv(item.queries, kQueryTile)));
+      for (int key = 0; key < item.keys; ++key) {
+        const int begin = max(0, key - item.highest),
+                  end = min(item.queries, key - item.lowest + 1);
+        if (begin >= end) continue;
+        of(item.row, item.kv_head, item.first_key + key)
+            .emplace_back(item.first_query + begin, item.first_query + end);
+      }
+    }
+    const Sequences& all = p_.sequences;
+    for (int i = 0; i < p_.rows * all.per_row; ++i) {
+      const Extent queries = ExtentOf(p_, i, kQuerySide), keys = ExtentOf(p_, i, kKeySide);
+      for (int key = 0; key < keys.length; ++key) {
+        const int64_t diagonal = key + (all.bottom_right ? queries.length - keys.length : 0);
+        const int64_t begin = all.right < 0 ? 0 : Clamp(diagonal - all.right, 0, queries.length);
+        const int64_t end =
+            all.left < 0 ? queries.length : Clamp(diagonal + all.left + 1, begin, queries.length);
+        for (int head = 0; head < p_.kv_heads; ++head) {
+          Ranges& ranges = of(i / all.per_row, head, keys.start + key);
+          std::sort(ranges.begin(), ranges.end());
+          int64_t reached = queries.start + begin;
+          for (auto [from, to] : ranges) {
+            EXPECT(from == reached);
+            reached = to;
+          }
+          EXPECT(reached == queries.start + end);
+          ranges.clear();
+        }
+      }
+    }
+    for (const Ranges& ranges : seen) EXPECT(ranges.empty());
+  }
+
+  // The steps of the busiest worker, over those of the mean one.
+  double Imbalance() const {
+    std::priority_queue<int64_t, std::vector<int64_t>, std::greater<>> ends;
+    for (int i = 0; i < p_.workers; ++i) ends.push(0);
+    int64_t total = 0, last = 0;
+    for (const WorkItem& item : items_) {
+      const int64_t steps = CeilDiv(item.queries, kQueryTile) * p_.group, end = ends.top() + steps;
+      ends.pop(), ends.push(end);
+      total += steps, last = max(last, end);
+    }
+    return double(last) * p_.workers / total;
+  }
+
+ private:
+  std::vector<int32_t> extents_;
+  std::vector<WorkItem> items_;
+  std::vector<Partial> partials_;
+  WorkQueue queue_{};
+  Params p_{};
+};
+
+void RandomProblemsAreCoveredOnce() {
+  std::mt19937 random(0);
+  const auto below = [&](int end) -> int { return random() % end; };
+  const auto spread = [&](int most) { return 1 + below(1 + (most - 1) / (1 << below(5))); };
+  int split = 0;
+  for (int trial = 0; trial < 1500; ++trial) {
+    const int layout = below(3), kv_len = spread(5000), q_len = below(2) ? kv_len : spread(5000);
+    const Shape shape{
+        spread(6),   q_len, kv_len, spread(8), spread(16), 64, layout == 2 ? spread(200) : 0,
+        layout == 1, false};
+    const Band band{below(2) ? -1 : spread(3000) - 1, below(2) ? -1 : below(2) * spread(500),
+                    below(2) == 1};
+    std::vector<int32_t> extents;
+    for (int i = 0; shape.has_lengths && i < 2 * shape.rows; ++i) {
+      extents.push_back(below(2) ? 9999 : spread(5000) - 50);
+    }
+    for (int row = 0; row < shape.rows; ++row) {
+      for (int i = 0, query = 0, key = 0; i < shape.spans; ++i) {
+        const int queries = below(6) ? spread(q_len) : 0,
+                  keys = below(2) ? queries : spread(kv_len);
+        extents.insert(extents.end(), {query, queries, key, keys});
+        query += queries + below(2) * 9, key += keys + below(2) * 9;
+      }
+    }
+    const Schedule schedule(shape, band, extents, below(4) ? 132 : spread(144));
+    schedule.CheckPartials(), schedule.CheckCoverage();
+    split += schedule.partials() > 0;
+  }
+  EXPECT(split > 300);
+}
+
+void FewOrSkewedTilesKeepAllWorkersBusy() {
+  const Band causal{-1, 0};
+  for (const Band& band : {Band{}, causal}) {
+    EXPECT(Schedule({1, 8192, 8192, 1, 8, 128, 0, false, false}, band, {}).Imbalance() < 1.25);
+    EXPECT(Schedule({3, 3000, 3000, 4, 2, 128, 0, false, false}, band, {}).Imbalance() < 1.15);
+    const std::vector<int32_t> lengths = {90, 6000, 300, 7, 90, 6000, 300, 7};
+    EXPECT(Schedule({4, 6000, 6000, 1, 8, 128, 0, true, false}, band, lengths).Imbalance() < 1.25);
+  }
+  EXPECT(Schedule({2, 8192, 8192, 8, 4, 128, 0, false, false}, causal, {}).partials() == 0);
+}
+
+}  // namespace
+}  // namespace jax_fattn::hopper
+
+int main() {
+  jax_fattn::hopper::RandomProblemsAreCoveredOnce();
+  jax_fattn::hopper::FewOrSkewedTilesKeepAllWorkersBusy();
+}

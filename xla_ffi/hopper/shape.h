@@ -1,0 +1,66 @@
+// The sizes that the Hopper backward takes, and the workspace that they need. Routing asks too.
+#ifndef XLA_FFI_HOPPER_SHAPE_H_
+#define XLA_FFI_HOPPER_SHAPE_H_
+
+#include <algorithm>
+
+#include "xla_ffi/arena.h"
+#include "xla_ffi/hopper/params.h"
+
+namespace jax_fattn::hopper {
+
+struct Shape {
+  int64_t rows, q_len, kv_len, kv_heads, group, head_size;
+  int64_t spans;  // In a row. A dense row has none.
+  bool has_lengths, has_ids;
+
+  int64_t sequences() const { return rows * std::max<int64_t>(spans, 1); }
+
+  bool Fits() const {
+    // Spans beside ids are mostly spare, and cost less to sort.
+    constexpr int64_t kMaxCount = 1 << 28, kMaxSpansBesideIds = 1 << 16;
+    const int64_t most_sequences = has_ids ? kMaxSpansBesideIds : kMaxSortedSequences;
+    const bool fits_queue = spans ? sequences() <= most_sequences : !has_ids;
+    return (head_size == 64 || head_size == 128) && fits_queue &&
+           std::max({rows * q_len, rows * kv_len, MostTiles() * group}) <= kMaxCount;
+  }
+
+  // Each sequence may end in a partly filled tile.
+  int64_t MostTiles() const { return (rows * (kv_len / kKeyTile) + sequences()) * kv_heads; }
+
+  int64_t MostPartials() const {
+    constexpr int64_t kWorkers = 132, kItemsPerWorker = 4;
+    const int64_t tiles = rows * kv_len * kv_heads / kKeyTile;
+    // Enough tiles of known lengths leave only the last wave to split.
+    const bool is_plenty = !spans && !has_lengths && tiles >= kItemsPerWorker * kWorkers;
+    // This keeps the workspace under cuDNN's, which has such a tile for each head of a group.
+    const int64_t affordable = tiles * (group - 1) + std::min(tiles / 3, kWorkers);
+    return std::min(affordable, (is_plenty ? 1 : kItemsPerWorker) * kWorkers);
+  }
+
+  // Points `p` into the workspace, and returns the size of that.
+  size_t LayOutWorkspace(void* workspace, Params& p) const {
+    Arena arena(workspace);
+    const int64_t tokens = rows * q_len, heads = kv_heads * group, vector_bytes = 2 * head_size;
+    p.most_partials = MostPartials();
+    p.queue = arena.Take<WorkQueue>(1);
+    p.items = arena.Take<WorkItem>(MostTiles() + p.most_partials);
+    p.partials = arena.Take<Partial>(p.most_partials);
+    p.partial_gradients = arena.Take<char>(p.most_partials * 2 * kKeyTile * vector_bytes);
+    p.offsets = arena.Take<Offsets>(tokens * heads);
+    const int64_t half_bytes = (tokens + tokens % 2) * heads * vector_bytes;
+    // The sum holds whole pairs of tokens, for which an odd dquery is too short.
+    p.sum_halves[0] = tokens % 2 ? arena.Take<char>(half_bytes) : static_cast<char*>(p.dquery);
+    p.sum_halves[1] = arena.Take<char>(half_bytes);
+    return arena.bytes();
+  }
+
+  size_t WorkspaceBytes() const {
+    Params unused{};
+    return LayOutWorkspace(nullptr, unused);
+  }
+};
+
+}  // namespace jax_fattn::hopper
+
+#endif  // XLA_FFI_HOPPER_SHAPE_H_
