@@ -19,11 +19,12 @@ _MASKS: dict[str, dict[str, Any]] = {
     "padded": {"layout": "padded"},
     "packed": {"causal": True, "layout": "packed"},
     "skewed padded": {"layout": "padded", "is_skewed": True},
+    "skewed causal": {"causal": True, "layout": "padded", "is_skewed": True},
     "skewed packed": {"causal": True, "layout": "packed", "is_skewed": True},
 }
 # Rows, tokens, key/value heads, and query heads in a group.
 _SHAPES = [
-    (32, 128, 16, 1),
+    (256, 128, 2, 1),
     (32, 128, 8, 16),
     (16, 512, 8, 1),
     (16, 512, 4, 4),
@@ -38,7 +39,7 @@ _SHAPES = [
     (2, 4096, 2, 8),
     (2, 4096, 5, 2),
     (4, 4096, 4, 8),
-    (2, 8192, 4, 16),
+    (2, 4352, 4, 1),
     (8, 4096, 1, 4),
     (1, 8192, 1, 4),
     (1, 8192, 1, 16),

@@ -18,7 +18,7 @@ def runs_backward(
     operands: Operands, options: Options, facts: Facts, hardware: Hardware, devices: int
 ) -> bool:
     """`facts` are those of a backward that cuDNN accepts, which stays the handler's fallback."""
-    is_static = all(isinstance(n, int) for n in operands.query.shape + operands.key.shape)
+    is_static = all(isinstance(n, int) for x in operands if x is not None for n in x.shape)
     return (
         is_allowed(options, hardware)
         and is_static

@@ -484,6 +484,13 @@ _SPLIT_TILES = [
     Case("split tiles, causal", **_LONG, causal=True),
     Case("split tiles, window", **_LONG, window=(200, 70)),
     Case("split tiles, skewed", **_LONG, q_lengths=[1100, 70], kv_lengths=[1001, 90]),
+    Case(
+        "split tiles, two long",
+        **_LONG,
+        batch=(3,),
+        kv_lengths=[900, 1100, 0],
+        q_lengths=[700, 1100, 5],
+    ),
     Case("split tiles, packed", **_LONG, ids=packing([1000, 99], [100] * 9, tokens=1100)),
     Case("split tiles, ids that return", **_LONG, ids=_SOME_RETURN[:2, :1100], causal=True),
     Case(

@@ -79,6 +79,22 @@ def test_symbolic_shapes(route, shape):
 
 
 @on(STAND_IN)
+def test_a_symbolic_count_of_sequences(route):
+    def train(implementation, x, bounds):
+        attend = functools.partial(
+            jax_fattn.ragged_attention, cu_seqlens_q=bounds, implementation=implementation
+        )
+        return with_gradients(attend)(x, x[..., ::-1], x)
+
+    (x,), bounds = normal((64, 2, 64)), np.int32([0, 9, 50, 64])
+    abstract = jax.ShapeDtypeStruct(export.symbolic_shape("n", constraints=["n >= 2"]), jnp.int32)
+    function = jax.jit(functools.partial(train, None))
+    program = export.export(function, disabled_checks=jax_fattn.export_checks())(x, abstract)
+    assert_close(program.call(x, bounds), train("xla", x, bounds))
+    route.assert_ran("forward", "backward")
+
+
+@on(STAND_IN)
 def test_a_sharded_export(route):
     mesh = jax.make_mesh(
         (4,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:4]

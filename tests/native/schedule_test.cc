@@ -168,6 +168,11 @@ void FewOrSkewedTilesKeepAllWorkersBusy() {
     EXPECT(Schedule({3, 3000, 3000, 4, 2, 128, 0, false, false}, band, {}).Imbalance() < 1.15);
     const std::vector<int32_t> lengths = {90, 6000, 300, 7, 90, 6000, 300, 7};
     EXPECT(Schedule({4, 6000, 6000, 1, 8, 128, 0, true, false}, band, lengths).Imbalance() < 1.25);
+    EXPECT(Schedule({1, 8192, 8192, 2, 2, 128, 0, false, false}, band, {}).Imbalance() < 1.25);
+  }
+  for (const int group : {1, 4}) {
+    const Shape two_rows{2, 4352, 4352, 4, group, 128, 0, true, false};
+    EXPECT(Schedule(two_rows, {}, {4352, 100, 4352, 100}).Imbalance() < 1.1);
   }
   EXPECT(Schedule({2, 8192, 8192, 8, 4, 128, 0, false, false}, causal, {}).partials() == 0);
 }

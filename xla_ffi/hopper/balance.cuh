@@ -13,7 +13,6 @@ namespace jax_fattn::hopper {
 inline constexpr int kMostParts = 32;
 // A step is one tile of queries of one head. An item costs these beside its own, as does a part.
 inline constexpr int kItemSteps = 1, kPartSteps = 3;
-inline constexpr int kLeastStepsOfPart = 12;
 
 INLINE Extent ExtentOf(const Params& p, int sequence, Side side) {
   const int per_row = p.sequences.per_row;
@@ -38,15 +37,17 @@ INLINE void ForUsedSequences(const Params& p, const Visit& visit) {
     for (int sequence = Lane(); sequence < sequences; sequence += 32) visit(sequence);
     return;
   }
-  for (int first = Lane(); first < sequences; first += 32 * kBatch) {
+  for (int first = 0; first < sequences; first += 32 * kBatch) {
+    // Rotated, because each row's used spans come first and would all meet the same lanes.
+    const auto dealt = [&](int i) { return first + 32 * i + (Lane() + 7 * i) % 32; };
     uint32_t used = 0;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int sequence = first + 32 * i, inside = min(sequence, sequences - 1);
+      const int inside = min(dealt(i), sequences - 1);
       const int keys = spans.data[inside / per_row * spans.stride + inside % per_row * 4 + 3];
-      used |= ((keys > 0) & (sequence < sequences)) << i;
+      used |= ((keys > 0) & (dealt(i) < sequences)) << i;
     }
-    for (; used; used &= used - 1) visit(first + 32 * (__ffs(used) - 1));
+    for (; used; used &= used - 1) visit(dealt(__ffs(used) - 1));
   }
 }
 
@@ -79,35 +80,43 @@ INLINE int PartsOf(const Work& work, int share) {
   return work.mean < 2 * share ? 1 : min(work.mean / share, kMostParts);
 }
 
-// The queue as one sequence sees it. All but `tail` count for one key/value head.
+// The queue as one sequence sees it.
 struct Balance {
   int parts;  // Of each of its tiles.
+  // For one key/value head.
   int items, items_before;
   int partials, partials_before;
-  int tail = 0, tail_parts = 1;  // The queue's last items, and their parts.
+  // For all heads: the places of a wave of items that are split, and the parts of each.
+  int wave_begin = 0, wave_size = 0, wave_parts = 1;
+
+  INLINE int added_by_wave() const { return wave_size * (wave_parts - 1); }
 };
 
 struct Survey {
   Balance balance;
   int64_t total;
-  int greatest_mean;
-  int longest, shortest;  // The extremes of all items before any split.
+  int longest;
+  // Items that are long and even, and the greatest mean length among the others.
+  int long_items, other_mean;
 };
 
-// Sequences go in the order of their longest items.
-INLINE Survey SurveyFor(const Params& p, int sequence, int share) {
+// Sequences go in the order of their longest items. An item is long from `long_from` on.
+INLINE Survey SurveyFor(const Params& p, int sequence, int share, int long_from) {
   const Work own = WorkOf(p, sequence);
   const int own_parts = PartsOf(own, share), own_rank = own.longest / own_parts;
-  Survey all{{own_parts, 0, 0, 0, 0}, 0, 0, 0, INT_MAX};
+  Survey all{{own_parts, 0, 0, 0, 0}, 0, 0, 0, 0};
   Balance& sums = all.balance;
   const auto add = [&](const Work& work, int parts, int count, int before) {
     const int items = work.tiles * parts, partials = parts > 1 ? items : 0;
     sums.items += count * items, sums.items_before += before * items;
     sums.partials += count * partials, sums.partials_before += before * partials;
     all.total += int64_t{count} * work.tiles * work.mean;
-    all.greatest_mean = max(all.greatest_mean, work.mean);
     all.longest = max(all.longest, work.longest);
-    all.shortest = min(all.shortest, work.is_triangular ? 0 : work.longest);
+    if (work.longest >= long_from && !work.is_triangular) {
+      all.long_items += count * items;
+    } else {
+      all.other_mean = max(all.other_mean, work.mean);
+    }
   };
   if (!IsSorted(p)) {
     add(own, own_parts, p.rows, sequence);
@@ -121,37 +130,49 @@ INLINE Survey SurveyFor(const Params& p, int sequence, int share) {
   });
   const auto sum = [](int& x) { x = __reduce_add_sync(~0u, x); };
   sum(sums.items), sum(sums.items_before), sum(sums.partials), sum(sums.partials_before);
-  all.total = SumOfLanes(all.total);
-  all.greatest_mean = __reduce_max_sync(~0u, all.greatest_mean);
+  sum(all.long_items), all.total = SumOfLanes(all.total);
   all.longest = __reduce_max_sync(~0u, all.longest);
-  all.shortest = __reduce_min_sync(~0u, all.shortest);
+  all.other_mean = __reduce_max_sync(~0u, all.other_mean);
   return all;
 }
 
-// Items of one length end in waves. Each lane times one way to split those of the last.
-INLINE void SplitLastWave(const Params& p, int length, Balance& balance) {
+// The long items head the queue, and end in waves. Each lane times one way to split the last.
+INLINE Balance SplitLastWave(const Params& p, const Survey& all) {
   static_assert(kMostParts == 32);
-  const int tail = balance.items * p.kv_heads % p.workers, parts = Lane() + 1;
+  const int long_items = all.long_items * p.kv_heads, size = long_items % p.workers;
+  const int parts = Lane() + 1;
   const int64_t steps =
-      int64_t{CeilDiv(length, parts)} * p.group + (parts > 1 ? kPartSteps : kItemSteps);
-  const bool has_room = parts == 1 || tail * parts <= p.most_partials;
-  const int time = has_room ? Clamp(CeilDiv(tail * parts, p.workers) * steps, 0, INT_MAX) : INT_MAX;
-  balance.tail_parts = __ffs(__ballot_sync(~0u, time == __reduce_min_sync(~0u, time)));
-  balance.tail = balance.tail_parts > 1 ? tail : 0;
+      int64_t{CeilDiv(all.longest, parts)} * p.group + (parts > 1 ? kPartSteps : kItemSteps);
+  // To end before the other items do would gain nothing.
+  const int64_t others =
+      (all.total * p.kv_heads - int64_t{long_items - size} * all.longest) / p.workers * p.group;
+  const int64_t wave = CeilDiv(size * parts, p.workers) * steps;
+  const bool has_room = parts == 1 || size * parts <= p.most_partials;
+  const int time = has_room ? Clamp(wave > others ? wave : others, 0, INT_MAX) : INT_MAX;
+  Balance balance = all.balance;
+  balance.wave_parts = __ffs(__ballot_sync(~0u, time == __reduce_min_sync(~0u, time)));
+  if (balance.wave_parts > 1) balance.wave_begin = long_items - size, balance.wave_size = size;
+  return balance;
 }
 
 INLINE Balance BalanceFor(const Params& p, int sequence) {
-  constexpr int kNoSplit = INT_MAX / 2;
-  Survey whole = SurveyFor(p, sequence, kNoSplit);
-  if (whole.total == 0 || p.most_partials == 0) return whole.balance;
-  if (4 * whole.shortest >= 3 * whole.longest) {
-    SplitLastWave(p, whole.longest, whole.balance);
-    return whole.balance;
-  }
+  constexpr int kNever = INT_MAX / 2;
+  Survey all = SurveyFor(p, sequence, kNever, kNever);
+  if (all.total == 0 || p.most_partials == 0) return all.balance;
+  // Where no item is long beside a worker's load, another pass over the sequences would not pay.
+  const int64_t total = all.total * p.kv_heads;
+  if (IsSorted(p) && int64_t{8} * all.longest * p.workers <= total) return all.balance;
+
+  // A part's overhead matters little where most workers would idle without it.
+  const bool is_idle = int64_t{all.longest} * p.workers > 2 * total;
+  const int least = CeilDiv(is_idle ? kPartSteps + 1 : 4 * kPartSteps, p.group);
   // No part is shorter than this on average, so they cannot outnumber the partials.
-  const int share = Clamp(CeilDiv<int64_t>(whole.total * p.kv_heads, p.most_partials),
-                          CeilDiv(kLeastStepsOfPart, p.group), kNoSplit);
-  return whole.greatest_mean < 2 * share ? whole.balance : SurveyFor(p, sequence, share).balance;
+  const int share = Clamp(CeilDiv<int64_t>(total, p.most_partials), least, kNever);
+  if (p.sequences.right < 0 || p.sequences.left >= 0) {  // Causal items are never even.
+    all = SurveyFor(p, sequence, kNever, all.longest - all.longest / 4);
+  }
+  if (all.other_mean >= 2 * share) return SurveyFor(p, sequence, share, kNever).balance;
+  return SplitLastWave(p, all);
 }
 
 }  // namespace jax_fattn::hopper

@@ -70,10 +70,10 @@ INLINE void ScheduleSequence(const Params& p, int sequence) {
   const Work own = WorkOf(p, sequence);
   if (own.tiles == 0 && sequence > 0) return;
   const Balance balance = BalanceFor(p, sequence);
-  const int count = balance.items * p.kv_heads, tail = balance.tail;
+  const int count = balance.items * p.kv_heads;
   if (sequence == 0 && Lane() == 0) {
-    *p.queue = {p.workers, count + tail * (balance.tail_parts - 1),
-                balance.partials * p.kv_heads + tail * balance.tail_parts};
+    *p.queue = {p.workers, count + balance.added_by_wave(),
+                balance.partials * p.kv_heads + balance.wave_size * balance.wave_parts};
   }
   if (own.tiles == 0) return;
   const int row = sequence / static_cast<int>(p.sequences.per_row);
@@ -100,11 +100,13 @@ INLINE void ScheduleSequence(const Params& p, int sequence) {
       p.items[position] = item;
       if (parts > 1) p.partials[partial] = {row, head, item.first_key, item.keys, part, parts};
     };
-    if (const int in_tail = place - (count - tail); in_tail >= 0) {
-      for (int part = 0; part < balance.tail_parts; ++part)
-        add(place + part * tail, part, balance.tail_parts, in_tail * balance.tail_parts + part);
+    const int in_wave = place - balance.wave_begin;
+    if (in_wave >= 0 && in_wave < balance.wave_size) {
+      for (int part = 0, parts = balance.wave_parts; part < parts; ++part)
+        add(place + part * balance.wave_size, part, parts, in_wave * parts + part);
     } else {
-      add(place, index % balance.parts, balance.parts, balance.partials_before * p.kv_heads + i);
+      add(place + (in_wave < 0 ? 0 : balance.added_by_wave()), index % balance.parts, balance.parts,
+          balance.partials_before * p.kv_heads + i);
     }
   }
 }

@@ -33,8 +33,8 @@ struct Shape {
     const int64_t tiles = rows * kv_len * kv_heads / kKeyTile;
     // Enough tiles of known lengths leave only the last wave to split.
     const bool is_plenty = !spans && !has_lengths && tiles >= kItemsPerWorker * kWorkers;
-    // This keeps the workspace under cuDNN's, which has such a tile for each head of a group.
-    const int64_t affordable = tiles * (group - 1) + std::min(tiles / 3, kWorkers);
+    // With these the workspace is still under cuDNN's, which keeps each head of a group apart.
+    const int64_t affordable = group == 1 ? std::min(tiles / 3, kWorkers) : tiles * group * 4 / 3;
     return std::min(affordable, (is_plenty ? 1 : kItemsPerWorker) * kWorkers);
   }
 
