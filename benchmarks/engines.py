@@ -57,6 +57,8 @@ def engine_races() -> Iterator[Race]:
             "own": ours,
         }
         race = race_of(w, contenders, training=True)
+        if w.window and w.flops(training=True) < 3e10:
+            race.copies = 16  # Four of these take no longer than their dispatch.
         race.lowering_context = lambda _: mock.patch.object(
             _hopper, "_is_faster", return_value=True
         )
