@@ -102,7 +102,8 @@ def check(case, route, kind, mesh, respec=lambda specs: specs):
             lambda x: compiled(jax.device_put(x, specs[0]), *placed[1:]), arrays, data, cotangents
         )
         route.assert_ran("forward", "backward")
-        return compiled, placed[0], compiled(*placed)
+        # A step that is still running would add its plans to those of the next test.
+        return compiled, placed[0], jax.block_until_ready(compiled(*placed))
 
 
 KINDS = ["auto", "explicit", "auto full", "auto partial", "explicit partial"]
