@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from jax_fattn._reference import Reference
-from tests.cases import CASES, HOPPER_CASES
+from tests.cases import CASES
+from tests.hopper_cases import HOPPER_CASES
 from tests.problems import Case
 from tests.routes import BLOCKWISE, HOPPER, PLAIN, every_route, on
 

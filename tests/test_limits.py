@@ -175,8 +175,8 @@ def test_an_unknown_gpu_gets_every_workaround_and_no_assumption():
     )
 
 
-def abstract(size=64, dtype=BF16, tokens=256):
-    x = jax.ShapeDtypeStruct((2, tokens, 4, size), dtype)
+def abstract(size=64, dtype=BF16, tokens=256, rows=2):
+    x = jax.ShapeDtypeStruct((rows, tokens, 4, size), dtype)
     return {"query": x, "key": x, "value": x}
 
 
@@ -199,9 +199,8 @@ def test_explain_tells_the_directions_apart():
 
 def packed(rows):
     """Such rows have 64 spans each, and the kernel's queue takes 65,536."""
-    tokens = jax.ShapeDtypeStruct((rows, 128, 4, 64), jnp.bfloat16)
     ids = jax.ShapeDtypeStruct((rows, 128), jnp.int32)
-    return {"query": tokens, "key": tokens, "value": tokens, "segment_ids": ids}
+    return abstract(tokens=128, rows=rows) | {"segment_ids": ids}
 
 
 @pytest.mark.parametrize(
