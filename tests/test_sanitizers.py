@@ -6,7 +6,15 @@ import subprocess
 import pytest
 
 from jax_fattn import _hardware
-from tests.helpers import python_command
+from tests.helpers import python_command, run_python
+
+
+@pytest.mark.gpu
+def test_hostile_indices_do_not_hang_cudnn():
+    output = run_python(
+        "-m", "tests.programs.small_calls", "cudnn", 64, XLA_PYTHON_CLIENT_ALLOCATOR="platform"
+    )
+    assert re.search(r"^[1-9]\d* plans, 0 own backwards", output, re.MULTILINE)
 
 
 @pytest.mark.gpu
