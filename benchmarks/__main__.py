@@ -1,84 +1,143 @@
 """Times jax_fattn beside every peer that is installed, on one GPU."""
 
 import argparse
-import concurrent.futures
-import functools
-import json
+import contextlib
+import os
 import pathlib
 import re
-from typing import Any
+import signal
+import time
 
 import jax
-from tqdm import tqdm
 
-from benchmarks import measure, report
-from benchmarks.contenders import MISSING, OURS, ours
-from benchmarks.decoder import DecoderRace
-from benchmarks.engines import engine_races
-from benchmarks.few_queries import few_query_races
-from benchmarks.races import COPY, MATMUL, all_races, race_of
-from benchmarks.workloads import Workload
+from benchmarks import chart, report, results
+from benchmarks.catalogue import all_races
+from benchmarks.peers import DEFAULT_PEERS, PEERS
+from benchmarks.race import Race
+from benchmarks.supervisor import Job, Supervisor
 from jax_fattn._hardware import local_gpu
 
-
-def time_first_call() -> dict[str, float]:
-    """Of a training step. Its plans are built in the first call, after XLA has compiled."""
-    row = Workload("first", 3, 1536, (6, 2), (96, 96), causal=True)
-    race = race_of(row, {OURS: ours}, training=True)
-    inputs = jax.block_until_ready(race.make_inputs())
-    step = jax.jit(race.entrants[OURS])
-    call = functools.partial(step, inputs)
-    return {
-        "trace_and_compile_s": measure.seconds(step.lower(inputs).compile),
-        "first_call_s": measure.seconds(call),
-        "second_call_s": measure.seconds(call),
-    }
+_BYTES_FOR_A_ROW = 11 * 2**30
 
 
-def compile_races(pattern: str) -> list[Any]:
-    known: list[Any] = [*all_races(), *engine_races(), *few_query_races(), DecoderRace()]
-    races = [r for r in known if r.name in (MATMUL, COPY) or re.search(pattern, r.name)]
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        for race in tqdm(races, "compiling", leave=False, disable=None):
-            race.start_compiling(pool)
-    return races
-
-
-def run_races(races: list[Any], rounds: int, profile: bool) -> dict[str, Any]:
-    results: dict[str, Any] = {}
-    for race in tqdm(races, "timing", leave=False, disable=None):
-        results[race.name] = race.run(rounds, profile)
-        report.add_share_of_ceiling(results[race.name], results)
-        tqdm.write(report.describe(race.name, results[race.name]))
-    print(report.summarise(results))
-    return results
-
-
-def main() -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "filter",
         nargs="?",
         default="^(?!engines|few queries)",
-        help="a regular expression for race names",
+        help="a regular expression for race names. 'group:masks' is a group, and 'group:' all",
     )
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--profile", action="store_true", help="also time each kernel")
-    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("build/benchmarks"))
+    add("--peers", nargs="*", choices=PEERS, default=DEFAULT_PEERS, help="only these peers")
+    add("--without", nargs="+", choices=PEERS, default=[], help="peers to leave out")
+    add("--rows", default="benchmarks.rows", help="the module whose GROUPS are the rows")
+    add("--processes", type=_positive, default=12, help="rows at once")
+    add("--time-limit", type=_positive, default=200, help="seconds for a row to give a result")
+    add("--rounds", type=_positive, default=9)
+    add("--profile", action="store_true", help="also time each kernel")
+    add("--out", type=pathlib.Path, default=pathlib.Path("build/benchmarks"))
+    add("--report", nargs="+", type=pathlib.Path, help="only report these stored runs or folders")
+    return parser
+
+
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def _cut_off(number: int, frame: object) -> None:
+    """Lets the run end its processes, and report what it has."""
+    signal.signal(number, signal.SIG_IGN)  # `timeout` signals twice.
+    raise KeyboardInterrupt
+
+
+def plan_jobs(races: list[Race], pattern: str, hardware: str) -> list[Job]:
+    def is_chosen(race: Race) -> bool:
+        names = [race.name, *([f"group:{race.labels['group']}"] if race.labels else [])]
+        return any(re.search(pattern, name) for name in names)
+
+    chosen = {race.name for race in races if is_chosen(race)}
+    if chosen and hardware != "cpu":
+        chosen |= {results.MATMUL, results.COPY}
+    rows: dict[str, dict[int, Race]] = {}
+    for place, race in enumerate(races):
+        if race.name in chosen:
+            # Races outside the groups have no slow peers, so each family shares a process.
+            row = results.row_of(race.name) if race.labels else race.name.partition("/")[0]
+            rows.setdefault(row, {})[place] = race
+
+    def urgency(row: dict[int, Race]) -> int:
+        """The ceilings show a sick card at once. The slowest to compile must not come last."""
+        first = next(iter(row.values()))
+        return 0 if first.name == results.MATMUL else 1 if "Flex" in first.outside_jax else 2
+
+    return [
+        Job(
+            {
+                race.name: {"name": race.name, "place": place, "hardware": hardware, **race.labels}
+                for place, race in row.items()
+            },
+            runs_alone=any(race.runs_alone for race in row.values()),
+        )
+        for row in sorted(rows.values(), key=urgency)
+    ]
+
+
+def run_races(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> pathlib.Path:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    gpu = local_gpu()
+    if gpu is None and os.environ.get("JAX_PLATFORMS") != "cpu":
+        parser.error(
+            "JAX sees no CUDA device. To try small --rows without one, set JAX_PLATFORMS=cpu"
+        )
+    peers = [peer for peer in arguments.peers if peer not in arguments.without]
+    hardware = f"{gpu}, JAX {jax.__version__}" if gpu else "cpu"
+    jobs = plan_jobs(all_races(arguments.rows, peers), arguments.filter, hardware)
+    if not jobs:
+        parser.error(f"no race matches {arguments.filter!r}")
+    settings = {name: getattr(arguments, name) for name in ("rows", "rounds", "profile")}
+    memory_bytes = gpu.memory_bytes if gpu else None
+    settings |= {"peers": peers, "memory_shares": max(1, (memory_bytes or 0) // _BYTES_FOR_A_ROW)}
+    path = arguments.out / time.strftime("run-%Y%m%d-%H%M%S.jsonl")
+    print(f"{len(jobs)} rows on {hardware}. Results go to {path}.", flush=True)
+    start, finished = time.monotonic(), {}
+
+    def announce(record: results.Record) -> None:
+        finished[record["name"]] = record
+        print(f"[{time.monotonic() - start:3.0f} s]", report.describe(record, finished), flush=True)
+
+    signal.signal(signal.SIGTERM, _cut_off)
+    with contextlib.suppress(KeyboardInterrupt):
+        Supervisor(path, settings, arguments.processes, arguments.time_limit, announce).run(jobs)
+    recorded = results.merge([path])
+    for job in jobs:
+        for name in job.races.keys() - recorded.keys():
+            failure = {"failure": results.CUT_OFF, "log": ""}
+            results.append(path, job.races[name] | failure)
+    return path
+
+
+def main() -> int:
+    parser = make_parser()
     arguments = parser.parse_args()
-    if (gpu := local_gpu()) is None:
-        parser.error("the benchmarks need a CUDA device, and JAX sees none")
-    print(f"{gpu}, JAX {jax.__version__}. Peers not installed: {', '.join(MISSING) or 'none'}.")
-    results: dict[str, Any] = {"hardware": str(gpu), "jax": jax.__version__, "missing": MISSING}
-    results["first_call"] = time_first_call()
-    print(results["first_call"])
-    races = compile_races(arguments.filter)
-    results["races"] = run_races(races, arguments.rounds, arguments.profile)
+    for path in arguments.report or []:
+        if not path.exists():
+            parser.error(f"{path} does not exist")
     arguments.out.mkdir(parents=True, exist_ok=True)
-    (arguments.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
-    report.draw(results, arguments.out / "chart.png")
-    print(f"Wrote results.json and chart.png to {arguments.out}.")
+    races = results.merge(arguments.report or [run_races(parser, arguments)])
+    if not races:
+        parser.error("there are no stored results")
+    if arguments.report:
+        print(*(report.describe(race, races) for race in races.values()), sep="\n")
+    print(report.summarise(races), flush=True)
+    if report.by_group(races):
+        (arguments.out / "tables.md").write_text(report.tables(races))
+        chart.draw(races, arguments.out / "chart.png")
+        print(f"Wrote tables.md and chart.png to {arguments.out}.")
+    return any("failure" in race for race in races.values())
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

@@ -1,6 +1,6 @@
-"""Each library's best way to compute a workload. `NotImplementedError` says that it has none."""
+"""Each JAX library's best way to compute a workload. `peers` says which workloads it can."""
 
-import importlib.util
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,89 +11,133 @@ from jax import Array
 import jax_fattn
 from benchmarks.workloads import Inputs, Workload
 
-OURS = "jax_fattn"
 Contender = Callable[[Workload, Inputs], Array]
+
+_ARRAYS = ("query", "key", "value")
 
 
 def _as_for_jax_nn(w: Workload, x: Inputs) -> dict[str, Any]:
     return {
-        **{name: x[name] for name in ("query", "key", "value", "bias", "mask") if name in x},
-        "is_causal": w.causal,
+        **{name: x[name] for name in (*_ARRAYS, "bias", "mask") if name in x},
+        "is_causal": w.causal or w.is_bottom_right,
         "local_window_size": w.window,
-        "query_seq_lengths": x["lengths"] if w.layout == "padded" else None,
+        "query_seq_lengths": x.get("query_lengths"),
         "key_value_seq_lengths": x.get("lengths"),
     }
 
 
+def _widened(w: Workload, x: Inputs) -> Inputs:
+    """No peer has an FP8 kernel for a cache, so each widens it as part of the call."""
+    return x | {name: x[name].astype(jnp.bfloat16) for name in _ARRAYS} if w.is_fp8 else x
+
+
 def ours(w: Workload, x: Inputs, **options: Any) -> Array:
+    options |= {"logits_soft_cap": w.soft_cap, "sinks": x.get("sinks")}
+    if w.page_size:
+        return jax_fattn.paged_attention(
+            *(x[name] for name in (*_ARRAYS, "page_table", "lengths")),
+            query_seq_lengths=x.get("query_lengths"),
+            local_window_size=w.window,
+            **options,
+        )
     return jax_fattn.attention(
-        **_as_for_jax_nn(w, x), segment_ids=x.get("ids"), logits_soft_cap=w.soft_cap, **options
+        **_as_for_jax_nn(w, x),
+        causal_alignment="bottom_right" if w.is_bottom_right else "top_left",
+        segment_ids=x.get("ids"),
+        dropout_rate=w.dropout,
+        dropout_rng=x.get("rng"),
+        reproducible=w.reproducible,
+        **options,
     )
 
 
 def ours_from_boundaries(w: Workload, x: Inputs) -> Array:
-    """Packed rows as FlashAttention-3 is given them: by their boundaries rather than by ids."""
-    query, key, value = (x[n].reshape(-1, *x[n].shape[2:]) for n in ("query", "key", "value"))
-    out = jax_fattn.ragged_attention(query, key, value, x["bounds"], is_causal=w.causal)
+    """Packed rows as FlashAttention is given them: by their boundaries rather than by ids."""
+    query, key, value = (x[name].reshape(-1, *x[name].shape[2:]) for name in _ARRAYS)
+    out = jax_fattn.ragged_attention(
+        query,
+        key,
+        value,
+        x["bounds"],
+        is_causal=w.causal,
+        local_window_size=w.window,
+        logits_soft_cap=w.soft_cap,
+    )
     return out.reshape(x["dout"].shape)
 
 
-def jax_nn(w: Workload, x: Inputs, implementation: Any = "cudnn") -> Array:
-    if w.soft_cap:
-        raise NotImplementedError("it has no soft cap")
+def jax_nn(w: Workload, x: Inputs) -> Array:
+    x = _widened(w, x)
     arguments = _as_for_jax_nn(w, x)
     if w.layout == "packed":
         arguments["mask"] = x["ids"][:, None, :, None] == x["ids"][:, None, None, :]
-    if w.layout == "key mask":
-        arguments["mask"] = jnp.broadcast_to(x["mask"], (w.batch, 1, w.tokens, w.tokens))
+    if "mask" in x:
+        arguments["mask"] = jnp.broadcast_to(x["mask"], (*x["mask"].shape[:2], w.tokens, w.tokens))
     size, v_size = w.sizes
     arguments["value"] = jnp.pad(x["value"], [(0, 0)] * 3 + [(0, size - v_size)])
-    return jax.nn.dot_product_attention(**arguments, implementation=implementation)[..., :v_size]
+    has_cudnn = w.dtype != jnp.float32 and jax.default_backend() == "gpu"
+    out = jax.nn.dot_product_attention(**arguments, implementation="cudnn" if has_cudnn else "xla")
+    return out[..., :v_size]
 
 
-def flash_attention_3(w: Workload, x: Inputs) -> Array:
+def flash_attention_3(w: Workload, x: Inputs, splits: int = 1) -> Array:
     import flash_attn3_jax as fa3
 
-    if w.sizes != (128, 128) or w.soft_cap or w.bias or "mask" in x:
-        raise NotImplementedError("its wheel has head size 128 only, and no bias, mask or cap")
-    arrays = x["query"], x["key"], x["value"]
-    if w.layout == "decode":
-        return fa3.flash_mha_with_kvcache(*arrays, cache_seqlens=x["lengths"])
+    x = _widened(w, x)
+    if w.layout == "cache":
+        return _flash_attention_3_on_cache(w, x, splits)
+    options = {"is_causal": w.causal, "window_size": w.window or (-1, -1)}
     if w.layout == "packed":
         longest = int(w.lengths().max())
         return fa3.flash_mha_varlen(
-            *(array.reshape(-1, *array.shape[2:]) for array in arrays),
+            *(x[name].reshape(-1, *x[name].shape[2:]) for name in _ARRAYS),
             x["bounds"],
             max_seqlen_q=longest,
             max_seqlen_k=longest,
-            is_causal=w.causal,
+            **options,
         ).reshape(x["query"].shape)
-    return fa3.flash_mha(*arrays, is_causal=w.causal, window_size=w.window or (-1, -1))
+    return fa3.flash_mha(*(x[name] for name in _ARRAYS), **options)
 
 
-def tokamax_mosaic(w: Workload, x: Inputs) -> Array:
+def _flash_attention_3_on_cache(w: Workload, x: Inputs, splits: int) -> Array:
+    """It takes no query lengths, so each run of rows with equally many queries is a call."""
+    import flash_attn3_jax as fa3
+
+    parts, start = [], 0
+    for queries, run in itertools.groupby(w.query_lengths().tolist()):
+        rows = slice(start, start := start + len(list(run)))
+        out = fa3.flash_mha_with_kvcache(
+            x["query"][rows, :queries],
+            *(x[name] if w.page_size else x[name][rows] for name in ("key", "value")),
+            cache_seqlens=x["lengths"][rows],
+            page_table=x["page_table"][rows] if w.page_size else None,
+            is_causal=w.is_bottom_right,
+            window_size=w.window or (-1, -1),
+            num_splits=splits if queries <= 64 else 1,  # Many queries fill the GPU unsplit.
+        )
+        parts.append(jnp.pad(out, [(0, 0), (0, w.queries - queries), (0, 0), (0, 0)]))
+    return jnp.concatenate(parts)
+
+
+def tokamax_kernels(w: Workload, x: Inputs) -> Array:
     import tokamax
     from absl import flags
     from tokamax._src.ops.attention import api, base
 
     flags.FLAGS.mark_as_parsed()
+    x = _widened(w, x)
     if w.layout == "packed":
-        mask = base.Mask(k_start=x["starts"][:, None], is_causal=w.causal)
-        return api.IMPLEMENTATIONS["mosaic_gpu"](x["query"], x["key"], x["value"], mask=mask)
+        starts = x["starts"]
+        if w.window:
+            starts = jnp.maximum(starts, jnp.arange(w.tokens)[None] - w.window[0])
+        return api.IMPLEMENTATIONS["mosaic_gpu"](
+            *(x[name] for name in _ARRAYS),
+            mask=base.Mask(k_start=starts[:, None], is_causal=w.causal),
+            logits_soft_cap=w.soft_cap,
+        )
+    # Its own choice is Mosaic GPU, then Triton, then XLA. Only float32 can afford the last.
     return tokamax.dot_product_attention(
-        **_as_for_jax_nn(w, x), logits_soft_cap=w.soft_cap, implementation="mosaic"
+        **_as_for_jax_nn(w, x),
+        logits_soft_cap=w.soft_cap,
+        implementation=None if w.dtype == jnp.float32 else ("mosaic", "triton"),
     )
-
-
-_PACKAGES: dict[str, tuple[str, Contender]] = {
-    OURS: ("jax_fattn", ours),
-    "jax.nn": ("jax", jax_nn),
-    "FlashAttention-3": ("flash_attn3_jax", flash_attention_3),
-    "tokamax": ("tokamax", tokamax_mosaic),
-}
-INSTALLED = {
-    name: contender
-    for name, (package, contender) in _PACKAGES.items()
-    if importlib.util.find_spec(package)
-}
-MISSING = [name for name in _PACKAGES if name not in INSTALLED]

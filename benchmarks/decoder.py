@@ -10,20 +10,24 @@ import jax
 import numpy as np
 
 from benchmarks import measure
-from examples import decoder
+from benchmarks.race import Conditions, Race
 
 _STEPS = 50
 
 
-class DecoderRace:
-    """Run like a `Race`, but one entrant after the other, since each trains a state of its own."""
+class DecoderRace(Race):
+    """One entrant after the other, since each trains a state of its own."""
 
-    name = "decoder/training"
+    def __init__(self) -> None:
+        super().__init__("decoder/training", dict, {}, runs_alone=True)
 
-    def start_compiling(self, pool: concurrent.futures.Executor) -> None:
+    def start_compiling(self, pool: concurrent.futures.Executor, conditions: Conditions) -> None:
+        from examples import decoder  # Not in every row's process: flax is slow to import.
+
         size = decoder.FULL
         self._batches = list(itertools.islice(decoder.packed_batches(size, rows=1), _STEPS))
-        shapes = jax.eval_shape(lambda: decoder.initial_state(size)), self._batches[0]
+        self._initial_state = lambda: decoder.initial_state(size)
+        shapes = jax.eval_shape(self._initial_state), self._batches[0]
         self._steps = {
             name: pool.submit(
                 decoder.train_step.lower(decoder.Decoder(size, name), *shapes).compile
@@ -31,7 +35,10 @@ class DecoderRace:
             for name in decoder.ATTENTIONS
         }
 
-    def run(self, rounds: int, profile: bool) -> dict[str, Any]:
+    def finish_compiling(self, conditions: Conditions) -> None:
+        concurrent.futures.wait(self._steps.values())
+
+    def run(self, conditions: Conditions) -> dict[str, Any]:
         records = {name: self._train(step.result()) for name, step in self._steps.items()}
         for record in records.values():
             ratios = np.divide(record["losses"], records["flax"]["losses"])
@@ -41,7 +48,7 @@ class DecoderRace:
 
     def _train(self, step: Any) -> dict[str, Any]:
         batches = jax.device_put(self._batches)
-        state = decoder.initial_state(decoder.FULL)
+        state = self._initial_state()
         losses: list[float] = []
         seconds = []
 

@@ -2,8 +2,8 @@
 
 import collections
 import glob
+import math
 import random
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -14,7 +14,8 @@ import jax.numpy as jnp
 
 Call = Callable[[], Any]
 
-_SAMPLE_SECONDS = 0.02
+_SAMPLE_SECONDS = 0.01
+_WARM_UP_SECONDS = 0.15
 
 
 def seconds(call: Call, repeats: int = 1) -> float:
@@ -26,15 +27,19 @@ def seconds(call: Call, repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def interleaved_seconds(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
-    """Medians. A loaded GPU throttles, so each round has its own order."""
-    repeats = {name: max(1, int(_SAMPLE_SECONDS / seconds(call))) for name, call in calls.items()}
-    samples = collections.defaultdict(list)
+def interleaved_seconds(calls: Mapping[str, Call], rounds: int) -> dict[str, list[float]]:
+    """A sample for each round. A loaded GPU throttles, so each round has its own order."""
+    # Raises the clocks, and outlasts the kernels that other processes had already queued.
+    warm_until = time.perf_counter() + _WARM_UP_SECONDS
+    while time.perf_counter() < warm_until:
+        seconds(next(iter(calls.values())))
+    repeats = {name: math.ceil(_SAMPLE_SECONDS / seconds(call)) for name, call in calls.items()}
+    samples: dict[str, list[float]] = {name: [] for name in calls}
     shuffler = random.Random(0)
     for _ in range(rounds):
         for name in shuffler.sample(list(calls), len(calls)):
             samples[name].append(seconds(calls[name], repeats[name]))
-    return {name: statistics.median(samples[name]) for name in calls}
+    return samples
 
 
 def peak_bytes(compiled: Any, call: Call) -> int:

@@ -1,90 +1,109 @@
-"""Every race that the benchmark runs."""
+"""Makes races of the rows, and holds the smaller races beside them."""
 
 import dataclasses
 import functools
-import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-import jax_fattn
-from benchmarks.contenders import INSTALLED, OURS, Contender, jax_nn, ours, ours_from_boundaries
+from benchmarks.contenders import Contender, jax_nn, ours, ours_from_boundaries
+from benchmarks.peers import PEERS
 from benchmarks.race import Race
-from benchmarks.workloads import DECODE, LLAMA, ROWS, Inputs, Workload
-
-MATMUL, COPY = "ceiling/matmul", "ceiling/copy"
-
-
-def all_races() -> Iterator[Race]:
-    yield from _ceilings()
-    for row in ROWS:
-        ragged = {f"{OURS} ragged": ours_from_boundaries} if row.layout == "packed" else {}
-        yield from both_directions(row, INSTALLED | ragged)
-    yield from _serving()
-    yield from _small_calls()
-    for tokens in (512, 2048, 8192, 32768, 131072):
-        row = Workload(f"sweep/{tokens}", 1, tokens, (16, 16), (128, 128), causal=True)
-        yield race_of(row, {OURS: ours, "jax.nn": jax_nn}, training=True)
-    row = Workload("float32", 2, 4096, (16, 16), (64, 64), dtype=jnp.float32)
-    plain: dict[str, Contender] = {
-        OURS: _ours_without_warning,
-        "jax.nn": functools.partial(jax_nn, implementation="xla"),
-    }
-    yield from both_directions(row, plain)
+from benchmarks.results import COPY, MATMUL, OURS
+from benchmarks.rows import DECODE, LLAMA
+from benchmarks.runners import Runner
+from benchmarks.workloads import TRAINED, Inputs, Workload, without_padding
 
 
-def _ours_without_warning(w: Workload, x: Inputs) -> Array:
-    warnings.filterwarnings("ignore", ".*float32", jax_fattn.FallbackWarning)
-    return ours(w, x)
+def row_races(groups: Mapping[str, list[Workload]], peers: Collection[str]) -> Iterator[Race]:
+    for group, rows in groups.items():
+        for w in rows:
+            for training in (False,) if w.layout == "cache" else (False, True):
+                race = race_with_peers(w, peers, training)
+                yield dataclasses.replace(race, labels={"group": group, **w.describe()})
 
 
-def both_directions(w: Workload, contenders: dict[str, Contender]) -> Iterator[Race]:
-    yield race_of(w, contenders, training=False)
-    if w.layout != "decode":
-        yield race_of(w, contenders, training=True)
+def race_with_peers(w: Workload, peers: Collection[str], training: bool) -> Race:
+    contenders: dict[str, Contender] = {OURS: ours}
+    if w.layout == "packed":
+        contenders[f"{OURS} ragged"] = ours_from_boundaries
+    outside_jax, absent, modules = {}, {}, list[str]()
+    # Every forward is reproducible.
+    asked = w if training else dataclasses.replace(w, reproducible=False)
+    for name in peers:
+        peer = PEERS[name]
+        if reason := peer.refusal(asked):
+            absent[name] = reason
+            continue
+        modules += peer.modules
+        if isinstance(peer.attend, str):
+            outside_jax[name] = functools.partial(_torch_runner, peer.attend, asked, training)
+        else:
+            contenders[name] = peer.attend
+    race = race_of(w, contenders, training)
+    return dataclasses.replace(race, outside_jax=outside_jax, absent=absent, modules=(*modules,))
 
 
-def race_of(w: Workload, contenders: dict[str, Contender], training: bool) -> Race:
-    def live_only(inputs: Inputs, results: Any) -> Any:
-        if w.layout != "padded":
-            return results
-        is_live = jnp.arange(w.tokens) < inputs["lengths"][:, None]
-        return jax.tree.map(lambda x: jnp.where(is_live[..., None, None], x, 0), results)
+def _torch_runner(function: str, w: Workload, training: bool) -> Runner:
+    from benchmarks.torch_runner import TorchRunner
 
-    def make_inputs() -> Inputs:
-        inputs = w.inputs()
-        return {**inputs, "dout": live_only(inputs, inputs["dout"])}
+    return TorchRunner(function, w, training)
 
-    step = _train if training else lambda contender, w, x: contender(w, x)
+
+def race_of(w: Workload, contenders: Mapping[str, Contender], training: bool) -> Race:
+    step = _train if training else _forward
+    is_short = dataclasses.replace(w, mask=None).flops(training) < 1e11 and not w.is_fp8
     return Race(
         f"{w.name}/{'training' if training else 'forward'}",
-        make_inputs,
+        w.inputs,
         {name: functools.partial(step, contender, w) for name, contender in contenders.items()},
-        flops=w.flops(training),
-        bytes_read=w.cache_bytes() if w.layout == "decode" else None,
-        copies=4 if w.flops(training) < 1e11 else 1,
-        compared=live_only,
+        flops=functools.partial(w.flops, training),
+        bytes_read=w.cache_bytes() if w.layout == "cache" and w.queries <= 64 else None,
+        copies=4 if is_short else 1,
+        # Each library draws its own dropout mask.
+        tolerance=None if w.dropout else 0.1 if w.is_fp8 else 0.03,
+        compared=_live_only,
     )
 
 
-def _train(contender: Contender, w: Workload, x: Inputs) -> Any:
-    trained = {name: x[name] for name in ("query", "key", "value", "bias") if name in x}
+def _forward(contender: Contender, w: Workload, x: Inputs) -> dict[str, Array]:
+    return {"out": contender(w, x)}
+
+
+def _train(contender: Contender, w: Workload, x: Inputs) -> dict[str, Array]:
+    trained = {name: x[name] for name in TRAINED if name in x}
     out, pullback = jax.vjp(lambda trained: contender(w, x | trained), trained)
-    return out, pullback(x["dout"])
+    return {"out": out, **pullback(x["dout"])[0]}
 
 
-def _ceilings() -> Iterator[Race]:
+def _live_only(x: Inputs, results: dict[str, Array]) -> dict[str, Array]:
+    """Peers leave anything in the padding."""
+    if "query_lengths" not in x:
+        return results
+    return results | {
+        name: without_padding(results[name], x["query_lengths"])
+        for name in results.keys() - {"bias", "sinks"}
+    }
+
+
+def ceilings() -> Iterator[Race]:
     def square(size: int) -> Array:
         return jax.random.normal(jax.random.key(0), (size, size), jnp.bfloat16)
 
-    yield Race(MATMUL, lambda: square(8192), {"XLA": lambda x: x @ x}, flops=2 * 8192**3)
+    yield Race(MATMUL, lambda: square(8192), {"XLA": lambda x: x @ x}, flops=lambda: 2 * 8192**3)
     yield Race(COPY, lambda: square(16384), {"XLA": jnp.negative}, bytes_read=4 * 16384**2)
 
 
-def _serving() -> Iterator[Race]:
+def length_sweep() -> Iterator[Race]:
+    for tokens in (512, 2048, 8192, 32768, 131072):
+        w = Workload(f"sweep/{tokens}", 1, tokens, (16, 16), (128, 128), causal=True)
+        yield race_of(w, {OURS: ours, "jax.nn": jax_nn}, training=True)
+
+
+def serving_extras() -> Iterator[Race]:
     def shortened(x: Inputs, share: int) -> Array:
         return ours(DECODE, {**x, "lengths": x["lengths"] // share})
 
@@ -92,35 +111,18 @@ def _serving() -> Iterator[Race]:
     yield Race("serving/live length", DECODE.inputs, shares, copies=4, tolerance=None)
 
     for page_size in (16, 128):
-        yield Race(
-            f"serving/pages of {page_size}",
-            functools.partial(_paged_inputs, page_size),
-            {OURS: lambda x: jax_fattn.paged_attention(**x)},
-            bytes_read=DECODE.cache_bytes(),
-            copies=4,
-        )
+        race = race_of(dataclasses.replace(DECODE, page_size=page_size), {OURS: ours}, False)
+        yield dataclasses.replace(race, name=f"serving/pages of {page_size}")
 
     def both_types() -> list[Inputs]:
         narrow = dataclasses.replace(LLAMA, dtype=jnp.float8_e4m3fn).inputs()
         return [jax.tree.map(lambda x: x.astype(jnp.bfloat16), narrow), narrow]
 
     types = {"bfloat16": lambda x: ours(LLAMA, x[0]), "e4m3": lambda x: ours(LLAMA, x[1])}
-    yield Race("serving/FP8", both_types, types, flops=LLAMA.flops(False), tolerance=0.1)
+    yield Race("serving/FP8", both_types, types, flops=lambda: LLAMA.flops(False), tolerance=0.1)
 
 
-def _paged_inputs(page_size: int) -> Inputs:
-    x = DECODE.inputs()
-    key, value = (x[name].reshape(-1, page_size, *x[name].shape[2:]) for name in ("key", "value"))
-    return {
-        "query": x["query"],
-        "key_pages": key,
-        "value_pages": value,
-        "page_table": jax.random.permutation(jax.random.key(0), len(key)).reshape(DECODE.batch, -1),
-        "key_value_seq_lengths": x["lengths"],
-    }
-
-
-def _small_calls() -> Iterator[Race]:
+def small_calls() -> Iterator[Race]:
     """32 layers of little work, which shows the cost of launching."""
 
     def layers(contender: Contender, unroll: bool, w: Workload, x: Inputs) -> Array:
@@ -129,10 +131,10 @@ def _small_calls() -> Iterator[Race]:
 
         return lax.scan(layer, x["query"], length=32, unroll=unroll)[0]
 
+    contenders: dict[str, Any] = {OURS: ours, "jax.nn": jax_nn}
     for style, unroll in (("unrolled", True), ("scanned", False)):
-        row = Workload(f"32 layers/{style}", 1, 128, (12, 12), (64, 64), causal=True)
-        stacks: dict[str, Contender] = {
-            name: functools.partial(layers, INSTALLED[name], unroll) for name in (OURS, "jax.nn")
-        }
-        for race in both_directions(row, stacks):
+        w = Workload(f"32 layers/{style}", 1, 128, (12, 12), (64, 64), causal=True)
+        stacks = {name: functools.partial(layers, c, unroll) for name, c in contenders.items()}
+        for training in (False, True):
+            race = race_of(w, stacks, training)
             yield dataclasses.replace(race, flops=None, copies=1, tolerance=0.2)

@@ -1,75 +1,134 @@
-"""Prints a run's results, and draws the README's chart from them."""
+"""Stored results as text: a race's lines, a summary, and the manual's tables."""
 
-import pathlib
+import collections
+import dataclasses
 import statistics
-from typing import Any
+from collections.abc import Iterator, Mapping
 
-from benchmarks.contenders import OURS
-from benchmarks.races import COPY, MATMUL
-from benchmarks.workloads import ROWS
+from benchmarks.results import COPY, MATMUL, OURS, Record, row_of
 
-Races = dict[str, Any]
+Races = Mapping[str, Record]
 
+DIRECTIONS = ("forward", "training")
 _RATES = {"tflop_per_s": ("TFLOP/s", MATMUL), "tb_per_s": ("TB/s", COPY)}
 
 
-def add_share_of_ceiling(race: dict[str, Any], races: Races) -> None:
-    for record in race["entrants"].values():
-        for rate, (_, ceiling) in _RATES.items():
-            if rate in record and ceiling in races:
-                record["share_of_ceiling"] = record[rate] / races[ceiling]["entrants"]["XLA"][rate]
+@dataclasses.dataclass(frozen=True)
+class Standing:
+    ms: float
+    peer: str
+    peer_ms: float
+
+    @property
+    def speed(self) -> float:
+        return self.peer_ms / self.ms
 
 
-def describe(name: str, race: dict[str, Any]) -> str:
-    lines = [name]
+def standing(race: Record | None) -> Standing | None:
+    """Ours against the fastest peer that agrees with it."""
+    entrants = race.get("entrants", {}) if race else {}
+    times = {n: r["ms"] for n, r in entrants.items() if r["agrees"] and not n.startswith(OURS)}
+    if not times:
+        return None
+    peer = min(times, key=times.__getitem__)
+    return Standing(entrants[OURS]["ms"], peer, times[peer])
+
+
+def by_group(races: Races) -> dict[str, dict[str, dict[str, Record]]]:
+    """The races that have a group, by group, row and direction."""
+    groups: dict[str, dict[str, dict[str, Record]]] = collections.defaultdict(dict)
+    for name, race in races.items():
+        if "group" in race:
+            groups[race["group"]].setdefault(row_of(name), {})[name.rpartition("/")[2]] = race
+    return groups
+
+
+def mean_speed(rows: Mapping[str, Races], direction: str) -> float | None:
+    speeds = [s.speed for row in rows.values() if (s := standing(row.get(direction)))]
+    return statistics.geometric_mean(speeds) if speeds else None
+
+
+def hardware(races: Races) -> str:
+    return "; ".join(dict.fromkeys(race["hardware"] for race in races.values()))
+
+
+def describe(race: Record, races: Races) -> str:
+    if "failure" in race:
+        return f"{race['name']}\n  FAILED: {race['failure']}\n{race['log'][-2000:]}"
+    lines = [race["name"]]
     for entrant, record in race["entrants"].items():
-        line = f"  {entrant:<18}{record['ms']:9.3f} ms{record['peak_mib']:8.0f} MiB"
-        for rate, (unit, _) in _RATES.items():
+        line = f"  {entrant:<18}{record['ms']:9.3f} ms"
+        if "peak_mib" in record:
+            line += f"{record['peak_mib']:8.0f} MiB"
+        for rate, (unit, ceiling) in _RATES.items():
             if rate in record:
-                line += f"{record[rate]:8.3g} {unit}, {record['share_of_ceiling']:.0%} of ceiling"
+                line += f"{record[rate]:8.3g} {unit}"
+                if best := races.get(ceiling, {}).get("entrants"):
+                    line += f", {record[rate] / best['XLA'][rate]:.0%} of ceiling"
         lines.append(line if record["agrees"] else f"{line}  DISAGREES by {record['error']:.3g}")
         lines += [f"{ms:29.3f} ms  {k[:70]}" for k, ms in record.get("kernel_ms", {}).items()]
     lines += [f"  {entrant:<18}absent: {why}" for entrant, why in race["absent"].items()]
     return "\n".join(lines)
 
 
-def _rows(races: Races, direction: str) -> dict[str, dict[str, Any]]:
-    found = {row.name: races.get(f"{row.name}/{direction}") for row in ROWS}
-    return {name: race["entrants"] for name, race in found.items() if race}
-
-
 def summarise(races: Races) -> str:
-    lines = []
-    for direction in ("forward", "training"):
-        ratios = {
-            name: min(r["ms"] for peer, r in row.items() if OURS not in peer) / row[OURS]["ms"]
-            for name, row in _rows(races, direction).items()
-            if len(row) > 1
-        }
-        if ratios:
-            each = ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items())
-            mean = statistics.geometric_mean(ratios.values())
-            lines.append(f"Speed against the fastest peer, {direction}: {each}; mean {mean:.2f}")
+    lines = [*_faults(races), f"Speed over the fastest peer, on {hardware(races)}:"]
+    for group, rows in by_group(races).items():
+        for direction in DIRECTIONS:
+            if mean := mean_speed(rows, direction):
+                found = {name: standing(row.get(direction)) for name, row in rows.items()}
+                each = ", ".join(f"{name} {s.speed:.2f}" for name, s in found.items() if s)
+                lines.append(f"  {group}, {direction}: geometric mean {mean:.2f} ({each})")
     return "\n".join(lines)
 
 
-def draw(results: dict[str, Any], path: pathlib.Path) -> None:
-    from matplotlib.figure import Figure
+def _faults(races: Races) -> Iterator[str]:
+    """Whatever leaves a ratio missing, or better than it should be."""
+    places = collections.defaultdict(list)
+    for name, race in races.items():
+        if "failure" in race:
+            places[f"FAILED, as {race['failure']}"].append(name)
+        for entrant, why in race.get("absent", {}).items():
+            if not why.startswith("it "):  # Those are the peer's known limits.
+                places[f"{entrant} is absent ({why[:160]})"].append(name)
+        for entrant, record in race.get("entrants", {}).items():
+            if not record["agrees"]:
+                places[f"{entrant} disagrees"].append(f"{name} by {record['error']:.2g}")
+            if "note" in record:
+                places[f"{entrant} was {record['note'][:160]}"].append(name)
+    for fault, names in places.items():
+        yield f"{fault}: {', '.join(names) if len(names) <= 8 else f'{len(names)} races'}"
 
-    rows = _rows(results["races"], "training")
-    entrants = list(
-        dict.fromkeys(name for row in rows.values() for name in row if "ragged" not in name)
-    )
-    figure = Figure(figsize=(11, 3.6), layout="constrained")
-    axes = figure.subplots()
-    for index, entrant in enumerate(entrants):
-        rates = [row.get(entrant, {}).get("tflop_per_s", 0) for row in rows.values()]
-        width = 0.84 / len(entrants)
-        places = [place + (index + 0.5) * width - 0.42 for place in range(len(rows))]
-        axes.bar(places, rates, width, label=entrant)
-    axes.set_xticks(range(len(rows)), list(rows))
-    axes.set_ylabel("TFLOP/s (higher is better)")
-    axes.set_title(f"Forward and backward in bfloat16 on {results['hardware']}", pad=22)
-    axes.legend(ncols=len(entrants) or 1, frameon=False, loc="center", bbox_to_anchor=(0.5, 1.04))
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=110)
+
+def tables(races: Races) -> str:
+    lines = [
+        f"On {hardware(races)}. A cell is our time in ms; the fastest peer that agrees with us,",
+        "and its time; and our speed over that peer's.",
+    ]
+    for group, rows in by_group(races).items():
+        directions = [d for d in DIRECTIONS if any(d in row for row in rows.values())]
+        header = ["Row", "Batch x queries, heads, head size", "Options"]
+        table = [header + [d.capitalize() for d in directions], ["---"] * (3 + len(directions))]
+        for name, row in rows.items():
+            labels = next(iter(row.values()))
+            cells = [_cell(row.get(direction)) for direction in directions]
+            table.append([name, labels["shape"], labels["options"], *cells])
+        means = [mean_speed(rows, direction) for direction in directions]
+        table.append(["Geometric mean", "", "", *(f"**{m:.2f}**" if m else "" for m in means)])
+        lines += ["", f"### {group.capitalize()}", ""]
+        lines += [f"| {' | '.join(cells)} |" for cells in table]
+    return "\n".join(lines) + "\n"
+
+
+def _cell(race: Record | None) -> str:
+    if race is None:
+        return ""
+    if "failure" in race:
+        return "failed"
+    if s := standing(race):
+        return f"{_ms(s.ms)}; {s.peer} {_ms(s.peer_ms)}; **{s.speed:.2f}**"
+    return f"{_ms(race['entrants'][OURS]['ms'])}; no peer"
+
+
+def _ms(ms: float) -> str:
+    return f"{ms:,.0f}" if ms >= 99.95 else f"{ms:#.3g}"

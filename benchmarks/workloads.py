@@ -1,36 +1,72 @@
-"""The benchmark's rows, as data. All are bfloat16 with normal random inputs."""
+"""A workload: the shapes and options of one call, with its normal random inputs and its cost."""
 
+import collections
 import dataclasses
+import functools
+import math
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.masks import Mask, Shape
+
 Inputs = dict[str, Any]
+
+TRAINED = ("query", "key", "value", "bias", "sinks")
+_PIECES = 16
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
     name: str
     batch: int
-    tokens: int
+    tokens: int  # For a cache, the most keys that a row holds.
     heads: tuple[int, int]  # Of the query, and of key and value.
     sizes: tuple[int, int]  # Of query and key, and of the value.
     causal: bool = False
     window: tuple[int, int] | None = None
     soft_cap: float | None = None
     bias: bool = False
-    layout: Literal["full", "packed", "padded", "decode", "causal mask", "key mask"] = "full"
+    sinks: bool = False
+    dropout: float = 0.0
+    reproducible: bool = False
+    mask: Mask | None = None
     dtype: Any = jnp.bfloat16
-    is_skewed: bool = False  # The first sequence fills its row, and all others are short.
+    # A cache is attended by each row's newest tokens, causally, and is not trained.
+    layout: Literal["full", "packed", "padded", "cache"] = "full"
+    new_tokens: int | tuple[int, ...] = 1  # Of every row of a cache, or of each.
+    page_size: int | None = None
+    shortest: int | None = None  # Lengths are uniform from this up to `tokens`.
+    lognormal: tuple[float, float] | None = None  # Or are drawn with this mean and deviation.
+    is_skewed: bool = False  # Or the first sequence fills its row, and all others are short.
+
+    def __post_init__(self) -> None:
+        if self.mask and (self.causal or self.window or self.layout != "full"):
+            raise ValueError(f"{self.name}: a mask must be all that hides keys, to count pairs.")
+        if self.layout != "cache" and (self.page_size or self.new_tokens != 1):
+            raise ValueError(f"{self.name}: only a cache has pages and new tokens.")
 
     @property
     def queries(self) -> int:
-        return 1 if self.layout == "decode" else self.tokens
+        return int(np.max(self.new_tokens)) if self.layout == "cache" else self.tokens
+
+    @property
+    def is_fp8(self) -> bool:
+        return jnp.dtype(self.dtype).itemsize == 1
+
+    @property
+    def is_bottom_right(self) -> bool:
+        """Whether positions matter in a cache. One query with no window simply sees all keys."""
+        return self.layout == "cache" and (self.queries > 1 or self.window is not None)
+
+    @property
+    def mask_shape(self) -> Shape:
+        return self.batch, self.heads[0], self.tokens
 
     def lengths(self) -> np.ndarray:
-        """The length of every sequence. Packed rows hold several, and are full."""
+        """The keys of every sequence. Packed rows hold several, and are full."""
         rng = np.random.default_rng(0)
         if self.is_skewed:
             count = self.batch - 1
@@ -38,81 +74,142 @@ class Workload:
                 return np.array([self.tokens, *rng.integers(1, self.tokens // 8 + 1, count)])
             row = np.diff([*range(0, self.tokens, 100), self.tokens])
             return np.array([self.tokens, *np.tile(row, count)])
-        if self.layout == "padded":
-            return rng.integers(self.tokens // 8, self.tokens + 1, self.batch)
-        if self.layout != "packed":
+        if self.layout == "packed":
+            lengths = []
+            for _ in range(self.batch):
+                room = self.tokens
+                while room:
+                    length = int(rng.lognormal(*self.lognormal or (6.4, 1)))
+                    lengths.append(min(room, max(1, length)))
+                    room -= lengths[-1]
+            return np.array(lengths)
+        if self.layout == "full":
             return np.full(self.batch, self.tokens)
-        lengths = []
-        for _ in range(self.batch):
-            room = self.tokens
-            while room:
-                lengths.append(min(room, max(1, int(rng.lognormal(6.4, 1)))))
-                room -= lengths[-1]
-        return np.array(lengths)
+        if self.lognormal:
+            drawn = rng.lognormal(*self.lognormal, self.batch).astype(int)
+            return drawn.clip(self.new_tokens, self.tokens)
+        shortest = self.shortest or (self.tokens // 8 if self.layout == "padded" else self.tokens)
+        return rng.integers(shortest, self.tokens + 1, self.batch)
+
+    def query_lengths(self) -> np.ndarray:
+        if self.layout == "cache":
+            return np.broadcast_to(self.new_tokens, self.batch)
+        return self.lengths()
 
     def inputs(self) -> Inputs:
         (q_heads, kv_heads), (size, v_size) = self.heads, self.sizes
+        integers = self._integers()
+        keys = (self._pool_pages(), self.page_size) if self.page_size else (self.batch, self.tokens)
         shapes = {
             "query": (self.batch, self.queries, q_heads, size),
-            "key": (self.batch, self.tokens, kv_heads, size),
-            "value": (self.batch, self.tokens, kv_heads, v_size),
-            "dout": (self.batch, self.queries, q_heads, v_size),
+            "key": (*keys, kv_heads, size),
+            "value": (*keys, kv_heads, v_size),
         }
+        if self.layout != "cache":
+            shapes["dout"] = (self.batch, self.queries, q_heads, v_size)
         if self.bias:
             shapes["bias"] = (1, q_heads, self.tokens, self.tokens)
         inputs = {
-            name: jax.random.normal(jax.random.key(seed), shape).astype(self.dtype)
+            name: _normal(seed, shape, self.dtype)
             for seed, (name, shape) in enumerate(shapes.items())
         }
-        lengths = self.lengths()
-        if self.layout in ("padded", "decode"):
-            inputs["lengths"] = jnp.asarray(lengths, jnp.int32)
-        elif self.layout == "packed":
-            bounds = np.cumsum([0, *lengths])
-            ids = np.repeat(np.arange(len(lengths)), lengths).reshape(self.batch, -1)
-            starts = bounds[ids] % self.tokens
-            for name, x in (("ids", ids), ("bounds", bounds), ("starts", starts)):
-                inputs[name] = jnp.asarray(x, jnp.int32)
-        elif self.layout == "causal mask":
-            inputs["mask"] = jnp.tril(jnp.ones((self.batch, 1, self.tokens, self.tokens), bool))
-        elif self.layout == "key mask":
-            shape = (self.batch, 1, 1, self.tokens)
-            inputs["mask"] = jax.random.bernoulli(jax.random.key(9), 0.9, shape)
+        inputs |= {name: jnp.asarray(x, jnp.int32) for name, x in integers.items()}
+        if self.sinks:
+            inputs["sinks"] = _normal(len(shapes), (q_heads,), jnp.float32)
+        if self.dropout:
+            inputs["rng"] = jax.random.key(0)
+        if self.mask:
+            inputs["mask"] = self.mask.array(self.mask_shape)
+        if self.layout == "padded":
+            inputs["dout"] = without_padding(inputs["dout"], inputs["lengths"])
         return inputs
 
+    def _integers(self) -> dict[str, np.ndarray]:
+        lengths = self.lengths()
+        if self.layout == "full":
+            return {}
+        if self.layout == "packed":
+            bounds = np.cumsum([0, *lengths])
+            ids = np.repeat(np.arange(len(lengths)), lengths).reshape(self.batch, -1)
+            return {"ids": ids, "bounds": bounds, "starts": bounds[ids] % self.tokens}
+        integers = {"lengths": lengths}
+        if self.layout == "padded" or isinstance(self.new_tokens, tuple):
+            integers["query_lengths"] = self.query_lengths()
+        if self.page_size:
+            is_used = np.arange(0, self.tokens, self.page_size) < lengths[:, None]
+            pages = np.random.default_rng(0).permutation(self._pool_pages())
+            integers["page_table"] = np.zeros(is_used.shape, int)
+            integers["page_table"][is_used] = pages[: is_used.sum()]
+        return integers
+
+    def _pool_pages(self) -> int:
+        used = np.ceil(self.lengths() / self.page_size).sum()
+        return math.ceil(used / _PIECES) * _PIECES
+
+    @functools.cached_property
+    def pairs(self) -> float:
+        """The pairs of query and key that a head sees."""
+        if self.mask:
+            return self.mask.pairs(self.mask_shape)
+        left, right = self.window or (self.tokens, self.tokens)
+        if self.causal or self.layout == "cache":
+            right = 0
+        total = 0
+        sequences = zip(self.query_lengths(), self.lengths(), strict=True)
+        for (queries, keys), count in collections.Counter(sequences).items():
+            positions = np.arange(keys - queries, keys)
+            first, last = (positions - left).clip(min=0), (positions + right).clip(max=keys - 1)
+            total += count * (last - first + 1).sum()
+        return float(total)
+
     def flops(self, training: bool) -> float:
-        """Counts only the pairs of query and key that a band or the lengths leave visible."""
-        lengths = self.lengths().astype(float)
-        if self.layout == "decode":
-            pairs = lengths.sum()
-        elif self.causal or self.layout == "causal mask":
-            reach = np.minimum(lengths, self.window[0] + 1 if self.window else np.inf)
-            pairs = (reach * (reach + 1) / 2 + (lengths - reach) * reach).sum()
-        else:
-            pairs = np.square(lengths).sum()
         size, v_size = self.sizes
-        return 2 * pairs * self.heads[0] * (4 * size + 3 * v_size if training else size + v_size)
+        per_pair = 4 * size + 3 * v_size if training else size + v_size
+        return 2 * self.pairs * self.heads[0] * per_pair
 
     def cache_bytes(self) -> int:
-        return 2 * self.batch * self.tokens * self.heads[1] * sum(self.sizes)
+        """Of the keys and values that some query sees."""
+        reach = self.window[0] + self.query_lengths() if self.window else self.tokens
+        keys = int(np.minimum(self.lengths(), reach).sum())
+        return keys * self.heads[1] * sum(self.sizes) * jnp.dtype(self.dtype).itemsize
+
+    def describe(self) -> dict[str, str]:
+        """The row's cells in the manual's tables."""
+        heads, sizes = ("/".join(map(str, dict.fromkeys(x))) for x in (self.heads, self.sizes))
+        lengths, dtype = self.lengths(), jnp.dtype(self.dtype).name
+        span = " to ".join(f"{n:,}" for n in dict.fromkeys((lengths.min(), lengths.max())))
+        options = {
+            "causal": self.causal,
+            f"{len(lengths)} documents of {span}": self.layout == "packed",
+            f"{span} keys": self.layout in ("padded", "cache"),
+            f"{self.query_lengths().sum():,} live queries": isinstance(self.new_tokens, tuple),
+            f"pages of {self.page_size}": self.page_size,
+            f"window {self.window}": self.window,
+            f"soft cap {self.soft_cap or 0:g}": self.soft_cap,
+            "bias": self.bias,
+            "sinks": self.sinks,
+            f"dropout {self.dropout}": self.dropout,
+            "reproducible": self.reproducible,
+            self.mask.description if self.mask else "": self.mask,
+            dtype: dtype != "bfloat16",
+        }
+        return {
+            "shape": f"{self.batch} x {self.queries:,}, {heads}, {sizes}",
+            "options": ", ".join(text for text, applies in options.items() if applies),
+        }
 
 
-LLAMA = Workload("llama", 2, 8192, (32, 8), (128, 128), causal=True)
-DECODE = Workload("decode", 16, 8192, (32, 8), (128, 128), layout="decode")
+def without_padding(x: jax.Array, lengths: jax.Array) -> jax.Array:
+    is_live = jnp.arange(x.shape[1])[None] < lengths[:, None]
+    return jnp.where(is_live[..., None, None], x, jnp.zeros((), x.dtype))
 
-ROWS = [
-    LLAMA,
-    Workload("dit", 2, 4608, (24, 24), (128, 128)),
-    Workload("gpt2", 16, 1024, (12, 12), (64, 64), causal=True),
-    Workload("mla", 2, 4096, (32, 32), (192, 128), causal=True),
-    Workload("head256", 2, 8192, (8, 4), (256, 256), causal=True),
-    dataclasses.replace(LLAMA, name="window", window=(1023, 0)),
-    Workload("softcap", 2, 8192, (16, 8), (128, 128), causal=True, soft_cap=50.0),
-    dataclasses.replace(LLAMA, name="packed", batch=4, layout="packed"),
-    Workload("padded", 64, 512, (16, 16), (64, 64), layout="padded"),
-    Workload("bias", 8, 2048, (16, 16), (64, 64), bias=True),
-    Workload("long", 1, 262144, (1, 1), (64, 64)),
-    DECODE,
-    dataclasses.replace(LLAMA, name="flaxmask", causal=False, layout="causal mask"),
-    Workload("pair", 384, 384, (4, 4), (32, 32), bias=True, layout="key mask"),
-]
+
+def _normal(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    key, size = jax.random.key(seed), math.prod(shape)
+    if size < 1 << 27 or size % _PIECES:
+        return jax.random.normal(key, shape).astype(dtype)
+    # In pieces, since the random bits of a whole cache would take gigabytes more.
+    return jax.lax.map(
+        lambda key: jax.random.normal(key, (size // _PIECES,)).astype(dtype),
+        jax.random.split(key, _PIECES),
+    ).reshape(shape)
