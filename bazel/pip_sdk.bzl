@@ -1,4 +1,4 @@
-"""XLA's, CUDA's and cuDNN's headers and nvcc, from the pip packages that pyproject.toml pins."""
+"""XLA's, CUDA's and cuDNN's headers, from the pip packages that pyproject.toml pins."""
 
 _BUILD = """
 load("@rules_cc//cc:defs.bzl", "cc_library")
@@ -12,20 +12,13 @@ cc_library(
     hdrs = glob([folder + "/**" for folder in INCLUDES]),
     includes = INCLUDES,
 )
-
-filegroup(
-    name = "toolkit",
-    srcs = glob(["nvidia/cu13/" + folder + "/**" for folder in ["bin", "include", "nvvm"]]),
-)
-
-exports_files(["nvidia/cu13/bin/nvcc", "nvidia/cu13/bin/bin2c"])
 """
 
 def _pip_sdk(context):
     build_system = context.read(context.attr._pyproject).split("build-backend")[0]
     quoted = build_system.split('"')[1::2]
     packages = [name for name in quoted if name.startswith(("jaxlib", "nvidia-"))]
-    pip = ["python3", "-m", "pip", "install", "--quiet", "--no-deps", "--target", "."]
+    pip = ["python3", "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", "."]
     result = context.execute(pip + packages, timeout = 1800)
     if result.return_code:
         fail("pip could not install the build requirements: " + result.stderr)

@@ -15,7 +15,7 @@ from benchmarks.catalogue import all_races
 from benchmarks.peers import DEFAULT_PEERS, PEERS
 from benchmarks.race import Race
 from benchmarks.supervisor import Job, Supervisor
-from jax_fattn._hardware import local_gpu
+from jax_fattn._ffi.hardware import local_gpu
 
 _BYTES_FOR_A_ROW = 11 * 2**30
 

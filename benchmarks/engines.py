@@ -4,13 +4,11 @@ import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 from benchmarks.contenders import Contender, ours
 from benchmarks.race import Race
 from benchmarks.races import race_of
 from benchmarks.workloads import Workload
-from jax_fattn import _hopper
 
 _MASKS: dict[str, dict[str, Any]] = {
     "full": {},
@@ -54,12 +52,9 @@ def engine_races() -> Iterator[Race]:
         w = Workload(name, rows, tokens, (heads * group, heads), (size, size), **_MASKS[mask])
         contenders: dict[str, Contender] = {
             "cuDNN": functools.partial(ours, implementation="cudnn"),
-            "own": ours,
+            "own": functools.partial(ours, implementation="hopper"),
         }
         race = race_of(w, contenders, training=True)
         if w.window and w.flops(training=True) < 3e10:
             race.copies = 16  # Four of these take no longer than their dispatch.
-        race.lowering_context = lambda _: mock.patch.object(
-            _hopper, "_is_faster", return_value=True
-        )
         yield race

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import jax_fattn
 from benchmarks.race import Race
 from benchmarks.workloads import Inputs
-from jax_fattn import _fused
+from jax_fattn._engines.cudnn import engine
 
 # Rows, queries, keys, query heads, key/value heads, and the head size.
 Shape = tuple[int, int, int, int, int, int]
@@ -51,7 +51,7 @@ def few_query_races() -> Iterator[Race]:
 
 def _race(kind: str, shape: Shape, step: Any) -> Race:
     def context(entrant: str) -> Any:
-        unpacked = mock.patch.object(_fused, "packing_for", return_value=None)
+        unpacked = mock.patch.object(engine, "packing_for", return_value=None)
         return unpacked if entrant == "as given" else contextlib.nullcontext()
 
     return Race(

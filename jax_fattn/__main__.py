@@ -11,8 +11,8 @@ import jaxlib
 import numpy as np
 
 import jax_fattn
-from jax_fattn import _hardware, _native
-from jax_fattn._reference import Reference
+from jax_fattn._ffi import hardware, native
+from jax_fattn._problem.reference import Reference
 
 
 def _loaded_libraries() -> list[str]:
@@ -21,7 +21,7 @@ def _loaded_libraries() -> list[str]:
     return sorted(set(re.findall(r"/\S*/lib(?:cuda|cudnn|nvrtc)\.so\S*", text)))
 
 
-def _check_attention(gpu: _hardware.Hardware | None) -> list[str]:
+def _check_attention(gpu: hardware.Hardware | None) -> list[str]:
     """What is wrong with a small forward and backward."""
     rng = np.random.default_rng(0)
     query, key, value, dout = (
@@ -41,7 +41,7 @@ def _check_attention(gpu: _hardware.Hardware | None) -> list[str]:
         results = jax.block_until_ready(train(query, key, value))
     except Exception as error:
         return [f"Attention failed: {error}"]
-    for problem, engine, _ in _native.cached_plans():
+    for problem, engine, _ in native.cached_plans():
         print(f"plan: {problem}, on engine {engine}")
     reference = Reference(query, key, value, dout, visible=np.tri(200, dtype=bool))
     named = dict(zip(("out", "dquery", "dkey", "dvalue"), results, strict=True))
@@ -56,7 +56,7 @@ def main() -> int:
         f"jax_fattn {jax_fattn.__version__}, JAX {jax.__version__}, jaxlib {jaxlib.__version__}, "
         f"Python {platform.python_version()}"
     )
-    gpu = _hardware.local_gpu()
+    gpu = hardware.local_gpu()
     print(f"GPU: {gpu or 'none, so attention runs as blockwise XLA'}")
     problems = _check_attention(gpu)
     for library in _loaded_libraries():

@@ -2,11 +2,21 @@ import os
 
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+    os.environ.setdefault(name, "1")
+if not os.path.exists("/dev/nvidiactl"):
+    # The programs are small, and optimising their machine code takes ten times as long as the rest.
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
+    )
 
 import jax
 import pytest
 
-from jax_fattn import _errors, _hardware
+from jax_fattn._ffi import hardware
+from jax_fattn._problem import errors
 
 pytest.register_assert_rewrite("tests.problems")
 
@@ -19,21 +29,29 @@ def pytest_addoption(parser):
     parser.addoption("--problems", type=int, help="random problems in each of the 16 shards")
 
 
+def is_within_reach_of_its_route(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    features = {name for mark in item.iter_markers("uses") for name in mark.args}
+    features |= params["case"].features if "case" in params else set()
+    return "route" not in params or params["route"].takes(features)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items[:] = filter(is_within_reach_of_its_route, items)
     for item in items:
         if item.get_closest_marker("large"):
             item.add_marker(pytest.mark.xdist_group("large"))  # One at a time, in one memory pool.
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and _hardware.local_gpu() is None:
+    if item.get_closest_marker("gpu") and hardware.local_gpu() is None:
         pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(autouse=True)
 def forget_warnings():
-    _errors._reasons_given.clear()
+    errors._reasons_given.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,11 @@ def normal(*shapes, dtype=jnp.bfloat16, seed=0):
     return [rng.normal(size=shape).astype(dtype) for shape in shapes]
 
 
+def abstract(rows=2, tokens=256, heads=4, size=64, dtype=jnp.bfloat16, sharding=None):
+    x = jax.ShapeDtypeStruct((rows, tokens, heads, size), dtype, sharding=sharding)
+    return {"query": x, "key": x, "value": x}
+
+
 def with_gradients(function):
     """Gives the output and the gradient of each argument, under a fixed random cotangent."""
 

@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 
-from tests.cases import CASES
+from tests.cases import CASES, STRUCTURED_MASKS
 from tests.problems import Case, packing
 
 _LARGE = {"lengths": (1500, 1500), "heads": (8, 4), "batch": (4,)}  # More items than workers.
@@ -69,19 +69,18 @@ _SPLIT_TILES = [
 ]
 
 
-def fits_hopper(case):
-    """Whether our own backward takes a case, given a head size that it has."""
-    extras = (case.bias, case.cap, case.dropout, case.reproducible, "bias" in case.kernel.split())
-    if case.mask is not None:
-        return not any(extras) and bool(case.kernel) and case.ids is None
-    return not any(extras) and (case.ids is None or not case.bottom_right or bool(case.kernel))
+def _at_size(case, size):
+    changes = {"sizes": (size, size), "kernel": "", "forward_kernel": ""}
+    return dataclasses.replace(case, name=f"{case.name} {size}", **changes)
 
 
+# Both kernels get every case. A narrower head is padded to one of them.
 HOPPER_CASES = [
-    dataclasses.replace(
-        case, name=f"{case.name} {size}", sizes=(size, size), kernel="", forward_kernel=""
-    )
-    for case in CASES + _MANY_TILES + _SPLIT_TILES
-    for size in (64, 128)
-    if fits_hopper(case)
+    *(_at_size(case, size) for case in CASES + _MANY_TILES + _SPLIT_TILES for size in (64, 128)),
+    *(case for case in CASES if case.sizes not in ((64, 64), (128, 128))),
+]
+MASKS_FOR_HOPPER = [
+    _at_size(case, 64 << index % 2)
+    for index, case in enumerate(STRUCTURED_MASKS)
+    if case.features == {"mask"} and "bias" not in case.kernel.split()
 ]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fattn
-from jax_fattn._reference import Reference
+from jax_fattn._problem.reference import Reference
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +38,24 @@ class Case:
     residual: bool = False  # Whether the residual gets a cotangent too.
     reproducible: bool = False
     edit: Any = None  # Changes the dictionary of random inputs in place.
-    kernel: str = ""  # Words that the plans must hold, or must lack if they begin with "-".
+    kernel: str = ""  # Words that cuDNN's plans must hold, or must lack if they begin with "-".
     forward_kernel: str = ""  # Words that one of the forward's plans must hold.
 
     def __str__(self):
         return self.name
+
+    @property
+    def features(self):
+        """Those that some route lacks."""
+        used = {
+            "bias": self.bias is not None,
+            "mask": self.mask is not None,
+            "cap": self.cap,
+            "dropout": self.dropout,
+            "reproducible": self.reproducible,
+            "wide heads": max(self.sizes) > 128,
+        }
+        return {name for name, is_used in used.items() if is_used}
 
     def inputs(self):
         """Arrays with gradients, other arrays, and the cotangents."""
@@ -171,15 +184,15 @@ class Case:
         assert results["out"].dtype == self.dtype
         assert results.get("residual", np.float32(0)).dtype == np.float32
 
-    def check(self, route):
+    def check(self, route, is_default=False):
         route.forget_calls()
         arrays, data, cotangents = self.inputs()
-        train = jax.jit(self.train, static_argnums=3)
+        train = jax.jit(lambda *x: self.train(*x), static_argnums=3)
 
         def step(arrays):
             inputs = jax.block_until_ready(jax.device_put((arrays, data, cotangents)))
             route.poison()
-            return train(*inputs, route.implementation)
+            return train(*inputs, None if is_default else route.implementation)
 
         self.compare(step, arrays, data, cotangents)
         route.assert_ran("forward", "backward")
@@ -187,7 +200,7 @@ class Case:
 
     def assert_kernels(self, route):
         if route.is_fused:
-            plans = [plan.split() for plan in route.plans()]
+            plans = [plan.split() for plan in route.cudnn_plans()]
             if any("ragged" in plan for plan in plans):  # Such a call also plans its dense twin.
                 plans = [plan for plan in plans if "segment_ids" not in plan]
             for word in self.kernel.split():

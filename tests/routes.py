@@ -9,41 +9,64 @@ import jax.numpy as jnp
 import pytest
 
 import jax_fattn
-from jax_fattn import _hardware, _hopper, _native
+from jax_fattn import _native
+from jax_fattn._engines.hopper import engine as hopper
+from jax_fattn._ffi import hardware
 from tests import stand_in
+
+HOPPER_LACKS = {"bias", "mask", "cap", "dropout", "reproducible", "wide heads"}
+HOPPER_LACKS |= {"many sequences"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Route:
     name: str
     implementation: str | None
+    needs_gpu: bool = False
     state: dict = dataclasses.field(default_factory=dict, compare=False)
 
     @property
     def is_fused(self):
-        return self is STAND_IN or self.needs_gpu
+        return self.implementation in ("cudnn", "hopper")
 
     @property
-    def needs_gpu(self):
-        return self in (CUDNN, HOPPER)
+    def is_hopper(self):
+        return self.implementation == "hopper"
 
-    def plans(self):
-        """The problems that reached the native handlers."""
+    def takes(self, features):
+        """What a route lacks, test_engines.py shows it to refuse."""
+        return not (self.is_hopper and HOPPER_LACKS & set(features))
+
+    def attention(self, *args, **kwargs):
+        return jax_fattn.attention(*args, **{"implementation": self.implementation} | kwargs)
+
+    def cudnn_plans(self):
         if self.needs_gpu:
             return [problem for problem, _, _ in _native.cached_plans()]
-        return stand_in.plans() if self is STAND_IN else []
+        return stand_in.plans() if self.is_fused else []
+
+    def plans(self):
+        """The problems that reached the native handlers. On a GPU, only cuDNN keeps a list."""
+        has_list = self.is_fused and not self.needs_gpu
+        return self.cudnn_plans() + (sorted(set(stand_in.hopper_calls())) if has_list else [])
+
+    def hopper_calls(self):
+        if self.needs_gpu:
+            return _native.hopper_calls() - self.state["calls"]
+        return len(stand_in.hopper_calls()) if self.is_fused else 0
 
     def launches(self):
         """Those that went through a handler. A CUDA graph's replays do not."""
-        return sum(jax_fattn.plan_cache_info()[:2]) if self is CUDNN else stand_in.launches()
+        if self.needs_gpu:
+            return sum(jax_fattn.plan_cache_info()[:2]) + self.hopper_calls()
+        return stand_in.launches()
 
     def assert_ran(self, *directions):
-        """A fallback must not pass for the fused path."""
-        ran = {plan.split()[0] for plan in self.plans()}
-        if self is HOPPER:
-            assert _native.hopper_calls() > self.state["calls"]
-            ran.add("backward")
-        assert ran == (set(directions) if self.is_fused else set())
+        """Neither a fallback nor another engine may pass for this route's."""
+        ran = {(plan.split()[0], "cudnn") for plan in self.cudnn_plans()}
+        ran |= {("backward", "hopper")} if self.hopper_calls() else set()
+        engines = {"forward": "cudnn", "backward": self.implementation}
+        assert ran == {(x, engines[x]) for x in directions if self.is_fused}
 
     def poison(self):
         """Leaves NaN in the memory that the next outputs and workspace will be given."""
@@ -53,32 +76,33 @@ class Route:
                 block.delete()
 
     def forget_calls(self):
-        self.state["calls"] = _native.hopper_calls()
-        stand_in.library().clear_plans() if self is STAND_IN else jax_fattn.clear_plan_cache()
+        if self.needs_gpu:
+            self.state["calls"] = _native.hopper_calls()
+            jax_fattn.clear_plan_cache()
+        elif self.is_fused:
+            stand_in.forget_calls()
 
     @contextlib.contextmanager
     def active(self):
+        if self is HOPPER and hardware.local_gpu().arch != 90:
+            pytest.skip("needs a Hopper GPU")
         self.forget_calls()
-        contexts = {STAND_IN: stand_in.active, HOPPER: _hopper_at_any_size}
-        with contexts.get(self, contextlib.nullcontext)():
+        is_stand_in = self.is_fused and not self.needs_gpu
+        with stand_in.active() if is_stand_in else contextlib.nullcontext():
             yield self
 
 
 PLAIN = Route("plain", "xla")  # Differentiated by JAX.
 BLOCKWISE = Route("blockwise", None)  # Our primitives, lowered to XLA.
 STAND_IN = Route("stand_in", "cudnn")
-CUDNN = Route("cudnn", "cudnn")
-HOPPER = Route("hopper", None)  # cuDNN's forward and our own backward.
+HOPPER_STAND_IN = Route("hopper_stand_in", "hopper")
+CUDNN = Route("cudnn", "cudnn", needs_gpu=True)
+HOPPER = Route("hopper", "hopper", needs_gpu=True)
 
 
-@contextlib.contextmanager
-def _hopper_at_any_size():
-    if _hardware.local_gpu().arch != 90:
-        pytest.skip("needs a Hopper GPU")
-    jax.clear_caches()
-    with mock.patch.object(_hopper, "_is_faster", return_value=True):
-        yield
-    jax.clear_caches()
+def hopper_at_any_size(is_faster=True):
+    """Makes `implementation=None` prefer our own backward for small problems too."""
+    return mock.patch.object(hopper, "_is_faster", return_value=is_faster)
 
 
 def on(*routes):
@@ -90,7 +114,13 @@ def on(*routes):
     return pytest.mark.parametrize("route", params, indirect=True)
 
 
-every_route = on(PLAIN, BLOCKWISE, STAND_IN, CUDNN)
-primitive_routes = on(BLOCKWISE, STAND_IN, CUDNN)
-fused_routes = on(STAND_IN, CUDNN)
-gpu_route = on(CUDNN)
+# A test is left out on a route that lacks a feature of its `case`, or one that `uses` marks.
+uses = pytest.mark.uses
+
+every_route = on(PLAIN, BLOCKWISE, STAND_IN, HOPPER_STAND_IN, CUDNN, HOPPER)
+primitive_routes = on(BLOCKWISE, STAND_IN, HOPPER_STAND_IN, CUDNN, HOPPER)
+fused_routes = on(STAND_IN, HOPPER_STAND_IN, CUDNN, HOPPER)
+stand_ins = on(STAND_IN, HOPPER_STAND_IN)
+gpu_routes = on(CUDNN, HOPPER)
+# For what only cuDNN does: plans, its rewrites, and calls that have no backward.
+cudnn_routes = on(STAND_IN, CUDNN)

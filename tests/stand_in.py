@@ -1,4 +1,4 @@
-"""Runs the GPU's lowering and the real handlers on the CPU, with naive loops in place of cuDNN.
+"""Runs the GPU's lowering and the real handlers on the CPU, with naive loops in place of kernels.
 
 Plain XLA would prove nothing about our sharding rule, since XLA partitions einsums by itself.
 """
@@ -10,19 +10,26 @@ import functools
 import hashlib
 import os
 import subprocess
+from unittest import mock
 
 import jax
 
-from jax_fattn import _custom_call, _hardware, _native, _primitives
+from jax_fattn import _native
+from jax_fattn._ffi import custom_call, hardware
+from jax_fattn._transforms import primitives
 from tests.helpers import ROOT
 
-PORTABLE_SOURCES = [f"xla_ffi/{name}.cc" for name in ("call", "executor", "problem", "slicing")]
-H100 = _hardware.Hardware("a stand-in H100", 90, (9, 19, 0))
+SOURCES = [
+    *(f"xla_ffi/cudnn/{name}.cc" for name in ("executor", "problem", "slicing")),
+    *(f"xla_ffi/handlers/{name}.cc" for name in ("dispatch", "v1_call")),
+    *(f"tests/native/host_{name}.cc" for name in ("hopper", "plan", "runtime")),
+]
+H100 = hardware.Hardware("a stand-in H100", 90, (9, 19, 0))
 
 
 def compile_native(name, sources, *flags):
     """Builds once for each state of the sources, however many processes ask."""
-    inputs = sorted([*ROOT.glob("xla_ffi/**/*.*"), *ROOT.glob("tests/native/*.*")])
+    inputs = sorted([*ROOT.glob("xla_ffi/**/*.[ch]*"), *ROOT.glob("tests/native/*.*")])
     digest = hashlib.sha256(jax.__version__.encode() + b"".join(p.read_bytes() for p in inputs))
     output = ROOT / "build" / "tests" / f"{digest.hexdigest()[:16]}-{name}"
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -37,37 +44,48 @@ def compile_native(name, sources, *flags):
 
 @functools.cache
 def library():
-    sources = [*PORTABLE_SOURCES, "tests/native/host_plan.cc", "tests/native/host_runtime.cc"]
-    loaded = ctypes.CDLL(compile_native("stand_in.so", sources, "-shared", "-fPIC"))
-    loaded.describe_plans.restype = ctypes.c_char_p
+    loaded = ctypes.CDLL(compile_native("stand_in.so", SOURCES, "-shared", "-fPIC"))
+    loaded.describe_plans.restype = loaded.describe_hopper_calls.restype = ctypes.c_char_p
     for name in _native.handlers():
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(loaded, name)), platform="cpu")
     return loaded
 
 
 def plans():
-    """The problems that the handlers have run since the stand-in was entered."""
+    """The problems that cuDNN has run since the stand-in was entered."""
     return library().describe_plans().decode().splitlines()
 
 
+def hopper_calls():
+    return library().describe_hopper_calls().decode().splitlines()
+
+
 def launches():
-    return library().count_launches()
+    return library().count_launches() + len(hopper_calls())
 
 
-def _lower_for_cpu(forward, backward):
-    _custom_call.register_lowering(_primitives.forward_p, forward, platform="cpu")
-    _custom_call.register_lowering(_primitives.backward_p, backward, platform="cpu")
-    jax.clear_caches()
+def forget_calls():
+    library().clear_plans()
+    library().forget_hopper_calls()
+
+
+def _lower_for_cpu(lowering):
+    for primitive in (primitives.forward_p, primitives.backward_p):
+        custom_call.register_lowering(primitive, lowering, platform="cpu")
+
+
+# A part of the key of JAX's caches, so that they need not be cleared.
+_standing_in_for = jax.make_user_context(None)
 
 
 @contextlib.contextmanager
-def active(hardware=H100):
-    """Makes the CPU take the fused path, routed as for `hardware`."""
-    library().clear_plans()
-    real_gpu, _hardware.local_gpu = _hardware.local_gpu, lambda: hardware
-    _lower_for_cpu(_primitives.fused_forward, _primitives.fused_backward)
+def active(gpu=H100):
+    """Makes the CPU take the fused path, routed as for `gpu`."""
+    forget_calls()
+    library().set_architecture(gpu.arch)
+    _lower_for_cpu(primitives.lower_for_gpu)
     try:
-        yield
+        with mock.patch.object(hardware, "local_gpu", lambda: gpu), _standing_in_for(gpu):
+            yield
     finally:
-        _hardware.local_gpu = real_gpu
-        _lower_for_cpu(_primitives.xla_forward, _primitives.xla_backward)
+        _lower_for_cpu(primitives.lower_for_others)

@@ -3,15 +3,24 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_fattn._reference import Reference
+from jax_fattn._problem.reference import Reference
 from tests.cases import CASES
-from tests.hopper_cases import HOPPER_CASES
+from tests.hopper_cases import HOPPER_CASES, MASKS_FOR_HOPPER
 from tests.problems import Case
-from tests.routes import BLOCKWISE, HOPPER, PLAIN, every_route, on
+from tests.routes import (
+    BLOCKWISE,
+    CUDNN,
+    HOPPER,
+    HOPPER_STAND_IN,
+    PLAIN,
+    STAND_IN,
+    hopper_at_any_size,
+    on,
+)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-@every_route
+@on(PLAIN, BLOCKWISE, STAND_IN, HOPPER_STAND_IN, CUDNN)
 def test_case(case, route):
     case.check(route)
 
@@ -20,6 +29,13 @@ def test_case(case, route):
 @on(HOPPER)
 def test_case_on_our_own_backward(case, route):
     case.check(route)
+
+
+@pytest.mark.parametrize("masked", MASKS_FOR_HOPPER, ids=str)
+@on(HOPPER_STAND_IN, HOPPER)
+def test_a_mask_with_structure_reaches_our_own_backward_by_default(masked, route):
+    with hopper_at_any_size():
+        masked.check(route, is_default=True)
 
 
 @pytest.mark.parametrize(

@@ -9,20 +9,20 @@ from jax import P
 from jax.sharding import AxisType
 
 import jax_fattn
-from jax_fattn import _ring_schedules
 from jax_fattn._problem import Options
+from jax_fattn._transforms import ring_schedules
 from tests.helpers import assert_close, count_ops, is_known_to_gather, normal, with_gradients
 from tests.problems import Case, packing
-from tests.routes import BLOCKWISE, CUDNN, PLAIN, STAND_IN, on
+from tests.routes import BLOCKWISE, PLAIN, STAND_IN, fused_routes, on, stand_ins
 
 SHAPE = {"heads": (4, 2), "sizes": (32, 16), "lengths": (96, 96)}
 ODD = SHAPE | {"lengths": (92, 92)}
 RING = [
     Case("full", **SHAPE | {"lengths": (64, 96)}, scale=0.3),
     Case("causal", **SHAPE, causal=True),
-    Case("causal, odd share", **ODD, causal=True, cap=3.0),
+    Case("causal, odd share", **ODD, causal=True),
     Case("causal, one token each", **SHAPE | {"lengths": (4, 4)}, causal=True),
-    Case("short window", **SHAPE, causal=True, window=(5, 0)),
+    Case("short window", **SHAPE, causal=True, window=(5, 0), cap=3.0),
     Case("window of a share", **SHAPE, window=(24, 23)),
     Case("long window", **ODD, window=(50, 30)),
     Case("window open to the left", **SHAPE, window=(None, 1)),
@@ -79,7 +79,7 @@ def shard_mapped(function, spec=P(None, "tokens"), **options):  # noqa: B008
 
 
 @pytest.mark.parametrize(("strategy", "case"), EVERY_CASE, ids=str)
-@on(STAND_IN)
+@stand_ins
 def test_equals_plain_attention(route, strategy, case):
     check(case, strategy, route, functools.partial(shard_mapped, mesh=mesh_of(tokens=4)))
 
@@ -92,7 +92,7 @@ def test_other_rings_and_routes(route, ranks, case):
 
 
 @pytest.mark.parametrize(("strategy", "case"), EVERY_CASE, ids=str)
-@on(STAND_IN, CUDNN)
+@fused_routes
 def test_ranks_as_a_mapped_axis(route, strategy, case):
     def over_ranks(function):
         def call(by_token, shared):
@@ -107,11 +107,12 @@ def test_ranks_as_a_mapped_axis(route, strategy, case):
 
 @pytest.mark.parametrize("strategy", ["ring", "all_to_all"])
 @pytest.mark.parametrize("kind", ["full", "auto partial", "explicit partial"])
-@on(STAND_IN)
+@stand_ins
 def test_beside_batch_and_head_sharding(route, strategy, kind):
     arrays = normal((2, 32, 8, 16), (2, 32, 4, 16), (2, 32, 4, 8))
     spec = P("batch", "tokens", "heads")
     options = {"axis_name": "tokens", "strategy": strategy, "is_causal": True}
+    options["implementation"] = route.implementation
     attend = functools.partial(jax_fattn.context_parallel_attention, **options)
     manual = {"in_specs": spec, "out_specs": spec}
     if kind != "full":
@@ -155,8 +156,8 @@ def pairs_computed(ranks, tokens, left, right):
         return jnp.zeros_like(queries) + mine * pairs / len(queries), None
 
     def sweep(x):
-        direction, options = _ring_schedules.Pass(block, jnp.add), Options(1.0, left, right)
-        return _ring_schedules.sweep(direction, x, x, options, "tokens")[0]
+        direction, options = ring_schedules.Pass(block, jnp.add), Options(1.0, left, right)
+        return ring_schedules.sweep(direction, x, x, options, "tokens")[0]
 
     totals = jax.vmap(sweep, axis_name="tokens")(jnp.zeros((ranks, tokens, 1, ranks)))
     return np.asarray(totals).sum((0, 1, 2))

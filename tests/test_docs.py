@@ -13,6 +13,8 @@ def code_of(page):
 
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_code_blocks_run(page):
+    if "nnx" in code_of(page):
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     assert run_python("-c", code_of(page) + "\nprint('ran')", JAX_PLATFORMS="cpu").endswith("ran\n")
 
 

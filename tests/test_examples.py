@@ -8,7 +8,7 @@ import pytest
 
 from examples import gpt2
 from tests.helpers import ROOT, run_python
-from tests.routes import gpu_route
+from tests.routes import CUDNN, on
 
 
 def test_quickstart():
@@ -55,7 +55,7 @@ def test_gpt2_from_the_command_line():
     assert printed == "One, two, three, four, five,\n"
 
 
-@gpu_route
+@on(CUDNN)
 def test_gpt2_decodes_on_the_fused_path(route):
     parameters, prompt = gpt2.random_parameters(), jnp.arange(100, 140)
     models = [

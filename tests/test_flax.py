@@ -5,13 +5,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx, serialization
+from flax import serialization
 
 import jax_fattn.flax as ours
 from jax_fattn import FallbackWarning
-from tests.helpers import assert_close, normal, run_python
+from tests.helpers import assert_close, normal, run_python, with_gradients
 from tests.problems import packing
-from tests.routes import fused_routes
+from tests.routes import cudnn_routes, fused_routes
 
 (X,) = normal((2, 24, 64), dtype=np.float32)
 IDS = packing([10, 14], [3, 1, 20], tokens=24)
@@ -35,10 +35,6 @@ def linen_pair(function=ours.attention_fn, **options):
     return stock.clone(attention_fn=function), stock, stock.init(KEY, X, deterministic=True)
 
 
-def nnx_module(kind=nnx.MultiHeadAttention, **options):
-    return kind(4, 64, **{"num_kv_heads": 2, "decode": False, "rngs": nnx.Rngs(0)} | options)
-
-
 def test_linen_with_a_float_mask():
     mine, stock, variables = linen_pair(normalize_qk=True, precision="highest")
 
@@ -48,12 +44,6 @@ def test_linen_with_a_float_mask():
         )(X)
 
     assert_close(results(mine), results(stock))
-
-
-def test_nnx_with_grouped_heads_and_is_causal():
-    mask = nn.make_attention_mask(IDS, IDS, jnp.equal)
-    mine, stock = nnx_module(attention_fn=ours.attention_fn), nnx_module()
-    assert_close(mine(X, mask=mask, is_causal=True), stock(X, mask=mask, is_causal=True))
 
 
 def test_linen_drop_in_shares_checkpoints_and_takes_segments():
@@ -71,14 +61,6 @@ def test_linen_drop_in_shares_checkpoints_and_takes_segments():
     expected = stock.apply(variables, X, mask=packed_causal_mask(IDS))
     assert_close(mine.apply(variables, X, is_causal=True, segment_ids=IDS), expected)
     assert_close(mine.apply(variables, X), stock.apply(variables, X))
-
-
-def test_nnx_drop_in_shares_checkpoints_and_takes_segments():
-    mine, stock = nnx_module(ours.nnx.MultiHeadAttention, rngs=nnx.Rngs(1)), nnx_module()
-    assert jax.tree.structure(nnx.state(mine)) == jax.tree.structure(nnx.state(stock))
-    nnx.update(mine, nnx.state(stock))
-    out = nnx.jit(lambda module, ids: module(X, is_causal=True, segment_ids=ids))(mine, IDS)
-    assert_close(out, stock(X, mask=packed_causal_mask(IDS)))
 
 
 def decode_linen(module, variables, **options):
@@ -103,21 +85,14 @@ def test_decoding_with_bound_options_equals_the_whole_sequence(options):
     assert_close(decode_linen(mine, variables), mine.apply(variables, X))
 
 
-def test_drop_ins_decode_with_is_causal():
+def test_the_drop_in_decodes_with_is_causal():
     _, stock, variables = linen_pair()
     decoded = decode_linen(ours.linen.MultiHeadDotProductAttention(4), variables, is_causal=True)
     assert_close(decoded, stock.apply(variables, X, mask=nn.make_causal_mask(IDS)))
 
-    module = nnx_module(ours.nnx.MultiHeadAttention)
-    module.init_cache(X.shape)
-    steps = [module(X[:, i : i + 1], decode=True, is_causal=True) for i in range(4)]
-    assert_close(jnp.concatenate(steps, 1), nnx_module()(X[:, :4], is_causal=True))
-    with pytest.raises(ValueError, match="segment_ids"):
-        module(X[:, :1], decode=True, segment_ids=IDS[:, :1])
-
 
 @pytest.mark.parametrize("kind", ["causal", "padding", "packing", "decode"])
-@fused_routes
+@cudnn_routes
 def test_flax_masks_reach_kernels_that_skip_work(route, kind):
     mine, stock, variables = linen_pair(FUSED, dtype=jnp.bfloat16)
     masks = {
@@ -144,7 +119,7 @@ def test_flax_masks_reach_kernels_that_skip_work(route, kind):
     assert not any("bias" in plan for plan in route.plans())
 
 
-@fused_routes
+@cudnn_routes
 def test_a_float32_model_gets_one_warning_with_the_remedy(route):
     mine, stock, variables = linen_pair()
     with pytest.warns(FallbackWarning, match=r"dtype=jnp.bfloat16.*compute_dtype") as warned:
@@ -179,12 +154,6 @@ def test_weights_are_sown():
         *(m.apply(variables, X, **options, mutable=["intermediates"]) for m in (mine, stock))
     )
 
-    def sown(module):
-        call = nnx.capture(lambda module: module(X, **options), nnx.Intermediate)
-        return jax.tree.leaves(call(module))
-
-    assert_close(sown(nnx_module(ours.nnx.MultiHeadAttention)), sown(nnx_module()))
-
 
 def test_what_cannot_be_honoured_is_refused_by_name():
     einsums = {
@@ -193,10 +162,6 @@ def test_what_cannot_be_honoured_is_refused_by_name():
     }
     with pytest.raises(ValueError, match="qk_attn_weights_einsum"):
         ours.linen.MultiHeadDotProductAttention(4, **einsums).init(KEY, X)
-    with pytest.raises(TypeError, match="does not take segment_ids"):
-        nnx_module(ours.nnx.MultiHeadAttention, attention_fn=nnx.dot_product_attention)(
-            X, segment_ids=IDS
-        )
     with pytest.raises(TypeError, match="does not take causal"):
         ours.make_attention_fn(causal=True)
 
@@ -212,3 +177,31 @@ except ImportError as error:
     print(error)
 """
     assert "pip install 'jax-fattn[flax]'" in run_python("-c", program)
+
+
+def test_linen_works_where_nnx_does_not_import():
+    program = """
+import sys
+sys.modules["flax.nnx"] = None
+import jax
+import jax_fattn.flax
+module = jax_fattn.flax.linen.MultiHeadDotProductAttention(2)
+x = jax.numpy.ones((1, 4, 8))
+print(*module.init(jax.random.key(0), x, sow_weights=True, mutable=True))
+try:
+    jax_fattn.flax.nnx
+except ImportError as error:
+    print(error)
+"""
+    sown, refusal = run_python("-c", program, JAX_PLATFORMS="cpu").splitlines()
+    assert "intermediates" in sown and "flax.nnx" in refusal
+
+
+@fused_routes
+def test_a_module_trains_on_the_engine_that_its_attention_fn_names(route):
+    function = ours.make_attention_fn(implementation=route.implementation, is_causal=True)
+    mine, stock, variables = linen_pair(function, dtype=jnp.bfloat16)
+    actual = jax.jit(with_gradients(lambda x: mine.apply(variables, x)))(X)
+    mask = nn.make_causal_mask(IDS)
+    assert_close(actual, jax.jit(with_gradients(lambda x: stock.apply(variables, x, mask=mask)))(X))
+    route.assert_ran("forward", "backward")

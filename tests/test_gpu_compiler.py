@@ -1,7 +1,7 @@
 """What XLA's real GPU compiler makes of our calls. It needs its packages, but no GPU."""
 
 import functools
-import importlib.util
+import importlib.metadata
 import json
 
 import jax
@@ -10,13 +10,15 @@ import pytest
 
 import jax_fattn
 from benchmarks.measure import peak_bytes
-from jax_fattn import _hardware, _native
+from jax_fattn import _native
+from jax_fattn._ffi import hardware
 from tests.helpers import count_ops, run_python
 from tests.programs.eight_gpus import large_copies
 
 
 @pytest.mark.skipif(
-    not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs JAX's CUDA plugin"
+    importlib.metadata.version("jax-cuda13-plugin") != jax.__version__,
+    reason="needs the CUDA plugin of this JAX's version",
 )
 def test_a_layer_on_eight_h100s_has_no_gather_and_no_copy():
     printed = run_python("-m", "tests.programs.eight_gpus", JAX_PLATFORMS="cpu")
@@ -55,7 +57,7 @@ def test_query_key_and_value_are_not_copied(options):
 @pytest.mark.large
 @pytest.mark.parametrize("group", [1, 4])
 def test_our_own_backward_takes_half_a_float32_query_and_any_ids(group):
-    if _hardware.local_gpu().arch != 90:
+    if hardware.local_gpu().arch != 90:
         pytest.skip("needs a Hopper GPU")
     query, key = (jnp.ones((4, 8192, heads, 128), jnp.bfloat16) for heads in (8 * group, 8))
     ids = jnp.zeros((4, 8192), int)

@@ -1,4 +1,4 @@
-"""The table of cuDNN's limits, through `explain`, for hardware that is only named."""
+"""The table of cuDNN's limits, for hardware that is only named."""
 
 import dataclasses
 import re
@@ -9,16 +9,13 @@ import numpy as np
 import pytest
 
 import jax_fattn
-from jax_fattn import _custom_call, _native
-from jax_fattn._explain import explain_on
-from jax_fattn._facts import Facts
-from jax_fattn._hardware import ANY_GPU, Hardware
-from jax_fattn._limits import RULES
-from jax_fattn._routing import review
+from jax_fattn._engines.cudnn.facts import Facts
+from jax_fattn._engines.cudnn.limits import RULES
+from jax_fattn._engines.cudnn.review import review
+from jax_fattn._ffi.hardware import ANY_GPU, Hardware
 from tests import stand_in
-from tests.helpers import ROOT, normal, run_python
+from tests.helpers import assert_close, normal
 from tests.problems import Case
-from tests.routes import gpu_route
 
 BF16, FP8 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float8_e4m3fn)
 FORWARD = Facts(BF16, q_len=256, kv_len=256, qk_dim=64, v_dim=64)
@@ -152,7 +149,9 @@ def test_rule(name, arch, cudnn, call, changes):
     hardware = Hardware("a GPU", arch, cudnn)
     verdict = review(dataclasses.replace(FORWARD, **call), hardware)
     if changes is None:
-        assert dict(verdict.refusals)[name].count(". ") >= 1  # A reason, and then a remedy.
+        reason, remedy = dict(verdict.refusals)[name].split(". ", 1)
+        assert len(reason.split()) > 2 and "{" not in reason
+        assert re.match(r"(Use|Upgrade|Cast|Pass|Give|Drop|Train|Pad) .+", remedy)
     else:
         assert name in dict(verdict.rewrites) and not verdict.refusals
         assert {field: getattr(verdict.facts, field) for field in changes} == changes
@@ -173,53 +172,6 @@ def test_an_unknown_gpu_gets_every_workaround_and_no_assumption():
         True,
         False,
     )
-
-
-def abstract(size=64, dtype=BF16, tokens=256, rows=2):
-    x = jax.ShapeDtypeStruct((rows, tokens, 4, size), dtype)
-    return {"query": x, "key": x, "value": x}
-
-
-def test_explain_without_a_gpu():
-    explanation = jax_fattn.explain(*abstract().values(), is_causal=True)
-    assert (explanation.implementation, explanation.reasons) == (
-        "xla",
-        ("cuDNN needs a CUDA device.",),
-    )
-    with pytest.raises(jax_fattn.UnsupportedError, match="needs a CUDA device"):
-        jax_fattn.attention(*normal(*[(4, 1, 8)] * 3), implementation="cudnn")
-    with pytest.raises(ValueError, match="mask has shape"):
-        jax_fattn.explain(**abstract(), mask=jax.ShapeDtypeStruct((3,), bool))
-
-
-def test_explain_tells_the_directions_apart():
-    text = str(explain_on(stand_in.H100, abstract(size=512)))
-    assert "forward: cudnn, backward: xla" in text and "up to 256, and these are 512" in text
-
-
-def packed(rows):
-    """Such rows have 64 spans each, and the kernel's queue takes 65,536."""
-    ids = jax.ShapeDtypeStruct((rows, 128), jnp.int32)
-    return abstract(tokens=128, rows=rows) | {"segment_ids": ids}
-
-
-@pytest.mark.parametrize(
-    ("hardware", "changes", "engine"),
-    [
-        (stand_in.H100, {}, "hopper"),
-        (stand_in.H100, {"segment_ids": jax.ShapeDtypeStruct((2, 16384), jnp.int32)}, "hopper"),
-        (stand_in.H100, {"implementation": "cudnn"}, "cudnn"),
-        (stand_in.H100, {"logits_soft_cap": 30.0}, "cudnn"),
-        (stand_in.H100, abstract(tokens=128), "cudnn"),
-        (stand_in.H100, {"key_value_seq_lengths": [9, 9000]}, "hopper"),
-        (stand_in.H100, packed(rows=512), "hopper"),
-        (stand_in.H100, packed(rows=1024), "hopper"),
-        (stand_in.H100, packed(rows=1025), "cudnn"),
-        (Hardware("B200", 100, (9, 27, 0)), {}, "cudnn"),
-    ],
-)
-def test_explain_names_the_backward_engine(hardware, changes, engine):
-    assert explain_on(hardware, abstract(tokens=16384) | changes).backward_implementation == engine
 
 
 @pytest.mark.parametrize(
@@ -246,7 +198,7 @@ def test_errors_and_warnings_name_the_limit_the_gpu_and_the_remedy(hardware, mes
         with pytest.raises(jax_fattn.UnsupportedError, match=message):
             gradient("cudnn")
         with pytest.warns(jax_fattn.FallbackWarning, match=message):
-            assert np.isfinite(np.float32(gradient(None))).all()
+            assert_close(gradient(None), gradient("xla"))
 
 
 @pytest.mark.parametrize("is_shuffled", [False, True])
@@ -257,71 +209,22 @@ def test_on_a_b200_only_ids_out_of_order_leave_the_fused_backward(is_shuffled):
     with stand_in.active(Hardware("B200", 100, (9, 27, 0))):
         inputs = case.inputs()
         case.compare(jax.jit(lambda arrays: case.train(arrays, *inputs[1:], None)), *inputs)
-        assert any("backward" in plan for plan in stand_in.plans()) != is_shuffled
-
-
-def test_a_build_for_a_newer_jaxlib_is_refused(monkeypatch):
-    monkeypatch.setattr(_native, "ffi_version", lambda: (0, 999))
-    with pytest.raises(ImportError, match="built for a newer jaxlib"):
-        _custom_call.register_targets()
-
-
-def test_the_self_check_without_a_gpu():
-    assert "OK:" in run_python("-m", "jax_fattn", JAX_PLATFORMS="cpu")
-
-
-@pytest.mark.gpu
-def test_the_self_check_on_a_gpu():
-    printed = run_python("-m", "jax_fattn")
-    assert all(word in printed for word in ("plan: backward", "libcudnn.so", "libnvrtc.so", "OK:"))
-
-
-TABLE = re.findall(
-    r"^\| (.+) \| `(.+)` \| (\w+) \| (\w+) \|$", (ROOT / "docs/fused.md").read_text(), re.M
-)
-each_row = pytest.mark.parametrize(
-    ("code", "routes"), [(r[1], r[2:]) for r in TABLE], ids=[r[0] for r in TABLE]
-)
-
-
-def documented_call(code):
-    options = eval(f"dict({code})", {"np": np, "jax": jax})
-    (size, v_size), dtype = options.pop("sizes", (64, 64)), jnp.dtype(options.pop("dtype", BF16))
-    arrays = normal(*[(2, 256, 4, n) for n in (size, size, v_size)], dtype=dtype)
-    return dict(zip(("query", "key", "value"), arrays, strict=True)) | options
-
-
-@each_row
-def test_the_manual_agrees_with_explain(code, routes):
-    found = explain_on(stand_in.H100, documented_call(code))
-    assert (found.implementation, found.backward_implementation or "none") == routes
-
-
-@each_row
-@pytest.mark.filterwarnings("ignore::jax_fattn.FallbackWarning")
-@gpu_route
-def test_the_manual_agrees_with_the_gpu(route, code, routes):
-    call = documented_call(code)
-    if routes[1] == "none":
-        result = jax_fattn.attention(**call)
-    else:
-        trained = {name: call[name] for name in ("query", "bias") if name in call}
-        result = jax.jit(jax.grad(lambda x: jax_fattn.attention(**call | x).sum()))(trained)[
-            "query"
-        ]
-    assert np.isfinite(np.float32(result)).all()
-    route.assert_ran(
-        *(d for d, r in zip(("forward", "backward"), routes, strict=True) if r == "cudnn")
-    )
+        backwards = [plan for plan in stand_in.plans() if "backward" in plan]
+        assert all("ragged" in plan for plan in backwards) and bool(backwards) != is_shuffled
 
 
 @pytest.mark.parametrize(
     ("shape", "options", "forward", "backward"),
     [
-        ((16, 4, 8192), {}, "heads of one token", "one head for each group"),
+        ((16, 4, 8192), {}, "the heads of one token", "one head for each group"),
         ((16, 64, 8192), {}, "one head for each group", "one head for each group"),
-        ((16, 4, 8192), {"logits_soft_cap": 9.0}, "one head for each group", "each group"),
-        ((1, 4, 8192), NEWEST, "heads of one token", None),
+        (
+            (16, 4, 8192),
+            {"logits_soft_cap": 9.0},
+            "one head for each group",
+            "one head for each group",
+        ),
+        ((1, 4, 8192), NEWEST, "the heads of one token", None),
         ((1, 4, 2048), NEWEST, None, None),
         ((16, 4, 8192), {"is_causal": True}, None, None),
         ((16, 4, 8192), {"local_window_size": (100, 0), **NEWEST}, None, None),
@@ -333,19 +236,7 @@ def test_explain_says_how_few_queries_are_packed(shape, options, forward, backwa
     rows, queries, keys = shape
     query = jax.ShapeDtypeStruct((rows, queries, 32, 128), jnp.bfloat16)
     key = jax.ShapeDtypeStruct((rows, keys, 8, 128), jnp.bfloat16)
-    arguments = {"query": query, "key": key, "value": key, **options}
-    texts = [x for x in explain_on(stand_in.H100, arguments).rewrites if "packed" in x]
-    expected = [how for how in (forward, backward) if how]
-    assert bool(texts) == bool(expected)
-    assert all(any(how in text for text in texts) for how in expected)
-    assert "packed" not in str(explain_on(Hardware("B200", 100, (9, 27, 0)), arguments))
-
-
-@pytest.mark.parametrize(("rows", "branches"), [(256, 1), (2048, 2)])
-def test_our_own_backward_takes_ids_unless_their_spans_are_too_many_to_sort(rows, branches):
-    x = jax.ShapeDtypeStruct((rows, 128, 2, 64), jnp.bfloat16)
-    ids = jax.ShapeDtypeStruct((rows, 128), jnp.int32)
-    train = jax.grad(lambda x, ids: jax_fattn.attention(x, x, x, segment_ids=ids).sum())
-    with stand_in.active():
-        text = jax.jit(train).lower(x, ids).as_text()
-    assert text.count("stablehlo.case") == branches  # The forward always has one.
+    for device, expected in (("H100", [forward, backward]), ("B200", [])):
+        rewrites = jax_fattn.explain(query, key, key, device=device, **options).rewrites
+        found = [text.split("packed as ")[1] for text in rewrites if "packed as" in text]
+        assert found == list(dict.fromkeys(filter(None, expected)))

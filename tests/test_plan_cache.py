@@ -11,16 +11,16 @@ import numpy as np
 import pytest
 
 import jax_fattn
-from jax_fattn import _handlers, _limits
+from jax_fattn._engines.cudnn import call, limits
 from tests.helpers import assert_close, normal, with_gradients
 from tests.problems import packing
-from tests.routes import fused_routes, gpu_route
+from tests.routes import CUDNN, cudnn_routes, gpu_routes, on
 
 fused = functools.partial(jax_fattn.attention, implementation="cudnn")
 plain = functools.partial(jax_fattn.attention, implementation="xla")
 
 
-@fused_routes
+@cudnn_routes
 def test_new_lengths_build_no_plan(route):
     arrays = normal(*[(2, 32, 2, 16)] * 3)
 
@@ -35,7 +35,7 @@ def test_new_lengths_build_no_plan(route):
     assert sorted(plan.split()[0] for plan in route.plans()) == ["backward", "forward"]
 
 
-@fused_routes
+@cudnn_routes
 def test_new_segment_layouts_build_no_plan(route):
     arrays = normal(*[(2, 128, 2, 16)] * 3)
     train = jax.jit(lambda ids: with_gradients(functools.partial(fused, segment_ids=ids))(*arrays))
@@ -49,7 +49,7 @@ def test_new_segment_layouts_build_no_plan(route):
 
 
 @pytest.mark.parametrize("lengths", [None, [128, 90]])
-@fused_routes
+@cudnn_routes
 def test_a_replayed_forward_follows_the_ids_and_builds_no_plan(route, lengths):
     arrays = normal((2, 200, 4, 24), *[(2, 200, 2, 24)] * 2)
     options = {"is_causal": True, "key_value_seq_lengths": lengths}
@@ -66,7 +66,7 @@ def test_a_replayed_forward_follows_the_ids_and_builds_no_plan(route, lengths):
     assert set(route.plans()) == plans
 
 
-@gpu_route
+@on(CUDNN)
 def test_counts(route):
     arrays = normal(*[(1, 64, 2, 32)] * 3)
     for _ in range(3):
@@ -86,13 +86,13 @@ def stack_of_layers(attend):
 
 
 @pytest.mark.parametrize("estimate_is_too_small", [False, True])
-@gpu_route
+@gpu_routes
 def test_recorded_calls_outlive_the_cache(route, estimate_is_too_small, monkeypatch):
     if estimate_is_too_small:
-        monkeypatch.setattr(_handlers.HandlerCall, "_workspace_estimate", lambda *_, **__: 16)
+        monkeypatch.setattr(call.HandlerCall, "_workspace_estimate", lambda *_, **__: 16)
     jax.clear_caches()
     (x,) = jax.device_put(normal((1, 128, 2, 64)))
-    step, expected = stack_of_layers(fused), stack_of_layers(plain)(x)
+    step, expected = stack_of_layers(route.attention), stack_of_layers(plain)(x)
     assert_close(step(x), expected)
     route.assert_ran("forward", "backward")
     jax_fattn.clear_plan_cache()
@@ -101,14 +101,14 @@ def test_recorded_calls_outlive_the_cache(route, estimate_is_too_small, monkeypa
     assert route.launches() < 50 * 16 / 2, "XLA did not replay a CUDA graph"
 
 
-@gpu_route
+@gpu_routes
 def test_threads_while_the_cache_is_cleared_and_evicts(route):
     def problem(tokens):
         arrays = jax.device_put(normal(*[(1, tokens, 2, 32)] * 3, seed=tokens))
         return arrays, jax.jit(with_gradients(plain))(*arrays)
 
     problems = [problem(tokens) for tokens in (128, 256, 384, 512)]
-    train, done = jax.jit(with_gradients(fused)), threading.Event()
+    train, done = jax.jit(with_gradients(route.attention)), threading.Event()
 
     def work(thread):
         rounds = 0
@@ -135,10 +135,12 @@ def test_threads_while_the_cache_is_cleared_and_evicts(route):
             worker.result()
 
 
-@gpu_route
+@gpu_routes
 def test_memory_is_flat_over_20000_calls(route):
     arrays = jax.device_put(normal(*[(2, 128, 2, 64)] * 3))
-    train = jax.jit(with_gradients(functools.partial(fused, key_value_seq_lengths=[100, 7])))
+    train = jax.jit(
+        with_gradients(functools.partial(route.attention, key_value_seq_lengths=[100, 7]))
+    )
 
     def memory_after(calls):
         for _ in range(calls):
@@ -150,14 +152,14 @@ def test_memory_is_flat_over_20000_calls(route):
     (host, device), (later_host, later_device) = memory_after(2000), memory_after(20000)
     assert later_host - host < 4 << 20
     assert later_device <= device
-    assert jax_fattn.plan_cache_info().misses == 2
+    assert jax_fattn.plan_cache_info().misses == (1 if route.is_hopper else 2)
 
 
-@gpu_route
+@on(CUDNN)
 def test_a_refused_plan_is_explained_and_leaves_the_next_call_working(route, monkeypatch):
     (wide,) = normal((1, 128, 2, 512))
     with monkeypatch.context() as unguarded:
-        unguarded.setattr(_limits, "RULES", ())
+        unguarded.setattr(limits, "RULES", ())
         pattern = r"cannot run \[backward bfloat16 .*head_size=512/512\]: .+ On .*sm\d+.*cuDNN 9"
         with pytest.raises(jax.errors.JaxRuntimeError, match=f"(?s){pattern}"):
             jax.block_until_ready(with_gradients(fused)(wide, wide, wide))

@@ -23,7 +23,8 @@ SIGNATURES = {
     "is_causal=False, local_window_size=None, logits_soft_cap=None, implementation=None, "
     "segment_ids=None, sinks=None, dropout_rate=0.0, dropout_rng=None",
     "merge": "*parts",
-    "explain": "*args, **kwargs",
+    "explain": "*args, device=None, bias_gradient=True, **kwargs",
+    "explain_calls": "function, /, *args, device=None, **kwargs",
     "plan_cache_info": "",
     "clear_plan_cache": "",
     "export_checks": "",
@@ -36,7 +37,13 @@ def parameters(function):
 
 
 def test_names():
-    others = ["CHECKPOINT_NAME", "FallbackWarning", "UnsupportedError", "__version__"]
+    others = [
+        "CHECKPOINT_NAME",
+        "Explanation",
+        "FallbackWarning",
+        "UnsupportedError",
+        "__version__",
+    ]
     assert sorted(jax_fattn.__all__) == sorted([*SIGNATURES, *others])
     assert {name for name in vars(jax_fattn) if not name.startswith("_")} - {"flax"} <= set(
         jax_fattn.__all__

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import jax_fattn
-from jax_fattn import _limits
-from jax_fattn._reference import Reference
+from jax_fattn._engines.cudnn import limits
+from jax_fattn._problem.reference import Reference
 from tests.cases import SEQUENCES
 from tests.helpers import assert_close, normal, with_gradients
 from tests.problems import Case
-from tests.routes import CUDNN, HOPPER, fused_routes, gpu_route, on
+from tests.routes import CUDNN, cudnn_routes, fused_routes, gpu_routes, on, uses
 
 fused = functools.partial(jax_fattn.attention, implementation="cudnn")
 
@@ -22,7 +22,7 @@ def device_normal(*shapes, dtype=jnp.bfloat16):
     return [jax.random.normal(jax.random.key(i), shape, dtype) for i, shape in enumerate(shapes)]
 
 
-@gpu_route
+@on(CUDNN)
 def test_narrow_value_is_not_padded(route):
     sizes = {"lengths": (1024, 1024), "heads": (16, 16), "sizes": (192, 128)}
     Case("mla", **sizes, dtype=jnp.float16, causal=True, kernel="head_size=192/128").check(route)
@@ -32,7 +32,7 @@ def test_narrow_value_is_not_padded(route):
 def test_large_values_on_four_tokens_give_finite_gradients(route):
     @jax.jit
     def gradients(query, key, value, dout):
-        return jax.vjp(fused, query, key, value)[1](dout)
+        return jax.vjp(route.attention, query, key, value)[1](dout)
 
     for seed in range(100):
         arrays = [10 * x for x in normal(*[(20, 4, 4, 32)] * 4, seed=seed)]
@@ -41,14 +41,16 @@ def test_large_values_on_four_tokens_give_finite_gradients(route):
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
-@gpu_route
+@gpu_routes
 def test_quarter_of_a_million_tokens(route, is_causal):
     tokens = 262144
     query, key, value, dout = normal(*[(tokens, 1, 64)] * 4, dtype=jnp.float16)
     rows = np.array([0, 1, 127, 65535, 65536, 200001, tokens - 1])
     # With a cotangent for these rows alone, they determine dkey and dvalue too.
     dout[np.setdiff1d(np.arange(tokens), rows)] = 0
-    out, pullback = jax.vjp(functools.partial(fused, is_causal=is_causal), query, key, value)
+    out, pullback = jax.vjp(
+        functools.partial(route.attention, is_causal=is_causal), query, key, value
+    )
     dquery, dkey, dvalue = pullback(dout)
     visible = np.arange(tokens) <= rows[:, None] if is_causal else True
     reference = Reference(query[rows], key, value, dout[rows], visible)
@@ -70,7 +72,7 @@ def test_float32_cross_attention_falls_back_with_one_warning():
     assert len(warned) == 1
 
 
-@fused_routes
+@cudnn_routes
 def test_head_size_512_trains_with_a_fused_forward(route):
     case = Case("512", sizes=(512, 512), causal=True)
     arrays, data, cotangents = case.inputs()
@@ -80,18 +82,20 @@ def test_head_size_512_trains_with_a_fused_forward(route):
     route.assert_ran("forward")
 
 
-@pytest.mark.parametrize("source", ["batch", "vmap", "segments"])
+@pytest.mark.parametrize(
+    "source", ["batch", "vmap", pytest.param("segments", marks=uses("many sequences"))]
+)
 @fused_routes
 def test_65536_sequences(route, source):
     arrays = normal(*[(65536, 2, 1, 16)] * 3)
 
     def attend(*arrays):
         if source == "vmap":
-            return jax.vmap(fused)(*(x.reshape(256, 256, 2, 1, 16) for x in arrays))
+            return jax.vmap(route.attention)(*(x.reshape(256, 256, 2, 1, 16) for x in arrays))
         if source == "segments":
             flat = (x.reshape(-1, 1, 16) for x in arrays)
             return jax_fattn.ragged_attention(*flat, 2 * np.arange(65537), implementation="cudnn")
-        return fused(*arrays)
+        return route.attention(*arrays)
 
     train = with_gradients(lambda *x: attend(*x).reshape(x[0].shape))
     results = dict(zip(("out", "dquery", "dkey", "dvalue"), jax.jit(train)(*arrays), strict=True))
@@ -102,7 +106,7 @@ def test_65536_sequences(route, source):
 
 @pytest.mark.large
 @pytest.mark.parametrize(("rows", "is_ragged"), [(1040, False), (1040, True), (1023, True)])
-@on(CUDNN, HOPPER)
+@gpu_routes
 def test_two_billion_elements(route, rows, is_ragged):
     tokens, options = 128, {"implementation": route.implementation}  # Row 1,024 starts at 2**31.
     query, dout = device_normal(*[(rows, tokens, 128, 128)] * 2)
@@ -128,9 +132,10 @@ def test_two_billion_elements(route, rows, is_ragged):
 
 
 @pytest.mark.parametrize("heads", [(4, 2), (6, 1)])
-@fused_routes
+@cudnn_routes
 def test_heads_dealt_into_rows(route, heads, monkeypatch):
-    monkeypatch.setattr(_limits, "_MAX_RAGGED_ELEMENTS", 400 * 3 * 64)
+    jax.clear_caches()
+    monkeypatch.setattr(limits, "_MAX_RAGGED_ELEMENTS", 400 * 3 * 64)
     Case("dealt", **SEQUENCES, heads=heads, dropout=0.2, residual=True, kernel="heads=2/").check(
         route
     )
@@ -138,7 +143,7 @@ def test_heads_dealt_into_rows(route, heads, monkeypatch):
 
 @pytest.mark.large
 @pytest.mark.parametrize("option", ["reproducible", "dbias", "key dbias"])
-@gpu_route
+@on(CUDNN)
 def test_workspace_stays_under_two_gib(route, option):
     arrays = device_normal((2, 8192, 32, 128), *[(2, 8192, 8, 128)] * 2)
     if option != "reproducible":
@@ -170,10 +175,10 @@ def test_workspace_stays_under_two_gib(route, option):
 @fused_routes
 def test_empty_arrays(route, shapes):
     query, key = normal(*shapes)
-    out, *grads = with_gradients(fused)(query, key, key)
+    out, *grads = with_gradients(route.attention)(query, key, key)
     assert out.shape == query.shape
     assert not any(np.any(x) for x in (out, *grads))
-    assert np.all(fused(query, key, key, return_residual=True)[1] == -np.inf)
+    assert np.all(route.attention(query, key, key, return_residual=True)[1] == -np.inf)
 
 
 @pytest.mark.parametrize("bounds", [[0, 50, 20, 90], [-9, 30, 60, 2**31 - 1], [500, 400, 3, 0]])
@@ -187,5 +192,5 @@ def test_traced_boundaries_are_clamped_and_raised(route, bounds):
         return with_gradients(functools.partial(jax_fattn.ragged_attention, **options))(*arrays)
 
     mended = np.maximum.accumulate(np.clip(bounds, 0, 100))
-    assert_close(train(np.array(bounds), "cudnn"), train(mended, "xla"))
+    assert_close(train(np.array(bounds), route.implementation), train(mended, "xla"))
     route.assert_ran("forward", "backward")

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from jax_fattn import _hardware
+from jax_fattn._ffi import hardware
 from tests.helpers import python_command, run_python
 
 
@@ -27,7 +27,7 @@ def test_hostile_indices_do_not_hang_cudnn():
     ],
 )
 def test_compute_sanitizer_finds_nothing(tool, engine, size, tmp_path):
-    if engine == "hopper" and _hardware.local_gpu().arch != 90:
+    if engine == "hopper" and hardware.local_gpu().arch != 90:
         pytest.skip("needs a Hopper GPU")
     flags = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
     # Version 2025.3 often crashes while it follows the compilers that XLA starts.

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import jax_fattn
-from jax_fattn._reference import Reference
+from jax_fattn._problem.reference import Reference
 from tests.helpers import assert_close, normal
 from tests.problems import Case
-from tests.routes import BLOCKWISE, CUDNN, PLAIN, every_route, fused_routes, gpu_route, on
+from tests.routes import BLOCKWISE, CUDNN, PLAIN, cudnn_routes, every_route, on
 
 CACHE = {"batch": (3,), "heads": (8, 2), "causal": True, "bottom_right": True}
 CACHE |= {"kv_lengths": [384, 0, 77]}
@@ -87,7 +87,7 @@ def test_paged(route, page_size, case):
     assert len(paged) == route.is_fused and all(f"{case.forward_kernel} " in p for p in paged)
 
 
-@fused_routes
+@cudnn_routes
 def test_page_ids_outside_the_pool(route):
     query, pool = normal((2, 1, 2, 64), (4, 16, 2, 64))
     attend = functools.partial(jax_fattn.paged_attention, query, pool, pool)
@@ -101,7 +101,7 @@ def test_page_ids_outside_the_pool(route):
 
 
 @pytest.mark.parametrize("pool_axis", [None, 0])
-@fused_routes
+@cudnn_routes
 def test_vmap_of_paged_attention(route, pool_axis):
     query, pools = normal((3, 2, 1, 2, 64), (3, 4, 16, 2, 64))
     tables = np.random.default_rng(0).integers(0, 4, (3, 2, 2))
@@ -120,7 +120,7 @@ def test_vmap_of_paged_attention(route, pool_axis):
 
 
 @pytest.mark.large
-@gpu_route
+@on(CUDNN)
 def test_a_pool_of_more_than_two_billion_elements_is_not_copied(route):
     pool = jax.random.normal(jax.random.key(0), (2**17 + 64, 16, 8, 128), jnp.bfloat16)
     table = (len(pool) - 1 - 2 * np.arange(64)).reshape(2, 32)
@@ -192,7 +192,7 @@ def test_fp8(route, case, is_native, dtype):
 @pytest.mark.parametrize(
     ("tokens", "is_causal", "steps"), [(8192, False, 1), (16384, False, 0.4), (262144, True, 0.4)]
 )
-@gpu_route
+@on(CUDNN)
 def test_fp8_keeps_the_small_terms_of_long_sums(route, tokens, is_causal, steps):
     query, key, value = normal((tokens, 2, 128), *[(tokens, 1, 128)] * 2, dtype=FP8[0])
     value = (value.astype(np.float32) + 1).astype(FP8[0])  # So that the sum keeps growing.

@@ -22,15 +22,15 @@ from tests.helpers import (
     with_gradients,
 )
 from tests.problems import Case, packing
-from tests.routes import BLOCKWISE, PLAIN, STAND_IN, on
+from tests.routes import BLOCKWISE, HOPPER_STAND_IN, PLAIN, STAND_IN, on, stand_ins
 
 SMALL = {"batch": (8,), "lengths": (32, 32), "heads": (8, 4), "sizes": (16, 8)}
 IDS = packing(*np.random.default_rng(0).integers(0, 11, (8, 3)), tokens=32)
 CASES = [
     Case("causal", **SMALL, causal=True),
     Case("lengths, sinks", **SMALL, q_lengths=range(25, 33), kv_lengths=range(8), sinks=True),
-    Case("segment ids", **SMALL, ids=IDS, cap=3.0, residual=True, kernel="ragged"),
-    Case("dropout", **SMALL, dropout=0.2),
+    Case("segment ids", **SMALL, ids=IDS, residual=True, kernel="ragged"),
+    Case("dropout, cap", **SMALL, dropout=0.2, cap=3.0),
     Case("shared by rows", **SMALL, bias=(1, 8, 32, 32), mask=(8, 1, 1, 32)),
     Case("shared by heads", **SMALL, bias=(8, 1, 32, 32)),
     Case("causal mask", **SMALL, bias=(1, 1, 1, 32), mask=np.tile(np.tri(32) > 0, (8, 1, 1, 1))),
@@ -111,7 +111,7 @@ KINDS = ["auto", "explicit", "auto full", "auto partial", "explicit partial"]
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("case", CASES, ids=str)
-@on(STAND_IN)
+@stand_ins
 def test_batch_and_heads_need_no_gather(route, case, kind):
     compiled, arrays, results = check(case, route, kind, make_mesh(kind))
     if is_known_to_gather(kind):
@@ -148,7 +148,7 @@ def test_fewer_key_heads_than_shards(route, kind):
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
-@on(STAND_IN)
+@stand_ins
 def test_a_sharded_sequence(route, kind):
     def respec(specs):
         tokens = P("batch", "heads")
@@ -157,8 +157,8 @@ def test_a_sharded_sequence(route, kind):
     check(CASES[0], route, kind, make_mesh(kind), respec)
 
 
-@pytest.mark.parametrize("case", [CASES[3], CASES[4]], ids=str)
-@on(STAND_IN)
+@pytest.mark.parametrize("case", [CASES[1], CASES[3], CASES[4]], ids=str)
+@stand_ins
 def test_a_cotangent_sharded_unlike_the_output(route, case):
     check(
         case,
@@ -169,20 +169,20 @@ def test_a_cotangent_sharded_unlike_the_output(route, case):
     )
 
 
-@on(STAND_IN)
+@stand_ins
 def test_a_batch_that_the_shards_do_not_divide(route):
-    arrays = normal(*[(6, 32, 2, 16)] * 3, (1, 2, 32, 32))
+    arrays = normal(*[(6, 32, 2, 16)] * 3, *[(1, 2, 32, 32)] * route.takes(["bias"]))
     rows = NamedSharding(make_mesh("auto"), P("batch"))
 
     def constrained(query, *rest):
-        return jax_fattn.attention(jax.lax.with_sharding_constraint(query, rows), *rest)
+        return route.attention(jax.lax.with_sharding_constraint(query, rows), *rest)
 
     expected = with_gradients(functools.partial(jax_fattn.attention, implementation="xla"))(*arrays)
     assert_close(jax.jit(with_gradients(constrained))(*arrays), expected)
     route.assert_ran("forward", "backward")
 
 
-@on(STAND_IN)
+@stand_ins
 def test_one_row_one_head_and_one_query_on_each_shard(route):
     check(Case("ones", (4,), (1, 40), (2, 2)), route, "auto", make_mesh("auto"))
     assert all("batch=1 heads=1/1" in plan for plan in route.plans())
@@ -205,7 +205,7 @@ def test_shards_have_dropout_masks_of_their_own(route, kind):
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("call", ["vmap", "ragged", "paged"])
-@on(BLOCKWISE, STAND_IN)
+@on(BLOCKWISE, STAND_IN, HOPPER_STAND_IN)
 def test_other_calls_need_no_gather(route, call, kind):
     arrays = normal(*[(4, 32, 4, 16)] * 3)
     spec = {"vmap": TOKENS, "ragged": P(None, None, "heads"), "paged": P(None, None, "heads")}[call]

@@ -1,6 +1,7 @@
 """What outlives a process: exported programs, and the compilation cache."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,20 +10,28 @@ import pytest
 from jax import export
 
 import jax_fattn
+from jax_fattn._ffi.hardware import named_gpu
+from tests import stand_in
 from tests.helpers import ROOT, assert_close, normal, run_python, with_gradients
 from tests.programs import exported
-from tests.routes import STAND_IN, fused_routes, on
+from tests.routes import HOPPER, HOPPER_STAND_IN, STAND_IN, cudnn_routes, on
 
-STORED = sorted((ROOT / "tests" / "stored").glob("*.exported"))
+STORED = ROOT / "tests" / "stored"
+V1_TARGETS = ("forward", "backward", "paged")
+V1_ATTRIBUTES = {
+    *("operands", "shared_axes", "scale", "left", "right", "bottom_right", "soft_cap"),
+    *("dropout_rate", "reproducible", "mask_padding", "prefers_hopper", "trusts_padding"),
+    *("other_capacities", "mapped_dims", "launch_block"),
+}
 
 
 def platform_of(route):
     return "cuda" if route.needs_gpu else "cpu"
 
 
-@fused_routes
+@cudnn_routes
 def test_programs_of_every_release_still_run(route):
-    paths = [path for path in STORED if platform_of(route) in path.name]
+    paths = sorted(STORED.glob(f"v?-{platform_of(route)}.exported"))
     assert paths
     for path in paths:
         results = export.deserialize(bytearray(path.read_bytes())).call(*exported.ARGUMENTS)
@@ -32,14 +41,42 @@ def test_programs_of_every_release_still_run(route):
     route.assert_ran("forward", "backward")
 
 
-@fused_routes
+@pytest.mark.parametrize("is_stored", [True, False])
+@on(HOPPER_STAND_IN, HOPPER)
+def test_v1_reaches_our_own_backward_where_that_is_faster(route, is_stored):
+    if is_stored:
+        stored = (STORED / f"v1-hopper-{platform_of(route)}.exported").read_bytes()
+    else:
+        stored = exported.serialized(platform_of(route), *exported.LARGE)
+    program, (function, arguments) = export.deserialize(bytearray(stored)), exported.LARGE
+    assert "hopper_backward" not in program.mlir_module()
+    assert_close(program.call(*arguments), jax.jit(function, static_argnums=0)("xla", *arguments))
+    route.assert_ran("forward", "backward")
+
+
+def test_v1_prefers_our_own_backward_only_on_a_hopper():
+    program = export.deserialize(bytearray((STORED / "v1-hopper-cpu.exported").read_bytes()))
+    with stand_in.active(named_gpu("B200")):
+        jax.block_until_ready(program.call(*exported.LARGE[1]))
+        assert not stand_in.hopper_calls() and any("backward" in x for x in stand_in.plans())
+
+
+def test_new_exports_hold_the_frozen_targets_and_attributes():
+    text = export.deserialize(bytearray(exported.serialized("cuda"))).mlir_module()
+    calls = re.findall(r"custom_call @(jax_fattn\w+).*?backend_config = \{(.*?)\}", text)
+    assert {name for name, _ in calls} == {f"jax_fattn_{x}_v1" for x in V1_TARGETS}
+    assert all(set(re.findall(r"(\w+) = ", attributes)) == V1_ATTRIBUTES for _, attributes in calls)
+    assert len(jax_fattn.export_checks()) == len(V1_TARGETS)
+
+
+@cudnn_routes
 def test_export_runs_in_another_process(route, tmp_path):
     path = tmp_path / "program"
     path.write_bytes(exported.serialized(platform_of(route)))
     run_python("-m", "tests.programs.exported", "run", platform_of(route), path)
 
 
-@fused_routes
+@cudnn_routes
 def test_a_second_process_hits_the_compilation_cache(route, tmp_path):
     arguments = "-m", "tests.programs.exported", "cache", platform_of(route), tmp_path
     assert [run_python(*arguments).split()[-1] for _ in range(2)] == ["miss", "hit"]

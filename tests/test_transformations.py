@@ -8,7 +8,16 @@ import pytest
 import jax_fattn
 from tests.helpers import assert_close, normal, with_gradients
 from tests.problems import packing
-from tests.routes import BLOCKWISE, STAND_IN, every_route, fused_routes, on, primitive_routes
+from tests.routes import (
+    BLOCKWISE,
+    STAND_IN,
+    cudnn_routes,
+    every_route,
+    fused_routes,
+    on,
+    primitive_routes,
+    uses,
+)
 
 MAPPED, TOKENS = 3, 48
 SHAPES = [(2, TOKENS, 4, 16), (2, TOKENS, 2, 16), (2, TOKENS, 2, 32)]
@@ -42,13 +51,19 @@ def train(function, x):
     return with_gradients(lambda floats: function(x | floats))(floats)
 
 
+def with_extras(*rows):
+    """Parameters whose first value names the extra arguments, marked with what those use."""
+    rows = [row if isinstance(row, tuple) else (row,) for row in rows]
+    return [pytest.param(*x, marks=uses(*x[0].replace("_rng", "").split())) for x in rows]
+
+
 def stack(results):
     return jax.tree.map(lambda *x: jnp.stack(x), *results)
 
 
 @pytest.mark.parametrize(
     ("extra", "mapped"),
-    [
+    with_extras(
         ("", "query key value"),
         ("", "query"),
         ("bias", "value"),
@@ -59,7 +74,7 @@ def stack(results):
         ("segment_ids", "segment_ids"),
         ("dropout_rng", "dropout_rng"),
         ("dropout_rng bias", "query"),
-    ],
+    ),
 )
 @primitive_routes
 def test_vmap_equals_a_loop_inside_and_outside_grad(route, extra, mapped):
@@ -88,12 +103,13 @@ def test_nested_vmap_over_inner_axes_is_one_launch(route):
         mapped = jax.vmap(jax.vmap(one, (1, None, None), 2), (3, 3, 0), 1)
         return jax.block_until_ready(jax.jit(with_gradients(mapped))(query, key, value))
 
-    assert_close(nested("cudnn"), nested("xla"))
+    assert_close(nested(route.implementation), nested("xla"))
     assert all("batch=15" in plan for plan in route.plans())
     assert route.launches() == 2
+    route.assert_ran("forward", "backward")
 
 
-@fused_routes
+@cudnn_routes
 def test_a_mapped_causal_mask_still_skips_work(route):
     x = arguments() | {"mask": np.tile(np.tri(TOKENS, dtype=bool), (MAPPED, 2, 1, 1, 1))}
     jax.block_until_ready(train(jax.vmap(functools.partial(attend, route)), x))
@@ -128,7 +144,7 @@ def test_jacrev_and_scan(route):
     route.assert_ran("forward", "backward")
 
 
-@pytest.mark.parametrize("extra", ["", "sinks dropout_rng"])
+@pytest.mark.parametrize("extra", with_extras("", "sinks dropout_rng"))
 @fused_routes
 def test_a_saved_checkpoint_name_runs_the_forward_once(route, extra):
     x = {name: a[0] for name, a in arguments(*extra.split()).items()}
@@ -145,7 +161,7 @@ def test_a_saved_checkpoint_name_runs_the_forward_once(route, extra):
     assert_close(results, same)
 
 
-@fused_routes
+@cudnn_routes
 def test_nothing_unused_is_computed(route):
     query, key, value, bias = normal(*SHAPES, (TOKENS, TOKENS))
     fused = functools.partial(jax_fattn.attention, implementation="cudnn")
@@ -157,7 +173,9 @@ def test_nothing_unused_is_computed(route):
     assert route.launches() == 3
 
 
-@pytest.mark.parametrize("extra", ["bias sinks scale dropout_rng", "segment_ids", "mask"])
+@pytest.mark.parametrize(
+    "extra", with_extras("bias sinks scale dropout_rng", "segment_ids", "mask")
+)
 @primitive_routes
 def test_64_bit_mode_changes_nothing(route, extra):
     x = {name: a[0] for name, a in arguments(*extra.split()).items()}
@@ -205,6 +223,7 @@ def test_other_routes_name_the_xla_route_for_those(route, transform):
         transform(lambda x: attend(route, {"query": x, "key": x, "value": x}).sum())(x)
 
 
+@uses("dropout")
 @every_route
 def test_dropout_masks_are_independent(route):
     zeros = np.zeros((2, 64, 2, 64), jnp.bfloat16)

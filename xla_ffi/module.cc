@@ -5,42 +5,67 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "xla_ffi/capture.h"
-#include "xla_ffi/executor.h"
-#include "xla_ffi/handlers.h"
+#include "xla_ffi/cudnn/executor.h"
+#include "xla_ffi/handlers/targets.h"
 #include "xla_ffi/hopper/backward.h"
-#include "xla_ffi/hopper/shape.h"
+#include "xla_ffi/runtime/kernels.h"
 
 namespace nb = nanobind;
-using jax_fattn::Plans;
+using namespace jax_fattn;
+using cudnn::Plans;
+
+namespace {
+
+nb::dict Stages(XLA_FFI_Handler* initialize, XLA_FFI_Handler* execute) {
+  nb::dict stages;
+  stages["initialize"] = nb::capsule(reinterpret_cast<void*>(initialize));
+  stages["execute"] = nb::capsule(reinterpret_cast<void*>(execute));
+  return stages;
+}
+
+}  // namespace
 
 NB_MODULE(_native, module) {
-  // These wait for plans that are being built or freed, perhaps by a thread that needs the GIL.
+  // For what takes long, or waits for plans that a thread which needs the GIL is building.
   const nb::call_guard<nb::gil_scoped_release> without_gil;
 
   module.def("handlers", [] {
     nb::dict handlers;
-#define ADD(name) handlers[#name] = nb::capsule(reinterpret_cast<void*>(name))
-    ADD(jax_fattn_forward_v1);
-    ADD(jax_fattn_backward_v1);
-    ADD(jax_fattn_paged_v1);
-    ADD(jax_fattn_recordable_forward_v1);
-    ADD(jax_fattn_recordable_backward_v1);
-    ADD(jax_fattn_recordable_paged_v1);
-#undef ADD
+#define ADD_ONE(symbol) handlers[#symbol] = Stages(symbol##_initialize, symbol);
+#define ADD(name, target) ADD_ONE(jax_fattn_##name) ADD_ONE(jax_fattn_recordable_##name)
+    JAX_FATTN_TARGETS(ADD)
     return handlers;
   });
   module.def("ffi_version", [] { return std::tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR); });
-  module.def("cudnn_version", jax_fattn::CudnnVersion);
-  module.def("hopper_calls", jax_fattn::hopper::CallsRun);
+  module.def("cudnn_version", cudnn::CudnnVersion);
+  module.def("hopper_calls", hopper::CallsRun);
   module.def("hopper_workspace_bytes",
              [](int64_t rows, int64_t q_len, int64_t kv_len, int64_t kv_heads, int64_t group,
                 int64_t head_size, int64_t spans, bool has_lengths, bool has_ids) {
-               const jax_fattn::hopper::Shape shape{rows,      q_len, kv_len,      kv_heads, group,
-                                                    head_size, spans, has_lengths, has_ids};
+               const hopper::Shape shape{rows,      q_len, kv_len,      kv_heads, group,
+                                         head_size, spans, has_lengths, has_ids};
                return shape.Fits() ? std::optional(shape.WorkspaceBytes()) : std::nullopt;
              });
-  module.def("has_nvrtc", jax_fattn::HasNvrtc);
+
+  module.def("has_nvrtc", HasNvrtc);
+  nb::class_<Variant>(module, "Variant").def("__str__", &Variant::Name);
+  module.def("hopper_variants", hopper::CoveringVariants);
+  module.def("variant_around_cudnn", cudnn::KernelsAroundCudnn);
+  module.def(
+      "compiler_log", [](const Variant& variant) { return Compile(variant).log; }, without_gil);
+  module.def("cubin", [](const Variant& variant) {
+    const std::string* cubin;
+    {
+      nb::gil_scoped_release released;
+      cubin = &CubinOf(variant);
+    }
+    return nb::bytes(cubin->data(), cubin->size());
+  });
+  module.def("count_kernels", [] {
+    const KernelCounts counts = CountKernels();
+    return std::tuple(counts.compiled, counts.read_from_disk);
+  });
+
   module.def("plan_cache_info", [] {
     const auto info = Plans().Info();
     return std::tuple(info.hits, info.misses, info.maxsize, info.currsize);
@@ -49,7 +74,7 @@ NB_MODULE(_native, module) {
       "clear_plan_cache",
       [] {
         Plans().Clear();
-        jax_fattn::FreeReleasedResources();
+        FreeReleasedResources();
       },
       without_gil);
   module.def(

@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import linen, nnx
+from flax import linen
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_fattn import _arguments
-from jax_fattn._attention import attention, prepare, run
+from jax_fattn._api import arguments
+from jax_fattn._api.attention import attention, prepare, run
 
 _SET_BY_FLAX = {"query", "key", "value", "dropout_rate", "dropout_rng", "return_residual"}
 _OPTIONS = sorted(set(inspect.signature(attention).parameters) - _SET_BY_FLAX)
@@ -75,7 +75,7 @@ def make_attention_fn(
 
         if module is not None:
             _sow_weights(module, attend, key)
-        if _arguments.flag("deterministic", deterministic):
+        if arguments.flag("deterministic", deterministic):
             return attend(value)
         return attend(
             value,
@@ -97,7 +97,7 @@ def _add_call_options(
         with jax.ensure_compile_time_eval():  # A constant mask stays one.
             first, last = (jnp.asarray(x, bool) for x in (masks[0], masks[-1]))
             options["mask"] = first if len(masks) == 1 else first & last
-    if _arguments.flag("is_causal", is_causal):
+    if arguments.flag("is_causal", is_causal):
         options["is_causal"] = True
     if segment_ids is not None:
         if options.get("segment_ids") is not None:
@@ -120,8 +120,12 @@ def _sow_weights(module: Any, attend: Callable[..., Array], key: Array) -> None:
     kv_len = key.shape[-3]
     one_hot = jnp.broadcast_to(jnp.eye(kv_len, dtype=key.dtype)[:, None], (*key.shape[:-1], kv_len))
     weights = attend(one_hot, implementation="xla").swapaxes(-3, -2)
-    collection: Any = "intermediates" if isinstance(module, linen.Module) else nnx.Intermediate
-    module.sow(collection, "attention_weights", weights)
+    if isinstance(module, linen.Module):
+        module.sow("intermediates", "attention_weights", weights)
+    else:
+        from flax import nnx
+
+        module.sow(nnx.Intermediate, "attention_weights", weights)
 
 
 attention_fn = make_attention_fn()

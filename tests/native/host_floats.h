@@ -1,9 +1,16 @@
-// CUDA's conversions between float and the 16-bit types, for the host. Values are their bits.
+// kernels/common/floats.cuh for the host, and the arithmetic of the stand-ins.
 #ifndef TESTS_NATIVE_HOST_FLOATS_H_
 #define TESTS_NATIVE_HOST_FLOATS_H_
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
+#include <vector>
+
+#include "xla_ffi/runtime/types.h"
+
+namespace jax_fattn {
 
 template <typename To, typename From>
 To BitCast(From from) {
@@ -12,16 +19,51 @@ To BitCast(From from) {
   return to;
 }
 
-inline float __half2float(uint16_t bits) { return BitCast<_Float16>(bits); }
-inline uint16_t __float2half(float x) { return BitCast<uint16_t>(static_cast<_Float16>(x)); }
-inline float __bfloat162float(uint16_t bits) { return BitCast<float>(uint32_t{bits} << 16); }
-inline uint16_t __float2bfloat16(float x) {
+using Float16 = _Float16;
+struct BFloat16 {};
+struct LowHalf {
+  float x;
+};
+
+inline float Infinity() { return INFINITY; }
+
+// These two know only the low half of a word.
+template <typename T>
+uint16_t Pack(float x, float) {
+  if (std::is_same_v<T, Float16>) return BitCast<uint16_t>(static_cast<Float16>(x));
   const auto bits = BitCast<uint32_t>(x);
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
-#define __ushort_as_half
-#define __half_as_ushort
-#define __ushort_as_bfloat16
-#define __bfloat16_as_ushort
+
+template <typename T>
+LowHalf Unpack(uint16_t bits) {
+  if (std::is_same_v<T, Float16>) return {static_cast<float>(BitCast<Float16>(bits))};
+  return {BitCast<float>(uint32_t{bits} << 16)};
+}
+
+using Floats = std::vector<float>;
+
+inline float Load(const void* data, int64_t index, Type type) {
+  if (type == Type::kF32) return static_cast<const float*>(data)[index];
+  const uint16_t bits = static_cast<const uint16_t*>(data)[index];
+  return (type == Type::kF16 ? Unpack<Float16>(bits) : Unpack<BFloat16>(bits)).x;
+}
+
+inline void Store(void* data, int64_t index, Type type, float value) {
+  static_cast<uint16_t*>(data)[index] =
+      type == Type::kF16 ? Pack<Float16>(value, 0) : Pack<BFloat16>(value, 0);
+}
+
+inline float Dot(const Floats& a, const Floats& b) {
+  float sum = 0;
+  for (size_t i = 0; i < a.size(); ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+inline void AddScaled(Floats& total, float factor, const Floats& x) {
+  for (size_t i = 0; i < x.size(); ++i) total[i] += factor * x[i];
+}
+
+}  // namespace jax_fattn
 
 #endif  // TESTS_NATIVE_HOST_FLOATS_H_

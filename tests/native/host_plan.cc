@@ -7,33 +7,10 @@
 #include <vector>
 
 #include "tests/native/host_floats.h"
-#include "xla_ffi/cudnn_graph.h"
+#include "xla_ffi/cudnn/graph.h"
 
-namespace jax_fattn {
+namespace jax_fattn::cudnn {
 namespace {
-
-using Floats = std::vector<float>;
-
-float Load(const void* data, int64_t index, Type type) {
-  if (type == Type::kF32) return static_cast<const float*>(data)[index];
-  const uint16_t bits = static_cast<const uint16_t*>(data)[index];
-  return type == Type::kF16 ? __half2float(bits) : __bfloat162float(bits);
-}
-
-void Store(void* data, int64_t index, Type type, float value) {
-  static_cast<uint16_t*>(data)[index] =
-      type == Type::kF16 ? __float2half(value) : __float2bfloat16(value);
-}
-
-float Dot(const Floats& a, const Floats& b) {
-  float sum = 0;
-  for (size_t i = 0; i < a.size(); ++i) sum += a[i] * b[i];
-  return sum;
-}
-
-void AddScaled(Floats& total, float factor, const Floats& x) {
-  for (size_t i = 0; i < x.size(); ++i) total[i] += factor * x[i];
-}
 
 // One key/value head of one sequence.
 class Head {
@@ -207,4 +184,4 @@ void Plan::Execute(CudnnHandle, const Pointers& pointers, void*) const {
   for (size_t i = 0; i < dbias.size(); ++i) Store(pointers[kDBias], i, p.type, dbias[i]);
 }
 
-}  // namespace jax_fattn
+}  // namespace jax_fattn::cudnn

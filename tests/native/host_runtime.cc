@@ -6,9 +6,10 @@
 #include <string>
 
 #include "tests/native/host_floats.h"
-#include "xla_ffi/capture.h"
-#include "xla_ffi/executor.h"
-#include "xla_ffi/hopper/backward.h"
+#include "xla_ffi/cudnn/executor.h"
+#include "xla_ffi/handlers/dispatch.h"
+#include "xla_ffi/handlers/targets.h"
+#include "xla_ffi/runtime/kernels.h"
 
 #define __device__
 #define __global__
@@ -16,41 +17,42 @@
 constexpr struct {
   int x;
 } blockIdx{0}, threadIdx{0}, blockDim{1}, gridDim{1};
-#include "xla_ffi/kernels.cu"
-
-struct CUkern_st {
-  void (*run)(const void* params);
-};
+#include "xla_ffi/kernels/around_cudnn/kernels.cu"
 
 namespace jax_fattn {
 namespace {
 
-namespace ffi = xla::ffi;
+int architecture = 90;
 
 template <typename Params, void (*kernel)(Params)>
-std::pair<const std::string, CUkern_st> Entry() {
-  return {Params::kName, {[](const void* params) { kernel(*static_cast<const Params*>(params)); }}};
+std::pair<const std::string, void (*)(const void*)> Entry() {
+  return {Params::kName, [](const void* params) { kernel(*static_cast<const Params*>(params)); }};
 }
 
-template <Target target>
-ffi::Error Handle(ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Dictionary attributes) {
+ffi::Error Run(Target target, const Frame& frame, void* given, size_t given_bytes) {
   // All ones are NaN in every type, which shows whatever is read before it is written.
-  for (size_t i = 0; i < results.size(); ++i) {
-    auto result = *results.get<ffi::AnyBuffer>(i);
-    std::memset(result->untyped_data(), 0xff, result->size_bytes());
+  for (size_t i = 0; i < frame.results.size(); ++i) {
+    std::memset(Bytes(frame.Result(i)), 0xff, frame.Result(i).size_bytes());
   }
   std::unique_ptr<char[]> scratch;
   const auto allocate = [&](size_t bytes) {
     scratch = std::make_unique<char[]>(bytes);
     return std::memset(scratch.get(), 0xff, bytes);
   };
-  return Execute(target, args, results, attributes, nullptr, {nullptr, 0, allocate});
+  if (given) std::memset(given, 0xff, given_bytes);
+  if (ffi::Error error = Initialize(target, frame, nullptr); error.failure()) return error;
+  return Execute(target, frame, nullptr, {given, given_bytes, allocate});
 }
 
 template <Target target>
-ffi::Error HandleRecordable(ffi::Result<ffi::AnyBuffer>, ffi::RemainingArgs args,
+ffi::Error Handle(ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Dictionary attributes) {
+  return Run(target, {args, results, attributes}, nullptr, 0);
+}
+
+template <Target target>
+ffi::Error HandleRecordable(ffi::Result<ffi::AnyBuffer> given, ffi::RemainingArgs args,
                             ffi::RemainingRets results, ffi::Dictionary attributes) {
-  return Handle<target>(args, results, attributes);
+  return Run(target, {args, results, attributes}, given->untyped_data(), given->size_bytes());
 }
 
 auto Binding() { return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs(); }
@@ -62,41 +64,38 @@ auto RecordableBinding() {
 
 ScopedContext::ScopedContext(Stream) {}
 ScopedContext::~ScopedContext() = default;
-BorrowedHandle::BorrowedHandle(int device, Stream) : device_(device) {}
-BorrowedHandle::~BorrowedHandle() = default;
+cudnn::BorrowedHandle::BorrowedHandle(int device, Stream) : device_(device) {}
+cudnn::BorrowedHandle::~BorrowedHandle() = default;
+int64_t cudnn::CudnnVersion() { return 91900; }
 Capture::Capture(Stream) {}
 Capture::~Capture() = default;
 void Capture::Retain(std::shared_ptr<const void>) const {}
 void* Capture::Allocate(size_t) const { return nullptr; }
 void FreeReleasedResources() {}
-bool hopper::CanRun(const Call&) { return false; }
-size_t hopper::WorkspaceBytes(const Call&) { return 0; }
-void hopper::Run(const Call&, void*, Stream) {}
 int CurrentDevice() { return 0; }
+int DeviceArchitecture() { return architecture; }
 size_t DeviceMemoryBytes() { return size_t{1} << 34; }
-bool HasNvrtc() { return true; }
-std::string DescribeEnvironment() { return "the host stand-in"; }
+std::string DescribeDevice() { return "the host stand-in"; }
 void ZeroBytes(void* data, size_t bytes, Stream) { std::memset(data, 0, bytes); }
-void LaunchKernel(Kernel kernel, int64_t, const void* params, Stream) { kernel->run(params); }
+Module::Module(const Variant&, Stream) {}
 
-Kernel FindKernel(const char* name) {
-  static std::map<std::string, CUkern_st> kernels = {
+void Module::Launch(const char* kernel, unsigned, unsigned, unsigned, const void* params) const {
+  static const std::map<std::string, void (*)(const void*)> kernels = {
       Entry<PrepareLaunch, prepare_launch>(), Entry<ClearDeadTokens, clear_dead_tokens>(),
       Entry<ClearMaskedRows, clear_masked_rows>(), Entry<RepackResidual, repack_residual>(),
       Entry<AccumulateDBias, accumulate_dbias>()};
-  return &kernels.at(name);
+  kernels.at(kernel)(params);
 }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fattn_forward_v1, Handle<Target::kForward>, Binding());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fattn_backward_v1, Handle<Target::kBackward>, Binding());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fattn_paged_v1, Handle<Target::kPaged>, Binding());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fattn_recordable_forward_v1, HandleRecordable<Target::kForward>,
-                              RecordableBinding());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fattn_recordable_backward_v1, HandleRecordable<Target::kBackward>,
-                              RecordableBinding());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fattn_recordable_paged_v1, HandleRecordable<Target::kPaged>,
-                              RecordableBinding());
+#define DEFINE(name, target)                                                                   \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fattn_##name, Handle<Target::target>, Binding());          \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fattn_recordable_##name, HandleRecordable<Target::target>, \
+                                RecordableBinding());
+JAX_FATTN_TARGETS(DEFINE)
 
+using cudnn::Plans;
+
+extern "C" void set_architecture(int wanted) { architecture = wanted; }
 extern "C" void clear_plans() { Plans().Clear(); }
 extern "C" size_t count_launches() { return Plans().Info().hits + Plans().Info().misses; }
 

@@ -1,4 +1,4 @@
-#include "xla_ffi/plan_cache.h"
+#include "xla_ffi/cudnn/plan_cache.h"
 
 #include <atomic>
 #include <future>
@@ -7,7 +7,7 @@
 
 #include "tests/native/expect.h"
 
-namespace jax_fattn {
+namespace jax_fattn::cudnn {
 namespace {
 
 using Cache = PlanCache<int64_t>;
@@ -95,10 +95,10 @@ void ThreadsGetTheirOwnPlansWhileItEvictsAndClears() {
 }
 
 }  // namespace
-}  // namespace jax_fattn
+}  // namespace jax_fattn::cudnn
 
 int main() {
-  using namespace jax_fattn;
+  using namespace jax_fattn::cudnn;
   DropsTheLeastRecentlyUsed();
   EachDeviceHasItsOwnPlan();
   APlanInUseOutlivesItsEviction();

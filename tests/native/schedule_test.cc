@@ -7,8 +7,8 @@
 #include <tuple>
 #include <vector>
 
-#include "xla_ffi/hopper/schedule.cuh"
 #include "xla_ffi/hopper/shape.h"
+#include "xla_ffi/kernels/sm90/backward/schedule.cuh"
 
 namespace jax_fattn::hopper {
 namespace {

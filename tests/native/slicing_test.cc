@@ -1,10 +1,10 @@
-#include "xla_ffi/slicing.h"
+#include "xla_ffi/cudnn/slicing.h"
 
 #include <algorithm>
 
 #include "tests/native/expect.h"
 
-namespace jax_fattn {
+namespace jax_fattn::cudnn {
 namespace {
 
 Call Backward(int64_t rows, int64_t kv_heads, int64_t tokens) {
@@ -68,10 +68,10 @@ void DropoutIsSlicedAlikeInBothDirections() {
 }
 
 }  // namespace
-}  // namespace jax_fattn
+}  // namespace jax_fattn::cudnn
 
 int main() {
-  using namespace jax_fattn;
+  using namespace jax_fattn::cudnn;
   AnOrdinaryCallIsOneLaunch();
   NoLaunchExceedsTheGrid();
   StoredLogitsStayUnderTwoGiB();

@@ -51,6 +51,7 @@ def main():
     variants = {
         "causal": lambda ids: {"is_causal": True},
         "packed": lambda ids: {"is_causal": True, "segment_ids": ids},
+        "hopper": lambda ids: {"is_causal": True, "segment_ids": ids, "implementation": "hopper"},
     }
     shapes = [
         [((WIDTH, heads * SIZE), P(None, "heads")) for heads in (HEADS, KV_HEADS, KV_HEADS)],

@@ -36,10 +36,20 @@ def program(implementation, query, key, bias, ids, lengths):
     )
 
 
-def serialized(platform):
+def large_program(implementation, query, ids):
+    """With enough tiles that its backwards prefer the Hopper engine: a dense and a ragged one."""
+    attend = functools.partial(jax_fattn.attention, implementation=implementation, is_causal=True)
+    packed = functools.partial(attend, segment_ids=ids)
+    return [jax.vjp(f, query, query[::-1], query)[1](query) for f in (attend, packed)]
+
+
+LARGE = large_program, [*normal((32, 128, 8, 64)), np.int32([[0] * 100 + [1] * 28] * 32)]
+
+
+def serialized(platform, function=program, arguments=ARGUMENTS):
     options = {"platforms": [platform], "disabled_checks": jax_fattn.export_checks()}
-    return export.export(jax.jit(functools.partial(program, None)), **options)(
-        *ARGUMENTS
+    return export.export(jax.jit(functools.partial(function, None)), **options)(
+        *arguments
     ).serialize()
 
 

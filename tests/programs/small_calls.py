@@ -3,13 +3,12 @@
 import faulthandler
 import functools
 import sys
-from unittest import mock
 
 import jax
 import numpy as np
 
 import jax_fattn
-from jax_fattn import _hopper, _native
+from jax_fattn import _native
 from tests.helpers import normal, with_gradients
 
 
@@ -37,9 +36,7 @@ def paged(lengths):
 def main(engine, size):
     bounds, lengths = np.int32([0, 70, 70, 3, 71, 9999]), np.int32([-4, 130, 9999])
     query, key = normal((3, 333, 8, size), (3, 333, 1, size))
-    with mock.patch.object(_hopper, "_is_faster", return_value=True):
-        implementation = "cudnn" if engine == "cudnn" else None
-        jax.block_until_ready(train(implementation, query, key, bounds, lengths))
+    jax.block_until_ready(train(engine, query, key, bounds, lengths))
     if engine == "cudnn":
         paged(lengths)
     print(f"{jax_fattn.plan_cache_info().misses} plans, {_native.hopper_calls()} own backwards")

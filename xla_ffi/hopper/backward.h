@@ -1,22 +1,33 @@
-// Our own backward for sm90. It takes cuDNN's output and residual, and needs no plan.
+// Our own backward for sm90, on the current device. Failures throw std::runtime_error.
 #ifndef XLA_FFI_HOPPER_BACKWARD_H_
 #define XLA_FFI_HOPPER_BACKWARD_H_
 
-#include <cstddef>
 #include <cstdint>
+#include <vector>
 
-#include "xla_ffi/call.h"
-#include "xla_ffi/libraries.h"
+#include "xla_ffi/hopper/call.h"
+#include "xla_ffi/runtime/compiler.h"
+#include "xla_ffi/runtime/workspace.h"
 
 namespace jax_fattn::hopper {
 
-// On the current device. An exported program may ask for this engine anywhere.
-bool CanRun(const Call& call);
+inline constexpr int kArchitecture = 90;
 
-size_t WorkspaceBytes(const Call& call);
+inline Variant BackwardVariant(const Configuration& configuration) {
+  return {"xla_ffi/kernels/sm90/backward/kernels.cu",
+          "sm_90a",
+          {configuration.type == Type::kF16 ? "ELEMENT=Float16" : "ELEMENT=BFloat16",
+           "HEAD_SIZE=" + std::to_string(configuration.head_size)}};
+}
 
-// Writes all of the gradients, with zeros for tokens that take no part.
-void Run(const Call& call, void* workspace, Stream stream);
+// Between them, these take every path through the kernels' sources.
+inline std::vector<Variant> CoveringVariants() {
+  return {BackwardVariant({Type::kBF16, 64}), BackwardVariant({Type::kBF16, 128}),
+          BackwardVariant({Type::kF16, 64}), BackwardVariant({Type::kF16, 128})};
+}
+
+// Writes all of the gradients, with zeros for tokens that take no part. The call must be supported.
+void RunBackward(const Call& call, Stream stream, const Workspace& workspace);
 
 int64_t CallsRun();  // In this process.
 

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "xla_ffi/arena.h"
-#include "xla_ffi/hopper/params.h"
+#include "xla_ffi/kernels/sm90/backward/params.h"
+#include "xla_ffi/runtime/arena.h"
 
 namespace jax_fattn::hopper {
 
@@ -21,8 +21,7 @@ struct Shape {
     constexpr int64_t kMaxCount = 1 << 28, kMaxSpansBesideIds = 1 << 16;
     const int64_t most_sequences = has_ids ? kMaxSpansBesideIds : kMaxSortedSequences;
     const bool fits_queue = spans ? sequences() <= most_sequences : !has_ids;
-    return (head_size == 64 || head_size == 128) && fits_queue &&
-           std::max({rows * q_len, rows * kv_len, MostTiles() * group}) <= kMaxCount;
+    return fits_queue && std::max({rows * q_len, rows * kv_len, MostTiles() * group}) <= kMaxCount;
   }
 
   // Each sequence may end in a partly filled tile.

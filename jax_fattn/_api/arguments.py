@@ -1,0 +1,295 @@
+"""Checks the arguments that users pass, and gives each its canonical form."""
+
+import math
+import numbers
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_fattn._problem import FP8_DTYPES, accumulator_dtype
+from jax_fattn._problem.visibility import search_rows
+from jax_fattn._transforms.meshes import spec_of, varying_axes, without_types
+
+_INPUT_DTYPES = (*map(jnp.dtype, ("float16", "bfloat16", "float32", "float64")), *FP8_DTYPES)
+_INT32_MAX = 2**31 - 1
+
+
+def is_traced(x: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
+
+
+def is_readable(x: Any) -> bool:
+    """Whether this process can look at the values now."""
+    return not is_traced(x) and getattr(x, "is_fully_addressable", True)
+
+
+def as_array(name: str, x: Any) -> Any:
+    """A JAX array as it is; anything else as NumPy, which keeps 64-bit values whole."""
+    if isinstance(x, jax.Array):
+        return x
+    try:
+        has_jax_parts = is_traced(x) or hasattr(x, "__jax_array__")
+        array = jnp.asarray(x) if has_jax_parts else np.asarray(x)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array, and {type(x).__name__} is not one.") from error
+    if array.dtype.kind in "OSU":
+        raise TypeError(f"{name} must be an array of numbers, but is {x!r:.60}.")
+    return array
+
+
+def flag(name: str, x: Any) -> bool:
+    if is_traced(x):
+        raise TypeError(f"{name} must be known while tracing. Make it a static argument of jit.")
+    if np.ndim(x) != 0 or x not in (False, True):
+        raise TypeError(f"{name} must be True or False, but is {x!r:.60}.")
+    return bool(x)
+
+
+def number(name: str, x: Any) -> float:
+    if is_traced(x):
+        raise TypeError(f"{name} must be known while tracing. Make it a static argument of jit.")
+    is_scalar = isinstance(x, numbers.Real) or getattr(x, "shape", None) == ()
+    if not is_scalar or isinstance(x, bool):
+        raise TypeError(f"{name} must be a number, but is {x!r:.60}.")
+    if not math.isfinite(value := float(x)):
+        raise ValueError(f"{name} must be finite, but is {value}.")
+    return value
+
+
+def whole_number(name: str, x: Any) -> int:
+    if is_traced(x):
+        raise TypeError(f"{name} must be known while tracing. Make it a static argument of jit.")
+    if isinstance(x, bool | np.bool_) or not hasattr(x, "__index__"):
+        raise TypeError(f"{name} must be an integer, but is {x!r:.60}.")
+    try:
+        return operator.index(x)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, but is {x!r:.60}.") from None
+
+
+def choice(name: str, x: Any, allowed: tuple[str | None, ...]) -> Any:
+    if not (x is None or isinstance(x, str)) or x not in allowed:
+        raise ValueError(
+            f"{name} must be one of {', '.join(map(repr, allowed))}, but is {x!r:.60}."
+        )
+    return x
+
+
+def window_sides(x: Any) -> list[Any]:
+    """`None` leaves a side open."""
+    name = "local_window_size"
+    sides = list(x) if isinstance(x, list | tuple) or np.ndim(x) > 0 else [x, x]
+    if len(sides) != 2:
+        raise ValueError(f"{name} must be an integer or a pair (left, right), but is {x!r:.60}.")
+    return sides
+
+
+def window(x: Any) -> tuple[int | None, int | None]:
+    name, sides = "local_window_size", window_sides(x)
+    # No sequence is as long as this bound, and positions beside it cannot overflow int32.
+    bound = 2**30
+    left, right = (
+        None if s is None else max(-bound, min(whole_number(name, s), bound)) for s in sides
+    )
+    return left, right
+
+
+def query_key_value(
+    query: Any, key: Any, value: Any, names: tuple[str, str, str] = ("query", "key", "value")
+) -> tuple[Array, Array, Array]:
+    """Checks types, and the heads and features of arrays that end in [tokens, heads, features]."""
+    arrays = [jnp.asarray(as_array(n, x)) for n, x in zip(names, (query, key, value), strict=True)]
+    query, key, value = arrays
+    shapes = ", ".join(f"{name} {x.shape}" for name, x in zip(names, arrays, strict=True))
+    if not query.dtype == key.dtype == value.dtype:
+        dtypes = ", ".join(f"{name} is {x.dtype}" for name, x in zip(names, arrays, strict=True))
+        raise TypeError(
+            f"The inputs must have one dtype, but {dtypes}. A float32 rotary embedding or norm "
+            "often promotes some of them: cast those back."
+        )
+    if query.dtype not in _INPUT_DTYPES:
+        allowed = ", ".join(map(str, _INPUT_DTYPES))
+        raise TypeError(f"query has dtype {query.dtype}. Cast the inputs to one of {allowed}.")
+    if min(x.ndim for x in arrays) < 2:
+        raise ValueError(f"The inputs must end in [tokens, heads, head size], but are {shapes}.")
+    if key.shape[:-1] != value.shape[:-1]:
+        raise ValueError(
+            f"{names[1]} and {names[2]} may differ only in head size, but are {shapes}."
+        )
+    if query.shape[-1] != key.shape[-1] or 0 in (key.shape[-1], value.shape[-1]):
+        raise ValueError(f"query and {names[1]} need one head size, and none may be 0: {shapes}.")
+    q_heads, kv_heads = query.shape[-2], key.shape[-2]
+    if q_heads != kv_heads and (kv_heads == 0 or q_heads % kv_heads != 0):
+        raise ValueError(
+            f"query has {q_heads} heads, which must be a multiple of {names[1]}'s {kv_heads}: "
+            f"{shapes}. The layout is [batch, tokens, heads, head size]; if yours has heads before "
+            "tokens, apply swapaxes(-3, -2)."
+        )
+    return query, key, value
+
+
+def refuse_fp8(function: str, query: Array) -> None:
+    if query.dtype in FP8_DTYPES:
+        raise TypeError(f"{function} takes no FP8, and query is {query.dtype}. Cast to bfloat16.")
+
+
+def _fit_rank(name: str, x: Any, shape: tuple[int, ...], meaning: str) -> Any:
+    """Gives `x` the rank of `shape`, to which it must broadcast."""
+    padded = (1,) * (len(shape) - x.ndim) + x.shape
+    spare, own = padded[: len(padded) - len(shape)], padded[len(padded) - len(shape) :]
+    if any(n != 1 for n in spare) or any(n not in (1, m) for n, m in zip(own, shape, strict=True)):
+        hint = ""
+        if name in ("bias", "mask"):
+            hint = " One value for each key of each row has the shape [batch, 1, 1, keys]."
+        if name in ("bias", "mask") and x.ndim >= 2 and x.shape[-2:] == shape[-3:-2] * 2:
+            hint = " If the inputs have heads before tokens, apply swapaxes(-3, -2) to them."
+        raise ValueError(
+            f"{name} has shape {x.shape}, but must broadcast to {meaning} = {shape}.{hint}"
+        )
+    return x.reshape(own)
+
+
+def bias(x: Any, logits_shape: tuple[int, ...]) -> Array:
+    x = as_array("bias", x)
+    if x.dtype == bool or jnp.issubdtype(x.dtype, jnp.complexfloating):
+        raise TypeError(
+            f"bias must hold real numbers, but is {x.dtype}. It is the fourth argument: pass a "
+            "boolean array as mask=."
+        )
+    x = jnp.asarray(_fit_rank("bias", x, logits_shape, "[*batch, heads, queries, keys]"))
+    is_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1
+    return x if is_float else x.astype(jnp.float32)
+
+
+def mask(x: Any, logits_shape: tuple[int, ...]) -> Any:
+    x = as_array("mask", x)
+    if x.dtype != bool:
+        raise TypeError(
+            f"mask must be boolean, with True to attend, but is {x.dtype}. For zeros and ones, as "
+            "flax makes, pass mask != 0. If it is added to the logits, pass it as bias=."
+        )
+    with jax.ensure_compile_time_eval():  # A constant stays one, and its structure can be read.
+        return _fit_rank("mask", x, logits_shape, "[*batch, heads, queries, keys]")
+
+
+def integers(name: str, x: Any) -> Any:
+    x = as_array(name, x)
+    if x.size == 0:
+        return x.astype(np.int32)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, but is {x.dtype}. Cast it to int32.")
+    return x
+
+
+def saturate_to_int32(x: Any) -> Array:
+    """Values that do not fit stop at the ends of the range, rather than wrap around."""
+    if not np.can_cast(x.dtype, np.int32):
+        lowest = max(np.iinfo(x.dtype).min, -_INT32_MAX)
+        x = x.clip(x.dtype.type(lowest), x.dtype.type(_INT32_MAX))
+    return jnp.asarray(x.astype(np.int32))
+
+
+def lengths(name: str, x: Any, batch: tuple[int, ...]) -> Array | None:
+    if x is None:
+        return None
+    return _broadcast(
+        saturate_to_int32(_fit_rank(name, integers(name, x), batch, "[*batch]")), batch
+    )
+
+
+def _broadcast(x: Array, shape: tuple[int, ...]) -> Array:
+    return x if x.shape == shape else jnp.broadcast_to(x, shape)
+
+
+def segment_ids(x: Any, shape: tuple[int, ...]) -> Array:
+    x = integers("segment_ids", x)
+    if x.shape[-1:] != shape[-1:]:
+        raise ValueError(
+            f"segment_ids has shape {x.shape}, but must be [*batch, tokens] = {shape}."
+        )
+    x = _fit_rank("segment_ids", x, shape, "[*batch, tokens]")
+    return _broadcast(narrow_ids(x), shape)
+
+
+def narrow_ids(x: Any) -> Array:
+    """Wide ids are replaced by their rank in the row, since cutting bits could make two equal."""
+    if np.can_cast(x.dtype, np.int32):
+        return jnp.asarray(x.astype(np.int32))
+    if isinstance(x, np.ndarray):
+        rank = np.unique(x, return_inverse=True)[1].reshape(x.shape)
+        return jnp.asarray(np.where(x < 0, -1, rank).astype(np.int32))
+    (ranks,) = without_types(lambda x: [search_rows(jnp.sort(x), x, "left")], [spec_of(x)])(x)
+    return jnp.where(x < 0, -1, ranks)
+
+
+def sinks(x: Any, heads: int) -> Array | None:
+    if x is None:
+        return None
+    x = jnp.asarray(as_array("sinks", x))
+    if x.shape != (heads,):
+        raise ValueError(
+            f"sinks has shape {x.shape}, but must be ({heads},): one for each query head."
+        )
+    if x.dtype == bool or jnp.issubdtype(x.dtype, jnp.complexfloating):
+        raise TypeError(f"sinks must hold real numbers, but is {x.dtype}.")
+    return x.astype(accumulator_dtype(x.dtype))
+
+
+def scale(x: Any, query: Array) -> tuple[float, Array]:
+    """A positive number for the kernel, and the query with the rest of the scale folded in."""
+    if x is None:
+        return query.shape[-1] ** -0.5, query
+    if not is_traced(x):
+        if (value := number("scale", x)) > 0:
+            return value, query
+        return -value or 1.0, -query if value else query * 0
+    if x.shape != ():
+        raise ValueError(f"scale must be a scalar, but has shape {x.shape}.")
+    wide = accumulator_dtype(query.dtype)
+    return 1.0, (query.astype(wide) * x.astype(wide)).astype(query.dtype)
+
+
+def descale(x: Any, dtype: Any, batch: tuple[int, ...]) -> Array | None:
+    if dtype not in FP8_DTYPES:
+        if x is not None:
+            raise ValueError(f"descale is for FP8 inputs, but they are {dtype}. Leave it out.")
+        return None
+    x = (1.0, 1.0, 1.0) if x is None else x
+    factors = list(x) if isinstance(x, list | tuple) or np.ndim(x) == 1 else []
+    if len(factors) != 3 or any(np.size(as_array("descale", factor)) != 1 for factor in factors):
+        raise ValueError(
+            f"descale must be three scalars, for query, key and value, but is {x!r:.60}."
+        )
+    stacked = jnp.stack([jnp.asarray(factor, jnp.float32).reshape(()) for factor in factors])
+    return jnp.broadcast_to(stacked, (*batch, 3))
+
+
+def dropout_rate(x: Any) -> float:
+    if not 0 <= (rate := number("dropout_rate", x)) < 1:
+        raise ValueError(f"dropout_rate must be at least 0 and less than 1, but is {rate}.")
+    return rate
+
+
+def dropout_seeds(rng: Any, query: Array, is_shared: bool) -> Array:
+    """A seed for each row and head."""
+    if rng is None:
+        raise ValueError("dropout_rate is not 0, so dropout_rng is needed: pass a JAX random key.")
+    key = as_array("dropout_rng", rng)
+    if key.dtype == np.uint32 and key.ndim == 1:
+        key = jax.random.wrap_key_data(jnp.asarray(key))
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key) or key.shape != ():
+        raise TypeError(
+            f"dropout_rng must be one JAX random key, such as jax.random.key(0), but is "
+            f"{key.dtype} of shape {key.shape}."
+        )
+    shape = (*query.shape[:-3], query.shape[-2], 2)
+    if is_shared:
+        return jnp.broadcast_to(jax.random.bits(key, (2,), jnp.uint32), shape)
+    # Inside shard_map, shards with the same key still get masks of their own.
+    for axis in sorted(varying_axes(query), key=str):
+        key = jax.random.fold_in(key, lax.axis_index(axis))
+    return jax.random.bits(key, shape, jnp.uint32)

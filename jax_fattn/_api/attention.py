@@ -1,0 +1,190 @@
+"""`attention`, the call that most users need."""
+
+from typing import Annotated, Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_fattn._api import arguments
+from jax_fattn._api.canonical import canonical
+from jax_fattn._api.constant_masks import absorb_mask
+from jax_fattn._problem import Implementation, Operands, Options
+from jax_fattn._problem.visibility import clamped_lengths
+from jax_fattn._transforms.core import attend
+from jax_fattn._transforms.gradients import without_gradient
+
+Alignment = Literal["top_left", "bottom_right"]
+Window = int | tuple[int | None, int | None] | list[int] | None
+Integers = ArrayLike | list[int] | None
+
+
+def attention(
+    query: Annotated[ArrayLike, "*B T N D"],
+    key: Annotated[ArrayLike, "*B S K D"],
+    value: Annotated[ArrayLike, "*B S K Dv"],
+    bias: Annotated[ArrayLike, "*#B #N #T #S"] | None = None,
+    mask: Annotated[ArrayLike, "*#B #N #T #S"] | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: Annotated[Integers, "*B"] = None,
+    key_value_seq_lengths: Annotated[Integers, "*B"] = None,
+    local_window_size: Window = None,
+    implementation: Implementation = None,
+    return_residual: bool = False,
+    causal_alignment: Alignment = "top_left",
+    segment_ids: Annotated[Integers, "*B T"] = None,
+    max_segments: int | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: Annotated[ArrayLike, "N"] | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: ArrayLike | None = None,
+    reproducible: bool = False,
+    descale: tuple[ArrayLike, ArrayLike, ArrayLike] | None = None,
+) -> Any:
+    """Scaled dot-product attention, fused on NVIDIA GPUs.
+
+    The logits `scale * query @ key` are capped, then biased, then masked by every masking option
+    together. Softmax runs in float32, and dropout after it. A query that sees no key gives zeros
+    and no gradient. Padding may hold anything finite.
+
+    Args:
+      query: `[*B, T, N, D]`.
+      key: `[*B, S, K, D]`, where `K` divides `N`.
+      value: `[*B, S, K, Dv]`.
+      bias: added to the logits; broadcasts to `[*B, N, T, S]`.
+      mask: boolean, True to attend; broadcasts to `[*B, N, T, S]`.
+      scale: a scalar, which may be traced. The default is `D ** -0.5`.
+      is_causal: hide the keys after each query's position.
+      query_seq_lengths: `[*B]` integers, clamped to `[0, T]`.
+      key_value_seq_lengths: `[*B]` integers, clamped to `[0, S]`.
+      local_window_size: `(left, right)`, or one number for both: position `i` sees keys
+        `i - left` to `i + right`, ends included. `None` leaves a side open. A traced
+        window is turned into a mask, which is slower.
+      implementation: `None` picks the fastest engine. `"hopper"`, our own kernels, and `"cudnn"`
+        raise `UnsupportedError` rather than fall back. `"xla"` is plain JAX, and also has
+        `jax.jvp` and second derivatives.
+      return_residual: also return the logits' log-sum-exp, float32 `[*B, T, N]`.
+      causal_alignment: query `i` has position `i` (`"top_left"`), or `i` plus its row's key
+        length less its query length (`"bottom_right"`).
+      segment_ids: `[*B, T]` integers, for `T == S`. Tokens attend to those with an equal id, and
+        a negative id is padding.
+      max_segments: the most runs of ids in a row. A hint for speed; it never changes the result.
+      logits_soft_cap: `cap`, to replace each logit `x` by `cap * tanh(x / cap)`.
+      sinks: `[N]`, one more logit for each head, which takes weight but has no value.
+      dropout_rate: the share of attention weights to drop.
+      dropout_rng: a JAX random key, needed if `dropout_rate` is not 0.
+      reproducible: make gradients equal bit for bit from run to run, at some cost in time.
+      descale: for FP8 inputs, the factors by which the stored query, key and value are multiplied.
+
+    Returns:
+      The output `[*B, T, N, Dv]` in the query's dtype, or `(output, residual)`.
+    """
+    return run(prepare(**locals()))
+
+
+class Prepared(NamedTuple):
+    operands: Operands
+    sinks: Array | None
+    options: Options
+    return_residual: bool
+    added_dims: int  # Leading dimensions that the user's query lacks.
+
+
+def run(call: Prepared) -> Any:
+    results = attend(call.operands, call.sinks, call.options, call.return_residual)
+    return jax.tree.map(lambda x: x.reshape(x.shape[call.added_dims :]), results)
+
+
+def prepare(
+    query: Any,
+    key: Any,
+    value: Any,
+    bias: Any = None,
+    mask: Any = None,
+    *,
+    query_seq_lengths: Any = None,
+    key_value_seq_lengths: Any = None,
+    return_residual: Any = False,
+    segment_ids: Any = None,
+    max_segments: Any = None,
+    sinks: Any = None,
+    descale: Any = None,
+    **shared_options: Any,
+) -> Prepared:
+    """Checks a call of `attention` and makes one canonical problem of it."""
+    query, key, value = given = arguments.query_key_value(query, key, value)
+    # As in jax.nn, missing leading dimensions have size 1.
+    rank = max(3, query.ndim, key.ndim)
+    query, key, value = (x.reshape((1,) * (rank - x.ndim) + x.shape) for x in given)
+    *leading, q_len, heads, _ = query.shape
+    batch, kv_len = tuple(leading), key.shape[-3]
+    if key.shape[:-3] != batch:
+        raise ValueError(
+            f"query {given[0].shape} and key {given[1].shape} must have the same batch dimensions, "
+            "before [tokens, heads, head size]. Broadcast the one that is shared."
+        )
+    if segment_ids is not None and q_len != kv_len:
+        raise ValueError(
+            f"segment_ids needs as many queries as keys, but there are {q_len} and {kv_len}. "
+            "Use ragged_attention, or a mask."
+        )
+    logits_shape = (*batch, heads, q_len, kv_len)
+    operands = Operands(
+        query,
+        key,
+        value,
+        bias=None if bias is None else arguments.bias(bias, logits_shape),
+        q_lengths=arguments.lengths("query_seq_lengths", query_seq_lengths, batch),
+        kv_lengths=arguments.lengths("key_value_seq_lengths", key_value_seq_lengths, batch),
+        descale=arguments.descale(descale, query.dtype, batch),
+    )
+    if segment_ids is not None:
+        operands = _with_ids(operands, arguments.segment_ids(segment_ids, (*batch, q_len)))
+    mask = None if mask is None else arguments.mask(mask, logits_shape)
+    if arguments.is_traced(shared_options.get("local_window_size")):
+        in_window = _window_mask(operands, shared_options.pop("local_window_size"), shared_options)
+        mask = in_window if mask is None else in_window & mask
+    operands, options = canonical(operands, **shared_options)
+    if mask is not None:
+        operands, options = absorb_mask(operands, options, mask)
+    if max_segments is not None:
+        if segment_ids is None and mask is None:
+            raise ValueError("max_segments describes segment_ids or a mask, and neither was given.")
+        if (most := arguments.whole_number("max_segments", max_segments)) < 1:
+            raise ValueError(f"max_segments must be at least 1, but is {most}.")
+        options = options.replace(max_segments=most)
+
+    sinks = arguments.sinks(sinks, heads)
+    if operands.descale is not None:
+        message = "FP8 attention has no gradient. To train, cast the inputs to bfloat16."
+        operands, sinks = without_gradient((operands, sinks), message)
+    return_residual = arguments.flag("return_residual", return_residual)
+    return Prepared(operands, sinks, options, return_residual, rank - given[0].ndim)
+
+
+def _with_ids(operands: Operands, ids: Array) -> Operands:
+    if operands.q_len != 1:
+        return operands._replace(segment_ids=ids)
+    # The id of a lone token only says whether it is padding.
+    given = 1 if operands.q_lengths is None else operands.q_lengths
+    return operands._replace(q_lengths=jnp.where(ids[..., 0] < 0, 0, given).astype(jnp.int32))
+
+
+def _window_mask(operands: Operands, window: Any, options: dict[str, Any]) -> Array:
+    """A kernel's window is static, so one that is traced, as jax.nn allows, becomes a mask."""
+    shape = (1,) * (len(operands.batch) + 1) + (operands.q_len, operands.kv_len)
+    query, key = (jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) - axis) for axis in (2, 1))
+    if options.get("causal_alignment") == "bottom_right":
+        q_length, kv_length = clamped_lengths(operands)
+        query += (kv_length - q_length)[..., None, None]
+    mask = jnp.ones(shape, bool)
+    for side, distance in zip(
+        arguments.window_sides(window), (query - key, key - query), strict=True
+    ):
+        if side is not None:
+            side = arguments.integers("local_window_size", side)
+            mask &= distance <= arguments.saturate_to_int32(side)
+    return mask

@@ -1,0 +1,80 @@
+"""Makes one canonical problem of the options that all front ends share."""
+
+from typing import Any, get_args
+
+import jax.numpy as jnp
+
+from jax_fattn._api import arguments
+from jax_fattn._problem import Engine, Operands, Options
+
+
+def canonical(
+    operands: Operands,
+    *,
+    scale: Any = None,
+    is_causal: Any = False,
+    local_window_size: Any = None,
+    causal_alignment: Any = "top_left",
+    logits_soft_cap: Any = None,
+    dropout_rate: Any = 0.0,
+    dropout_rng: Any = None,
+    shared_dropout: bool = False,
+    reproducible: Any = False,
+    implementation: Any = None,
+) -> tuple[Operands, Options]:
+    left, right = band(local_window_size, is_causal)
+    alignment = arguments.choice("causal_alignment", causal_alignment, ("top_left", "bottom_right"))
+    cap = None if logits_soft_cap is None else arguments.number("logits_soft_cap", logits_soft_cap)
+    if cap is not None and cap <= 0:
+        raise ValueError(f"logits_soft_cap must be positive, or None for no cap, but is {cap}.")
+    if rate := arguments.dropout_rate(dropout_rate):
+        seeds = arguments.dropout_seeds(dropout_rng, operands.query, shared_dropout)
+        operands = operands._replace(seeds=seeds)
+
+    if operands.descale is not None and arguments.is_traced(scale):
+        # An FP8 query is too coarse to absorb a factor, but its descale can take the size of one.
+        kernel_scale, size = arguments.scale(scale, jnp.ones((), jnp.float32))
+        query = jnp.where(size < 0, -operands.query, operands.query)
+        descale = operands.descale.at[..., 0].multiply(jnp.maximum(abs(size), 1e-30))
+        operands = operands._replace(query=query, descale=descale)
+    else:
+        kernel_scale, query = arguments.scale(scale, operands.query)
+        operands = operands._replace(query=query)
+
+    options = Options(
+        scale=kernel_scale,
+        left=left,
+        right=right,
+        bottom_right=alignment == "bottom_right",
+        soft_cap=cap,
+        dropout_rate=rate,
+        shared_dropout=shared_dropout and rate > 0,
+        reproducible=arguments.flag("reproducible", reproducible),
+        implementation=arguments.choice(
+            "implementation", implementation, (None, *get_args(Engine))
+        ),
+    )
+    return operands, simplify_band(operands, options)
+
+
+def band(local_window_size: Any, is_causal: Any) -> tuple[int | None, int | None]:
+    left, right = arguments.window(local_window_size)
+    return left, min(right or 0, 0) if arguments.flag("is_causal", is_causal) else right
+
+
+def simplify_band(operands: Operands, options: Options) -> Options:
+    """Prefers top-left alignment, which more kernels take, and opens sides that hide nothing."""
+    q_len, kv_len = operands.q_len, operands.kv_len
+    left, right, bottom_right = options.left, options.right, options.bottom_right
+    if isinstance(q_len, int) and isinstance(kv_len, int):
+        furthest_left, furthest_right = (kv_len, q_len) if bottom_right else (q_len, kv_len)
+        left = None if left is None or left >= furthest_left - 1 else left
+        right = None if right is None or right >= furthest_right - 1 else right
+        if bottom_right and not operands.has_lengths and operands.spans is None:
+            offset = kv_len - q_len
+            if (left is None or left >= offset) and (right is None or right >= -offset):
+                left = None if left is None else left - offset
+                right = None if right is None else right + offset
+                bottom_right = False
+    has_band = left is not None or right is not None
+    return options.replace(left=left, right=right, bottom_right=bottom_right and has_band)

@@ -1,0 +1,170 @@
+"""`explain` and `explain_calls`: which engines a call would get, and why."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, get_args
+
+import jax
+import numpy as np
+
+from jax_fattn._api.arguments import flag
+from jax_fattn._api.attention import attention, prepare, run
+from jax_fattn._engines.plan import Answer, Plan
+from jax_fattn._ffi import hardware
+from jax_fattn._problem import Engine
+from jax_fattn._transforms.found_calls import FoundCall, find_calls
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """An engine of `None` means that the call would raise, or that it has no backward."""
+
+    implementation: Literal["cudnn", "xla"] | None  # "cudnn" for any fused forward.
+    backward_implementation: Engine | None  # The same as `backward_engine`.
+    reasons: tuple[str, ...]  # Why either direction does not take the fused path.
+    rewrites: tuple[str, ...]  # What is changed in the problem so that an engine is right or fast.
+    device: str
+    forward_engine: Engine | None = None
+    backward_engine: Engine | None = None
+    # Where the call is made. Equal calls from two places have equal explanations.
+    file: str | None = dataclasses.field(default=None, compare=False)
+    line: int | None = dataclasses.field(default=None, compare=False)
+    _has_backward: bool = dataclasses.field(default=True, repr=False)
+
+    def __str__(self) -> str:
+        forward = self.forward_engine or "an error"
+        backward = self.backward_engine or ("an error" if self._has_backward else "none")
+        place = "" if self.file is None else f"{self.file}:{self.line}: "
+        lines = [f"{place}forward: {forward}, backward: {backward}, on {self.device}"]
+        lines += [f"  reason: {reason}" for reason in self.reasons]
+        return "\n".join(lines + [f"  rewrite: {rewrite}" for rewrite in self.rewrites])
+
+
+def explain(
+    *args: Any, device: str | None = None, bias_gradient: bool = True, **kwargs: Any
+) -> Explanation:
+    """Says which engines `attention` would get in training with these arguments, and runs nothing.
+
+    A `jax.ShapeDtypeStruct` may stand for any array, and its sharding counts. A concrete mask is
+    taken to be a constant of the program.
+
+    Args:
+      device: a GPU that need not be here, with the newest tested cuDNN: `"A100"`, `"H100"`,
+        `"H200"`, `"B200"`, or an architecture such as `"sm120"`.
+      bias_gradient: whether `bias` is trained. `explain_calls` sees that for itself.
+    """
+    arguments = inspect.signature(attention).bind(*args, **kwargs).arguments
+    names = ("query", "bias") if flag("bias_gradient", bias_gradient) else ("query",)
+
+    def train(abstract: dict[str, Any]) -> Any:
+        call = prepare(**arguments | abstract)._replace(return_residual=False)
+        if call.operands.descale is not None:
+            return run(call)
+        out, pullback = jax.vjp(
+            lambda trained: run(call._replace(operands=call.operands._replace(**trained))),
+            {name: getattr(call.operands, name) for name in names},
+        )
+        return pullback(out)
+
+    def is_abstract(x: Any) -> bool:
+        return any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(x))
+
+    abstract = {name: x for name, x in arguments.items() if is_abstract(x)}
+    arrays = [x for x in arguments.values() if _is_array(x)]
+    gpu = _gpu_for(device, arrays)
+    (call,) = find_calls(train, abstract, arrays, gpu)
+    return dataclasses.replace(_explanation(call, gpu), file=None, line=None)
+
+
+def explain_calls(
+    function: Callable[..., Any], /, *args: Any, device: str | None = None, **kwargs: Any
+) -> list[Explanation]:
+    """Explains each attention call of `function(*args, **kwargs)`, in order, and runs nothing.
+
+    The function is traced as `jax.jit` would trace it. Arrays among its arguments are traced, and
+    may be `jax.ShapeDtypeStruct`; other arguments are static. A call has a backward only if the
+    function differentiates it, and one in the body of a loop such as `scan` is listed once.
+
+    Args:
+      device: as for `explain`.
+    """
+    if not callable(function):
+        raise TypeError(
+            f"function must be callable, but is {type(function).__name__}. For the arguments of "
+            "one attention call, use explain."
+        )
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    arrays = {index: x for index, x in enumerate(leaves) if _is_array(x)}
+
+    def call(traced: dict[int, Any]) -> None:
+        args, kwargs = jax.tree.unflatten(tree, [traced.get(i, x) for i, x in enumerate(leaves)])
+        function(*args, **kwargs)
+
+    gpu = _gpu_for(device, list(arrays.values()))
+    return [_explanation(x, gpu) for x in find_calls(call, arrays, list(arrays.values()), gpu)]
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+
+def _gpu_for(device: str | None, arrays: list[Any]) -> hardware.Hardware | None:
+    if device is not None:
+        return hardware.named_gpu(device)
+    placed = [x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)]
+    if placed:
+        platform = next(iter(max(placed, key=lambda x: x.committed).devices())).platform
+    else:
+        default = jax.default_device.value or jax.default_backend()
+        platform = default if isinstance(default, str) else default.platform
+    return None if platform == "cpu" else hardware.local_gpu()
+
+
+def _explanation(call: FoundCall, gpu: hardware.Hardware | None) -> Explanation:
+    forward, backward = _slowest(call.forward), _slowest(call.backward)
+    reasons, rewrites = [], []
+    for direction, answers in (("forward", call.forward), ("backward", call.backward)):
+        for answer in answers:
+            findings = answer.refusals if isinstance(answer, Plan) else answer.findings
+            reasons += [text for _, text in findings]
+            rewrites += _rewrites(direction, answer) if isinstance(answer, Plan) else []
+    if not call.forward:
+        forward, backward = "xla", "xla" if call.is_differentiated else None
+        is_asked_for = call.options.implementation == "xla"
+        reasons = [
+            'implementation="xla" was asked for.'
+            if is_asked_for
+            else "The call is empty, so no kernel runs."
+        ]
+    origin = call.options.origin
+    assert origin is not None
+    return Explanation(
+        implementation="cudnn" if forward == "hopper" else forward,
+        backward_implementation=backward,
+        reasons=tuple(dict.fromkeys(reasons)),
+        rewrites=tuple(dict.fromkeys(rewrites)),
+        device="a device that is no CUDA GPU" if gpu is None else str(gpu),
+        forward_engine=forward,
+        backward_engine=backward,
+        file=origin.file,
+        line=origin.line,
+        _has_backward=bool(call.backward),
+    )
+
+
+def _slowest(answers: list[Answer]) -> Engine | None:
+    engines = [answer.engine for answer in answers if isinstance(answer, Plan)]
+    if len(engines) < len(answers):
+        return None
+    return max(engines, key=get_args(Engine).index, default=None)
+
+
+def _rewrites(direction: str, plan: Plan) -> list[str]:
+    if not plan.other_engines:
+        return list(plan.rewrites)
+    return [
+        *plan.rewrites,
+        "the device looks for structure in the mask or the segment ids, and if it finds too "
+        f"little, the {direction} is {' or '.join(plan.other_engines)}",
+    ]

@@ -1,0 +1,104 @@
+"""`ragged_attention`: sequences laid end to end, with no batch dimension."""
+
+from typing import Annotated, Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_fattn._api import arguments
+from jax_fattn._api.attention import Alignment, Integers, Window
+from jax_fattn._api.canonical import canonical
+from jax_fattn._problem import Implementation, Operands
+from jax_fattn._transforms.core import attend
+
+
+def ragged_attention(
+    query: Annotated[ArrayLike, "total_q N D"],
+    key: Annotated[ArrayLike, "total_kv K D"],
+    value: Annotated[ArrayLike, "total_kv K Dv"],
+    cu_seqlens_q: Annotated[Integers, "sequences+1"],
+    cu_seqlens_kv: Annotated[Integers, "sequences+1"] = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    local_window_size: Window = None,
+    causal_alignment: Alignment = "top_left",
+    logits_soft_cap: float | None = None,
+    sinks: Annotated[ArrayLike, "N"] | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: ArrayLike | None = None,
+    reproducible: bool = False,
+    implementation: Implementation = None,
+    return_residual: bool = False,
+) -> Any:
+    """Attention within each of several sequences that are laid end to end.
+
+    The keyword arguments are those of `attention`, applied within each sequence.
+
+    Args:
+      query: `[total_q, N, D]`.
+      key: `[total_kv, K, D]`.
+      value: `[total_kv, K, Dv]`.
+      cu_seqlens_q: `[sequences + 1]` integers that start at 0 and never fall. Sequence `i` has the
+        queries from entry `i` up to entry `i + 1`; those after the last entry are padding. Traced
+        values cannot be checked: each is clamped to the buffer and raised to the one before it.
+      cu_seqlens_kv: the same for keys and values. The default is `cu_seqlens_q`.
+
+    Returns:
+      The output `[total_q, N, Dv]`, or with it the float32 residual `[total_q, N]`.
+    """
+    query, key, value = arguments.query_key_value(query, key, value)
+    arguments.refuse_fp8("ragged_attention", query)
+    if query.ndim != 3 or key.ndim != 3:
+        raise ValueError(
+            f"query {query.shape} and key {key.shape} must be [tokens, heads, head size]. "
+            "For a batch of packed rows, use attention with segment_ids."
+        )
+    q_bounds = _boundaries("cu_seqlens_q", cu_seqlens_q, query.shape[0], "queries")
+    if cu_seqlens_kv is None:
+        kv_bounds = _boundaries("cu_seqlens_q", cu_seqlens_q, key.shape[0], "keys")
+    else:
+        kv_bounds = _boundaries("cu_seqlens_kv", cu_seqlens_kv, key.shape[0], "keys")
+    if q_bounds.shape != kv_bounds.shape:
+        raise ValueError(
+            f"cu_seqlens_q {q_bounds.shape} and cu_seqlens_kv {kv_bounds.shape} must describe the "
+            "same number of sequences."
+        )
+    if q_bounds.shape == (1,):
+        q_bounds, kv_bounds = jnp.repeat(q_bounds, 2), jnp.repeat(kv_bounds, 2)
+    spans = jnp.stack([q_bounds[:-1], jnp.diff(q_bounds), kv_bounds[:-1], jnp.diff(kv_bounds)], -1)
+
+    operands, options = canonical(
+        Operands(query, key, value, spans=spans),
+        scale=scale,
+        is_causal=is_causal,
+        local_window_size=local_window_size,
+        causal_alignment=causal_alignment,
+        logits_soft_cap=logits_soft_cap,
+        dropout_rate=dropout_rate,
+        dropout_rng=dropout_rng,
+        reproducible=reproducible,
+        implementation=implementation,
+    )
+    if cu_seqlens_kv is None and query.shape[0] == key.shape[0]:
+        options = options.replace(bottom_right=False)  # Equal lengths: the alignments agree.
+    sinks = arguments.sinks(sinks, operands.q_heads)
+    return attend(operands, sinks, options, arguments.flag("return_residual", return_residual))
+
+
+def _boundaries(name: str, x: Any, total: int, what: str) -> Array:
+    x = arguments.integers(name, x)
+    if x.ndim != 1 or x.shape == (0,):
+        raise ValueError(f"{name} must have shape [sequences + 1], but has {x.shape}.")
+    if arguments.is_readable(x):
+        given = np.asarray(x)
+        if given[0] != 0 or np.any(given[1:] < given[:-1]):
+            raise ValueError(
+                f"{name} must start at 0 and never fall, but is {given}. Make it from lengths "
+                "with numpy.cumsum([0, *lengths])."
+            )
+        if isinstance(total, int) and given[-1] > total:
+            raise ValueError(f"{name} ends at {given[-1]}, but there are only {total} {what}.")
+    return lax.cummax(jnp.clip(arguments.saturate_to_int32(x), 0, total))

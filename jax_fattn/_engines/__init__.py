@@ -1,0 +1,1 @@
+"""The ways to compute a problem, and the choice among them."""

@@ -1,0 +1,66 @@
+"""The one choice among the engines. Lowering runs its answer, and `explain` prints it."""
+
+from typing import Any
+
+from jax_fattn._engines.branches import with_structure
+from jax_fattn._engines.cudnn import engine as cudnn
+from jax_fattn._engines.hopper import engine as hopper
+from jax_fattn._engines.plan import Answer, Plan, Planner, Refusal, Request
+from jax_fattn._engines.xla import engine as xla
+from jax_fattn._ffi.hardware import ANY_GPU, named_gpu
+from jax_fattn._problem.errors import UnsupportedError, warn_once
+
+_ENGINES: dict[str, Planner] = {"hopper": hopper.plan, "cudnn": cudnn.plan, "xla": xla.plan}
+
+
+def choose(request: Request) -> Answer:
+    return with_structure(request, _ask_engines)
+
+
+def _ask_engines(request: Request) -> Answer:
+    if (name := request.options.implementation) is None:
+        return _fastest(request)
+    if name == "hopper" and not request.is_backward and not hopper.refusals_of_site(request):
+        name = "cudnn"  # The Hopper engine has no forward of its own.
+    return _ENGINES[name](request)
+
+
+def _fastest(request: Request) -> Answer:
+    ours = hopper.plan(request)
+    if isinstance(ours, Plan) and ours.is_preferred:
+        return ours
+    if request.hardware == ANY_GPU:
+        request = request.replace(prefers_hopper=_is_faster_on_hopper(request))
+    theirs = cudnn.plan(request)
+    if isinstance(theirs, Plan):
+        return theirs
+    if isinstance(ours, Plan):
+        return ours
+    plain = xla.plan(request)
+    # cuDNN takes more than the Hopper engine, so its reasons are the ones to act on.
+    return plain.replace(refusals=theirs.findings) if isinstance(plain, Plan) else plain
+
+
+def _is_faster_on_hopper(request: Request) -> bool:
+    site = request.site._replace(is_export=False)
+    answer = hopper.plan(request.replace(hardware=named_gpu("H100"), site=site))
+    return isinstance(answer, Plan) and answer.is_preferred
+
+
+def run(request: Request) -> Any:
+    """Emits the chosen plan. It raises if there is none, and warns if a GPU is left to XLA."""
+    answer, hardware = choose(request), request.hardware
+    if isinstance(answer, Refusal):
+        reasons = " ".join(f"{text[0].upper()}{text[1:]}" for _, text in answer.findings)
+        raise UnsupportedError(
+            f'implementation="{request.options.implementation}" cannot run this call on '
+            f"{hardware or 'this device'}. {reasons} With implementation=None another engine takes "
+            "it, and `python -m jax_fattn` checks the set-up."
+        )
+    for name, text in answer.refusals if hardware else ():
+        warn_once(
+            name,
+            f"jax_fattn is using its slower XLA route on {hardware}: {text} "
+            'To choose that route without this warning, pass implementation="xla".',
+        )
+    return answer.run()

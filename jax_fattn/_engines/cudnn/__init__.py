@@ -1,0 +1,1 @@
+"""The cuDNN engine, which serves every GPU from Ampere on."""

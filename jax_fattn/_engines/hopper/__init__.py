@@ -1,0 +1,1 @@
+"""The Hopper engine: our own kernels for sm90."""

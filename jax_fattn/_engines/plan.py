@@ -1,0 +1,92 @@
+"""What an engine is asked, and what it answers."""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from jax_fattn._ffi.custom_call import Site
+from jax_fattn._ffi.hardware import Hardware
+from jax_fattn._problem import Cotangents, Engine, Operands, Options
+
+# These change no result, so an engine may ignore them.
+_HINTS = {"implementation", "max_segments", "mask_form", "origin"}
+_ARGUMENTS = {
+    "seeds": "dropout_rate",
+    "shared_dropout": "broadcast_dropout",
+    "soft_cap": "logits_soft_cap",
+    "reproducible": "reproducible=True",
+}
+
+
+class Finding(NamedTuple):
+    name: str
+    text: str
+
+
+class Siblings(NamedTuple):
+    """The other forms in which the device may run a call with segment ids."""
+
+    capacities: tuple[int, ...]  # How many sequences a row has in each ragged one.
+    dense_has_lengths: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """One direction of a problem, where it is being lowered. Its arrays are tracers."""
+
+    operands: Operands
+    options: Options
+    hardware: Hardware | None  # None for a device that is no CUDA GPU.
+    site: Site
+    cotangents: Cotangents | None = None  # Given for a backward.
+    with_residual: bool = False
+    with_dbias: bool = False
+    mapped_dims: int = 0  # How many batch dimensions come from vmap.
+    siblings: Siblings | None = None
+    # The GPU is not yet known. If it turns out to be a Hopper, our kernel is the faster.
+    prefers_hopper: bool = False
+
+    def replace(self, **changes: Any) -> "Request":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def is_backward(self) -> bool:
+        return self.cotangents is not None
+
+    def beyond(self, supported: Collection[str]) -> list[Finding]:
+        """A finding for each operand and option that is in use, and not among `supported`."""
+        used = [name for name, x in self.operands._asdict().items() if x is not None]
+        fields = dataclasses.fields(self.options)
+        used += [f.name for f in fields if getattr(self.options, f.name) != f.default]
+        names = [_ARGUMENTS.get(x, x) for x in used if x not in supported and x not in _HINTS]
+        return [Finding(name, f"it does not take {name}.") for name in dict.fromkeys(names)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Refusal:
+    findings: tuple[Finding, ...]  # Each text is a reason, and a remedy if there is one.
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    engine: Engine
+    # Emits the computation, and gives `(out, residual or None)` or `Gradients`.
+    run: Callable[[], Any]
+    rewrites: tuple[str, ...] = ()  # What is changed in the problem, and why.
+    refusals: tuple[Finding, ...] = ()  # Why the fused engines leave it to XLA.
+    is_preferred: bool = True  # If not, a later fused engine that takes the request is faster.
+    wants_structure: bool = False  # It skips no work for a mask or segment ids.
+    # Where the device chooses by the structure it finds, `engine` is that of the cheapest branch,
+    # and these are those of the others.
+    other_engines: tuple[Engine, ...] = ()
+
+    def replace(self, **changes: Any) -> "Plan":
+        return dataclasses.replace(self, **changes)
+
+    def then(self, finish: Callable[[Any], Any], *rewrites: str) -> "Plan":
+        """As the plan of the problem that this one's was rewritten from."""
+        return self.replace(run=lambda: finish(self.run()), rewrites=(*rewrites, *self.rewrites))
+
+
+Answer = Plan | Refusal
+Planner = Callable[[Request], Answer]

@@ -1,0 +1,1 @@
+"""The XLA engine: blockwise attention in plain JAX, for any device."""

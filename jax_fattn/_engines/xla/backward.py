@@ -1,0 +1,144 @@
+"""The backward of the XLA route: for each block of queries, a few tiles across the keys.
+
+It holds twice as many tiles of logits as the forward, so it cuts long rows into parts. Its blocks
+then take more queries, since squarer tiles make faster products.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_fattn._engines.xla.block_loop import (
+    QUERIES_PER_BLOCK,
+    Block,
+    BlockLoop,
+    Keys,
+    even_share,
+    merge_heads,
+    tokens_first,
+)
+from jax_fattn._problem import Cotangents, Gradients, Operands, Options, sum_to_shape
+
+_KEYS_PER_PART, _MOST_PARTS = 1024, 4
+
+
+class _Rows(NamedTuple):
+    block: Block
+    dout: Array
+    delta: Array
+    residual: Array  # +inf for a query with no keys, which makes its probabilities zero.
+
+
+class _Part(NamedTuple):
+    span: slice
+    keys: Keys
+    value: Array
+
+
+def backward(
+    operands: Operands, cotangents: Cotangents, options: Options, with_dbias: bool
+) -> Gradients:
+    """From the output and the residual, which may cover more keys than these: see the ring."""
+    # Else XLA cuts the queries for both directions in one slow kernel, before the forward.
+    query, out = lax.optimization_barrier((operands.query, cotangents.out))
+    loop = BlockLoop(operands._replace(query=query), options)
+    rows = _rows_of(loop, cotangents._replace(out=out))
+    parts = _parts_of(loop, rows.block)
+
+    def zeros(arrays: Any) -> Any:
+        return jax.tree.map(lambda x: jnp.zeros_like(x, loop.wide), arrays)
+
+    def step(totals: list[Any], rows: _Rows) -> tuple[list[Any], Any]:
+        dquery, new_totals, dbias = zeros(rows.block.query), [], []
+        for part, (dkey, dvalue, dshared) in zip(parts, totals, strict=True):
+            bias, mask = _cut((rows.block.bias, rows.block.mask), part.span)
+            tile = rows._replace(block=rows.block._replace(bias=bias, mask=mask))
+            sums = Gradients(dquery, dkey, dvalue, dshared)
+            if with_dbias and bias is not None:
+                sums = sums._replace(bias=zeros(bias))
+            add = functools.partial(_add_tile, loop, tile, part)
+            may_see = _may_see(loop, rows.block, part.span) if len(parts) > 1 else None
+            sums = add(sums) if may_see is None else lax.cond(may_see, add, lambda x: x, sums)
+            if part is not parts[-1]:
+                sums, rows = lax.optimization_barrier((sums, rows))  # One tile at a time.
+            dquery = sums.query
+            new_totals.append((sums.key, sums.value, None if dshared is None else sums.bias))
+            if bias is not None and sums.bias is not None:
+                dbias.append(sums.bias.astype(bias.dtype))
+        return new_totals, ((dquery * options.scale).astype(loop.dtype), dbias)
+
+    def join(sums: Any, factor: float) -> Array:
+        pieces = [(x * factor).swapaxes(-3, -2).astype(loop.dtype) for x in sums]
+        return jnp.concatenate(pieces, -3)
+
+    totals = zeros(
+        [(keys.key, value, keys.bias if with_dbias else None) for _, keys, value in parts]
+    )
+    most = QUERIES_PER_BLOCK * max(len(parts), 2) // 2
+    totals, (dquery, dbias) = loop.scan(step, totals, rows, most)
+    dkey, dvalue, dshared = zip(*totals, strict=True)
+    grads = Gradients(tokens_first(dquery), join(dkey, options.scale), join(dvalue, 1))
+    if not with_dbias or operands.bias is None:
+        return grads
+    dbias = merge_heads(jnp.concatenate(dbias or dshared, -1))
+    return grads._replace(bias=dbias.astype(operands.bias.dtype))
+
+
+def _rows_of(loop: BlockLoop, cotangents: Cotangents) -> _Rows:
+    dout, out = loop.heads_first(cotangents.dout), loop.heads_first(cotangents.out)
+    delta = (dout.astype(loop.wide) * out.astype(loop.wide)).sum(-1, keepdims=True)
+    if cotangents.dresidual is not None:
+        delta -= loop.split_heads(cotangents.dresidual[..., None])
+    residual = loop.split_heads(cotangents.residual[..., None])
+    return _Rows(loop.per_query(), dout, delta, jnp.where(residual == -jnp.inf, jnp.inf, residual))
+
+
+def _parts_of(loop: BlockLoop, block: Block) -> list[_Part]:
+    operands, whole = loop.operands, loop.per_key(block)
+
+    def part(span: slice) -> _Part:
+        key, value = (x[..., span, :, :].swapaxes(-3, -2) for x in (operands.key, operands.value))
+        ids, bias, mask = _cut((whole.ids, whole.bias, whole.mask), span)
+        return _Part(span, Keys(key, span.start, ids, bias, mask), value)
+
+    if not isinstance(kv_len := operands.kv_len, int):
+        return [part(slice(0, None))]
+    size = even_share(kv_len, min(max(kv_len // _KEYS_PER_PART, 1), _MOST_PARTS))
+    return [part(slice(start, start + size)) for start in range(0, kv_len, size)]
+
+
+def _cut(arrays: Any, span: slice) -> Any:
+    return jax.tree.map(lambda x: x[..., span], arrays)
+
+
+def _may_see(loop: BlockLoop, block: Block, span: slice) -> Array | None:
+    """Whether the band lets any of a block see any of these keys. None if it depends on data."""
+    operands, options = loop.operands, loop.options
+    is_shifted = operands.spans is not None or (options.bottom_right and operands.has_lengths)
+    if is_shifted or not options.has_band:
+        return None
+    shift = operands.kv_len - operands.q_len if options.bottom_right else 0
+    first = block.position[0, 0].astype(jnp.int32) + shift
+    last = first + block.position.shape[0] - 1
+    reaches_back = options.left is None or first - options.left < span.stop
+    reaches_ahead = options.right is None or last + options.right >= span.start
+    return jnp.logical_and(reaches_back, reaches_ahead)
+
+
+def _add_tile(loop: BlockLoop, rows: _Rows, part: _Part, sums: Gradients) -> Gradients:
+    """The gradients of query and key are not yet scaled."""
+    block, keys = rows.block, part.keys
+    x, capped = loop.logits(block, keys)
+    probs = jnp.exp(x - rows.residual)
+    dvalue = loop.dot("...kgts,...kgtd->...ksd", loop.drop(block, keys, probs), rows.dout)
+    dprobs = loop.drop(block, keys, loop.dot("...kgtd,...ksd->...kgts", rows.dout, part.value))
+    dx = jnp.where(probs == 0, 0, probs * (dprobs - rows.delta))  # Padding may have overflowed.
+    dbias = None if sums.bias is None else sum_to_shape(dx, sums.bias.shape)
+    if (cap := loop.options.soft_cap) is not None:
+        dx *= 1 - jnp.square(capped / cap)
+    dquery = loop.dot("...kgts,...ksd->...kgtd", dx, keys.key)
+    dkey = loop.dot("...kgts,...kgtd->...ksd", dx, block.query)
+    return jax.tree.map(jnp.add, sums, Gradients(dquery, dkey, dvalue, dbias))

@@ -1,0 +1,183 @@
+"""A block of logits on the XLA route, and the loop over such blocks.
+
+In einsums, `k` is a key/value head, `g` a query head of its group, `t` a query and `s` a key.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.random import threefry2x32_p
+
+from jax_fattn._problem import (
+    Operands,
+    Options,
+    accumulator_dtype,
+)
+from jax_fattn._problem.visibility import visible_keys
+
+QUERIES_PER_BLOCK = 256
+
+
+class Block(NamedTuple):
+    """Whatever differs between queries. Queries are always the last dimension but one."""
+
+    query: Array  # [*B, K, G, t, D]
+    position: Array  # [t, 1]
+    first_key: Array | None  # [*B, 1, 1, t, 1]. None for zero.
+    end_key: Array  # One past the last, so the zeros that pad the last block see no key.
+    ids: Array | None
+    bias: Array | None  # None too where all queries share it.
+    mask: Array | None
+
+
+class Keys(NamedTuple):
+    """Whatever differs between keys. Except in `key`, they are the last dimension."""
+
+    key: Array  # [*B, K, s, D]
+    start: int  # The first one's position.
+    ids: Array | None
+    bias: Array | None  # None too where it differs between queries.
+    mask: Array | None
+
+
+class BlockLoop:
+    """The parts that the forward and the backward have in common."""
+
+    def __init__(self, operands: Operands, options: Options):
+        self.operands, self.options = operands, options
+        self.dtype = operands.query.dtype
+        self.wide = accumulator_dtype(self.dtype)
+        self.bias, self.mask = (
+            None if x is None else self.split_heads(x) for x in (operands.bias, operands.mask)
+        )
+
+    def split_heads(self, x: Array) -> Array:
+        """[*B, N or 1, ., .] to [*B, K, G, ., .]."""
+        kv_heads = 1 if x.shape[-3] == 1 else self.operands.kv_heads
+        return x.reshape(*x.shape[:-3], kv_heads, x.shape[-3] // kv_heads, *x.shape[-2:])
+
+    def heads_first(self, x: Array) -> Array:
+        return self.split_heads(x.swapaxes(-3, -2))
+
+    def dot(self, spec: str, a: Array, b: Array) -> Array:
+        a, b = a.astype(self.dtype), b.astype(self.dtype)
+        precision = self.options.precision
+        return jnp.einsum(spec, a, b, preferred_element_type=self.wide, precision=precision)
+
+    def weigh(self, weights: Array, value: Array) -> Array:
+        """Autodiff would round the weights' cotangent, before the softmax's cancels most of it."""
+        spec = "...kgts,...ksd->...kgtd"
+        # The rules outlive this trace, so they must not hold `self` and its arrays.
+        dtype, wide = self.dtype, self.wide
+        product = functools.partial(
+            jnp.einsum, spec, preferred_element_type=wide, precision=self.options.precision
+        )
+
+        @jax.custom_jvp
+        def narrow(weights: Array, value: Array) -> Array:
+            return product(weights.astype(dtype), value.astype(dtype))
+
+        narrow.defjvp(lambda x, dx: (narrow(*x), product(dx[0], x[1]) + product(x[0], dx[1])))
+        return narrow(weights, value)
+
+    def per_query(self) -> Block:
+        operands = self.operands
+        first, last = visible_keys(operands, self.options)
+        ids, sees_start = operands.segment_ids, self.options.left is None and operands.spans is None
+        bias, mask = (
+            x if x is not None and x.shape[-2] == operands.q_len else None
+            for x in (self.bias, self.mask)
+        )
+        return Block(
+            query=self.heads_first(operands.query),
+            position=jnp.arange(operands.q_len, dtype=jnp.uint32)[:, None],
+            first_key=None if sees_start else first[..., None, None, :, None],
+            end_key=last[..., None, None, :, None] + 1,
+            ids=None if ids is None else ids[..., None, None, :, None],
+            bias=bias,
+            mask=mask,
+        )
+
+    def per_key(self, block: Block) -> Keys:
+        ids = self.operands.segment_ids
+        return Keys(
+            key=self.operands.key.swapaxes(-3, -2),
+            start=0,
+            ids=None if ids is None else ids[..., None, None, None, :],
+            bias=self.bias if block.bias is None else None,
+            mask=self.mask if block.mask is None else None,
+        )
+
+    def scan(
+        self,
+        step: Callable[[Any, Any], tuple[Any, Any]],
+        carry: Any,
+        rows: Any,
+        most: int = QUERIES_PER_BLOCK,
+    ) -> Any:
+        """`lax.scan` over blocks of the last dimension but one of `rows`, padded with zeros."""
+        q_len = self.operands.q_len
+        if isinstance(q_len, int) and q_len <= most:
+            return step(carry, rows)
+        blocks = -(-q_len // most)
+        size = even_share(q_len, blocks) if isinstance(q_len, int) else most
+
+        def cut(x: Array) -> Array:
+            x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, blocks * size - q_len), (0, 0)])
+            return jnp.moveaxis(x.reshape(*x.shape[:-2], blocks, size, x.shape[-1]), -3, 0)
+
+        def join(x: Array) -> Array:
+            x = jnp.moveaxis(x, 0, -3).reshape(*x.shape[1:-2], blocks * size, x.shape[-1])
+            return lax.slice_in_dim(x, 0, q_len, axis=x.ndim - 2)
+
+        carry, results = lax.scan(step, carry, jax.tree.map(cut, rows))
+        return carry, jax.tree.map(join, results)
+
+    def logits(self, block: Block, keys: Keys) -> tuple[Array, Array]:
+        """The masked logits [*B, K, G, t, s], and their values before the bias and the masks."""
+        x = self.dot("...kgtd,...ksd->...kgts", block.query, keys.key) * self.options.scale
+        position = lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1) + keys.start
+        visible = position < block.end_key
+        if block.first_key is not None:
+            visible &= position >= block.first_key
+        if (mask := keys.mask if block.mask is None else block.mask) is not None:
+            visible &= mask
+        if block.ids is not None:
+            visible &= (block.ids == keys.ids) & (block.ids >= 0)
+        if (cap := self.options.soft_cap) is not None:
+            x = cap * jnp.tanh(jnp.where(visible, x, 0) / cap)  # Padding may have overflowed.
+        capped = x
+        if (bias := keys.bias if block.bias is None else block.bias) is not None:
+            x = x + bias.astype(self.wide)
+        return jnp.where(visible, x, -jnp.inf), capped
+
+    def drop(self, block: Block, keys: Keys, x: Array) -> Array:
+        """Dropout. The mask is a function of a head's seed and of positions, not of the blocks."""
+        if (seeds := self.operands.seeds) is None:
+            return x
+        seeds = self.split_heads(seeds[..., None, :])
+        columns = lax.broadcasted_iota(jnp.uint32, x.shape, x.ndim - 1) + keys.start
+        words = (seeds[..., :1], seeds[..., 1:], block.position, columns)
+        # Adding zero gives every word the seeds' varying axes, which the primitive insists on.
+        zero = jnp.broadcast_to(seeds[..., :1] * 0, x.shape)
+        bits, _ = threefry2x32_p.bind(*(lax.add(zero, jnp.broadcast_to(w, x.shape)) for w in words))
+        rate = self.options.dropout_rate
+        return jnp.where(bits >= jnp.uint32(int(rate * 2**32)), x / (1 - rate), 0)
+
+
+def even_share(total: int, parts: int) -> int:
+    """In multiples of 16, which matrix products like."""
+    return -(-total // (16 * parts)) * 16
+
+
+def tokens_first(x: Array) -> Array:
+    """[*B, K, G, T, D] to [*B, T, N, D]."""
+    return merge_heads(x).swapaxes(-3, -2)
+
+
+def merge_heads(x: Array) -> Array:
+    return x.reshape(*x.shape[:-4], x.shape[-4] * x.shape[-3], *x.shape[-2:])

@@ -1,0 +1,126 @@
+"""Shows a problem's arrays to a handler, so that XLA can split them by row and by head."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_fattn._ffi.custom_call import Layout, Site, custom_call
+from jax_fattn._ffi.targets import target_name
+from jax_fattn._problem import Operands, Options
+
+Shown = tuple[Array, tuple[int, ...]]  # An array, and the order in which its dimensions are shown.
+
+_SMALL_BYTES = 8 << 20
+
+
+class Layouts:
+    def __init__(self, operands: Operands, site: Site):
+        self.operands, self.batch, self.kv_heads = operands, operands.batch, operands.kv_heads
+        self.group = operands.q_heads // operands.kv_heads
+        self.is_paged = operands.page_table is not None
+        is_static = all(isinstance(n, int) for n in operands.query.shape + operands.key.shape)
+        self.devices = site.devices if is_static else 1
+        # A workspace result cannot follow the partitioner, nor the library that loads an export.
+        self.may_be_recorded = operands.is_static and site.devices == 1 and not site.is_export
+
+    def order(self, heads_axis: int, inner_rank: int) -> tuple[int, ...]:
+        """Shows the key/value heads, `heads_axis` places after the batch, beside the batch."""
+        rank = len(self.batch)
+        batch, heads = list(range(rank)), [rank + heads_axis]
+        inner = [rank + axis for axis in range(inner_rank) if axis != heads_axis]
+        if heads_axis == 1 and inner_rank > 2:
+            # [tokens, group, ...] are shown as [group, tokens, ...].
+            inner[:2] = inner[1::-1]
+        return tuple((heads + batch if self.is_paged else batch + heads) + inner)
+
+    def split(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:-2], self.kv_heads, self.group, shape[-1])
+
+    def like_query(self, x: Array) -> Shown:
+        return x.reshape(self.split(x.shape)), self.order(1, 4)
+
+    def query_key_value(self) -> list[Shown]:
+        rank = len(self.batch)
+        order = (2, 0, 1, 3) if self.is_paged else (*range(rank), rank + 1, rank, rank + 2)
+        query, key, value = self.operands[:3]
+        return [self.like_query(query), (key, order), (value, order)]
+
+    def copies(self, size: int) -> int:
+        """The length of an axis along which an operand is shared.
+
+        XLA splits every operand as it splits the queries, and how is not known until later. With
+        one copy for each device that could get a part, no shard is left without one.
+        """
+        return 1 if self.devices == 1 else min(self.devices, size)
+
+    def _per_row(self, x: Array) -> Shown:
+        rank = len(self.batch)
+        shape = (*self.batch, self.copies(self.kv_heads), *x.shape[rank:])
+        return jnp.broadcast_to(jnp.expand_dims(x, rank), shape), self.order(0, x.ndim - rank + 1)
+
+    def like_residual(self, x: Array) -> Shown:
+        """Of [*B, N, T]."""
+        return x.reshape(*self.batch, self.kv_heads, self.group, -1), self.order(0, 3)
+
+    def like_gradients(self) -> list[Layout]:
+        return [Layout(x.shape, x.dtype, order) for x, order in self.query_key_value()]
+
+    def row_values(self) -> list[tuple[str, Shown]]:
+        """The operands that have a few numbers for each row, by the handlers' names for them."""
+        operands, ids = self.operands, None
+        if (segment_ids := operands.segment_ids) is not None:
+            # Keys, then queries. Padding gets a different id on each side, so it matches nothing.
+            sides = [jnp.where(segment_ids < 0, padding, segment_ids) for padding in (-1, -2)]
+            ids = jnp.stack(sides, -2)
+        named = {
+            "q_lengths": operands.q_lengths,
+            "kv_lengths": operands.kv_lengths,
+            "spans": operands.spans,
+            "ids": ids,
+            "descale": operands.descale,
+            "page_table": operands.page_table,
+        }
+        return [(name, self._per_row(x)) for name, x in named.items() if x is not None]
+
+    def call(
+        self,
+        target: str,
+        saved: Sequence[Shown],
+        named: Sequence[tuple[str, Shown]],
+        results: Sequence[Layout],
+        attributes: dict[str, Any],
+        workspace_bytes: int | None,
+    ) -> list[Array]:
+        """With a workspace, the call can join XLA's CUDA graphs. Else the handler allocates one."""
+        workspace = [Layout((workspace_bytes,), jnp.uint8, (0,))] if workspace_bytes else []
+        # In a loop, XLA would point the call at slices of stacked arrays and record it again for
+        # each. Small arrays are cheaper to copy, and barriers make it do that.
+        is_small = (
+            bool(workspace)
+            and sum(x.nbytes for x in jax.tree.leaves(self.operands)) <= _SMALL_BYTES
+        )
+        isolate = lax.optimization_barrier if is_small else lambda x: x
+        shown = [*self.query_key_value(), *saved, *(shown for _, shown in named)]
+        sharded_dims = 1 if self.is_paged else len(self.batch) + 1
+        outputs = custom_call(
+            target_name(target, is_recordable=bool(workspace)),
+            [(isolate(x), order) for x, order in shown],
+            [*workspace, *results],
+            sharded_dims if self.devices > 1 else 0,
+            {"operands": ",".join(name for name, _ in named), **attributes},
+        )
+        return [isolate(x) for x in outputs[len(workspace) :]]
+
+
+def scale_and_band(options: Options) -> dict[str, Any]:
+    """The attributes that every target takes."""
+    return {
+        "scale": np.float64(options.scale),
+        "left": np.int64(-1 if options.left is None else options.left),
+        "right": np.int64(-1 if options.right is None else options.right),
+        "bottom_right": options.bottom_right,
+    }

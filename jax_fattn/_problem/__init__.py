@@ -1,0 +1,29 @@
+"""What was asked: the one canonical problem that every entry point makes of a call."""
+
+from jax_fattn._problem.operands import (
+    FP8_DTYPES,
+    MASKED_RESIDUAL,
+    Cotangents,
+    Gradients,
+    Operands,
+    Unstructured,
+    accumulator_dtype,
+    resize,
+    sum_to_shape,
+)
+from jax_fattn._problem.options import Engine, Implementation, Options
+
+__all__ = [
+    "FP8_DTYPES",
+    "MASKED_RESIDUAL",
+    "Cotangents",
+    "Engine",
+    "Gradients",
+    "Implementation",
+    "Operands",
+    "Options",
+    "Unstructured",
+    "accumulator_dtype",
+    "resize",
+    "sum_to_shape",
+]

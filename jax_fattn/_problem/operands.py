@@ -1,0 +1,111 @@
+"""The arrays of a problem, and of its gradients."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+# Below this, float32 cannot tell a row's logits apart: a bias was used as a mask and hid them all.
+# The native code has the same constant.
+MASKED_RESIDUAL = -1e6
+
+FP8_DTYPES = (jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Unstructured:
+    """Says of a constant mask that it was read, and is neither a band nor blocks."""
+
+
+class Operands(NamedTuple):
+    """The arrays of a call. Only `bias` and `mask` may have dimensions of size 1 that broadcast."""
+
+    query: Array  # [*B, T, N, D]
+    key: Array  # [*B, S, K, D], or a pool [pages, page_size, K, D]
+    value: Array  # [*B, S, K, Dv], or a pool
+    bias: Array | None = None  # [*B, N, T, S]
+    mask: Array | None = None  # bool [*B, N, T, S]
+    q_lengths: Array | None = None  # int32 [*B], not yet clamped
+    kv_lengths: Array | None = None  # int32 [*B], not yet clamped
+    segment_ids: Array | None = None  # int32 [*B, T]
+    # int32 [*B, sequences, 4]: first query, queries, first key, keys. Ascending and disjoint.
+    # Never beside a bias, a mask or lengths, and beside ids only inside the Hopper engine.
+    spans: Array | None = None
+    seeds: Array | None = None  # uint32 [*B, N, 2]
+    descale: Array | None = None  # float32 [*B, 3], equal along all but the mapped dimensions
+    page_table: Array | None = None  # int32 [B, pages_per_sequence], all inside the pool
+    mask_form: Unstructured | None = None
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.query.shape[:-3]
+
+    @property
+    def q_len(self) -> int:
+        return self.query.shape[-3]
+
+    @property
+    def kv_len(self) -> int:
+        pages = 1 if self.page_table is None else self.page_table.shape[-1]
+        return pages * self.key.shape[-3]
+
+    @property
+    def q_heads(self) -> int:
+        return self.query.shape[-2]
+
+    @property
+    def kv_heads(self) -> int:
+        return self.key.shape[-2]
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (*self.query.shape, *self.value.shape, self.kv_len)
+
+    @property
+    def is_static(self) -> bool:
+        """Whether no size is symbolic, as those of an export may be."""
+        return all(isinstance(n, int) for x in jax.tree.leaves(self) for n in x.shape)
+
+    @property
+    def has_lengths(self) -> bool:
+        return self.q_lengths is not None or self.kv_lengths is not None
+
+
+class Cotangents(NamedTuple):
+    """What the backward needs beside the operands."""
+
+    out: Array  # [*B, T, N, Dv]
+    residual: Array  # [*B, N, T]; -inf where a query sees no key
+    dout: Array
+    dresidual: Array | None = None
+
+
+class Gradients(NamedTuple):
+    query: Array
+    key: Array
+    value: Array
+    bias: Array | None = None
+
+
+def accumulator_dtype(dtype: Any) -> jnp.dtype:
+    return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
+
+
+def sum_to_shape(x: Array, shape: tuple[int, ...]) -> Array:
+    """The transpose of broadcasting from `shape`, which has the same rank."""
+    axes = tuple(axis for axis, size in enumerate(shape) if size != x.shape[axis])
+    if not axes:
+        return x
+    return x.sum(axes, keepdims=True, dtype=accumulator_dtype(x.dtype))
+
+
+def resize(x: Array, axis: int, size: int) -> Array:
+    """Pads the end of an axis with zeros, or cuts it."""
+    if x.shape[axis] == size:
+        return x
+    widths = [(0, 0, 0)] * x.ndim
+    widths[axis] = (0, size - x.shape[axis], 0)
+    return lax.pad(x, jnp.zeros((), x.dtype), widths)

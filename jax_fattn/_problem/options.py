@@ -1,0 +1,39 @@
+"""The static options of a problem."""
+
+import dataclasses
+from typing import Any, Literal
+
+import jax
+
+from jax_fattn._problem.origin import Origin
+
+Engine = Literal["hopper", "cudnn", "xla"]
+Implementation = Engine | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What the user asked for. Query `i` sees keys `i - left` to `i + right`."""
+
+    scale: float
+    left: int | None = None
+    right: int | None = None
+    bottom_right: bool = False
+    soft_cap: float | None = None
+    dropout_rate: float = 0.0
+    shared_dropout: bool = False  # One mask for all rows and heads.
+    reproducible: bool = False
+    implementation: Implementation = None
+    max_segments: int | None = None
+    # JAX's setting when the call was traced; the XLA route is itself traced later, while lowering.
+    precision: Any = dataclasses.field(
+        default_factory=lambda: jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    )
+    origin: Origin | None = None  # Only while calls are being explained.
+
+    def replace(self, **changes: Any) -> "Options":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def has_band(self) -> bool:
+        return self.left is not None or self.right is not None

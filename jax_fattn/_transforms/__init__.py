@@ -1,0 +1,1 @@
+"""A problem under JAX's transformations: gradients, batching and sharding."""

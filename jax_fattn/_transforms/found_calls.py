@@ -1,0 +1,93 @@
+"""Finds the calls in a traced program, and asks the engines about each as lowering would."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import jaxprs_in_params
+from jax.sharding import AbstractMesh, Mesh, Sharding
+
+from jax_fattn._engines.choose import choose
+from jax_fattn._engines.plan import Answer, Plan
+from jax_fattn._ffi.custom_call import Site
+from jax_fattn._ffi.hardware import Hardware
+from jax_fattn._problem import Options
+from jax_fattn._transforms.marks import mark_p, marking
+from jax_fattn._transforms.primitives import backward_p, forward_p, request_of
+
+
+@dataclasses.dataclass
+class FoundCall:
+    """A call has several answers on a ring, and none if it bypasses the primitives."""
+
+    options: Options
+    is_differentiated: bool
+    forward: list[Answer]
+    backward: list[Answer]
+
+
+def find_calls(
+    function: Callable[[Any], Any], abstract: Any, arrays: list[Any], gpu: Hardware | None
+) -> list[FoundCall]:
+    """Of `function(abstract)`, in order. `arrays` are inputs whose shardings count."""
+    with marking(object()):
+        jaxpr = jax.make_jaxpr(lambda x: function(x))(abstract).jaxpr
+    equations = list(_walk(jaxpr))
+    devices = _count_devices([equation for equation, _ in equations], arrays)
+    answers = collections.defaultdict(list)
+    for equation, _ in equations:
+        if equation.primitive in (forward_p, backward_p):
+            answer = _answer(equation, gpu, devices)
+            answers[equation.primitive, equation.params["options"].origin].append(answer)
+
+    calls, seen = [], set()
+    for equation, is_recomputed in equations:
+        if equation.primitive is not mark_p:
+            continue
+        origin = equation.params["options"].origin
+        if not (is_recomputed and origin in seen):
+            forward, backward = answers[forward_p, origin], answers[backward_p, origin]
+            calls.append(FoundCall(**equation.params, forward=forward, backward=backward))
+        seen.add(origin)
+    return calls
+
+
+def _walk(jaxpr: Any, is_recomputed: bool = False) -> Iterator[tuple[Any, bool]]:
+    """Every equation, and whether it is in the backward of a `jax.checkpoint`."""
+    for equation in jaxpr.eqns:
+        yield equation, is_recomputed
+        for inner in jaxprs_in_params(equation.params):
+            yield from _walk(inner, is_recomputed or bool(equation.params.get("differentiated")))
+
+
+def _meshes(equation: Any) -> list[AbstractMesh]:
+    avals = (variable.aval for variable in equation.invars)
+    return [aval.sharding.mesh for aval in avals if hasattr(aval, "sharding")]
+
+
+def _count_devices(equations: list[Any], arrays: list[Any]) -> int:
+    """A program spans the devices of whatever is placed in it."""
+    placed: list[Any] = [jax.sharding.get_abstract_mesh()]
+    placed += [getattr(x, "sharding", None) for x in arrays if not isinstance(x, jax.core.Tracer)]
+    for equation in equations:
+        placed += _meshes(equation) + jax.tree.leaves(equation.params)
+    sizes = [x.size for x in placed if isinstance(x, Mesh | AbstractMesh)]
+    return max(1, *sizes, *(x.num_devices for x in placed if isinstance(x, Sharding)))
+
+
+def _answer(equation: Any, gpu: Hardware | None, devices: int) -> Answer:
+    if manual := next((mesh for mesh in _meshes(equation) if mesh.manual_axes), None):
+        devices = math.prod(n for name, n in manual.shape.items() if name not in manual.manual_axes)
+    site, found = Site(devices, is_export=False), []
+    shapes = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars]
+
+    def ask(*arrays: jax.Array) -> None:
+        answer = choose(request_of(gpu, site, *arrays, **equation.params))
+        # Without what it would run, which holds tracers.
+        found.append(answer.replace(run=None) if isinstance(answer, Plan) else answer)
+
+    jax.eval_shape(ask, *shapes)
+    return found[0]

@@ -1,0 +1,174 @@
+"""The forward and the backward primitive: their types, batching and lowering."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
+
+from jax_fattn._engines import choose
+from jax_fattn._engines.plan import Request
+from jax_fattn._ffi import hardware
+from jax_fattn._ffi.custom_call import Site, like, register_lowering
+from jax_fattn._problem import Cotangents, Gradients, Operands, Options, accumulator_dtype
+from jax_fattn._transforms.meshes import spec_of, without_types
+
+# Parameters: fields of `Request`, and `tree`, which makes (operands, cotangents) of arrays.
+forward_p = Primitive("jax_fattn_forward")
+backward_p = Primitive("jax_fattn_backward")
+
+
+def forward(
+    operands: Operands, options: Options, with_residual: bool, mapped_dims: int = 0
+) -> tuple[Array, Array | None]:
+    arrays, tree = jax.tree.flatten((operands, None))
+    bind = functools.partial(
+        forward_p.bind,
+        tree=tree,
+        options=options,
+        with_residual=with_residual,
+        mapped_dims=mapped_dims,
+    )
+    *batch, _, heads, _ = spec = spec_of(operands.query)
+    out, *rest = without_types(bind, [spec, jax.P(*batch, heads)][: 1 + with_residual])(*arrays)
+    return out, rest[0] if rest else None
+
+
+def backward(
+    operands: Operands,
+    cotangents: Cotangents,
+    options: Options,
+    with_dbias: bool,
+    mapped_dims: int = 0,
+) -> Gradients:
+    arrays, tree = jax.tree.flatten((operands, cotangents))
+    bind = functools.partial(
+        backward_p.bind, tree=tree, options=options, with_dbias=with_dbias, mapped_dims=mapped_dims
+    )
+    return Gradients(*without_types(bind, [spec_of(x) for x in arrays[: 3 + with_dbias]])(*arrays))
+
+
+def refuse_forward_mode(*_: Any, **__: Any) -> NoReturn:
+    raise TypeError(
+        "jax_fattn's fused route has first derivatives in reverse mode only. For jax.jvp, "
+        'jax.jacfwd or second derivatives, pass implementation="xla".'
+    )
+
+
+@forward_p.def_abstract_eval
+def _forward_types(*avals: Any, with_residual: bool, **__: Any) -> list[Any]:
+    query, _, value = avals[:3]
+    *batch, q_len, heads, _ = query.shape
+    out = like(query, (*batch, q_len, heads, value.shape[-1]), query.dtype)
+    residual = like(query, (*batch, heads, q_len), accumulator_dtype(query.dtype))
+    return [out, residual] if with_residual else [out]
+
+
+@backward_p.def_abstract_eval
+def _backward_types(*avals: Any, with_dbias: bool, **_: Any) -> list[Any]:
+    return [like(avals[0], x.shape, x.dtype) for x in avals[: 4 if with_dbias else 3]]
+
+
+def _map_in_front(arrays: Sequence[Array], axes: Sequence[int | None]) -> tuple[int, list[Array]]:
+    """The mapped size, and the arrays with that axis first: of size 1 where they lack it."""
+    pairs = list(zip(arrays, axes, strict=True))
+    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+    return size, [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
+
+
+def _fill(tree: Any, size: int) -> Any:
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape[1:])), tree)
+
+
+def _batch_forward(
+    arrays: Sequence[Array],
+    axes: Any,
+    *,
+    tree: Any,
+    options: Options,
+    with_residual: bool,
+    mapped_dims: int,
+) -> tuple[list[Array], list[int]]:
+    size, arrays = _map_in_front(arrays, axes)
+    operands, _ = tree.unflatten(arrays)
+    if operands.page_table is None:
+        shared = {"bias": operands.bias, "mask": operands.mask}
+        operands = _fill(operands, size)._replace(**shared)
+        results = jax.tree.leaves(forward(operands, options, with_residual, mapped_dims + 1))
+    else:
+        rows = operands.query.shape[1]
+        merged = forward(_merge_paged(operands, size), options, with_residual)
+        results = [x.reshape(size, rows, *x.shape[1:]) for x in jax.tree.leaves(merged)]
+    return results, [0] * len(results)
+
+
+def _merge_paged(operands: Operands, size: int) -> Operands:
+    """A paged call has one batch dimension and one pool, so mapped ones are laid end to end."""
+    pools = max(operands.key.shape[0], operands.value.shape[0])
+    key, value = _fill((operands.key, operands.value), pools)
+    operands = _fill(operands, size)._replace(key=key, value=value)
+    assert operands.page_table is not None
+    first_page = jnp.arange(pools, dtype=jnp.int32)[:, None, None] * key.shape[1]
+    operands = operands._replace(page_table=operands.page_table + first_page)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), operands)
+
+
+def _batch_backward(
+    arrays: Sequence[Array],
+    axes: Any,
+    *,
+    tree: Any,
+    options: Options,
+    with_dbias: bool,
+    mapped_dims: int,
+) -> tuple[list[Array], list[int]]:
+    size, arrays = _map_in_front(arrays, axes)
+    operands, cotangents = tree.unflatten(arrays)
+    # Each mapped element has a dbias of its own, and dbias has the shape of the bias.
+    shared = {"mask": operands.mask} | ({} if with_dbias else {"bias": operands.bias})
+    operands = _fill(operands, size)._replace(**shared)
+    grads = backward(operands, _fill(cotangents, size), options, with_dbias, mapped_dims + 1)
+    results = jax.tree.leaves(grads)
+    return results, [0] * len(results)
+
+
+def request_of(
+    gpu: hardware.Hardware | None, site: Site, *arrays: Array, tree: Any, **fields: Any
+) -> Request:
+    """What either primitive asks of the engines."""
+    operands, cotangents = tree.unflatten(arrays)
+    return Request(operands, hardware=gpu, site=site, cotangents=cotangents, **fields)
+
+
+def lower_for_gpu(site: Site, *arrays: Array, **params: Any) -> list[Array]:
+    gpu = (None if site.is_export else hardware.local_gpu()) or hardware.ANY_GPU
+    return jax.tree.leaves(choose.run(request_of(gpu, site, *arrays, **params)))
+
+
+def lower_for_others(site: Site, *arrays: Array, **params: Any) -> list[Array]:
+    return jax.tree.leaves(choose.run(request_of(None, site, *arrays, **params)))
+
+
+def _run_eagerly(primitive: Primitive) -> Any:
+    @functools.partial(jax.jit, static_argnums=0)
+    def compiled(params: tuple[tuple[str, Any], ...], *arrays: Array) -> Any:
+        return primitive.bind(*arrays, **dict(params))
+
+    def run(*arrays: Array, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return compiled(tuple(params.items()), *arrays)
+
+    return run
+
+
+for _primitive, _batch in ((forward_p, _batch_forward), (backward_p, _batch_backward)):
+    _primitive.multiple_results = True
+    _primitive.def_impl(_run_eagerly(_primitive))
+    batching.primitive_batchers[_primitive] = _batch
+    ad.primitive_jvps[_primitive] = refuse_forward_mode
+    register_lowering(_primitive, lower_for_gpu, platform="cuda")
+    register_lowering(_primitive, lower_for_others)

@@ -1,0 +1,149 @@
+"""The choice among the engines, and what each refuses."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_fattn
+from jax_fattn._engines import choose
+from jax_fattn._engines.plan import Refusal, Request
+from jax_fattn._ffi.custom_call import Site
+from jax_fattn._ffi.hardware import Hardware
+from jax_fattn._problem import Operands, Options
+from tests import stand_in
+from tests.helpers import abstract, assert_close, normal, with_gradients
+from tests.routes import HOPPER_LACKS, hopper_at_any_size
+
+
+def packed(rows):
+    """Such rows have 64 spans each, and the kernel's queue takes 65,536."""
+    return abstract(rows, 128) | {"segment_ids": jax.ShapeDtypeStruct((rows, 128), jnp.int32)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "engine"),
+    [
+        ({}, "hopper"),
+        ({"segment_ids": jax.ShapeDtypeStruct((2, 16384), jnp.int32)}, "hopper"),
+        ({"implementation": "cudnn"}, "cudnn"),
+        ({"logits_soft_cap": 30.0}, "cudnn"),
+        (abstract(tokens=128), "cudnn"),
+        (abstract(tokens=128) | {"implementation": "hopper"}, "hopper"),
+        (abstract(tokens=16384, size=72), "cudnn"),
+        (abstract(tokens=16384, size=72) | {"implementation": "hopper"}, "hopper"),
+        ({"key_value_seq_lengths": [9, 9000]}, "hopper"),
+        (packed(rows=1024), "hopper"),
+        (packed(rows=1025), "cudnn"),
+        ({"device": "B200"}, "cudnn"),
+    ],
+)
+def test_the_backward_engine(changes, engine):
+    found = jax_fattn.explain(**{"device": "H100"} | abstract(tokens=16384) | changes)
+    assert (found.forward_engine, found.backward_engine, found.reasons) == ("cudnn", engine, ())
+
+
+def lowered_gradient(x, **options):
+    loss = jax.grad(lambda x, options: jax_fattn.attention(x, x, x, **static, **options).sum())
+    static = {n: options.pop(n) for n in list(options) if not hasattr(options[n], "shape")}
+    return jax.jit(loss).lower(x, options)
+
+
+@pytest.mark.parametrize(("rows", "branches"), [(256, 1), (2048, 2)])
+def test_our_own_backward_takes_ids_unless_their_spans_are_too_many_to_sort(rows, branches):
+    call = packed(rows)
+    with stand_in.active():
+        text = lowered_gradient(call["query"], segment_ids=call["segment_ids"]).as_text()
+    assert text.count("stablehlo.case") == branches  # The forward always has one.
+
+
+REFUSED = {
+    "bias": ({"bias": np.ones((256, 256), np.float32)}, "not take bias"),
+    "mask": ({"mask": np.ones((256, 256), bool)}, "not take mask"),
+    "cap": ({"logits_soft_cap": 9.0}, "not take logits_soft_cap"),
+    "dropout": ({"dropout_rate": 0.1, "dropout_rng": np.uint32([0, 1])}, "not take dropout_rate"),
+    "reproducible": ({"reproducible": True}, "not take reproducible=True"),
+    "wide heads": (abstract(size=136), "up to 128, and these are 136"),
+    "many sequences": (packed(rows=1025), "so many sequences"),
+    "float32": (abstract(dtype=jnp.float32), "Cast query, key and value to bfloat16"),
+    "window": ({"local_window_size": (9, -1)}, "contain the diagonal"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_the_hopper_engine_refuses_by_name(name):
+    assert set(REFUSED) >= HOPPER_LACKS
+    changes, message = REFUSED[name]
+    call = abstract() | changes
+    x, _, _ = (call.pop(name) for name in ("query", "key", "value"))
+    with stand_in.active(), pytest.raises(jax_fattn.UnsupportedError, match=f'"hopper".*{message}'):
+        lowered_gradient(x, implementation="hopper", **call)
+
+
+def test_the_hopper_engine_refuses_other_devices_and_exports():
+    attend = jax.jit(lambda x: jax_fattn.attention(x, x, x, implementation="hopper"))
+    x = abstract()["query"]
+    with pytest.raises(jax_fattn.UnsupportedError, match="needs a CUDA device"):
+        attend.lower(x)
+    with pytest.raises(jax_fattn.UnsupportedError, match="Exported programs"):
+        jax.export.export(attend, platforms=["cuda"], disabled_checks=jax_fattn.export_checks())(x)
+    with (
+        stand_in.active(Hardware("B200", 100, (9, 27, 0))),
+        pytest.raises(jax_fattn.UnsupportedError, match=r"B200.*needs a Hopper GPU"),
+    ):
+        attend.lower(x)
+
+
+def test_a_program_for_a_hopper_raises_on_another_gpu():
+    (x,) = normal((1, 8, 1, 64))
+    with stand_in.active():
+        compiled = lowered_gradient(x, implementation="hopper").compile()
+        stand_in.library().set_architecture(100)
+        with pytest.raises(jax.errors.JaxRuntimeError, match="compiled for a Hopper GPU"):
+            jax.block_until_ready(compiled(x, {}))
+
+
+@pytest.mark.parametrize("implementation", [None, "hopper", "cudnn", "xla"])
+def test_an_option_that_no_engine_lists_is_refused(implementation):
+    @dataclasses.dataclass(frozen=True)
+    class Extended(Options):
+        novelty: bool = False
+
+    options = Extended(1.0, implementation=implementation, novelty=True)
+    request = Request(Operands(**abstract()), options, stand_in.H100, Site(1, is_export=False))
+    assert choose.choose(request) == Refusal((("novelty", "it does not take novelty."),))
+
+
+@pytest.mark.parametrize("is_small", [False, True])
+def test_no_limit_of_cudnn_keeps_the_hopper_engine_from_running(is_small):
+    arrays = normal(*[(1, 100 + is_small, 2, 64)] * 3)
+    with (
+        stand_in.active(Hardware("H100", 90, (9, 14, 0))),
+        hopper_at_any_size(not is_small),
+        pytest.warns(jax_fattn.FallbackWarning, match="9.14.0"),
+    ):
+        jax.clear_caches()
+        results = jax.block_until_ready(jax.jit(with_gradients(jax_fattn.attention))(*arrays))
+        assert (len(stand_in.hopper_calls()), stand_in.plans()) == (1, [])
+    plain = functools.partial(jax_fattn.attention, implementation="xla")
+    assert_close(results, jax.jit(with_gradients(plain))(*arrays))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        abstract(tokens=200),  # Partial tiles.
+        abstract(rows=1, tokens=1),  # One query.
+        abstract(rows=1, tokens=2**19, heads=64)
+        | {"segment_ids": jax.ShapeDtypeStruct((1, 2**19), jnp.int32)},  # Ragged offsets.
+    ],
+)
+def test_no_rewrite_of_cudnn_reaches_the_hopper_engine(call):
+    theirs, ours = (
+        jax_fattn.explain(**call, implementation=name, device="H100")
+        for name in ("cudnn", "hopper")
+    )
+    assert theirs.rewrites and (ours.backward_engine, ours.rewrites) == ("hopper", ())

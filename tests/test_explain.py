@@ -1,0 +1,270 @@
+"""`explain` and `explain_calls` say what lowering does."""
+
+import dataclasses
+import functools
+import inspect
+import re
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.sharding import AxisType
+
+import jax_fattn
+import jax_fattn.flax
+from jax_fattn import attention, explain, explain_calls
+from jax_fattn._ffi.hardware import named_gpu
+from tests import stand_in
+from tests.helpers import abstract, normal
+from tests.random_cases import random_case, within_reach_of_hopper
+
+LARGE = abstract(rows=8, tokens=1024, heads=8, size=128)
+X = LARGE["query"]
+
+
+def engines(*explanations):
+    return [(found.forward_engine, found.backward_engine) for found in explanations]
+
+
+def mesh_of(axis_type=AxisType.Auto):
+    return jax.make_mesh((8,), ("x",), (axis_type,), devices=jax.devices("cpu"))
+
+
+def engines_in(text):
+    """Those of a lowered program's fused calls, by direction."""
+    targets = " ".join(re.findall(r"custom_call @jax_fattn_(\w+)", text))
+    names = {"forward_v1": "cudnn"}, {"backward_v1": "cudnn", "hopper_backward": "hopper"}
+    return [{engine for target, engine in x.items() if target in targets} for x in names]
+
+
+def test_without_a_gpu():
+    found = explain(*abstract().values(), is_causal=True)
+    assert (found.implementation, found.reasons) == ("xla", ("cuDNN needs a CUDA device.",))
+    assert engines(found, explain(**abstract(), implementation="cudnn")) == [
+        ("xla", "xla"),
+        (None, None),
+    ]
+    with pytest.raises(jax_fattn.UnsupportedError, match="needs a CUDA device"):
+        attention(*normal(*[(4, 1, 8)] * 3), implementation="cudnn")
+    with pytest.raises(ValueError, match="mask has shape"):
+        explain(**abstract(), mask=jax.ShapeDtypeStruct((3,), bool))
+
+
+@pytest.mark.parametrize(
+    ("changes", "printed"),
+    [
+        ({}, "forward: cudnn, backward: hopper, on H100 (sm90) with cuDNN 9."),
+        ({"device": "sm120"}, "forward: cudnn, backward: cudnn, on a GPU (sm120)"),
+        ({"device": "a100"} | abstract(size=192), "backward: xla, on A100"),
+        (abstract(size=512), "reason: the backward takes head sizes up to 256, and these are 512"),
+        (abstract(size=512) | {"implementation": "cudnn"}, "forward: cudnn, backward: an error"),
+        (abstract(dtype=jnp.float8_e4m3fn), "forward: cudnn, backward: none"),
+        ({"implementation": "xla"}, "forward: xla, backward: xla"),
+        (abstract(rows=0), "reason: The call is empty"),
+    ],
+)
+def test_printing(changes, printed):
+    assert printed in str(explain(**LARGE | {"device": "H100"} | changes))
+
+
+def test_the_released_fields_keep_their_values():
+    found = explain(**LARGE, implementation="hopper", device="H200")
+    assert dataclasses.astuple(found)[:4] == ("cudnn", "hopper", (), ())
+
+
+@pytest.mark.parametrize("device", ["H1000", "sm", "", 90, jax.devices])
+def test_an_unknown_device(device):
+    with pytest.raises(ValueError, match=r"device must be one of 'A100'.*'sm120'"):
+        explain(**LARGE, device=device)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_sharded_call_is_judged_by_its_shards(axis_type):
+    sharding = jax.NamedSharding(mesh_of(axis_type), P("x"))
+    sharded = abstract(rows=8, tokens=1024, heads=8, size=128, sharding=sharding)
+    found = [explain(**call, device="H100") for call in (LARGE, sharded)]
+
+    @jax.shard_map(mesh=sharding.mesh, in_specs=P("x"), out_specs=P("x"))
+    def on_each_shard(x):
+        found.append(explain(x, x, x, device="H100"))
+        return x
+
+    jax.eval_shape(on_each_shard, sharded["query"])
+    assert [x.backward_engine for x in found] == ["hopper", "cudnn", "cudnn"]
+
+
+_I = np.arange(1024)
+_CAUSAL, _BLOCKS = np.tri(1024, dtype=bool), _I[:, None] // 300 == _I // 300
+
+
+@pytest.mark.parametrize(
+    ("mask", "options", "lowered"),
+    [
+        (_CAUSAL | (_I < 100), {}, {"cudnn"}),
+        (_I[:, None] // 128 >= _I // 128, {}, {"cudnn"}),
+        (_BLOCKS, {"local_window_size": (50, 0)}, {"cudnn"}),
+        (_CAUSAL | (_I < 100), {"is_causal": True}, {"hopper"}),
+        (_CAUSAL, {}, {"hopper"}),
+        (_BLOCKS, {}, {"hopper", "cudnn"}),
+        (_BLOCKS & _CAUSAL, {}, {"hopper", "cudnn"}),
+    ],
+)
+def test_a_constant_mask_is_read(mask, options, lowered):
+    found = explain(**LARGE, mask=mask, **options, device="H100")
+    assert found.backward_engine == max(lowered)
+    assert any("backward is cudnn" in text for text in found.rewrites) == (len(lowered) > 1)
+    with stand_in.active():
+        loss = jax.grad(lambda x: attention(x, x, x, mask=mask, **options).sum())
+        assert engines_in(jax.jit(loss).lower(X).as_text())[1] == lowered
+
+
+def test_a_bias_that_is_not_trained():
+    call = abstract(size=256) | {"bias": jax.ShapeDtypeStruct((256, 256), jnp.bfloat16)}
+
+    def loss(query, bias):
+        return attention(query, query, query, bias).sum()
+
+    for argnums, engine in (((0,), "cudnn"), ((0, 1), "xla")):
+        (found,) = explain_calls(
+            jax.grad(loss, argnums), call["query"], call["bias"], device="B200"
+        )
+        assert found.backward_engine == engine
+        assert found == explain(**call, bias_gradient=1 in argnums, device="B200")
+
+
+def layer(x, implementation=None):
+    return attention(x, x, x, is_causal=True, implementation=implementation)
+
+
+LINE = inspect.getsourcelines(layer)[1] + 1
+
+
+def in_shard_map(function, spec):
+    return jax.shard_map(function, mesh=mesh_of(), in_specs=spec, out_specs=spec)
+
+
+def constrained(x):
+    return layer(jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh_of(), P("x"))))
+
+
+JITTED = jax.jit(layer)
+TRANSFORMED = {
+    "plain": (layer, ["hopper"]),
+    "twice": (lambda x: layer(layer(x)[:1]), ["hopper", "cudnn"]),
+    "one jit twice": (lambda x: JITTED(JITTED(x)), ["hopper"] * 2),
+    "vmap": (jax.vmap(layer), ["hopper"]),
+    "scan": (lambda x: jax.lax.scan(lambda x, _: (layer(x), None), x, length=3)[0], ["hopper"]),
+    "checkpoint": (lambda x: jax.checkpoint(layer)(jax.checkpoint(layer)(x)), ["hopper"] * 2),
+    "frozen": (lambda x: x * layer(jax.lax.stop_gradient(x)), [None]),
+    "shard_map": (lambda x: in_shard_map(layer, P("x"))(x), ["cudnn"]),
+    "constraint": (constrained, ["cudnn"]),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMED)
+def test_calls_under_transformations(name):
+    function, backwards = TRANSFORMED[name]
+    train = jax.jit(jax.value_and_grad(lambda x: function(x).sum()))
+    with stand_in.active():
+        lowered = engines_in(train.lower(X).as_text())  # So JAX has traced it before.
+        found = explain_calls(train, X)
+    assert engines(*found) == [("cudnn", engine) for engine in backwards]
+    assert lowered == [{"cudnn"}, set(backwards) - {None}]
+    assert {(x.file, x.line) for x in found} == {(__file__, LINE)}
+    assert str(found[0]).startswith(f"{__file__}:{LINE}: forward: cudnn")
+
+
+def test_calls_from_every_entry_point_in_order():
+    module = jax_fattn.flax.linen.MultiHeadDotProductAttention(2)
+    ring = functools.partial(jax_fattn.context_parallel_attention, axis_name="x", is_causal=True)
+    tokens = P(None, "x")
+
+    def loss(x, *, strategy):
+        pool, flat = jax.lax.stop_gradient(x), x[0]
+        outs = [
+            layer(x, "xla"),
+            jax_fattn.ragged_attention(flat, flat, flat, [0, 9], implementation="hopper"),
+            jax_fattn.paged_attention(pool[:1], pool, pool, [[0]], [4]),
+            in_shard_map(lambda x: ring(x, x, x, strategy=strategy), tokens)(x),
+            module.init_with_output(jax.random.key(0), flat[:4].astype(jnp.float32))[0],
+        ]
+        return sum(out.sum() for out in outs)
+
+    for strategy in ("ring", "all_to_all"):
+        with jax.numpy_rank_promotion("allow"):
+            step = functools.partial(jax.grad(loss), strategy=strategy)
+            found = explain_calls(step, X, device="H100")
+        assert engines(*found) == [
+            ("xla", "xla"),
+            ("cudnn", "hopper"),
+            ("cudnn", None),
+            ("cudnn", "cudnn"),
+            ("xla", "xla"),
+        ]
+        assert {x.file for x in found} == {__file__} and "float32" in found[-1].reasons[0]
+
+
+def test_arguments_that_are_no_arrays_stay_static():
+    assert engines(*explain_calls(layer, x=X, implementation="xla")) == [("xla", None)]
+    assert explain_calls(jnp.sin, np.ones(3)) == []
+    with pytest.raises(TypeError, match="function must be callable"):
+        explain_calls(X, X, X)
+
+
+def enlarged(case, rng):
+    """Large enough, at times, for our own backward to be the default."""
+    if case.ragged or rng.random() < 0.3:
+        return case
+    rows = dict.fromkeys(("q_lengths", "kv_lengths", "bias", "mask", "ids"))
+    tokens = int(rng.choice([128, 1024]))
+    changes = {"batch": (32,), "lengths": (tokens, tokens), "sizes": (64, 64), "heads": (8, 4)}
+    rows |= [
+        {},
+        {"kv_lengths": [9] * 32},
+        {"ids": np.zeros((32, tokens))},
+        {"mask": (tokens,) * 2},
+    ][rng.integers(4)]
+    return dataclasses.replace(within_reach_of_hopper(case), **changes | rows)
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_explanations_agree_with_lowered_programs(seed):
+    rng = np.random.default_rng([seed, 1])
+    case = enlarged(random_case(seed), rng)
+    case = dataclasses.replace(case, dtype=jnp.float32) if seed % 16 == 5 else case
+    device = ["H100", "H100", "B200", "A100"][seed % 4]
+    implementation = rng.choice([None, None, None, "cudnn", "hopper"])
+    is_sharded = case.batch == (32,) and rng.random() < 0.4
+    sharding = jax.NamedSharding(mesh_of(), P("x")) if is_sharded else None
+    arrays, data, _ = dataclasses.replace(case, sizes=(1, 1)).inputs()
+    for name, size in (("query", 0), ("key", 0), ("value", 1)):
+        shape = (*arrays[name].shape[:-1], case.sizes[size])
+        arrays[name] = jax.ShapeDtypeStruct(shape, case.dtype, sharding=sharding)
+    trained = [name for name in arrays if name != "bias" or rng.random() < 0.5]
+
+    def train(arrays, data):
+        def attend(x):
+            return case.attend(arrays | x, data, implementation)[: 1 + case.residual]
+
+        results, pullback = jax.vjp(attend, {name: arrays[name] for name in trained})
+        return results, pullback(results)
+
+    (found,) = explain_calls(train, arrays, data, device=device)
+    with stand_in.active(named_gpu(device)), warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        if None in (found.forward_engine, found.backward_engine):
+            with pytest.raises(jax_fattn.UnsupportedError) as raised:
+                jax.jit(train).lower(arrays, data)
+            assert any(reason[1:] in str(raised.value) for reason in found.reasons)
+            return
+        text = jax.jit(train).lower(arrays, data).as_text()
+    said = []
+    for direction, engine in zip(("forward", "backward"), *engines(found), strict=True):
+        others = re.findall(rf"the {direction} is (.*)", "\n".join(found.rewrites))
+        said.append({engine, *" or ".join(others).split(" or ")} - {""})
+    assert [x - {"xla"} for x in said] == engines_in(text)
+    assert ("xla" in said[0] | said[1]) == ("dot_general" in text)
+    assert bool(found.reasons) == any(x.category is jax_fattn.FallbackWarning for x in warned)

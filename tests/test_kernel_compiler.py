@@ -1,0 +1,65 @@
+"""Our kernels as NVRTC compiles them, and their caches. Only the last tests need a GPU."""
+
+import concurrent.futures
+import json
+import re
+
+import pytest
+
+from jax_fattn import _native
+from tests.helpers import run_python
+from tests.programs.compile_kernels import load_nvrtc
+
+VARIANTS = [*_native.hopper_variants(), *map(_native.variant_around_cudnn, (80, 90, 100, 120))]
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda x: str(x).split("kernels/")[1])
+def test_every_variant_compiles_and_no_main_loop_spills(variant):
+    load_nvrtc()
+    log = _native.compiler_log(variant)
+    # C75xx are ptxas's notes that it serialized wgmma, or ignored setmaxnreg.
+    assert not re.search(r"warning|C75\d\d", log), log
+    spills = dict(re.findall(r"properties for (\w+)\n.*?(\d+) bytes spill stores", log))
+    # The first kernel's few spills are in its scheduler, which one warp runs once.
+    assert {x for name, x in spills.items() if name != "hopper_backward_before"} == {"0"}, log
+
+
+def compile_in_a_process(cache, **environment):
+    arguments = "-m", "tests.programs.compile_kernels"
+    return json.loads(run_python(*arguments, JAX_FATTN_CACHE_DIR=str(cache), **environment))
+
+
+def test_the_disk_cache_serves_other_processes_and_survives_damage(tmp_path):
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        first, twin = pool.map(compile_in_a_process, [tmp_path] * 2)
+    assert first["digests"] == twin["digests"] and len(set(first["digests"])) == 2
+    assert compile_in_a_process(tmp_path) == first | {"counts": [0, 2]}
+
+    damaged, _ = tmp_path.iterdir()
+    damaged.write_bytes(damaged.read_bytes()[:-100] + bytes(100) + b"?")
+    assert compile_in_a_process(tmp_path) == first | {"counts": [1, 1]}
+    assert compile_in_a_process(damaged / "no folder") == first | {"counts": [2, 0]}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", ["cudnn", "hopper"])
+def test_a_process_compiles_once_and_never_while_recording(engine, tmp_path):
+    """XLA records this program into a CUDA graph, with a branch that only a later call takes."""
+    program = f"""
+import jax, jax.numpy as jnp, jax_fattn
+def step(x, flag):
+    attend = lambda x: jax_fattn.attention(x, x, x, implementation="{engine}").sum()
+    return jax.lax.cond(flag, lambda: jax.grad(attend)(jnp.sin(x)) + x, lambda: x)
+step, x = jax.jit(step), jnp.ones((1, 128, 2, 64), jnp.bfloat16)
+counts = []
+for flag in (False, False, False, True, True):
+    out = step(x, flag).block_until_ready()
+    counts.append(jax_fattn._native.count_kernels())
+assert jnp.allclose(out, 2, atol=0.05)
+print(*set(counts))
+"""
+    flags = "--xla_gpu_graph_min_graph_size=1 --xla_gpu_enable_command_buffer=+CONDITIONAL"
+    environment = {"JAX_FATTN_CACHE_DIR": str(tmp_path), "XLA_FLAGS": flags}
+    variants = 2 if engine == "hopper" else 1
+    assert run_python("-c", program, **environment) == f"({variants}, 0)\n"
+    assert run_python("-c", program, **environment) == f"(0, {variants})\n"

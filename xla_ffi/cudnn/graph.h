@@ -1,0 +1,39 @@
+// A compiled cuDNN attention graph. Failures throw std::runtime_error with cuDNN's reason.
+#ifndef XLA_FFI_CUDNN_GRAPH_H_
+#define XLA_FFI_CUDNN_GRAPH_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "xla_ffi/cudnn/library.h"
+#include "xla_ffi/cudnn/problem.h"
+
+namespace jax_fattn::cudnn {
+
+class Plan {
+ public:
+  // Needs the problem's device to be current.
+  Plan(const Problem& problem, CudnnHandle handle);
+  ~Plan();
+
+  const Problem& problem() const { return problem_; }
+  int64_t workspace_bytes() const { return workspace_bytes_; }
+  const std::string& engine() const { return engine_; }
+
+  // Enqueues the graph on the handle's stream. Pointers of ports that it lacks are ignored.
+  void Execute(CudnnHandle handle, const Pointers& pointers, void* workspace) const;
+  // Keeps the plan's code loaded until the work that is on `stream` now has finished.
+  void OutliveLaunches(Stream stream) const;
+
+ private:
+  struct Compiled;
+  const Problem problem_;
+  std::unique_ptr<Compiled> compiled_;
+  int64_t workspace_bytes_ = 0;
+  std::string engine_;
+};
+
+}  // namespace jax_fattn::cudnn
+
+#endif  // XLA_FFI_CUDNN_GRAPH_H_

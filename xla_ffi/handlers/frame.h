@@ -1,0 +1,113 @@
+// Reads what XLA hands to a handler. What the lowering would not have made throws
+// std::invalid_argument.
+#ifndef XLA_FFI_HANDLERS_FRAME_H_
+#define XLA_FFI_HANDLERS_FRAME_H_
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "xla/ffi/api/ffi.h"
+#include "xla_ffi/kernels/common/sequences.h"
+#include "xla_ffi/runtime/types.h"
+
+namespace jax_fattn {
+
+namespace ffi = xla::ffi;
+
+enum class Target { kForward, kBackward, kPaged, kHopperBackward };
+
+inline void Require(bool condition, std::string_view what) {
+  if (!condition) throw std::invalid_argument("malformed call: " + std::string(what));
+}
+
+template <typename T>
+T Unwrap(ffi::ErrorOr<T> result) {
+  if (result.has_error()) Require(false, result.error().message());
+  return std::move(result).value();
+}
+
+inline Type TypeOf(const ffi::AnyBuffer& buffer) {
+  switch (buffer.element_type()) {
+    case ffi::F16:
+      return Type::kF16;
+    case ffi::BF16:
+      return Type::kBF16;
+    case ffi::F32:
+      return Type::kF32;
+    case ffi::F8E4M3FN:
+      return Type::kE4M3;
+    case ffi::F8E5M2:
+      return Type::kE5M2;
+    default:
+      throw std::invalid_argument("malformed call: unsupported element type");
+  }
+}
+
+inline char* Bytes(const ffi::AnyBuffer& buffer) {
+  return static_cast<char*>(buffer.untyped_data());
+}
+
+// The size of an axis counted from the end: 1 is the last.
+inline int64_t FromEnd(const ffi::AnyBuffer& buffer, size_t axis) {
+  const auto dims = buffer.dimensions();
+  Require(dims.size() >= axis, "an operand has too few dimensions");
+  return dims[dims.size() - axis];
+}
+
+inline RowValues PerRow(const ffi::AnyBuffer& buffer, int64_t rows) {
+  Require(ffi::ByteWidth(buffer.element_type()) == 4, "row values must be four bytes wide");
+  return {static_cast<const int32_t*>(buffer.untyped_data()),
+          static_cast<int64_t>(buffer.element_count()) / rows};
+}
+
+struct Frame {
+  ffi::RemainingArgs args;
+  ffi::RemainingRets results;
+  ffi::Dictionary attributes;
+
+  ffi::AnyBuffer Operand(size_t index) const { return Unwrap(args.get<ffi::AnyBuffer>(index)); }
+  ffi::AnyBuffer Result(size_t index) const { return *Unwrap(results.get<ffi::AnyBuffer>(index)); }
+
+  template <typename T>
+  T Attribute(std::string_view name) const {
+    return Unwrap(attributes.get<T>(name));
+  }
+
+  // Calls `visit(name, buffer)` for each operand from `first` on. An attribute has their names.
+  template <typename Visit>
+  void ForNamedOperands(size_t first, const Visit& visit) const {
+    for (auto names = Attribute<std::string_view>("operands"); !names.empty();) {
+      const std::string_view name = names.substr(0, names.find(','));
+      names.remove_prefix(std::min(names.size(), name.size() + 1));
+      visit(name, Operand(first++));
+    }
+  }
+};
+
+// Takes the operand into `sequences`, if it is one of those that describe them.
+inline bool DecodeExtents(std::string_view name, const ffi::AnyBuffer& buffer, int64_t rows,
+                          Sequences& sequences) {
+  if (name == "q_lengths") {
+    sequences.lengths[kQuerySide] = PerRow(buffer, rows);
+  } else if (name == "kv_lengths") {
+    sequences.lengths[kKeySide] = PerRow(buffer, rows);
+  } else if (name == "spans") {
+    sequences.spans = PerRow(buffer, rows);
+    sequences.per_row = FromEnd(buffer, 2);
+  } else {
+    return false;
+  }
+  return true;
+}
+
+inline void DecodeBand(const Frame& frame, Sequences& sequences) {
+  sequences.left = frame.Attribute<int64_t>("left");
+  sequences.right = frame.Attribute<int64_t>("right");
+  sequences.bottom_right = frame.Attribute<bool>("bottom_right");
+}
+
+}  // namespace jax_fattn
+
+#endif  // XLA_FFI_HANDLERS_FRAME_H_

@@ -1,0 +1,23 @@
+// The XLA FFI targets. Each has a handler for execution, and one for the stage before it.
+#ifndef XLA_FFI_HANDLERS_TARGETS_H_
+#define XLA_FFI_HANDLERS_TARGETS_H_
+
+#include "xla/ffi/api/ffi.h"
+
+// Exported programs store the three v1 targets that are not recordable: see docs/formats.md.
+// A recordable twin has a workspace as its first result, so XLA can put it in its CUDA graphs.
+#define JAX_FATTN_TARGETS(X) \
+  X(forward_v1, kForward)    \
+  X(backward_v1, kBackward)  \
+  X(paged_v1, kPaged)        \
+  X(hopper_backward, kHopperBackward)
+
+#define JAX_FATTN_DECLARE(name, target)                          \
+  XLA_FFI_DECLARE_HANDLER_SYMBOL(jax_fattn_##name);              \
+  XLA_FFI_DECLARE_HANDLER_SYMBOL(jax_fattn_##name##_initialize); \
+  XLA_FFI_DECLARE_HANDLER_SYMBOL(jax_fattn_recordable_##name);   \
+  XLA_FFI_DECLARE_HANDLER_SYMBOL(jax_fattn_recordable_##name##_initialize);
+JAX_FATTN_TARGETS(JAX_FATTN_DECLARE)
+#undef JAX_FATTN_DECLARE
+
+#endif  // XLA_FFI_HANDLERS_TARGETS_H_

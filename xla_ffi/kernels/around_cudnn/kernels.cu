@@ -1,0 +1,127 @@
+// The small kernels that run around cuDNN's. Each strides over its work and uses no shared memory
+// or warp operation, so the tests also run them on the host, as a grid of one thread.
+#ifdef __CUDACC__
+#include "xla_ffi/kernels/common/floats.cuh"
+#endif
+
+#include "xla_ffi/kernels/around_cudnn/params.h"
+
+namespace jax_fattn {
+namespace {
+
+__device__ int64_t FirstIndex() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+__device__ int64_t GridSize() { return int64_t{gridDim.x} * blockDim.x; }
+
+// Head sizes are multiples of 16 bytes, so every token is a whole number of these.
+struct alignas(16) Chunk {
+  uint32_t words[4];
+};
+
+__device__ void ZeroChunks(void* data, int64_t index, int64_t bytes, int64_t lane, int64_t lanes) {
+  Chunk* chunks = reinterpret_cast<Chunk*>(static_cast<char*>(data) + index * bytes);
+  for (int64_t i = lane; i < bytes / 16; i += lanes) chunks[i] = Chunk{};
+}
+
+__device__ void WriteScalars(const PrepareLaunch& p) {
+  // Probabilities are at most 1; scaled up, they use the range of FP8.
+  constexpr float kProbsScale = 256;
+  LaunchScalars scalars{};
+  if (p.seed) {
+    scalars.seed[0] = p.seed[0];
+    scalars.seed[1] = p.seed[1] + static_cast<uint32_t>(p.first_sequence);
+  }
+  for (int i = 0; p.descale && i < 3; ++i) scalars.descale[i].value = p.descale[i];
+  scalars.scale_probs.value = kProbsScale;
+  scalars.descale_probs.value = 1 / kProbsScale;
+  scalars.scale_out.value = 1;
+  *p.scalars = scalars;
+}
+
+__device__ void Clear(const ClearDeadTokens& p) {
+  for (int t = 0; t < p.target_count; ++t) {
+    const ClearDeadTokens::Target& target = p.targets[t];
+    const int64_t tokens = p.sequences.tokens[target.side];
+    for (int64_t i = FirstIndex(); i < p.rows * tokens * kLanesPerToken; i += GridSize()) {
+      const int64_t index = i / kLanesPerToken, lane = i % kLanesPerToken;
+      const int64_t row = index / tokens, token = index - row * tokens;
+      if (p.sequences.IsLive(row, token, target.side)) continue;
+      if (!p.skips_padding || !p.sequences.IsPadding(row, token, target.side)) {
+        ZeroChunks(target.data, index, target.token_bytes, lane, kLanesPerToken);
+      }
+      for (int64_t head = lane; p.residual && head < p.heads; head += kLanesPerToken) {
+        p.residual[row * p.heads * tokens + head * p.residual_head_stride +
+                   token * p.residual_token_stride] = -Infinity();
+      }
+    }
+  }
+}
+
+}  // namespace
+
+extern "C" __global__ void prepare_launch(const __grid_constant__ PrepareLaunch p) {
+  Clear(p.clear);
+  if (FirstIndex() == 0) WriteScalars(p);
+  const Sequences& sequences = p.sequences;
+  for (int64_t i = FirstIndex(); i < p.count; i += GridSize()) {
+    const int64_t row = (p.first_sequence + i) / sequences.per_row;
+    const int64_t index = (p.first_sequence + i) % sequences.per_row;
+    const Extent extents[2] = {sequences.Get(p.first_row + row, index, kQuerySide),
+                               sequences.Get(p.first_row + row, index, kKeySide)};
+    // cuDNN mishandles a sequence that is empty on one side only.
+    const bool is_empty = extents[kQuerySide].length == 0 || extents[kKeySide].length == 0;
+    for (int side = 0; side < 2; ++side) {
+      p.lengths[side][i] = is_empty ? 0 : static_cast<int32_t>(extents[side].length);
+    }
+    for (int tensor = 0; sequences.spans.data && tensor < kRaggedTensors; ++tensor) {
+      const int side = tensor == 1 || tensor == 2 ? kKeySide : kQuerySide;
+      const int64_t start = row * sequences.tokens[side] + extents[side].start;
+      p.offsets[tensor][i] = start * p.token_strides[tensor];
+      if (i == p.count - 1) {
+        p.offsets[tensor][p.count] = (start + extents[side].length) * p.token_strides[tensor];
+      }
+    }
+  }
+}
+
+extern "C" __global__ void clear_dead_tokens(const __grid_constant__ ClearDeadTokens p) {
+  Clear(p);
+}
+
+extern "C" __global__ void clear_masked_rows(const ClearMaskedRows p) {
+  for (int64_t i = FirstIndex(); i < p.rows * p.heads * p.tokens; i += GridSize()) {
+    if (!(p.residual[i] < kMaskedResidual)) continue;
+    const int64_t token = i % p.tokens, head = i / p.tokens % p.heads, row = i / p.tokens / p.heads;
+    p.residual[i] = -Infinity();
+    ZeroChunks(p.out, (row * p.tokens + token) * p.heads + head, p.head_bytes, 0, 1);
+  }
+}
+
+extern "C" __global__ void repack_residual(const RepackResidual p) {
+  for (int64_t i = FirstIndex(); i < p.batch * p.heads * p.tokens; i += GridSize()) {
+    const int64_t token = i % p.tokens, head = i / p.tokens % p.heads, row = i / p.tokens / p.heads;
+    float& strided = p.strided[row * p.batch_stride + head * p.head_stride + token];
+    if (p.to_packed) {
+      p.packed[i] = strided;
+    } else {
+      strided = p.packed[i];
+    }
+  }
+}
+
+extern "C" __global__ void accumulate_dbias(const AccumulateDBias p) {
+  for (int64_t i = FirstIndex(); i < p.planes * p.width; i += GridSize()) {
+    const uint16_t* column = p.part + i / p.width * p.depth * p.width + i % p.width;
+    float sum = p.is_first ? 0 : p.total[i];
+    for (int64_t level = 0; level < p.depth; ++level) {
+      const uint16_t bits = column[level * p.width];
+      sum += (p.is_bfloat16 ? Unpack<BFloat16>(bits) : Unpack<Float16>(bits)).x;
+    }
+    if (!p.is_last) {
+      p.total[i] = sum;
+    } else {
+      p.result[i] = p.is_bfloat16 ? Pack<BFloat16>(sum, 0) : Pack<Float16>(sum, 0);
+    }
+  }
+}
+
+}  // namespace jax_fattn

@@ -1,0 +1,53 @@
+// The 16-bit types, which kernels handle as bits in pairs, and special values of float.
+#ifndef XLA_FFI_KERNELS_COMMON_FLOATS_CUH_
+#define XLA_FFI_KERNELS_COMMON_FLOATS_CUH_
+
+#include "xla_ffi/kernels/common/numbers.h"
+
+namespace jax_fattn {
+
+struct Float16 {};
+struct BFloat16 {};
+
+template <typename T>
+inline constexpr bool kIsHalf = false;
+template <>
+inline constexpr bool kIsHalf<Float16> = true;
+
+inline constexpr float kLargestFloat = 3.40282347e38f;
+inline constexpr float kLog2E = 1.44269504088896341f;
+INLINE float Infinity() { return __uint_as_float(0x7f800000); }
+
+INLINE float Exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+template <typename T>
+INLINE uint32_t Pack(float low, float high) {
+  uint32_t word;
+  if constexpr (kIsHalf<T>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+template <typename T>
+INLINE float2 Unpack(uint32_t word) {
+  float2 pair;
+  if constexpr (kIsHalf<T>) {
+    asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2;"
+        " cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+        : "=f"(pair.x), "=f"(pair.y)
+        : "r"(word));
+  } else {
+    pair = {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
+  }
+  return pair;
+}
+
+}  // namespace jax_fattn
+
+#endif  // XLA_FFI_KERNELS_COMMON_FLOATS_CUH_

@@ -1,0 +1,32 @@
+// Integer types and arithmetic for the host and the device. NVRTC has no standard headers.
+#ifndef XLA_FFI_KERNELS_COMMON_NUMBERS_H_
+#define XLA_FFI_KERNELS_COMMON_NUMBERS_H_
+
+#ifdef __CUDACC_RTC__
+using uint16_t = unsigned short;
+using int32_t = int;
+using uint32_t = unsigned;
+using int64_t = long;
+using uint64_t = unsigned long;
+#else
+#include <cstdint>
+#endif
+
+#define INLINE __device__ __forceinline__
+
+namespace jax_fattn {
+
+inline constexpr int kLargestInt = 0x7fffffff;
+
+inline int64_t Clamp(int64_t value, int64_t low, int64_t high) {
+  return value < low ? low : value > high ? high : value;
+}
+
+template <typename Integer>
+Integer CeilDiv(Integer a, Integer b) {
+  return (a + b - 1) / b;
+}
+
+}  // namespace jax_fattn
+
+#endif  // XLA_FFI_KERNELS_COMMON_NUMBERS_H_

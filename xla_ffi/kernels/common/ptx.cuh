@@ -1,0 +1,136 @@
+// Hopper's barriers and asynchronous copies, under readable names.
+#ifndef XLA_FFI_KERNELS_COMMON_PTX_CUH_
+#define XLA_FFI_KERNELS_COMMON_PTX_CUH_
+
+#include "xla_ffi/kernels/common/floats.cuh"
+#include "xla_ffi/kernels/common/tensor_map.h"
+#include "xla_ffi/kernels/common/warp.cuh"
+
+namespace jax_fattn {
+
+INLINE uint32_t SharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// NVRTC 13.0 indexes shared memory in 64 bits, which costs a main loop registers. So whatever
+// depends on a slot is held as a 32-bit address rather than as a pointer.
+template <typename T, int kCount>
+INLINE uint32_t SharedAddress(const T (&array)[kCount], int index) {
+  return SharedAddress(array) + index * static_cast<int>(sizeof(T));
+}
+
+// Reads shared memory through lane 0, which is also the lane that later frees the slot for the
+// warp. A branch in place of the predicate makes ptxas take the loops around it for divergent.
+template <typename Value>
+INLINE Value ReadAsWarp(const Value& shared) {
+  int words[sizeof(Value) / 4] = {};
+#pragma unroll
+  for (unsigned i = 0; i < sizeof(Value) / 4; ++i) {
+    asm volatile("{ .reg .pred first; setp.eq.u32 first, %2, 0; @first ld.shared.b32 %0, [%1]; }"
+                 : "+r"(words[i])
+                 : "r"(SharedAddress(&shared) + 4 * i), "r"(Lane()));
+    words[i] = Uniform(words[i]);
+  }
+  Value value;
+  memcpy(&value, words, sizeof(value));
+  return value;
+}
+
+INLINE bool IsElectedLane() {
+  uint32_t is_elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(is_elected));
+  return is_elected;
+}
+
+template <int kCount>
+INLINE void ShrinkRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+INLINE void GrowRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
+INLINE void PublishToAsyncUnits() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// An mbarrier, by its address.
+class Barrier {
+ public:
+  INLINE explicit Barrier(uint32_t address) : address_(address) {}
+
+  INLINE void Init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+
+  INLINE void ArriveAsWarp() {
+    __syncwarp();
+    asm volatile(
+        "{ .reg .pred first; setp.eq.u32 first, %1, 0;"
+        " @first mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address()),
+        "r"(Lane())
+        : "memory");
+  }
+
+  INLINE void ArriveExpecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  INLINE void Wait(uint32_t parity) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 10000000;\n"
+        "@!done bra again; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  INLINE uint32_t address() const { return address_; }
+
+ private:
+  uint32_t address_;
+};
+
+// Tokens past the end of the row read as zeros.
+INLINE void LoadPanel(uint32_t panel, const TensorMap& map, int feature, int head, int token,
+                      int row, Barrier done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(panel),
+      "l"(&map), "r"(feature), "r"(head), "r"(token), "r"(row), "r"(done.address())
+      : "memory");
+}
+
+INLINE void LoadBytes(uint32_t shared, const void* global, int bytes, Barrier done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared),
+      "l"(global), "r"(bytes), "r"(done.address())
+      : "memory");
+}
+
+INLINE void AddFour(float4* global, float a, float b, float c, float d) {
+  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(global), "f"(a),
+               "f"(b), "f"(c), "f"(d)
+               : "memory");
+}
+
+// Stores a 16 x 16 fragment. Each lane gives the address of one row of one 8 x 8 quarter.
+INLINE void StoreFragment(uint32_t address, const uint32_t (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+// The reverse.
+INLINE void LoadFragment(uint32_t address, uint32_t (&words)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
+}
+
+}  // namespace jax_fattn
+
+#endif  // XLA_FFI_KERNELS_COMMON_PTX_CUH_

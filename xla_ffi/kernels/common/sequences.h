@@ -1,0 +1,72 @@
+// Which tokens of a row take part in attention. Compiled for the host and for the device.
+#ifndef XLA_FFI_KERNELS_COMMON_SEQUENCES_H_
+#define XLA_FFI_KERNELS_COMMON_SEQUENCES_H_
+
+#include "xla_ffi/kernels/common/numbers.h"
+
+namespace jax_fattn {
+
+// Integers on the device, some for each row of the batch.
+struct RowValues {
+  const int32_t* data = nullptr;
+  int64_t stride = 0;
+};
+
+struct Extent {
+  int64_t start, length;
+};
+
+enum Side { kQuerySide = 0, kKeySide = 1 };
+
+struct Sequences {
+  int64_t tokens[2] = {0, 0};  // In a row, by Side.
+  RowValues lengths[2];        // A dense row is one sequence. Absent lengths are full.
+  RowValues spans;             // A ragged row: [per_row][Side]{start, length}, starts ascending.
+  int64_t per_row = 1;
+  int64_t left = -1, right = -1;  // Negative is unbounded.
+  bool bottom_right = false;
+
+  // Always inside the row, whatever the data holds.
+  Extent Get(int64_t row, int64_t index, int side) const {
+    if (spans.data) {
+      const int32_t* span = spans.data + row * spans.stride + index * 4 + side * 2;
+      const int64_t start = Clamp(span[0], 0, tokens[side]);
+      return {start, Clamp(span[1], 0, tokens[side] - start)};
+    }
+    const RowValues& given = lengths[side];
+    return {0, given.data ? Clamp(given.data[row * given.stride], 0, tokens[side]) : tokens[side]};
+  }
+
+  // Whether a query sees some key, or a key is seen by some query.
+  bool IsLive(int64_t row, int64_t token, int side) const {
+    int64_t index = 0;
+    for (int64_t end = per_row; end - index > 1;) {
+      const int64_t middle = (index + end) / 2;
+      (Get(row, middle, side).start <= token ? index : end) = middle;
+    }
+    const Extent own = Get(row, index, side);
+    const int64_t others = Get(row, index, 1 - side).length;
+    const int64_t position = token - own.start;
+    if (position < 0 || position >= own.length || others == 0) return false;
+    const int64_t diagonal = position + (bottom_right ? others - own.length : 0);
+    const int64_t before = side == kQuerySide ? left : right;
+    const int64_t after = side == kQuerySide ? right : left;
+    return (before < 0 || diagonal - before < others) && (after < 0 || diagonal + after >= 0);
+  }
+
+  // Whether a token lies past the length of a dense row that has both queries and keys.
+  bool IsPadding(int64_t row, int64_t token, int side) const {
+    const int64_t own = Get(row, 0, side).length;
+    return token >= own && own > 0 && Get(row, 0, 1 - side).length > 0;
+  }
+
+  // False only where the shapes prove that every token is live.
+  bool MayHaveDeadTokens(int side) const {
+    if (spans.data || lengths[kQuerySide].data || lengths[kKeySide].data) return true;
+    return !IsLive(0, 0, side) || !IsLive(0, tokens[side] - 1, side);
+  }
+};
+
+}  // namespace jax_fattn
+
+#endif  // XLA_FFI_KERNELS_COMMON_SEQUENCES_H_

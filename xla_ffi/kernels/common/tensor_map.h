@@ -1,0 +1,18 @@
+// What the host tells the TMA about an array.
+#ifndef XLA_FFI_KERNELS_COMMON_TENSOR_MAP_H_
+#define XLA_FFI_KERNELS_COMMON_TENSOR_MAP_H_
+
+#include "xla_ffi/kernels/common/numbers.h"
+
+namespace jax_fattn {
+
+inline constexpr int kPanelWidth = 64;  // Features in a row of 128 bytes, the swizzle's span.
+
+// A CUtensorMap.
+struct alignas(64) TensorMap {
+  uint64_t opaque[16];
+};
+
+}  // namespace jax_fattn
+
+#endif  // XLA_FFI_KERNELS_COMMON_TENSOR_MAP_H_

@@ -1,0 +1,49 @@
+// Vectors in shared memory, laid out as the TMA writes them and wgmma reads them.
+#ifndef XLA_FFI_KERNELS_COMMON_TILE_CUH_
+#define XLA_FFI_KERNELS_COMMON_TILE_CUH_
+
+#include "xla_ffi/kernels/common/wgmma.cuh"
+
+namespace jax_fattn {
+
+// Panels of kRows rows each, by their address.
+template <int kRows, int kWidth>
+class Tile {
+ public:
+  static constexpr int kPanels = kWidth / kPanelWidth;
+  static constexpr int kPanelBytes = kRows * kRowBytes, kBytes = kPanels * kPanelBytes;
+
+  INLINE explicit Tile(uint32_t address) : address_(address) {}
+
+  INLINE uint32_t RowAddress(int row, int panel = 0) const {
+    return address_ + panel * kPanelBytes + row * kRowBytes;
+  }
+
+  INLINE Operand From(int row, int panel = 0) const {
+    return {RowAddress(row, panel), kPanelBytes};
+  }
+
+  INLINE void Load(const TensorMap& map, int head, int token, int row, Barrier done) const {
+#pragma unroll
+    for (int i = 0; i < kPanels; ++i)
+      LoadPanel(RowAddress(0, i), map, i * kPanelWidth, head, token, row, done);
+  }
+
+ private:
+  uint32_t address_;
+};
+
+// The memory of a tile for each slot of a ring.
+template <int kSlots, int kRows, int kWidth>
+struct alignas(1024) Tiles {
+  static constexpr int kSlotBytes = Tile<kRows, kWidth>::kBytes;
+  char bytes[kSlots][kSlotBytes];
+
+  INLINE Tile<kRows, kWidth> operator[](int slot) const {
+    return Tile<kRows, kWidth>(SharedAddress(bytes, slot));
+  }
+};
+
+}  // namespace jax_fattn
+
+#endif  // XLA_FFI_KERNELS_COMMON_TILE_CUH_

@@ -1,0 +1,22 @@
+// Values that the lanes of a warp share.
+#ifndef XLA_FFI_KERNELS_COMMON_WARP_CUH_
+#define XLA_FFI_KERNELS_COMMON_WARP_CUH_
+
+#include "xla_ffi/kernels/common/numbers.h"
+
+namespace jax_fattn {
+
+INLINE int Lane() { return threadIdx.x % 32; }
+
+// Tells the compiler that a value is the same in all lanes, so it can use uniform registers.
+INLINE int Uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+INLINE int64_t SumOfLanes(int64_t value) {
+#pragma unroll
+  for (int bit = 1; bit < 32; bit *= 2) value += __shfl_xor_sync(~0u, value, bit);
+  return value;
+}
+
+}  // namespace jax_fattn
+
+#endif  // XLA_FFI_KERNELS_COMMON_WARP_CUH_

@@ -1,0 +1,116 @@
+// Fills the queue of work items. Long items come first, so that the workers finish together, and
+// items that run side by side visit the same queries at the same time, so that they meet in L2.
+#ifndef XLA_FFI_KERNELS_SM90_BACKWARD_SCHEDULE_CUH_
+#define XLA_FFI_KERNELS_SM90_BACKWARD_SCHEDULE_CUH_
+
+#include "xla_ffi/kernels/sm90/backward/balance.cuh"
+
+namespace jax_fattn::hopper {
+
+// The item for the keys from `first` on, counted within a sequence, and one part of their queries.
+INLINE WorkItem ItemOf(const Params& p, const Extent& queries, const Extent& keys, int first,
+                       int part, int parts, bool ascends) {
+  // Far enough to hide nothing, near enough that no position added to it overflows.
+  constexpr int64_t kFar = 1 << 29;
+  const Sequences& band = p.sequences;
+  const int64_t left = band.left < 0 ? 2 * kFar : band.left,
+                right = band.right < 0 ? 2 * kFar : band.right;
+  const int64_t diagonal = first - (band.bottom_right ? keys.length - queries.length : 0);
+
+  WorkItem item;
+  item.first_key = keys.start + first;
+  item.keys = Clamp(keys.length - first, 0, kKeyTile);
+  const int all_begin = Clamp(diagonal - right, 0, queries.length);
+  const int all_end =
+      item.keys ? Clamp(diagonal + item.keys + left, all_begin, queries.length) : all_begin;
+  const int all_tiles = CeilDiv(all_end - all_begin, kQueryTile);
+  const int begin = all_begin + all_tiles * part / parts * kQueryTile;
+  const int end = min(all_begin + all_tiles * (part + 1) / parts * kQueryTile, all_end);
+  item.first_query = queries.start + begin;
+  item.queries = end - begin;
+  item.lowest = Clamp(begin - diagonal - left, -kFar, kFar);
+  item.highest = Clamp(begin - diagonal + right, -kFar, kFar);
+
+  const int tiles = max(CeilDiv<int>(item.queries, kQueryTile), 1);
+  if (band.left >= 0) {
+    // Windows overlap. At step t, each is at the tile whose number is t, modulo their length.
+    item.start_tile = (tiles - begin / kQueryTile % tiles) % tiles, item.tile_step = 1;
+  } else if (ascends) {
+    // These start one by one as long items end, each just where the earlier ones have got to.
+    item.start_tile = 0, item.tile_step = 1;
+  } else {
+    // Causal items share their last queries.
+    item.start_tile = tiles - 1, item.tile_step = -1;
+  }
+  return item;
+}
+
+// The place of an item among those of `heads` heads with `tiles` tiles each. Heads go in sections,
+// and a section goes tile by tile.
+INLINE int PlaceOf(int head, int heads, int tile, int tiles, int section) {
+  // The odd section is the first, since the last decides how evenly the work ends.
+  const int end = heads - (heads - 1 - head) / section * section, begin = max(0, end - section);
+  return begin * tiles + tile * (end - begin) + head - begin;
+}
+
+// Whether any two of a sequence's tokens differ in their ids.
+INLINE bool HasSeveralIds(const Params& p, int row, const Extent& queries, const Extent& keys) {
+  const int32_t* key_ids = p.ids.data + row * p.ids.stride + keys.start;
+  const int32_t* query_ids = p.ids.data + row * p.ids.stride + p.kv_len + queries.start;
+  int differences = 0;
+#pragma unroll 16
+  for (int i = Lane(); i < keys.length; i += 32) differences |= key_ids[i] ^ key_ids[0];
+#pragma unroll 16
+  for (int i = Lane(); i < queries.length; i += 32) differences |= query_ids[i] ^ key_ids[0];
+  return __any_sync(~0u, differences);
+}
+
+// One warp's job.
+INLINE void ScheduleSequence(const Params& p, int sequence) {
+  const Work own = WorkOf(p, sequence);
+  if (own.tiles == 0 && sequence > 0) return;
+  const Balance balance = BalanceFor(p, sequence);
+  const int count = balance.items * p.kv_heads;
+  if (sequence == 0 && Lane() == 0) {
+    *p.queue = {p.workers, count + balance.added_by_wave(),
+                balance.partials * p.kv_heads + balance.wave_size * balance.wave_parts};
+  }
+  if (own.tiles == 0) return;
+  const int row = sequence / static_cast<int>(p.sequences.per_row);
+  const Extent queries = ExtentOf(p, sequence, kQuerySide), keys = ExtentOf(p, sequence, kKeySide);
+  const bool compares_ids = p.ids.data && HasSeveralIds(p, row, queries, keys);
+
+  // Causal tiles differ in length. With two in a section for each worker, one that finishes a long
+  // tile takes a short one. Of sorted sequences, only the last ones need sections.
+  const bool is_sorted = IsSorted(p);
+  const int per_head = own.tiles * balance.parts, first_place = balance.items_before * p.kv_heads;
+  const bool ends_queue = first_place + per_head * p.kv_heads + 2 * p.workers > count;
+  const bool has_sections = own.is_triangular && (!is_sorted || ends_queue);
+  const int section = has_sections ? max(1, 2 * p.workers / per_head) : 1;
+  for (int i = Lane(); i < per_head * p.kv_heads; i += 32) {
+    const int index = i % per_head, head = i / per_head, tile = index / balance.parts;
+    const int place =
+        is_sorted ? first_place + PlaceOf(head, p.kv_heads, index, per_head, section)
+                  : PlaceOf(row * p.kv_heads + head, p.rows * p.kv_heads, index, per_head, section);
+    const auto add = [&](int position, int part, int parts, int partial) {
+      WorkItem item = ItemOf(p, queries, keys, tile * kKeyTile, part, parts,
+                             has_sections && 2 * tile >= own.tiles);
+      item.row = row, item.kv_head = head, item.compares_ids = compares_ids;
+      item.partial = parts > 1 ? partial : -1;
+      p.items[position] = item;
+      if (parts > 1) p.partials[partial] = {row, head, item.first_key, item.keys, part, parts};
+    };
+    const int in_wave = place - balance.wave_begin;
+    if (in_wave >= 0 && in_wave < balance.wave_size) {
+      for (int part = 0, parts = balance.wave_parts; part < parts; ++part)
+        add(place + part * balance.wave_size, part, parts, in_wave * parts + part);
+    } else {
+      add(place + (in_wave < 0 ? 0 : balance.added_by_wave()), index % balance.parts, balance.parts,
+          balance.partials_before * p.kv_heads + i);
+    }
+  }
+}
+
+}  // namespace jax_fattn::hopper
+
+#endif  // XLA_FFI_KERNELS_SM90_BACKWARD_SCHEDULE_CUH_

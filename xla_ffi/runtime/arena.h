@@ -1,0 +1,30 @@
+// Hands out consecutive, aligned parts of a workspace. Without memory, it only adds up their sizes.
+#ifndef XLA_FFI_RUNTIME_ARENA_H_
+#define XLA_FFI_RUNTIME_ARENA_H_
+
+#include <cstddef>
+#include <cstdint>
+
+namespace jax_fattn {
+
+class Arena {
+ public:
+  explicit Arena(void* memory) : base_(reinterpret_cast<uintptr_t>(memory)) {}
+
+  template <typename T>
+  T* Take(int64_t count) {
+    T* taken = reinterpret_cast<T*>(base_ + bytes_);
+    bytes_ += (count * sizeof(T) + 255) / 256 * 256;
+    return taken;
+  }
+
+  size_t bytes() const { return bytes_; }
+
+ private:
+  uintptr_t base_;
+  size_t bytes_ = 0;
+};
+
+}  // namespace jax_fattn
+
+#endif  // XLA_FFI_RUNTIME_ARENA_H_

@@ -1,0 +1,109 @@
+#include "xla_ffi/runtime/compiler.h"
+
+#include <nvrtc.h>
+
+#include <filesystem>
+#include <memory>
+
+#include "xla_ffi/runtime/libraries.h"
+
+#define CALL_NVRTC(name, ...) CheckNvrtc(LOOK_UP(Nvrtc().library, name)(__VA_ARGS__), #name)
+
+namespace jax_fattn {
+namespace {
+
+void* FindNvrtc() {
+  void* library = dlopen("libnvrtc.so.13", RTLD_NOW);
+  return library ? library : dlopen("libnvrtc.so.12", RTLD_NOW);
+}
+
+struct Installation {
+  void* library;
+  std::string identity;
+};
+
+Installation OpenNvrtc() {
+  void* library = FindNvrtc();
+  if (!library) throw std::runtime_error("NVRTC is missing: pip install nvidia-cuda-nvrtc");
+  void* get_version = Symbol(library, "nvrtcVersion");
+  int major, minor;
+  reinterpret_cast<decltype(&nvrtcVersion)>(get_version)(&major, &minor);
+  const std::string version = std::to_string(major) + "." + std::to_string(minor);
+  Dl_info info;
+  dladdr(get_version, &info);
+  const std::filesystem::path file = info.dli_fname;
+  // NVRTC opens this by its bare name, and pip's build of 13.0 does not look beside itself.
+  dlopen((file.parent_path() / ("libnvrtc-builtins.so." + version)).c_str(), RTLD_NOW);
+  // It reports no patch level, for which its size stands in.
+  std::error_code ignored;
+  return {library, "NVRTC " + version + " " + std::to_string(file_size(file, ignored))};
+}
+
+const Installation& Nvrtc() {
+  static const auto* const installation = new Installation(OpenNvrtc());
+  return *installation;
+}
+
+void CheckNvrtc(nvrtcResult result, const char* function) {
+  if (result == NVRTC_SUCCESS) return;
+  throw std::runtime_error(std::string(function) + ": " +
+                           LOOK_UP(Nvrtc().library, nvrtcGetErrorString)(result));
+}
+
+std::vector<std::string> OptionsOf(const Variant& variant) {
+  std::vector<std::string> options = {"-std=c++17", "-default-device", "--ptxas-options=-v",
+                                      "-arch=" + variant.architecture};
+  for (const std::string& macro : variant.macros) options.push_back("-D" + macro);
+  return options;
+}
+
+}  // namespace
+
+std::string Variant::Name() const {
+  std::string name = path + " " + architecture;
+  for (const std::string& macro : macros) name += " " + macro;
+  return name;
+}
+
+Compiled Compile(const Variant& variant) {
+  std::vector<const char*> paths, texts, options;
+  for (const SourceFile& file : KernelSources())
+    paths.push_back(file.path), texts.push_back(file.text);
+  const std::vector<std::string> owned_options = OptionsOf(variant);
+  for (const std::string& option : owned_options) options.push_back(option.c_str());
+
+  nvrtcProgram program;
+  const std::string source = "#include \"" + variant.path + "\"\n";
+  CALL_NVRTC(nvrtcCreateProgram, &program, source.c_str(), "variant.cu", texts.size(), texts.data(),
+             paths.data());
+  const auto destroy = LOOK_UP(Nvrtc().library, nvrtcDestroyProgram);
+  const std::unique_ptr<nvrtcProgram, decltype(destroy)> owner(&program, destroy);
+  const nvrtcResult result =
+      LOOK_UP(Nvrtc().library, nvrtcCompileProgram)(program, options.size(), options.data());
+
+  Compiled compiled;
+  size_t bytes;
+  CALL_NVRTC(nvrtcGetProgramLogSize, program, &bytes);
+  compiled.log.resize(bytes - 1);  // Without the final zero, for which a string has room.
+  CALL_NVRTC(nvrtcGetProgramLog, program, compiled.log.data());
+  if (result != NVRTC_SUCCESS) {
+    throw std::runtime_error(Nvrtc().identity + " cannot compile " + variant.Name() + ": " +
+                             compiled.log);
+  }
+  CALL_NVRTC(nvrtcGetCUBINSize, program, &bytes);
+  compiled.cubin.resize(bytes);
+  CALL_NVRTC(nvrtcGetCUBIN, program, compiled.cubin.data());
+  return compiled;
+}
+
+std::string CompilationKey(const Variant& variant) {
+  std::string key = Nvrtc().identity + "\n" + variant.path + "\n";
+  for (const std::string& option : OptionsOf(variant)) key += option + "\n";
+  for (const SourceFile& file : KernelSources())
+    key.append(file.path).append("\n").append(file.text);
+  return key;
+}
+
+bool HasNvrtc() { return FindNvrtc(); }
+
+}  // namespace jax_fattn

@@ -1,0 +1,41 @@
+// Compiles the kernels that are embedded in the library, with NVRTC. It needs no GPU.
+// Failures throw std::runtime_error.
+#ifndef XLA_FFI_RUNTIME_COMPILER_H_
+#define XLA_FFI_RUNTIME_COMPILER_H_
+
+#include <string>
+#include <vector>
+
+namespace jax_fattn {
+
+struct SourceFile {
+  const char *path, *text;
+};
+
+// Everything under xla_ffi/kernels. embed_sources.py writes its definition.
+const std::vector<SourceFile>& KernelSources();
+
+// A file of kernels with its configuration.
+struct Variant {
+  std::string path;
+  std::string architecture;         // As "sm_90a".
+  std::vector<std::string> macros;  // As "NAME=value".
+
+  std::string Name() const;
+};
+
+struct Compiled {
+  std::string cubin;
+  std::string log;  // With each kernel's registers and spills.
+};
+
+Compiled Compile(const Variant& variant);
+
+// All that decides the result of Compile: the compiler, its options and the sources.
+std::string CompilationKey(const Variant& variant);
+
+bool HasNvrtc();
+
+}  // namespace jax_fattn
+
+#endif  // XLA_FFI_RUNTIME_COMPILER_H_

@@ -1,0 +1,85 @@
+#include "xla_ffi/runtime/device.h"
+
+#include "xla_ffi/runtime/driver.h"
+
+namespace jax_fattn {
+namespace {
+
+int Attribute(CUdevice_attribute attribute) {
+  int value;
+  CALL_DRIVER(cuDeviceGetAttribute, &value, attribute, CurrentDevice());
+  return value;
+}
+
+}  // namespace
+
+ScopedContext::ScopedContext(CUcontext context) { CALL_DRIVER(cuCtxPushCurrent, context); }
+
+ScopedContext::ScopedContext(CUstream stream) {
+  CUcontext context;
+  CALL_DRIVER(cuStreamGetCtx, stream, &context);
+  CALL_DRIVER(cuCtxPushCurrent, context);
+}
+
+ScopedContext::~ScopedContext() {
+  CUcontext popped;
+  DRIVER(cuCtxPopCurrent)(&popped);
+}
+
+CUcontext CurrentContext() {
+  CUcontext context;
+  CALL_DRIVER(cuCtxGetCurrent, &context);
+  return context;
+}
+
+int CurrentDevice() {
+  CUdevice device;
+  CALL_DRIVER(cuCtxGetDevice, &device);
+  return device;
+}
+
+int DeviceArchitecture() {
+  return 10 * Attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+         Attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+}
+
+int DeviceMultiprocessors() { return Attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT); }
+
+size_t DeviceMemoryBytes() {
+  size_t bytes;
+  CALL_DRIVER(cuDeviceTotalMem, &bytes, CurrentDevice());
+  return bytes;
+}
+
+std::string DescribeDevice() {
+  try {
+    char name[256];
+    int driver;
+    CALL_DRIVER(cuDeviceGetName, name, sizeof(name), CurrentDevice());
+    CALL_DRIVER(cuDriverGetVersion, &driver);
+    return std::string(name) + " (sm" + std::to_string(DeviceArchitecture()) + "), CUDA driver " +
+           std::to_string(driver / 1000) + "." + std::to_string(driver % 1000 / 10);
+  } catch (const std::exception& error) {
+    return std::string("an unknown GPU (") + error.what() + ")";
+  }
+}
+
+void ZeroBytes(void* data, size_t bytes, CUstream stream) {
+  CALL_DRIVER(cuMemsetD8Async, reinterpret_cast<CUdeviceptr>(data), 0, bytes, stream);
+}
+
+void LaunchMarks::Add(CUstream stream) {
+  CUevent& event = events_[stream];
+  if (!event) CALL_DRIVER(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
+  CALL_DRIVER(cuEventRecord, event, stream);
+}
+
+LaunchMarks::~LaunchMarks() {
+  // Waiting for the whole device instead would break any CUDA graph that is being recorded.
+  for (const auto& [stream, event] : events_) {
+    DRIVER(cuEventSynchronize)(event);
+    DRIVER(cuEventDestroy)(event);
+  }
+}
+
+}  // namespace jax_fattn

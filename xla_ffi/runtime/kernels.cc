@@ -1,0 +1,94 @@
+#include "xla_ffi/runtime/kernels.h"
+
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "xla_ffi/runtime/capture.h"
+#include "xla_ffi/runtime/disk_cache.h"
+#include "xla_ffi/runtime/driver.h"
+
+namespace jax_fattn {
+namespace {
+
+std::atomic<int64_t> compiled = 0, read_from_disk = 0;
+
+// Makes each value once and keeps it. Different ones are made in parallel, and a failure is not
+// kept.
+template <typename Key, typename Value>
+class Memo {
+ public:
+  template <typename Make>
+  const Value& Get(const Key& key, const Make& make) {
+    std::unique_lock<std::mutex> finding(mutex_);
+    auto& [mutex, value] = entries_[key];
+    finding.unlock();
+    std::lock_guard<std::mutex> making(mutex);
+    if (!value) value = make();
+    return *value;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<Key, std::pair<std::mutex, std::optional<Value>>> entries_;
+};
+
+CUmodule Load(const std::string& cubin) {
+  CUmodule module;
+  CALL_DRIVER(cuModuleLoadData, &module, cubin.data());
+  unsigned count;
+  CALL_DRIVER(cuModuleGetFunctionCount, &count, module);
+  std::vector<CUfunction> functions(count);
+  CALL_DRIVER(cuModuleEnumerateFunctions, functions.data(), count, module);
+  int most_shared;
+  CALL_DRIVER(cuDeviceGetAttribute, &most_shared,
+              CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, CurrentDevice());
+  for (CUfunction function : functions) {
+    CALL_DRIVER(cuFuncLoad, function);  // The driver would put that off until the first launch.
+    CALL_DRIVER(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                most_shared);
+  }
+  return module;
+}
+
+}  // namespace
+
+const std::string& CubinOf(const Variant& variant) {
+  static auto* const cubins = new Memo<std::string, std::string>;
+  return cubins->Get(variant.Name(), [&] {
+    const DiskCache disk = DiskCache::FromEnvironment();
+    const std::string key = CompilationKey(variant);
+    if (auto stored = disk.Read(key)) return ++read_from_disk, *std::move(stored);
+    std::string cubin = Compile(variant).cubin;
+    ++compiled;
+    disk.Write(key, cubin);
+    return cubin;
+  });
+}
+
+KernelCounts CountKernels() { return {compiled, read_from_disk}; }
+
+Module::Module(const Variant& variant, Stream stream) : stream_(stream) {
+  static auto* const modules = new Memo<std::pair<Context, std::string>, CUmodule>;
+  module_ = modules->Get({CurrentContext(), variant.Name()}, [&] {
+    if (IsRecording(stream)) {
+      throw std::runtime_error(variant.Name() + " was first used while a CUDA graph is recorded. " +
+                               "Set XLA_FLAGS=--xla_gpu_enable_command_buffer= and report a bug");
+    }
+    return Load(CubinOf(variant));
+  });
+}
+
+void Module::Launch(const char* kernel, unsigned blocks, unsigned threads, unsigned shared_bytes,
+                    const void* params) const {
+  CUfunction function;
+  CALL_DRIVER(cuModuleGetFunction, &function, module_, kernel);
+  void* arguments[] = {const_cast<void*>(params)};
+  CALL_DRIVER(cuLaunchKernel, function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream_,
+              arguments, nullptr);
+}
+
+}  // namespace jax_fattn

@@ -1,0 +1,42 @@
+// Our own kernels: compiled on first use, loaded into each device, and launched.
+// Failures throw std::runtime_error.
+#ifndef XLA_FFI_RUNTIME_KERNELS_H_
+#define XLA_FFI_RUNTIME_KERNELS_H_
+
+#include <cstdint>
+#include <string>
+
+#include "xla_ffi/runtime/compiler.h"
+#include "xla_ffi/runtime/device.h"
+
+struct CUmod_st;
+
+namespace jax_fattn {
+
+// From memory, else from disk, else from the compiler. Threads that want the same one compile once.
+const std::string& CubinOf(const Variant& variant);
+
+struct KernelCounts {
+  int64_t compiled, read_from_disk;  // Variants, in this process.
+};
+KernelCounts CountKernels();
+
+// A variant's kernels on the current device. They are never unloaded, so neither work in flight nor
+// a CUDA graph can outlive them.
+class Module {
+ public:
+  // The first use on a device is refused while `stream` is recording: loading can wait for the
+  // device. Handlers therefore make one in XLA's initialization stage, which comes before that.
+  Module(const Variant& variant, Stream stream);
+
+  void Launch(const char* kernel, unsigned blocks, unsigned threads, unsigned shared_bytes,
+              const void* params) const;
+
+ private:
+  CUmod_st* module_;
+  Stream stream_;
+};
+
+}  // namespace jax_fattn
+
+#endif  // XLA_FFI_RUNTIME_KERNELS_H_
