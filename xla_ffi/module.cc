@@ -16,10 +16,10 @@ using cudnn::Plans;
 
 namespace {
 
-nb::dict Stages(XLA_FFI_Handler* initialize, XLA_FFI_Handler* execute) {
+nb::dict Stages(XLA_FFI_Handler* execute, XLA_FFI_Handler* instantiate = nullptr) {
   nb::dict stages;
-  stages["initialize"] = nb::capsule(reinterpret_cast<void*>(initialize));
   stages["execute"] = nb::capsule(reinterpret_cast<void*>(execute));
+  if (instantiate) stages["instantiate"] = nb::capsule(reinterpret_cast<void*>(instantiate));
   return stages;
 }
 
@@ -31,8 +31,10 @@ NB_MODULE(_native, module) {
 
   module.def("handlers", [] {
     nb::dict handlers;
-#define ADD_ONE(symbol) handlers[#symbol] = Stages(symbol##_initialize, symbol);
-#define ADD(name, target) ADD_ONE(jax_fattn_##name) ADD_ONE(jax_fattn_recordable_##name)
+#define ADD(name, target)                                  \
+  handlers["jax_fattn_" #name] = Stages(jax_fattn_##name); \
+  handlers["jax_fattn_recordable_" #name] =                \
+      Stages(jax_fattn_recordable_##name, jax_fattn_recordable_##name##_instantiate);
     JAX_FATTN_TARGETS(ADD)
     return handlers;
   });

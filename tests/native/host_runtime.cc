@@ -40,7 +40,6 @@ ffi::Error Run(Target target, const Frame& frame, void* given, size_t given_byte
     return std::memset(scratch.get(), 0xff, bytes);
   };
   if (given) std::memset(given, 0xff, given_bytes);
-  if (ffi::Error error = Initialize(target, frame, nullptr); error.failure()) return error;
   return Execute(target, frame, nullptr, {given, given_bytes, allocate});
 }
 
@@ -77,6 +76,8 @@ int DeviceArchitecture() { return architecture; }
 size_t DeviceMemoryBytes() { return size_t{1} << 34; }
 std::string DescribeDevice() { return "the host stand-in"; }
 void ZeroBytes(void* data, size_t bytes, Stream) { std::memset(data, 0, bytes); }
+std::set<int> VisibleArchitectures() { return {}; }
+const std::string& CubinOf(const Variant&) { std::abort(); }
 Module::Module(const Variant&, Stream) {}
 
 void Module::Launch(const char* kernel, unsigned, unsigned, unsigned, const void* params) const {

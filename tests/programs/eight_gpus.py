@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import P
 from jax.experimental import topologies
-from jax.sharding import AxisType
+from jax.sharding import AxisType, SingleDeviceSharding
 
 import jax_fattn
 from tests.helpers import count_ops
@@ -81,6 +81,13 @@ def main():
                 "calls": compiled.as_text().count('custom_call_target="jax_fattn_'),
                 "copies": large_copies(compiled.as_text(), ROWS * TOKENS * KV_HEADS * SIZE // 8),
             }
+    # Only an unsharded call is recordable, and has a handler that XLA's compiler calls.
+    x = jax.ShapeDtypeStruct(
+        (2, 256, 2, 64), jnp.bfloat16, sharding=SingleDeviceSharding(devices[0])
+    )
+    step = jax.grad(lambda x: jax_fattn.attention(x, x, x, implementation="hopper").sum())
+    compiled = jax.jit(step).trace(x).lower(lowering_platforms=("cuda",)).compile()
+    assert compiled.as_text().count('custom_call_target="jax_fattn_recordable') == 2
     print(json.dumps(found))
 
 

@@ -2,7 +2,6 @@
 
 #include <optional>
 #include <string>
-#include <variant>
 
 #include "xla_ffi/cudnn/executor.h"
 #include "xla_ffi/handlers/hopper_call.h"
@@ -13,17 +12,15 @@
 namespace jax_fattn {
 namespace {
 
-using AnyCall = std::variant<cudnn::Call, hopper::Call>;
-
-AnyCall Decode(Target target, const Frame& frame) {
+void Dispatch(Target target, const Frame& frame, Stream stream, const Workspace& workspace) {
   const bool is_hopper = DeviceArchitecture() == hopper::kArchitecture;
   if (target == Target::kHopperBackward) {
-    if (is_hopper) return hopper::DecodeBackward(frame);
+    if (is_hopper) return hopper::RunBackward(hopper::DecodeBackward(frame), stream, workspace);
     throw std::runtime_error("this call was compiled for a Hopper GPU: compile it for this one");
   }
-  cudnn::Call call = v1::Decode(target, frame);
-  if (auto own = v1::ForHopper(call, frame); own && is_hopper) return *own;
-  return call;
+  const cudnn::Call call = v1::Decode(target, frame);
+  const std::optional<hopper::Call> own = is_hopper ? v1::ForHopper(call, frame) : std::nullopt;
+  own ? hopper::RunBackward(*own, stream, workspace) : cudnn::Run(call, stream, workspace);
 }
 
 std::string DescribeCudnn() {
@@ -42,40 +39,34 @@ ffi::Error Failure(const std::string& reason) {
       ". implementation=\"xla\" needs no kernel; `python -m jax_fattn` checks the set-up.");
 }
 
-template <typename Body>
-ffi::Error OnDeviceOf(Stream stream, const Body& body) noexcept {
+}  // namespace
+
+void CompileAhead(Target target, const Frame& frame) noexcept {
+  try {
+    for (int architecture : VisibleArchitectures()) {
+      if (target != Target::kHopperBackward) {
+        CubinOf(cudnn::KernelsAroundCudnn(architecture));
+      } else if (architecture == hopper::kArchitecture) {
+        CubinOf(hopper::BackwardVariant(hopper::DecodeConfiguration(frame)));
+      }
+    }
+  } catch (const std::exception&) {
+    // The program may be meant for another machine, and this one have no driver.
+  }
+}
+
+ffi::Error Execute(Target target, const Frame& frame, Stream stream,
+                   const Workspace& workspace) noexcept {
   std::optional<ScopedContext> scope;  // Outlives a failure, whose message names the GPU.
   try {
     scope.emplace(stream);
-    body();
+    Dispatch(target, frame, stream, workspace);
     return ffi::Error::Success();
   } catch (const std::exception& error) {
     return Failure(error.what());
   } catch (...) {
     return Failure("unknown failure");
   }
-}
-
-}  // namespace
-
-ffi::Error Initialize(Target target, const Frame& frame, Stream stream) noexcept {
-  return OnDeviceOf(stream, [&] {
-    const AnyCall call = Decode(target, frame);
-    const auto* own = std::get_if<hopper::Call>(&call);
-    const Module loaded(own ? hopper::BackwardVariant(own->configuration)
-                            : cudnn::KernelsAroundCudnn(DeviceArchitecture()),
-                        stream);
-  });
-}
-
-ffi::Error Execute(Target target, const Frame& frame, Stream stream,
-                   const Workspace& workspace) noexcept {
-  return OnDeviceOf(stream, [&] {
-    const AnyCall call = Decode(target, frame);
-    const auto* own = std::get_if<hopper::Call>(&call);
-    own ? hopper::RunBackward(*own, stream, workspace)
-        : cudnn::Run(std::get<cudnn::Call>(call), stream, workspace);
-  });
 }
 
 }  // namespace jax_fattn

@@ -7,10 +7,12 @@
 
 namespace jax_fattn {
 
-// Every failure comes back as an error that names the reason, the GPU and the versions.
+// Compiles the kernels of ours that a call will need on this machine's GPUs, while XLA compiles or
+// loads the program. Only the attributes can be read then. A failure is left for the call to
+// report.
+void CompileAhead(Target target, const Frame& frame) noexcept;
 
-// Compiles and loads the kernels of ours that the call needs. XLA records no CUDA graph meanwhile.
-ffi::Error Initialize(Target target, const Frame& frame, Stream stream) noexcept;
+// Every failure comes back as an error that names the reason, the GPU and the versions.
 ffi::Error Execute(Target target, const Frame& frame, Stream stream,
                    const Workspace& workspace) noexcept;
 

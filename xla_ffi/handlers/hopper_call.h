@@ -7,13 +7,22 @@
 
 namespace jax_fattn::hopper {
 
+// In attributes, so that it is known before there are any buffers.
+inline Configuration DecodeConfiguration(const Frame& frame) {
+  const bool is_half = frame.Attribute<std::string_view>("dtype") == Name(Type::kF16);
+  return {is_half ? Type::kF16 : Type::kBF16, frame.Attribute<int64_t>("head_size")};
+}
+
 // Operands: query, key, value, out, residual, dout, and those that are named.
 // Results: dquery, dkey, dvalue. A query is shown as [*batch, kv_heads, group, tokens, features].
 inline Call DecodeBackward(const Frame& frame) {
   const ffi::AnyBuffer query = frame.Operand(0), key = frame.Operand(1);
   Require(query.element_count() > 0 && key.element_count() > 0, "an operand is empty");
   Call call{};
-  call.configuration = {TypeOf(query), FromEnd(query, 1)};
+  call.configuration = DecodeConfiguration(frame);
+  Require(
+      call.configuration.type == TypeOf(query) && call.configuration.head_size == FromEnd(query, 1),
+      "the configuration does not match the query");
   call.kv_heads = FromEnd(query, 4), call.group = FromEnd(query, 3);
   call.sequences.tokens[kQuerySide] = FromEnd(query, 2);
   call.sequences.tokens[kKeySide] = FromEnd(key, 2);

@@ -27,38 +27,29 @@ ffi::Error HandleRecordable(Stream stream, ffi::ScratchAllocator scratch, Given 
 }
 
 template <Target target>
-ffi::Error Load(Stream stream, ffi::RemainingArgs args, ffi::RemainingRets results,
-                ffi::Dictionary attributes) {
-  return Initialize(target, {args, results, attributes}, stream);
+ffi::Error Instantiate(ffi::RemainingArgs args, ffi::RemainingRets results,
+                       ffi::Dictionary attributes) {
+  CompileAhead(target, {args, results, attributes});
+  return ffi::Error::Success();
 }
 
-template <Target target>
-ffi::Error LoadRecordable(Stream stream, Given, ffi::RemainingArgs args, ffi::RemainingRets results,
-                          ffi::Dictionary attributes) {
-  return Load<target>(stream, args, results, attributes);
-}
-
-auto Executing() {
+auto Contexts() {
   return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<Stream>>().Ctx<ffi::ScratchAllocator>();
-}
-
-auto Initializing() {
-  return ffi::Ffi::Bind<ffi::ExecutionStage::kInitialize>().Ctx<ffi::PlatformStream<Stream>>();
 }
 
 }  // namespace
 
-#define REST .RemainingArgs().RemainingRets().Attrs()
-#define GIVEN .Ret<ffi::Buffer<ffi::U8>>()
-#define DEFINE(name, target)                                                                   \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fattn_##name, Handle<Target::target>, Executing() REST);   \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fattn_##name##_initialize, Load<Target::target>,           \
-                                Initializing() REST);                                          \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fattn_recordable_##name, HandleRecordable<Target::target>, \
-                                Executing() GIVEN REST, {ffi::Traits::kCmdBufferCompatible});  \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fattn_recordable_##name##_initialize,                      \
-                                LoadRecordable<Target::target>, Initializing() GIVEN REST,     \
-                                {ffi::Traits::kCmdBufferCompatible});
+#define DEFINE(name, target)                                                          \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_fattn_##name, Handle<Target::target>,             \
+                                Contexts().RemainingArgs().RemainingRets().Attrs());  \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(                                                      \
+      jax_fattn_recordable_##name, HandleRecordable<Target::target>,                  \
+      Contexts().Ret<ffi::Buffer<ffi::U8>>().RemainingArgs().RemainingRets().Attrs(), \
+      {ffi::Traits::kCmdBufferCompatible});                                           \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(                                                      \
+      jax_fattn_recordable_##name##_instantiate, Instantiate<Target::target>,         \
+      ffi::Ffi::BindInstantiate().RemainingArgs().RemainingRets().Attrs(),            \
+      {ffi::Traits::kCmdBufferCompatible});
 JAX_FATTN_TARGETS(DEFINE)
 
 }  // namespace jax_fattn

@@ -1,4 +1,4 @@
-// The XLA FFI targets. Each has a handler for execution, and one for the stage before it.
+// The XLA FFI targets.
 #ifndef XLA_FFI_HANDLERS_TARGETS_H_
 #define XLA_FFI_HANDLERS_TARGETS_H_
 
@@ -12,11 +12,10 @@
   X(paged_v1, kPaged)        \
   X(hopper_backward, kHopperBackward)
 
-#define JAX_FATTN_DECLARE(name, target)                          \
-  XLA_FFI_DECLARE_HANDLER_SYMBOL(jax_fattn_##name);              \
-  XLA_FFI_DECLARE_HANDLER_SYMBOL(jax_fattn_##name##_initialize); \
-  XLA_FFI_DECLARE_HANDLER_SYMBOL(jax_fattn_recordable_##name);   \
-  XLA_FFI_DECLARE_HANDLER_SYMBOL(jax_fattn_recordable_##name##_initialize);
+#define JAX_FATTN_DECLARE(name, target)                        \
+  XLA_FFI_DECLARE_HANDLER_SYMBOL(jax_fattn_##name);            \
+  XLA_FFI_DECLARE_HANDLER_SYMBOL(jax_fattn_recordable_##name); \
+  XLA_FFI_DECLARE_HANDLER_SYMBOL(jax_fattn_recordable_##name##_instantiate);
 JAX_FATTN_TARGETS(JAX_FATTN_DECLARE)
 #undef JAX_FATTN_DECLARE
 

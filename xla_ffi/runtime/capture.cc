@@ -28,15 +28,10 @@ void Release(void* resource) {
 
 }  // namespace
 
-bool IsRecording(Stream stream) {
+Capture::Capture(Stream stream) {
   CUstreamCaptureStatus status;
   CALL_DRIVER(cuStreamIsCapturing, stream, &status);
-  return status == CU_STREAM_CAPTURE_STATUS_ACTIVE;
-}
-
-Capture::Capture(Stream stream) {
-  if (!IsRecording(stream)) return;
-  CUstreamCaptureStatus status;
+  if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return;
   CUgraph graph;
   CALL_DRIVER(cuStreamGetCaptureInfo, stream, &status, nullptr, &graph, nullptr, nullptr, nullptr);
   CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;

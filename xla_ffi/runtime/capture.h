@@ -9,8 +9,6 @@
 
 namespace jax_fattn {
 
-bool IsRecording(Stream stream);
-
 // While one exists, this thread may build and free plans even if it is recording.
 class Capture {
  public:

@@ -5,10 +5,15 @@
 namespace jax_fattn {
 namespace {
 
-int Attribute(CUdevice_attribute attribute) {
+int Attribute(CUdevice_attribute attribute, int device) {
   int value;
-  CALL_DRIVER(cuDeviceGetAttribute, &value, attribute, CurrentDevice());
+  CALL_DRIVER(cuDeviceGetAttribute, &value, attribute, device);
   return value;
+}
+
+int ArchitectureOf(int device) {
+  return 10 * Attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device) +
+         Attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device);
 }
 
 }  // namespace
@@ -38,12 +43,19 @@ int CurrentDevice() {
   return device;
 }
 
-int DeviceArchitecture() {
-  return 10 * Attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
-         Attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+std::set<int> VisibleArchitectures() {
+  int count;
+  CALL_DRIVER(cuDeviceGetCount, &count);
+  std::set<int> architectures;
+  for (int device = 0; device < count; ++device) architectures.insert(ArchitectureOf(device));
+  return architectures;
 }
 
-int DeviceMultiprocessors() { return Attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT); }
+int DeviceArchitecture() { return ArchitectureOf(CurrentDevice()); }
+
+int DeviceMultiprocessors() {
+  return Attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, CurrentDevice());
+}
 
 size_t DeviceMemoryBytes() {
   size_t bytes;

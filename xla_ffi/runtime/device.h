@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <map>
+#include <set>
 #include <string>
 
 // Declared here so that only the files that call CUDA need its headers.
@@ -25,6 +26,9 @@ class ScopedContext {
   ScopedContext(const ScopedContext&) = delete;
   ScopedContext& operator=(const ScopedContext&) = delete;
 };
+
+// Of all the GPUs that this process can see.
+std::set<int> VisibleArchitectures();
 
 // These speak of the current context.
 Context CurrentContext();

@@ -36,6 +36,21 @@ class Memo {
   std::map<Key, std::pair<std::mutex, std::optional<Value>>> entries_;
 };
 
+Memo<std::string, std::string>& Cubins() {
+  static auto* const cubins = new Memo<std::string, std::string>;
+  return *cubins;
+}
+
+std::string ReadOrCompile(const Variant& variant) {
+  const DiskCache disk = DiskCache::FromEnvironment();
+  const std::string key = CompilationKey(variant);
+  if (auto stored = disk.Read(key)) return ++read_from_disk, *std::move(stored);
+  std::string cubin = Compile(variant).cubin;
+  ++compiled;
+  disk.Write(key, cubin);
+  return cubin;
+}
+
 CUmodule Load(const std::string& cubin) {
   CUmodule module;
   CALL_DRIVER(cuModuleLoadData, &module, cubin.data());
@@ -57,16 +72,7 @@ CUmodule Load(const std::string& cubin) {
 }  // namespace
 
 const std::string& CubinOf(const Variant& variant) {
-  static auto* const cubins = new Memo<std::string, std::string>;
-  return cubins->Get(variant.Name(), [&] {
-    const DiskCache disk = DiskCache::FromEnvironment();
-    const std::string key = CompilationKey(variant);
-    if (auto stored = disk.Read(key)) return ++read_from_disk, *std::move(stored);
-    std::string cubin = Compile(variant).cubin;
-    ++compiled;
-    disk.Write(key, cubin);
-    return cubin;
-  });
+  return Cubins().Get(variant.Name(), [&] { return ReadOrCompile(variant); });
 }
 
 KernelCounts CountKernels() { return {compiled, read_from_disk}; }
@@ -74,11 +80,13 @@ KernelCounts CountKernels() { return {compiled, read_from_disk}; }
 Module::Module(const Variant& variant, Stream stream) : stream_(stream) {
   static auto* const modules = new Memo<std::pair<Context, std::string>, CUmodule>;
   module_ = modules->Get({CurrentContext(), variant.Name()}, [&] {
-    if (IsRecording(stream)) {
-      throw std::runtime_error(variant.Name() + " was first used while a CUDA graph is recorded. " +
-                               "Set XLA_FLAGS=--xla_gpu_enable_command_buffer= and report a bug");
-    }
-    return Load(CubinOf(variant));
+    const Capture capture(stream);
+    return Load(Cubins().Get(variant.Name(), [&] {
+      if (!capture.is_recording()) return ReadOrCompile(variant);
+      throw std::runtime_error(variant.Name() +
+                               " is not compiled, and a CUDA graph is being recorded. Set "
+                               "XLA_FLAGS=--xla_gpu_enable_command_buffer= to see why");
+    }));
   });
 }
 

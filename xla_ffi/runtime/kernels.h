@@ -25,8 +25,7 @@ KernelCounts CountKernels();
 // a CUDA graph can outlive them.
 class Module {
  public:
-  // The first use on a device is refused while `stream` is recording: loading can wait for the
-  // device. Handlers therefore make one in XLA's initialization stage, which comes before that.
+  // While `stream` is recording, it refuses a variant that CubinOf has not yet given.
   Module(const Variant& variant, Stream stream);
 
   void Launch(const char* kernel, unsigned blocks, unsigned threads, unsigned shared_bytes,

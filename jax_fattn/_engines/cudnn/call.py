@@ -27,6 +27,8 @@ class HandlerCall(Layouts):
         super().__init__(request.operands, request.site)
         self.request, self.options = request, request.options
         self.addends, self.facts = list(addends), facts
+        # Our own kernel is compiled when such a call first runs, which must not be in a recording.
+        self.may_be_recorded &= not request.prefers_hopper
         if request.siblings:
             # XLA records every branch in the second call, and none may be left to plan by then.
             # So a ragged forward also plans the one that compares ids, where that is known to work.

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from jax_fattn._engines.plan import Request
 from jax_fattn._engines.structure import capacities, with_spans_beside_ids
 from jax_fattn._ffi import native
@@ -56,12 +58,13 @@ def backward(request: Request) -> Gradients:
     named = layouts.row_values()
     if cotangents.dresidual is not None:
         named.append(("dresidual", layouts.like_residual(cotangents.dresidual)))
+    configuration = {"dtype": query.dtype.name, "head_size": np.int64(query.shape[-1])}
     dquery, dkey, dvalue = layouts.call(
         HOPPER_BACKWARD,
         saved,
         named,
         layouts.like_gradients(),
-        scale_and_band(options),
+        scale_and_band(options) | configuration,
         workspace_bytes(operands, options) if layouts.may_be_recorded else None,
     )
     pairs = zip((dquery.reshape(query.shape), dkey, dvalue), operands[:3], strict=True)
