@@ -22,6 +22,7 @@ from tests.helpers import ROOT
 SOURCES = [
     *(f"xla_ffi/cudnn/{name}.cc" for name in ("executor", "problem", "slicing")),
     *(f"xla_ffi/handlers/{name}.cc" for name in ("dispatch", "v1_call")),
+    "xla_ffi/runtime/disposal.cc",
     *(f"tests/native/host_{name}.cc" for name in ("hopper", "plan", "runtime")),
 ]
 H100 = hardware.Hardware("a stand-in H100", 90, (9, 19, 0))
@@ -69,6 +70,13 @@ def forget_calls():
     library().forget_hopper_calls()
 
 
+def run_on(gpu):
+    """Makes the handlers find this hardware, whatever the program was routed for."""
+    major, minor, patch = gpu.cudnn
+    mebibytes = 2**14 if gpu.memory_bytes is None else gpu.memory_bytes >> 20
+    library().set_hardware(gpu.arch, major * 10000 + minor * 100 + patch, mebibytes)
+
+
 def _lower_for_cpu(lowering):
     for primitive in (primitives.forward_p, primitives.backward_p):
         custom_call.register_lowering(primitive, lowering, platform="cpu")
@@ -82,7 +90,7 @@ _standing_in_for = jax.make_user_context(None)
 def active(gpu=H100):
     """Makes the CPU take the fused path, routed as for `gpu`."""
     forget_calls()
-    library().set_architecture(gpu.arch)
+    run_on(gpu)
     _lower_for_cpu(primitives.lower_for_gpu)
     try:
         with mock.patch.object(hardware, "local_gpu", lambda: gpu), _standing_in_for(gpu):

@@ -101,7 +101,7 @@ def test_a_program_for_a_hopper_raises_on_another_gpu():
     (x,) = normal((1, 8, 1, 64))
     with stand_in.active():
         compiled = lowered_gradient(x, implementation="hopper").compile()
-        stand_in.library().set_architecture(100)
+        stand_in.run_on(Hardware("B200", 100, (9, 27, 0)))
         with pytest.raises(jax.errors.JaxRuntimeError, match="compiled for a Hopper GPU"):
             jax.block_until_ready(compiled(x, {}))
 

@@ -1,4 +1,5 @@
 import concurrent.futures
+import dataclasses
 import functools
 import gc
 import pathlib
@@ -12,9 +13,10 @@ import pytest
 
 import jax_fattn
 from jax_fattn._engines.cudnn import call, limits
+from tests import stand_in
 from tests.helpers import assert_close, normal, with_gradients
 from tests.problems import packing
-from tests.routes import CUDNN, cudnn_routes, gpu_routes, on
+from tests.routes import CUDNN, STAND_IN, cudnn_routes, gpu_routes, on
 
 fused = functools.partial(jax_fattn.attention, implementation="cudnn")
 plain = functools.partial(jax_fattn.attention, implementation="xla")
@@ -174,3 +176,15 @@ def test_a_hopeless_workspace_is_refused_before_anything_runs():
     loss = jax.grad(lambda x: fused(x, x, x, reproducible=True).sum())
     with pytest.raises(jax_fattn.UnsupportedError, match=r"(?i)reproducible=True .* 2048.0 GiB"):
         jax.jit(loss).lower(x)
+
+
+@on(STAND_IN)
+def test_an_error_for_want_of_memory_names_the_problem_that_ran(route):
+    x, ids = jnp.ones((2, 2048, 1, 8), jnp.bfloat16), jnp.zeros((2, 2048), int)
+    export = jax.export.export(jax.jit(fused), disabled_checks=jax_fattn.export_checks())
+    program = export(x, x, x, segment_ids=ids)  # It takes its workspace from the allocator.
+    stand_in.run_on(dataclasses.replace(stand_in.H100, memory_bytes=0))
+    # Two rows of 16 sequences ran, and rows of 128 were planned ahead.
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"batch=32 .*no room for a workspace"):
+        jax.block_until_ready(program.call(x, x, x, segment_ids=ids))
+    assert any("batch=256 " in plan for plan in route.plans())

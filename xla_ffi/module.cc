@@ -8,6 +8,7 @@
 #include "xla_ffi/cudnn/executor.h"
 #include "xla_ffi/handlers/targets.h"
 #include "xla_ffi/hopper/backward.h"
+#include "xla_ffi/runtime/disposal.h"
 #include "xla_ffi/runtime/kernels.h"
 
 namespace nb = nanobind;
@@ -76,7 +77,7 @@ NB_MODULE(_native, module) {
       "clear_plan_cache",
       [] {
         Plans().Clear();
-        FreeReleasedResources();
+        WaitUntilFreed();
       },
       without_gil);
   module.def(

@@ -13,7 +13,10 @@ class PlanCacheInfo(NamedTuple):
 
 
 def plan_cache_info() -> PlanCacheInfo:
-    """Counts lookups of cuDNN plans in this process. Each miss built a plan."""
+    """Counts lookups of cuDNN plans in this process. Each miss built a plan.
+
+    `maxsize` is 512 for each device that has run one.
+    """
     return PlanCacheInfo(*native.plan_cache_info())
 
 

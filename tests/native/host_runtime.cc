@@ -23,6 +23,8 @@ namespace jax_fattn {
 namespace {
 
 int architecture = 90;
+int64_t cudnn_version = 91900;
+size_t memory_bytes = 0;
 
 template <typename Params, void (*kernel)(Params)>
 std::pair<const std::string, void (*)(const void*)> Entry() {
@@ -65,15 +67,14 @@ ScopedContext::ScopedContext(Stream) {}
 ScopedContext::~ScopedContext() = default;
 cudnn::BorrowedHandle::BorrowedHandle(int device, Stream) : device_(device) {}
 cudnn::BorrowedHandle::~BorrowedHandle() = default;
-int64_t cudnn::CudnnVersion() { return 91900; }
+int64_t cudnn::CudnnVersion() { return cudnn_version; }
 Capture::Capture(Stream) {}
 Capture::~Capture() = default;
 void Capture::Retain(std::shared_ptr<const void>) const {}
 void* Capture::Allocate(size_t) const { return nullptr; }
-void FreeReleasedResources() {}
 int CurrentDevice() { return 0; }
 int DeviceArchitecture() { return architecture; }
-size_t DeviceMemoryBytes() { return size_t{1} << 34; }
+size_t DeviceMemoryBytes() { return memory_bytes; }
 std::string DescribeDevice() { return "the host stand-in"; }
 void ZeroBytes(void* data, size_t bytes, Stream) { std::memset(data, 0, bytes); }
 std::set<int> VisibleArchitectures() { return {}; }
@@ -96,7 +97,10 @@ JAX_FATTN_TARGETS(DEFINE)
 
 using cudnn::Plans;
 
-extern "C" void set_architecture(int wanted) { architecture = wanted; }
+extern "C" void set_hardware(int sm, int version, int mebibytes) {
+  architecture = sm, cudnn_version = version, memory_bytes = size_t(mebibytes) << 20;
+}
+
 extern "C" void clear_plans() { Plans().Clear(); }
 extern "C" size_t count_launches() { return Plans().Info().hits + Plans().Info().misses; }
 

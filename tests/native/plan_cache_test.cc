@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "tests/native/expect.h"
+#include "xla_ffi/runtime/disposal.h"
 
 namespace jax_fattn::cudnn {
 namespace {
@@ -30,13 +31,38 @@ void DropsTheLeastRecentlyUsed() {
   EXPECT(cache.Info().hits == 1 && cache.Info().misses == 3);
 }
 
-void EachDeviceHasItsOwnPlan() {
-  Cache cache(8);
-  for (int device = 0; device < 8; ++device) {
-    Problem problem = WithBatch(1);
-    problem.device = device;
-    EXPECT(*cache.Get(problem, [&] { return std::make_shared<int64_t>(device); }) == device);
+void EachDeviceHasItsOwnPlansAndItsOwnShare() {
+  Cache cache(2);
+  for (int64_t batch : {1, 2, 1, 2, 3}) {
+    for (int device = 0; device < 8; ++device) {
+      Problem problem = WithBatch(batch);
+      problem.device = device;
+      EXPECT(*cache.Get(problem, [&] { return std::make_shared<int64_t>(device); }) == device);
+    }
   }
+  const CacheInfo info = cache.Info();
+  EXPECT(info.hits == 16 && info.misses == 24 && info.maxsize == 16 && info.currsize == 16);
+}
+
+// As a plan's would while a collective waits for a launch that this thread has yet to make.
+void NeitherEvictionNorClearingWaitsForAPlanToBeFreed() {
+  struct Slow {
+    std::shared_future<void> device_is_idle;
+    std::atomic<int>& freed;
+    ~Slow() { device_is_idle.wait(), ++freed; }
+  };
+  std::promise<void> finish;
+  const std::shared_future<void> idle = finish.get_future();
+  std::atomic<int> freed = 0;
+  PlanCache<Slow> cache(1);
+  for (int64_t batch : {1, 2, 3}) {
+    cache.Get(WithBatch(batch), [&] { return FreedInBackground(new Slow{idle, freed}); });
+  }
+  cache.Clear();
+  EXPECT(freed == 0);
+  finish.set_value();
+  WaitUntilFreed();
+  EXPECT(freed == 3);
 }
 
 void APlanInUseOutlivesItsEviction() {
@@ -100,7 +126,8 @@ void ThreadsGetTheirOwnPlansWhileItEvictsAndClears() {
 int main() {
   using namespace jax_fattn::cudnn;
   DropsTheLeastRecentlyUsed();
-  EachDeviceHasItsOwnPlan();
+  EachDeviceHasItsOwnPlansAndItsOwnShare();
+  NeitherEvictionNorClearingWaitsForAPlanToBeFreed();
   APlanInUseOutlivesItsEviction();
   AFailedBuildIsNotKept();
   ASlowBuildBlocksOnlyItsOwnProblem();

@@ -10,12 +10,13 @@
 #include "xla_ffi/kernels/around_cudnn/params.h"
 #include "xla_ffi/runtime/arena.h"
 #include "xla_ffi/runtime/capture.h"
+#include "xla_ffi/runtime/disposal.h"
 #include "xla_ffi/runtime/kernels.h"
 
 namespace jax_fattn::cudnn {
 namespace {
 
-constexpr size_t kPlanCacheCapacity = 512;
+constexpr size_t kPlansForEachDevice = 512;
 
 struct Step {
   Slice slice;
@@ -63,11 +64,15 @@ class Executor {
         current_(current) {}
 
   void Run(const Workspace& workspace) {
-    FreeReleasedResources();
     // Every plan is found before any is run, so a refusal leaves no partial result.
     const std::vector<Step> steps = PlanSteps();
     size_t bytes = 0;
-    for (const Step& step : steps) bytes = std::max(bytes, Scratch(step, nullptr).bytes());
+    for (const Step& step : steps) {
+      // An error names the step that needs the most, and not a layout that was planned ahead.
+      if (const size_t own = Scratch(step, nullptr).bytes(); own >= bytes) {
+        bytes = own, current_ = step.plan->problem();
+      }
+    }
     void* memory = Allocate(bytes, workspace);
     if (call_.dbias.has_spare_copies) ZeroBytes(call_.dbias.data, call_.dbias.bytes, stream_);
     for (const Step& step : steps) RunStep(step, Scratch(step, memory));
@@ -92,7 +97,7 @@ class Executor {
     current_ = ProblemOf(call, slice, device_);
     return Plans().Get(current_, [&] {
       has_built_ = true;
-      return std::make_shared<Plan>(current_, handle_.get());
+      return FreedInBackground(new Plan(current_, handle_.get()));
     });
   }
 
@@ -309,7 +314,7 @@ class Executor {
 
 PlanCache<Plan>& Plans() {
   // Never destroyed: CUDA may be gone at exit.
-  static auto* const cache = new PlanCache<Plan>(kPlanCacheCapacity);
+  static auto* const cache = new PlanCache<Plan>(kPlansForEachDevice);
   return *cache;
 }
 

@@ -1,9 +1,12 @@
-// A bounded, thread-safe cache that drops its least recently used entry.
+// A bounded, thread-safe cache. Each device has its own share, from which the least recently used
+// entry is dropped.
 #ifndef XLA_FFI_CUDNN_PLAN_CACHE_H_
 #define XLA_FFI_CUDNN_PLAN_CACHE_H_
 
+#include <algorithm>
 #include <cstddef>
 #include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
@@ -21,7 +24,7 @@ struct CacheInfo {
 template <typename Plan>
 class PlanCache {
  public:
-  explicit PlanCache(size_t capacity) : capacity_(capacity) {}
+  explicit PlanCache(size_t capacity_of_device) : capacity_(capacity_of_device) {}
 
   // The plan for `problem`, made by `build` on a miss. Builds of different problems run in
   // parallel; threads that want the same one wait for a single build. A failed build is not kept.
@@ -41,7 +44,7 @@ class PlanCache {
     return entry->plan;
   }
 
-  // Most recently used first.
+  // By device, and then most recently used first.
   std::vector<std::shared_ptr<const Plan>> Plans() const {
     std::vector<std::shared_ptr<const Plan>> plans;
     for (const auto& entry : Snapshot()) {
@@ -53,13 +56,12 @@ class PlanCache {
 
   CacheInfo Info() const {
     std::lock_guard<std::mutex> lock(mutex_);
-    return {hits_, misses_, capacity_, order_.size()};
+    return {hits_, misses_, capacity_ * std::max<size_t>(orders_.size(), 1), index_.size()};
   }
 
   void Clear() {
-    Order dropped;  // Destroyed after the lock is released: freeing a plan can wait for the GPU.
     std::lock_guard<std::mutex> lock(mutex_);
-    dropped.swap(order_);
+    for (auto& [device, order] : orders_) order.clear();
     index_.clear();
     hits_ = misses_ = 0;
   }
@@ -74,40 +76,41 @@ class PlanCache {
   using Order = std::list<std::shared_ptr<Entry>>;
 
   std::shared_ptr<Entry> Touch(const Problem& problem) {
-    std::shared_ptr<Entry> evicted;  // As in Clear.
     std::lock_guard<std::mutex> lock(mutex_);
+    Order& order = orders_[problem.device];
     if (auto found = index_.find(problem); found != index_.end()) {
       ++hits_;
-      order_.splice(order_.begin(), order_, found->second);
-      return order_.front();
+      order.splice(order.begin(), order, found->second);
+      return order.front();
     }
     ++misses_;
-    order_.push_front(std::make_shared<Entry>(problem));
-    index_.emplace(problem, order_.begin());
-    if (order_.size() > capacity_) {
-      evicted = std::move(order_.back());
-      order_.pop_back();
-      index_.erase(evicted->problem);
+    order.push_front(std::make_shared<Entry>(problem));
+    index_.emplace(problem, order.begin());
+    if (order.size() > capacity_) {
+      index_.erase(order.back()->problem);
+      order.pop_back();
     }
-    return order_.front();
+    return order.front();
   }
 
   void Forget(const std::shared_ptr<Entry>& entry) {
     std::lock_guard<std::mutex> lock(mutex_);
     auto found = index_.find(entry->problem);
     if (found == index_.end() || *found->second != entry) return;
-    order_.erase(found->second);
+    orders_[entry->problem.device].erase(found->second);
     index_.erase(found);
   }
 
   Order Snapshot() const {
     std::lock_guard<std::mutex> lock(mutex_);
-    return order_;
+    Order all;
+    for (const auto& [device, order] : orders_) all.insert(all.end(), order.begin(), order.end());
+    return all;
   }
 
   const size_t capacity_;
   mutable std::mutex mutex_;
-  Order order_;
+  std::map<int64_t, Order> orders_;
   std::unordered_map<Problem, typename Order::iterator, ProblemHash> index_;
   size_t hits_ = 0, misses_ = 0;
 };

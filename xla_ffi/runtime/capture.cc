@@ -1,9 +1,8 @@
 #include "xla_ffi/runtime/capture.h"
 
-#include <mutex>
 #include <utility>
-#include <vector>
 
+#include "xla_ffi/runtime/disposal.h"
 #include "xla_ffi/runtime/driver.h"
 
 namespace jax_fattn {
@@ -11,20 +10,7 @@ namespace {
 
 using Resource = std::shared_ptr<const void>;
 
-struct Released {
-  std::mutex mutex;
-  std::vector<std::unique_ptr<Resource>> resources;
-};
-
-Released& ReleasedResources() {
-  static auto* const released = new Released;  // Never destroyed: CUDA may be gone at exit.
-  return *released;
-}
-
-void Release(void* resource) {
-  std::lock_guard<std::mutex> lock(ReleasedResources().mutex);
-  ReleasedResources().resources.emplace_back(static_cast<Resource*>(resource));
-}
+void Release(void* resource) { delete static_cast<Resource*>(resource); }
 
 }  // namespace
 
@@ -56,14 +42,12 @@ void* Capture::Allocate(size_t bytes) const {
   CUdeviceptr address;
   if (DRIVER(cuMemAlloc)(&address, bytes) != CUDA_SUCCESS) return nullptr;
   void* memory = reinterpret_cast<void*>(address);
-  Retain(Resource(memory, [address](void*) { DRIVER(cuMemFree)(address); }));
+  const auto free = [address, context = CurrentContext()] {
+    DRIVER(cuCtxSetCurrent)(context);
+    DRIVER(cuMemFree)(address);
+  };
+  Retain(Resource(memory, [free](void*) { FreeInBackground(free); }));
   return memory;
-}
-
-void FreeReleasedResources() {
-  std::vector<std::unique_ptr<Resource>> resources;  // Freed after the lock is released.
-  std::lock_guard<std::mutex> lock(ReleasedResources().mutex);
-  resources.swap(ReleasedResources().resources);
 }
 
 }  // namespace jax_fattn

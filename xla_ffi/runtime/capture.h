@@ -9,7 +9,7 @@
 
 namespace jax_fattn {
 
-// While one exists, this thread may build and free plans even if it is recording.
+// While one exists, this thread may build plans and load kernels even if it is recording.
 class Capture {
  public:
   explicit Capture(Stream stream);
@@ -18,7 +18,8 @@ class Capture {
   Capture& operator=(const Capture&) = delete;
 
   bool is_recording() const { return graph_ != nullptr; }
-  // Keeps `resource` until the graph, its copies and their launches are all gone.
+  // Keeps `resource` until the graph, its copies and their launches are all gone. CUDA reports
+  // that on a thread that must not call CUDA, so `resource` must be freed in the background.
   void Retain(std::shared_ptr<const void> resource) const;
   // Device memory that lasts as long, or null.
   void* Allocate(size_t bytes) const;
@@ -27,9 +28,6 @@ class Capture {
   void* graph_ = nullptr;
   int previous_mode_ = 0;
 };
-
-// Frees what graphs have let go of. CUDA reports that on a thread that must not call CUDA.
-void FreeReleasedResources();
 
 }  // namespace jax_fattn
 
