@@ -1,5 +1,7 @@
 """`python -m jax_fattn`: checks the installation, and says what to do about anything wrong."""
 
+import argparse
+import os
 import pathlib
 import platform
 import re
@@ -11,6 +13,8 @@ import jaxlib
 import numpy as np
 
 import jax_fattn
+from jax_fattn._check import thorough
+from jax_fattn._check.problems import problems as all_problems
 from jax_fattn._ffi import hardware, native
 from jax_fattn._problem.reference import Reference
 
@@ -51,7 +55,36 @@ def _check_attention(gpu: hardware.Hardware | None) -> list[str]:
     ]
 
 
-def main() -> int:
+def _parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m jax_fattn", description=__doc__)
+    add = parser.add_argument
+    add("--thorough", action="store_true", help="check every option and engine on every local GPU")
+    add("--only", metavar="TEXT", default="", help="only the problems with this in their name")
+    jobs = min(len(os.sched_getaffinity(0)), 16)
+    add("--jobs", type=int, default=jobs, help="how many checks run at once")
+    arguments = parser.parse_args(argv)
+    arguments.cases = [case for case in all_problems() if arguments.only in case.name]
+    if arguments.only and not arguments.thorough:
+        parser.error("--only needs --thorough")
+    if not arguments.cases:
+        parser.error(f"--only: no problem has {arguments.only!r} in its name")
+    if arguments.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    return arguments
+
+
+def _check_thoroughly(arguments: argparse.Namespace, has_gpu: bool) -> list[str]:
+    devices = jax.local_devices(backend="cuda") if has_gpu else jax.local_devices()[:1]
+    print(*(f"device {x.id}: {x.device_kind}" for x in devices), sep="\n")
+    checks = thorough.plan_checks(arguments.cases, devices)
+    print(f"Running {len(checks)} checks, which takes a few minutes.", flush=True)
+    if thorough.run_checks(checks, arguments.jobs):
+        return []
+    return ['Some checks failed. Use implementation="xla" for such calls, and report this output.']
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = _parse(argv)
     print(
         f"jax_fattn {jax_fattn.__version__}, JAX {jax.__version__}, jaxlib {jaxlib.__version__}, "
         f"Python {platform.python_version()}"
@@ -59,6 +92,8 @@ def main() -> int:
     gpu = hardware.local_gpu()
     print(f"GPU: {gpu or 'none, so attention runs as blockwise XLA'}")
     problems = _check_attention(gpu)
+    if arguments.thorough:
+        problems += _check_thoroughly(arguments, gpu is not None)
     for library in _loaded_libraries():
         print(f"loaded: {library}")
     has_hidden_gpu = gpu is None and pathlib.Path("/dev/nvidiactl").exists()

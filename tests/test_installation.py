@@ -1,8 +1,21 @@
+import dataclasses
+import re
+from unittest import mock
+
+import jax
 import pytest
 
 from jax_fattn import _native
+from jax_fattn.__main__ import main
+from jax_fattn._api import explain
+from jax_fattn._check import thorough
+from jax_fattn._check.problems import problems
+from jax_fattn._check.serving import ServingCase
+from jax_fattn._engines.xla import engine as xla
 from jax_fattn._ffi import targets
+from tests import stand_in
 from tests.helpers import run_python
+from tests.routes import STAND_IN, on
 
 
 def test_a_build_for_a_newer_jaxlib_is_refused(monkeypatch):
@@ -19,3 +32,49 @@ def test_the_self_check_without_a_gpu():
 def test_the_self_check_on_a_gpu():
     printed = run_python("-m", "jax_fattn")
     assert all(word in printed for word in ("plan: backward", "libcudnn.so", "libnvrtc.so", "OK:"))
+
+
+def test_the_thorough_check_has_about_a_hundred_problems_with_every_option():
+    cases = problems()
+    assert len({case.name for case in cases}) == len(cases) in range(90, 110)
+    for field in dataclasses.fields(ServingCase):
+        values = {str(getattr(case, field.name, field.default)) for case in cases}
+        assert len(values) > 1, field.name
+
+
+@on(STAND_IN)
+def test_the_thorough_check_runs_each_engine_on_each_device(route, capsys):
+    cases = [case for case in problems() if case.name in ("float16", "key bias", "paged")]
+    with mock.patch.object(explain, "_gpu_for", return_value=stand_in.H100):
+        checks = thorough.plan_checks(cases, jax.devices("cpu")[:2])
+    assert thorough.run_checks(checks, jobs=2)
+    assert capsys.readouterr().out.splitlines()[:4] == [
+        "cudnn: 2 of 2 passed",
+        "cudnn then cudnn: 4 of 4 passed",
+        "cudnn then hopper: 2 of 2 passed",
+        "xla then xla: 2 of 2 passed",
+    ]
+    assert route.hopper_calls() == 2 and any("pages=" in plan for plan in route.plans())
+
+
+@pytest.mark.parametrize("name", ["key bias", "FP8 with lengths", "decoding one head"])
+def test_the_thorough_check_reports_a_wrong_result(name, capsys, monkeypatch):
+    assert main(["--thorough", "--only", name]) == 0
+    real = xla.forward
+    monkeypatch.setattr(xla, "forward", lambda *x: (real(*x)[0] * 1.2, real(*x)[1]))
+    jax.clear_caches()
+    assert main(["--thorough", "--only", name]) == 1
+    monkeypatch.undo()
+    jax.clear_caches()
+    assert re.search(
+        f"FAILED: xla.* on device 0, {name}: .*\n  out is off", capsys.readouterr().out
+    )
+
+
+@pytest.mark.parametrize(
+    "argv", [["--only", "paged"], ["--thorough", "--only", "no such"], ["--jobs", "0"]]
+)
+def test_bad_flags_are_named(argv, capsys):
+    with pytest.raises(SystemExit):
+        main(argv)
+    assert f"error: {argv[-2]}" in capsys.readouterr().err

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jax_fattn
+from jax_fattn._check.serving import DESCALE, fp8_error, into_pages
 from jax_fattn._problem.reference import Reference
 from tests.helpers import assert_close, normal
 from tests.problems import Case
@@ -48,19 +49,6 @@ PAGED = [
         ),
     ),
 ]
-
-
-def into_pages(key, value, lengths, page_size):
-    """A shuffled pool whose spare pages hold NaN, and a table whose spare entries are wild."""
-    batch, width = len(key), key.shape[1] // page_size
-    table = np.random.default_rng(0).permutation(batch * width + 5)[5:].reshape(batch, width)
-    is_used = np.arange(width) * page_size < lengths[:, None]
-    pools = [
-        np.full((table.size + 5, page_size, *x.shape[2:]), np.nan, x.dtype) for x in (key, value)
-    ]
-    for pool, x in zip(pools, (key, value), strict=True):
-        pool[table[is_used]] = x.reshape(batch, width, page_size, *x.shape[2:])[is_used]
-    return *pools, np.where(is_used, table, np.resize([-1, 2**31 - 1], table.shape))
 
 
 @pytest.mark.parametrize(("page_size", "case"), PAGED, ids=str)
@@ -147,19 +135,6 @@ def test_paged_attention_has_no_gradient():
 
 
 FP8 = [jnp.float8_e4m3fn, jnp.float8_e5m2]
-DESCALE = (0.5, 2.0, 4.0)
-
-
-def fp8_error(out, query, key, value, **options):
-    """The error's norm, relative to float64 on the same stored values, in steps of the dtype."""
-    real = [
-        x.astype(np.float64) * factor
-        for x, factor in zip((query, key, value), DESCALE, strict=True)
-    ]
-    exact = Reference(*real, np.zeros(out.shape), **options).compute()["out"]
-    error = np.linalg.norm(np.asarray(out).astype(np.float64) - exact) / np.linalg.norm(exact)
-    print(f"{out.dtype} is off by {error:.2%}")
-    return error / float(jnp.finfo(out.dtype).eps)
 
 
 @pytest.mark.parametrize("dtype", FP8)

@@ -1,0 +1,211 @@
+"""A problem as data, and its comparison with the float64 reference."""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_fattn._api.attention import attention
+from jax_fattn._api.ragged import ragged_attention
+from jax_fattn._problem import Implementation
+from jax_fattn._problem.reference import Reference
+
+Arrays = dict[str, Any]
+Step = Callable[[Arrays], Arrays]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    batch: tuple[int, ...] = (2,)
+    lengths: tuple[int, int] = (128, 128)  # T and S
+    heads: tuple[int, int] = (2, 2)  # N and K
+    sizes: tuple[int, int] = (64, 64)  # D and Dv
+    dtype: Any = jnp.bfloat16
+    causal: bool = False
+    window: tuple[int | None, int | None] | None = None
+    bottom_right: bool = False
+    scale: float | None = None
+    cap: float | None = None
+    q_lengths: Any = None
+    kv_lengths: Any = None
+    bias: tuple[int, ...] | None = None  # A shape.
+    bias_dtype: Any = None
+    mask: Any = None  # A shape, for random values, or an array.
+    ids: Any = None
+    max_segments: int | None = None
+    ragged: Any = None  # The query lengths and key lengths of `ragged_attention`.
+    sinks: bool = False
+    dropout: float = 0.0
+    residual: bool = False  # Whether the residual gets a cotangent too.
+    reproducible: bool = False
+    edit: Any = None  # Changes the dictionary of random inputs in place.
+
+    def __str__(self) -> str:
+        return self.name
+
+    def describe(self) -> str:
+        """Its name, and whatever differs from the defaults."""
+
+        def brief(x: Any) -> str:
+            is_dtype = isinstance(x, type)
+            return jnp.dtype(x).name if is_dtype else str(x) if len(str(x)) < 60 else "given"
+
+        values = {f.name: (getattr(self, f.name), f.default) for f in dataclasses.fields(self)[1:]}
+        changed = (f"{n}={brief(x)}" for n, (x, usual) in values.items() if str(x) != str(usual))
+        return " ".join(f"{self.name}: {', '.join(changed)}".split())
+
+    def inputs(self) -> tuple[Arrays, Arrays, Any]:
+        """Arrays with gradients, other arrays, and the cotangents."""
+        rng = np.random.default_rng(zlib.crc32(self.name.encode()))
+        (q_len, kv_len), (q_heads, kv_heads), (size, v_size) = self.lengths, self.heads, self.sizes
+        arrays: Arrays = {
+            "query": rng.normal(size=(*self.batch, q_len, q_heads, size)),
+            "key": rng.normal(size=(*self.batch, kv_len, kv_heads, size)),
+            "value": rng.normal(size=(*self.batch, kv_len, kv_heads, v_size)),
+            "dout": rng.normal(size=(*self.batch, q_len, q_heads, v_size)),
+        }
+        if self.bias is not None:
+            arrays["bias"] = rng.normal(size=self.bias)
+        if self.sinks:
+            arrays["sinks"] = 2 + rng.normal(size=q_heads)
+        if self.edit:
+            self.edit(arrays)
+        dtypes = {"bias": self.bias_dtype or self.dtype, "sinks": np.float32}
+        arrays = {name: x.astype(dtypes.get(name, self.dtype)) for name, x in arrays.items()}
+        dout = arrays.pop("dout")
+        dresidual = rng.normal(size=dout.shape[:-1]).astype(np.float32) if self.residual else None
+
+        given = {
+            "query_seq_lengths": self.q_lengths,
+            "key_value_seq_lengths": self.kv_lengths,
+            "segment_ids": self.ids,
+        }
+        if self.ragged:
+            given["cu_seqlens_q"], given["cu_seqlens_kv"] = (
+                np.cumsum([0, *n]) for n in self.ragged
+            )
+        data: Arrays = {name: np.asarray(x, np.int32) for name, x in given.items() if x is not None}
+        if self.mask is not None:
+            data["mask"] = (
+                rng.random(self.mask) < 0.7 if isinstance(self.mask, tuple) else self.mask
+            )
+        if self.dropout:
+            data["dropout_rng"] = np.array([0, 7], np.uint32)
+        return arrays, data, (dout, dresidual)
+
+    def attend(self, arrays: Arrays, data: Arrays, implementation: Implementation) -> Any:
+        options = {"max_segments": self.max_segments} if self.max_segments else {}
+        function: Any = ragged_attention if self.ragged else attention
+        return function(
+            **arrays,
+            **data,
+            **options,
+            scale=self.scale,
+            is_causal=self.causal,
+            local_window_size=self.window,
+            causal_alignment="bottom_right" if self.bottom_right else "top_left",
+            logits_soft_cap=self.cap,
+            dropout_rate=self.dropout,
+            reproducible=self.reproducible,
+            implementation=implementation,
+            return_residual=True,
+        )
+
+    def train(
+        self, arrays: Arrays, data: Arrays, cotangents: Any, implementation: Implementation
+    ) -> Arrays:
+        """The output, the residual and every gradient, by the reference's names."""
+        dout, dresidual = cotangents
+
+        def forward(arrays: Arrays) -> Any:
+            out, residual = self.attend(arrays, data, implementation)
+            return (out, residual if self.residual else None), residual
+
+        (out, _), pullback, residual = jax.vjp(forward, arrays, has_aux=True)
+        (grads,) = pullback((dout, dresidual))
+        return {"out": out, "residual": residual, **{f"d{name}": x for name, x in grads.items()}}
+
+    def _band(self, q_len: int, kv_len: int) -> np.ndarray:
+        position = np.arange(q_len)[:, None] + (kv_len - q_len if self.bottom_right else 0)
+        ahead = np.arange(kv_len) - position
+        left, right = (np.inf if side is None else side for side in self.window or (None, None))
+        return (ahead >= -left) & (ahead <= right) & (ahead <= (0 if self.causal else np.inf))
+
+    def visible(self, data: Arrays) -> np.ndarray:
+        q_len, kv_len = self.lengths
+        visible = np.zeros((*self.batch, 1, q_len, kv_len), bool)
+        if self.ragged:
+            starts = zip(data["cu_seqlens_q"], data["cu_seqlens_kv"], *self.ragged, strict=False)
+            for i, j, queries, keys in starts:
+                visible[0, i : i + queries, j : j + keys] = self._band(queries, keys)
+            return visible
+        lengths = [
+            np.broadcast_to(np.clip(size if given is None else given, 0, size), self.batch)
+            for given, size in ((self.q_lengths, q_len), (self.kv_lengths, kv_len))
+        ]
+        for row in np.ndindex(self.batch):
+            queries, keys = lengths[0][row], lengths[1][row]
+            visible[row][0, :queries, :keys] = self._band(queries, keys)
+        if (ids := data.get("segment_ids")) is not None:
+            ids = ids[..., None, :, None]
+            visible = visible & (ids == ids.mT) & (ids >= 0)
+        return visible & data.get("mask", True)
+
+    def _dropout_mask(self, step: Step, arrays: Arrays) -> np.ndarray:
+        """Read from the outputs: with equal logits and one-hot values, they are the weights."""
+        kv_len, v_size = self.lengths[1], self.sizes[1]
+        flat = {name: np.zeros_like(x) for name, x in arrays.items()}
+        columns = []
+        for first in range(0, kv_len, v_size):
+            one_hot = np.eye(kv_len, v_size, -first, self.dtype)[:, None]
+            flat["value"] = np.broadcast_to(one_hot, arrays["value"].shape)
+            columns.append(np.asarray(step(flat)["out"]).swapaxes(-3, -2) != 0)
+        return np.concatenate(columns, -1)[..., :kv_len]
+
+    def mismatches(self, step: Step, arrays: Arrays, data: Arrays, cotangents: Any) -> list[str]:
+        """`step(arrays)` gives what `train` does."""
+        visible, results = self.visible(data), step(arrays)
+        keep: Any = 1.0
+        if self.dropout:
+            kept = self._dropout_mask(step, arrays)
+            seen = kept[np.broadcast_to(visible, kept.shape)]
+            if abs(seen.sum() - seen.size * (1 - self.dropout)) > 3 * seen.size**0.5:
+                return [f"dropout kept {seen.mean():.1%} of the weights"]
+            keep = kept / (1 - self.dropout)
+        reference = Reference(
+            **arrays,
+            dout=cotangents[0],
+            dresidual=cotangents[1],
+            visible=visible,
+            keep=keep,
+            scale=self.scale,
+            soft_cap=self.cap,
+        )
+        dtypes = {"out": self.dtype, "residual": np.float32}
+        wrong = [name for name, x in results.items() if x.dtype != dtypes.get(name, x.dtype)]
+        return reference.mismatches(results, self.dtype) + [
+            f"{x} has the wrong dtype" for x in wrong
+        ]
+
+    def check_on(self, device: Any, implementation: Implementation) -> list[str]:
+        arrays, data, cotangents = self.inputs()
+        train = jax.jit(functools.partial(self.train, implementation=implementation))
+
+        def step(arrays: Arrays) -> Arrays:
+            return train(*jax.device_put((arrays, data, cotangents), device))
+
+        return self.mismatches(step, arrays, data, cotangents)
+
+
+def packing(*rows: Sequence[int], tokens: int) -> np.ndarray:
+    """Segment ids from each row's segment lengths, with a padded tail."""
+    ids = np.full((len(rows), tokens), -1, np.int32)
+    for row, lengths in zip(ids, rows, strict=True):
+        row[: sum(lengths)] = np.repeat(np.arange(len(lengths)), lengths)
+    return ids

@@ -1,0 +1,81 @@
+"""The problems that have no backward: decoding, paged caches and FP8."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_fattn._api.attention import attention
+from jax_fattn._api.paged import paged_attention
+from jax_fattn._check.case import Arrays, Case, Step
+from jax_fattn._problem import FP8_DTYPES, Implementation
+from jax_fattn._problem.reference import Reference
+
+DESCALE = (0.5, 2.0, 4.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class ServingCase(Case):
+    """A forward with no residual, which takes other kernels than a training step's."""
+
+    page_size: int | None = None
+
+    def inputs(self) -> tuple[Arrays, Arrays, Any]:
+        arrays, data, cotangents = super().inputs()
+        if self.page_size:
+            lengths = data["key_value_seq_lengths"]
+            pages = into_pages(arrays["key"], arrays["value"], lengths, self.page_size)
+            data |= dict(zip(("key_pages", "value_pages", "page_table"), pages, strict=True))
+        return arrays, data, cotangents
+
+    def train(
+        self, arrays: Arrays, data: Arrays, cotangents: Any, implementation: Implementation
+    ) -> Arrays:
+        options: Arrays = {
+            "is_causal": self.causal,
+            "local_window_size": self.window,
+            "logits_soft_cap": self.cap,
+            "sinks": arrays.get("sinks"),
+            "implementation": implementation,
+        }
+        if self.page_size:
+            return {"out": paged_attention(arrays["query"], **data, **options)}
+        options["causal_alignment"] = "bottom_right" if self.bottom_right else "top_left"
+        options["descale"] = DESCALE if self._is_fp8 else None
+        return {"out": attention(**arrays | data | options)}
+
+    def mismatches(self, step: Step, arrays: Arrays, data: Arrays, cotangents: Any) -> list[str]:
+        if not self._is_fp8:
+            return super().mismatches(step, arrays, data, cotangents)
+        steps = fp8_error(step(arrays)["out"], **arrays, visible=self.visible(data))
+        # Rounding the exact output alone costs a fifth of a step, and the weights are rounded too.
+        return [] if steps < 0.4 else [f"out is off by {steps:.2f} steps, where 0.4 are allowed"]
+
+    @property
+    def _is_fp8(self) -> bool:
+        return jnp.dtype(self.dtype) in FP8_DTYPES
+
+
+def into_pages(key: Any, value: Any, lengths: Any, page_size: int) -> tuple[np.ndarray, ...]:
+    """A shuffled pool whose spare pages hold NaN, and a table whose spare entries are wild."""
+    batch, width = len(key), key.shape[1] // page_size
+    table = np.random.default_rng(0).permutation(batch * width + 5)[5:].reshape(batch, width)
+    is_used = np.arange(width) * page_size < lengths[:, None]
+    pools = [
+        np.full((table.size + 5, page_size, *x.shape[2:]), np.nan, x.dtype) for x in (key, value)
+    ]
+    for pool, x in zip(pools, (key, value), strict=True):
+        pool[table[is_used]] = x.reshape(batch, width, page_size, *x.shape[2:])[is_used]
+    return *pools, np.where(is_used, table, np.resize([-1, 2**31 - 1], table.shape))
+
+
+def fp8_error(out: Any, query: Any, key: Any, value: Any, **options: Any) -> float:
+    """The error's norm, relative to float64 on the same stored values, in steps of the dtype."""
+    real = [
+        x.astype(np.float64) * factor
+        for x, factor in zip((query, key, value), DESCALE, strict=True)
+    ]
+    exact = Reference(real[0], real[1], real[2], np.zeros(out.shape), **options).compute()["out"]
+    error = np.linalg.norm(np.asarray(out).astype(np.float64) - exact) / np.linalg.norm(exact)
+    return float(error) / float(jnp.finfo(out.dtype).eps)
