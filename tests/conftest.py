@@ -36,10 +36,25 @@ def is_within_reach_of_its_route(item):
     return "route" not in params or params["route"].takes(features)
 
 
+def is_quick(item, sampled):
+    """The pairwise mixes of options, and the first parameters of each other test on each route."""
+    marks = {mark.name for mark in item.iter_markers()}
+    if "gpu" not in marks or marks & {"large", "slow"}:
+        return False
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    kind = item.function, params.get("route")
+    is_first = kind not in sampled
+    sampled.add(kind)
+    return is_first or (item.originalname == "test_case" and "mix" in item.name)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items[:] = filter(is_within_reach_of_its_route, items)
+    sampled = set()
     for item in items:
+        if is_quick(item, sampled):
+            item.add_marker(pytest.mark.quick)
         if item.get_closest_marker("large"):
             item.add_marker(pytest.mark.xdist_group("large"))  # One at a time, in one memory pool.
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from jax_fattn._problem.reference import Reference
-from tests.cases import CASES
+from tests import cases
+from tests.cases import BIASED, CASES, FAULTS, OPTIONS, RAGGED
 from tests.hopper_cases import HOPPER_CASES, MASKS_FOR_HOPPER
 from tests.problems import Case
 from tests.routes import (
@@ -18,10 +19,30 @@ from tests.routes import (
     on,
 )
 
+MIXES = [case for case in CASES if case.name.startswith("mix")]
+
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-@on(PLAIN, BLOCKWISE, STAND_IN, HOPPER_STAND_IN, CUDNN)
+@on(STAND_IN, HOPPER_STAND_IN, CUDNN)
 def test_case(case, route):
+    case.check(route)
+
+
+# To XLA, a few queries and a mask with structure are cases like any other.
+@pytest.mark.parametrize(
+    "case", [*cases.PLAIN, *RAGGED, *BIASED, *OPTIONS, *FAULTS, *MIXES], ids=str
+)
+@on(BLOCKWISE)
+def test_case_on_xla(case, route):
+    case.check(route)
+
+
+# The forward is that of the test above, so these are the cases that bear on its derivative.
+@pytest.mark.parametrize(
+    "case", [*(x for x in RAGGED if x.ragged), *OPTIONS, *FAULTS, *MIXES], ids=str
+)
+@on(PLAIN)
+def test_case_differentiated_by_jax(case, route):
     case.check(route)
 
 

@@ -22,12 +22,15 @@ def train(attention, **environment):
 
 
 def test_the_decoder_learns_as_with_flax_attention():
-    ours, stock = (train(attention, JAX_PLATFORMS="cpu") for attention in ("jax_fattn", "flax"))
+    ours, stock = (
+        train(attention, JAX_PLATFORMS="cpu", XLA_FLAGS="") for attention in ("jax_fattn", "flax")
+    )
     assert ours[1] < 0.8 * ours[0]
     np.testing.assert_allclose(ours, stock, rtol=0.01)
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_the_examples_on_a_gpu():
     assert "forward: cudnn" in run_python(ROOT / "examples" / "quickstart.py")
     first, last = train("jax_fattn", PYTHONWARNINGS="error:jax_fattn is using")
@@ -56,6 +59,7 @@ def test_gpt2_from_the_command_line():
 
 
 @on(CUDNN)
+@pytest.mark.slow
 def test_gpt2_decodes_on_the_fused_path(route):
     parameters, prompt = gpt2.random_parameters(), jnp.arange(100, 140)
     models = [

@@ -170,7 +170,7 @@ def test_calls_under_transformations(name):
     train = jax.jit(jax.value_and_grad(lambda x: function(x).sum()))
     with stand_in.active():
         lowered = engines_in(train.lower(X).as_text())  # So JAX has traced it before.
-        found = explain_calls(train, X)
+        found = explain_calls(train, X, device="H100")
     assert engines(*found) == [("cudnn", engine) for engine in backwards]
     assert lowered == [{"cudnn"}, set(backwards) - {None}]
     assert {(x.file, x.line) for x in found} == {(__file__, LINE)}

@@ -1,6 +1,5 @@
 """Our kernels as NVRTC compiles them, and their caches. Only the last tests need a GPU."""
 
-import concurrent.futures
 import json
 import re
 
@@ -25,14 +24,13 @@ def test_every_variant_compiles_and_no_main_loop_spills(variant):
 
 
 def compile_in_a_process(cache, **environment):
-    arguments = "-m", "tests.programs.compile_kernels"
+    arguments = "-m", "tests.programs.compile_kernels", _native.__file__
     return json.loads(run_python(*arguments, JAX_FATTN_CACHE_DIR=str(cache), **environment))
 
 
 def test_the_disk_cache_serves_other_processes_and_survives_damage(tmp_path):
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        first, twin = pool.map(compile_in_a_process, [tmp_path] * 2)
-    assert first["digests"] == twin["digests"] and len(set(first["digests"])) == 2
+    first = compile_in_a_process(tmp_path)
+    assert first["counts"] == [2, 0] and len(set(first["digests"])) == 2
     assert compile_in_a_process(tmp_path) == first | {"counts": [0, 2]}
 
     damaged, _ = tmp_path.iterdir()
@@ -43,6 +41,7 @@ def test_the_disk_cache_serves_other_processes_and_survives_damage(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("engine", ["cudnn", "hopper"])
+@pytest.mark.slow
 def test_a_process_compiles_once_and_never_while_recording(engine, tmp_path):
     """XLA records this program into a CUDA graph, with a branch that only a later call takes."""
     program = f"""

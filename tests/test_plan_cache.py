@@ -104,6 +104,7 @@ def test_recorded_calls_outlive_the_cache(route, estimate_is_too_small, monkeypa
 
 
 @gpu_routes
+@pytest.mark.slow
 def test_threads_while_the_cache_is_cleared_and_evicts(route):
     def problem(tokens):
         arrays = jax.device_put(normal(*[(1, tokens, 2, 32)] * 3, seed=tokens))
@@ -138,6 +139,7 @@ def test_threads_while_the_cache_is_cleared_and_evicts(route):
 
 
 @gpu_routes
+@pytest.mark.slow
 def test_memory_is_flat_over_20000_calls(route):
     arrays = jax.device_put(normal(*[(2, 128, 2, 64)] * 3))
     train = jax.jit(

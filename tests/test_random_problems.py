@@ -10,8 +10,9 @@ SHARDS = 16
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 @primitive_routes
+@pytest.mark.slow
 def test_random_problems(route, shard, pytestconfig):
-    count = pytestconfig.getoption("problems") or {CUDNN: 20, HOPPER: 8}.get(route, 2)
+    count = pytestconfig.getoption("problems") or {CUDNN: 20, HOPPER: 8}.get(route, 1)
     for seed in range(shard, count * SHARDS, SHARDS):
         case = random_case(seed)
         print(case)

@@ -13,7 +13,7 @@ from jax_fattn._problem.reference import Reference
 from tests.cases import SEQUENCES
 from tests.helpers import assert_close, normal, with_gradients
 from tests.problems import Case
-from tests.routes import CUDNN, cudnn_routes, fused_routes, gpu_routes, on, uses
+from tests.routes import CUDNN, HOPPER, STAND_IN, cudnn_routes, fused_routes, gpu_routes, on, uses
 
 fused = functools.partial(jax_fattn.attention, implementation="cudnn")
 
@@ -23,6 +23,7 @@ def device_normal(*shapes, dtype=jnp.bfloat16):
 
 
 @on(CUDNN)
+@pytest.mark.slow
 def test_narrow_value_is_not_padded(route):
     sizes = {"lengths": (1024, 1024), "heads": (16, 16), "sizes": (192, 128)}
     Case("mla", **sizes, dtype=jnp.float16, causal=True, kernel="head_size=192/128").check(route)
@@ -42,6 +43,7 @@ def test_large_values_on_four_tokens_give_finite_gradients(route):
 
 @pytest.mark.parametrize("is_causal", [False, True])
 @gpu_routes
+@pytest.mark.slow
 def test_quarter_of_a_million_tokens(route, is_causal):
     tokens = 262144
     query, key, value, dout = normal(*[(tokens, 1, 64)] * 4, dtype=jnp.float16)
@@ -85,7 +87,8 @@ def test_head_size_512_trains_with_a_fused_forward(route):
 @pytest.mark.parametrize(
     "source", ["batch", "vmap", pytest.param("segments", marks=uses("many sequences"))]
 )
-@fused_routes
+@on(STAND_IN, CUDNN, HOPPER)
+@pytest.mark.slow
 def test_65536_sequences(route, source):
     arrays = normal(*[(65536, 2, 1, 16)] * 3)
 

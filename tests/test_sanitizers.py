@@ -10,6 +10,7 @@ from tests.helpers import python_command, run_python
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_hostile_indices_do_not_hang_cudnn():
     output = run_python(
         "-m", "tests.programs.small_calls", "cudnn", 64, XLA_PYTHON_CLIENT_ALLOCATOR="platform"
@@ -26,6 +27,7 @@ def test_hostile_indices_do_not_hang_cudnn():
         *itertools.product(("memcheck", "racecheck"), ["hopper"], (64, 128)),
     ],
 )
+@pytest.mark.slow
 def test_compute_sanitizer_finds_nothing(tool, engine, size, tmp_path):
     if engine == "hopper" and hardware.local_gpu().arch != 90:
         pytest.skip("needs a Hopper GPU")

@@ -12,7 +12,16 @@ from jax_fattn._check.serving import DESCALE, fp8_error, into_pages
 from jax_fattn._problem.reference import Reference
 from tests.helpers import assert_close, normal
 from tests.problems import Case
-from tests.routes import BLOCKWISE, CUDNN, PLAIN, cudnn_routes, every_route, on
+from tests.routes import (
+    BLOCKWISE,
+    CUDNN,
+    HOPPER,
+    HOPPER_STAND_IN,
+    PLAIN,
+    STAND_IN,
+    cudnn_routes,
+    on,
+)
 
 CACHE = {"batch": (3,), "heads": (8, 2), "causal": True, "bottom_right": True}
 CACHE |= {"kv_lengths": [384, 0, 77]}
@@ -52,7 +61,7 @@ PAGED = [
 
 
 @pytest.mark.parametrize(("page_size", "case"), PAGED, ids=str)
-@every_route
+@on(BLOCKWISE, STAND_IN, CUDNN)
 def test_paged(route, page_size, case):
     arrays, data, (dout, _) = case.inputs()
     pages = into_pages(arrays["key"], arrays["value"], data["key_value_seq_lengths"], page_size)
@@ -73,6 +82,11 @@ def test_paged(route, page_size, case):
     route.assert_ran("forward")
     paged = [plan for plan in route.plans() if "pages=" in plan]
     assert len(paged) == route.is_fused and all(f"{case.forward_kernel} " in p for p in paged)
+
+
+@on(PLAIN, HOPPER_STAND_IN, HOPPER)
+def test_paged_on_routes_whose_forward_is_another_routes(route):
+    test_paged(route, *PAGED[4])
 
 
 @cudnn_routes
@@ -151,7 +165,7 @@ FP8 = [jnp.float8_e4m3fn, jnp.float8_e5m2]
     ],
     ids=str,
 )
-@on(PLAIN, BLOCKWISE, CUDNN)
+@on(BLOCKWISE, CUDNN)
 def test_fp8(route, case, is_native, dtype):
     arrays, data, _ = case.inputs()
     stored = {name: arrays.pop(name).astype(dtype) for name in ("query", "key", "value")}
@@ -168,6 +182,7 @@ def test_fp8(route, case, is_native, dtype):
     ("tokens", "is_causal", "steps"), [(8192, False, 1), (16384, False, 0.4), (262144, True, 0.4)]
 )
 @on(CUDNN)
+@pytest.mark.slow
 def test_fp8_keeps_the_small_terms_of_long_sums(route, tokens, is_causal, steps):
     query, key, value = normal((tokens, 2, 128), *[(tokens, 1, 128)] * 2, dtype=FP8[0])
     value = (value.astype(np.float32) + 1).astype(FP8[0])  # So that the sum keeps growing.
@@ -178,7 +193,7 @@ def test_fp8_keeps_the_small_terms_of_long_sums(route, tokens, is_causal, steps)
     route.assert_ran("forward")
 
 
-@on(BLOCKWISE, CUDNN)
+@on(PLAIN, BLOCKWISE, CUDNN)
 def test_fp8_saturates(route):
     x = np.full((1, 128, 1, 64), 2, FP8[0])
     out = jax_fattn.attention(x, x, x, descale=(1, 1, 1000), implementation=route.implementation)

@@ -34,18 +34,16 @@ CASES = [
     Case("shared by rows", **SMALL, bias=(1, 8, 32, 32), mask=(8, 1, 1, 32)),
     Case("shared by heads", **SMALL, bias=(8, 1, 32, 32)),
     Case("causal mask", **SMALL, bias=(1, 1, 1, 32), mask=np.tile(np.tri(32) > 0, (8, 1, 1, 1))),
-    Case(
-        "few queries",
-        **SMALL | {"lengths": (3, 8192), "sizes": (16, 16)},
-        kv_lengths=[8192, 0, 1, 2, 3, 4, 500, 8191],
-        causal=True,
-        bottom_right=True,
-        forward_kernel="queries=1",
-    ),
 ]
-SKIPPED_TILES = Case(
-    "skipped tiles", **SMALL | {"lengths": (300, 2048), "batch": (4,)}, causal=True
+FEW_QUERIES = Case(
+    "few queries",
+    **SMALL | {"lengths": (3, 8192), "sizes": (8, 8), "heads": (4, 2)},
+    kv_lengths=[8192, 0, 1, 2, 3, 4, 500, 8191],
+    causal=True,
+    bottom_right=True,
+    forward_kernel="queries=1",
 )
+SKIPPED_TILES = Case("skipped tiles", (4,), (300, 2048), (2, 2), (8, 8), causal=True)
 TOKENS = P("batch", None, "heads")
 
 
@@ -124,8 +122,20 @@ def test_batch_and_heads_need_no_gather(route, case, kind):
     case.assert_kernels(route)
 
 
+@pytest.mark.parametrize("kind", ["auto", "explicit partial"])
+@on(STAND_IN)
+def test_packed_queries_need_no_gather(route, kind):
+    test_batch_and_heads_need_no_gather(route, FEW_QUERIES, kind)
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit partial"])
+@on(BLOCKWISE)
+def test_skipping_tiles_needs_no_gather(route, kind):
+    test_the_xla_route_needs_no_gather(route, SKIPPED_TILES, kind)
+
+
 @pytest.mark.parametrize("kind", ["auto", "explicit", "auto full", "explicit partial"])
-@pytest.mark.parametrize("case", [*CASES[2:5], SKIPPED_TILES], ids=str)
+@pytest.mark.parametrize("case", CASES[2:5], ids=str)
 @on(PLAIN, BLOCKWISE)
 def test_the_xla_route_needs_no_gather(route, case, kind):
     compiled, _, _ = check(case, route, kind, make_mesh(kind))

@@ -41,17 +41,18 @@ def test_programs_of_every_release_still_run(route):
     route.assert_ran("forward", "backward")
 
 
-@pytest.mark.parametrize("is_stored", [True, False])
 @on(HOPPER_STAND_IN, HOPPER)
-def test_v1_reaches_our_own_backward_where_that_is_faster(route, is_stored):
-    if is_stored:
-        stored = (STORED / f"v1-hopper-{platform_of(route)}.exported").read_bytes()
-    else:
-        stored = exported.serialized(platform_of(route), *exported.LARGE)
+def test_v1_reaches_our_own_backward_where_that_is_faster(route):
+    stored = (STORED / f"v1-hopper-{platform_of(route)}.exported").read_bytes()
     program, (function, arguments) = export.deserialize(bytearray(stored)), exported.LARGE
-    assert "hopper_backward" not in program.mlir_module()
     assert_close(program.call(*arguments), jax.jit(function, static_argnums=0)("xla", *arguments))
     route.assert_ran("forward", "backward")
+
+
+def test_a_new_export_prefers_our_own_backward_and_does_not_name_it():
+    text = export.deserialize(bytearray(exported.serialized("cuda", *exported.LARGE))).mlir_module()
+    # The dense backward, and the two ragged ones.
+    assert text.count("prefers_hopper = true") == 3 and "hopper_backward" not in text
 
 
 def test_v1_prefers_our_own_backward_only_on_a_hopper():
@@ -70,6 +71,7 @@ def test_new_exports_hold_the_frozen_targets_and_attributes():
 
 
 @cudnn_routes
+@pytest.mark.slow
 def test_export_runs_in_another_process(route, tmp_path):
     path = tmp_path / "program"
     path.write_bytes(exported.serialized(platform_of(route)))
@@ -77,6 +79,7 @@ def test_export_runs_in_another_process(route, tmp_path):
 
 
 @cudnn_routes
+@pytest.mark.slow
 def test_a_second_process_hits_the_compilation_cache(route, tmp_path):
     arguments = "-m", "tests.programs.exported", "cache", platform_of(route), tmp_path
     assert [run_python(*arguments).split()[-1] for _ in range(2)] == ["miss", "hit"]

@@ -76,6 +76,8 @@ def fp8_error(out: Any, query: Any, key: Any, value: Any, **options: Any) -> flo
         x.astype(np.float64) * factor
         for x, factor in zip((query, key, value), DESCALE, strict=True)
     ]
-    exact = Reference(real[0], real[1], real[2], np.zeros(out.shape), **options).compute()["out"]
+    exact = Reference(real[0], real[1], real[2], np.zeros(out.shape), **options).compute(
+        with_gradients=False
+    )["out"]
     error = np.linalg.norm(np.asarray(out).astype(np.float64) - exact) / np.linalg.norm(exact)
     return float(error) / float(jnp.finfo(out.dtype).eps)

@@ -23,7 +23,9 @@ class Reference:
     keep: Any = 1.0  # Dropout's mask, divided by the share that it keeps.
     dresidual: Any = None
 
-    def compute(self, rounded_to: Any = np.float64) -> dict[str, np.ndarray]:
+    def compute(
+        self, rounded_to: Any = np.float64, with_gradients: bool = True
+    ) -> dict[str, np.ndarray]:
         """In float64, or naively: with every intermediate array stored in a narrower dtype."""
         wide = np.float64 if rounded_to == np.float64 else np.float32
 
@@ -49,8 +51,15 @@ class Reference:
         total = np.where(is_live, np.exp(x - peak).sum(-1, keepdims=True) + np.exp(sink - peak), 1)
         p, p_sink = store(np.exp(x - peak) / total), np.exp(sink - peak) / total * is_live
 
-        dp = store(dout @ v.mT) * self.keep
         out = store(store(p * self.keep) @ v)
+        results = {
+            "out": out.swapaxes(-3, -2),
+            "residual": np.where(is_live, peak + np.log(total), sink)[..., 0].mT,
+        }
+        if not with_gradients:
+            return results
+
+        dp = store(dout @ v.mT) * self.keep
         # Two forms of one sum. With a single key the first cancels dp without any rounding, which
         # no backward that keeps only the output can match.
         has_one_key = (x > -np.inf).sum(-1).max() <= 1
@@ -65,9 +74,7 @@ class Reference:
             x = store(x).reshape(*x.shape[:-3], -1, group, *x.shape[-2:]).sum(-3)
             return store(x).swapaxes(-3, -2)
 
-        results = {
-            "out": out.swapaxes(-3, -2),
-            "residual": np.where(is_live, peak + np.log(total), sink)[..., 0].mT,
+        results |= {
             "dquery": store(scale * (dx @ k)).swapaxes(-3, -2),
             "dkey": sum_group(scale * (dx.mT @ q)),
             "dvalue": sum_group(store(p * self.keep).mT @ dout),
@@ -82,7 +89,8 @@ class Reference:
 
     def mismatches(self, results: dict[str, Any], dtype: Any) -> list[str]:
         """FlashAttention's criterion: at most twice the naive error, plus one rounding."""
-        exact, naive = self.compute(), self.compute(dtype)
+        with_gradients = bool(set(results) - {"out", "residual"})
+        exact, naive = (self.compute(x, with_gradients) for x in (np.float64, dtype))
         # float32 sums and exponentials are a few steps off, whatever the dtype of the results.
         rounding = max(float(jnp.finfo(dtype).eps), 2.0**-19)
         found = []

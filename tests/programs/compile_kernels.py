@@ -1,12 +1,15 @@
-"""Asks for two variants from eight threads, and prints where they came from."""
+"""Asks for two variants from eight threads, and prints where they came from.
+
+The argument is the path of the native module, which is loaded without JAX to save time.
+"""
 
 import concurrent.futures
 import ctypes
 import hashlib
 import importlib.metadata
+import importlib.util
 import json
-
-from jax_fattn import _native
+import sys
 
 
 def load_nvrtc():
@@ -17,6 +20,8 @@ def load_nvrtc():
 
 if __name__ == "__main__":
     load_nvrtc()
+    spec = importlib.util.spec_from_file_location("_native", sys.argv[1])
+    spec.loader.exec_module(_native := importlib.util.module_from_spec(spec))
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         cubins = pool.map(_native.cubin, map(_native.variant_around_cudnn, [80, 90] * 4))
         digests = [hashlib.sha256(cubin).hexdigest() for cubin in cubins]
