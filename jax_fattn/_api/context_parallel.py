@@ -14,6 +14,7 @@ from jax_fattn._api.attention import Integers, Window, prepare
 from jax_fattn._api.canonical import band, simplify_band
 from jax_fattn._problem import Implementation, Operands, Options
 from jax_fattn._transforms.core import attend_locally
+from jax_fattn._transforms.debug_checks import checked_as_a_whole
 from jax_fattn._transforms.marks import marked
 from jax_fattn._transforms.meshes import on_shards, vary_alike
 from jax_fattn._transforms.ring import ring_attention
@@ -120,6 +121,7 @@ def _check_ring(operands: Operands, sinks: Array | None, options: Options) -> No
         )
 
 
+@checked_as_a_whole
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _ring(options: Options, axis: Any, operands: Operands, sinks: None) -> tuple[Array, Any]:
     if operands.is_empty:
@@ -128,6 +130,7 @@ def _ring(options: Options, axis: Any, operands: Operands, sinks: None) -> tuple
     return ring_attention(arrays[0], arrays[1], arrays[2], options, axis), None
 
 
+@checked_as_a_whole
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _all_to_all(
     options: Options, axis: Any, operands: Operands, sinks: Array | None

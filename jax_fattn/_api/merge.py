@@ -1,5 +1,6 @@
 """`merge`: joins attention over disjoint sets of keys."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -7,6 +8,7 @@ from jax.typing import ArrayLike
 from jax_fattn._api import arguments
 from jax_fattn._problem import accumulator_dtype
 from jax_fattn._problem.merging import merge_wide
+from jax_fattn._transforms.debug_checks import checked_as_a_whole
 
 
 def merge(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[Array, Array]:
@@ -33,7 +35,13 @@ def merge(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[Array, Array]:
             raise TypeError(
                 f"Part {index} has a {out.dtype} output, but all need one floating-point dtype."
             )
+    return _merge(outs, residuals)
 
+
+@checked_as_a_whole
+@jax.jit
+def _merge(outs: list[Array], residuals: list[Array]) -> tuple[Array, Array]:
+    dtype = outs[0].dtype
     wide = accumulator_dtype(dtype)
     out, residual = merge_wide(
         *((x.astype(wide), r.astype(wide)[..., None]) for x, r in zip(outs, residuals, strict=True))

@@ -11,6 +11,7 @@ from jax_fattn._engines.xla.engine import plain_forward
 from jax_fattn._problem import Operands, Options, accumulator_dtype
 from jax_fattn._problem.fp8 import through_bfloat16
 from jax_fattn._problem.row_terms import apply_row_terms, take_row_terms
+from jax_fattn._transforms.debug_checks import checked_as_a_whole
 from jax_fattn._transforms.gradients import CHECKPOINT_NAME, add_sinks, differentiable
 from jax_fattn._transforms.marks import marked
 from jax_fattn._transforms.meshes import on_shards
@@ -23,6 +24,7 @@ def attend(
     return _attend(*marked(operands, sinks, options), return_residual)
 
 
+@checked_as_a_whole
 @functools.partial(jax.jit, static_argnames=("options", "return_residual"))
 def _attend(
     operands: Operands, sinks: Array | None, options: Options, return_residual: bool

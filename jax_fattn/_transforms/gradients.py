@@ -14,6 +14,7 @@ from jax.interpreters import ad, batching
 from jax_fattn._ffi.custom_call import register_lowering
 from jax_fattn._problem import Cotangents, Operands, Options
 from jax_fattn._transforms import primitives
+from jax_fattn._transforms.debug_checks import from_bits, to_bits
 
 CHECKPOINT_NAME = "jax_fattn_attention"
 """Saved by a `jax.checkpoint` policy, it keeps the backward from running the forward again."""
@@ -63,17 +64,19 @@ def _attend_forward(
     wants_dbias = () if operands.bias is not None and operands.bias.perturbed else None
     operands, sinks = custom_vjp_primal_tree_values((operands, sinks))
     out, keys_residual = primitives.forward(operands, options, with_residual=True)
-    keys_residual = checkpoint_name(keys_residual, CHECKPOINT_NAME)
-    out, residual = add_sinks(out, keys_residual, sinks)
+    assert keys_residual is not None
+    residual_bits = checkpoint_name(to_bits(keys_residual), CHECKPOINT_NAME)
+    out, residual = add_sinks(out, from_bits(residual_bits), sinks)
     out = checkpoint_name(out, CHECKPOINT_NAME)
-    saved = (operands, sinks, out, keys_residual, wants_dbias)
+    saved = (operands, out, (residual_bits, jax.tree.map(to_bits, sinks)), wants_dbias)
     return (out, residual if with_residual else None), saved
 
 
 def _attend_backward(
     options: Options, _: bool, saved: Any, cotangents: Any
 ) -> tuple[Operands, Array | None]:
-    operands, sinks, out, residual, wants_dbias = saved
+    operands, out, bits, wants_dbias = saved
+    residual, sinks = jax.tree.map(from_bits, bits)
     dout, dresidual = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
     dout = jnp.zeros_like(out) if dout is None else dout
     is_dead = residual == -jnp.inf

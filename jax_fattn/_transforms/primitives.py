@@ -156,6 +156,11 @@ def lower_for_others(site: Site, *arrays: Array, **params: Any) -> list[Array]:
 def _run_eagerly(primitive: Primitive) -> Any:
     @functools.partial(jax.jit, static_argnums=0)
     def compiled(params: tuple[tuple[str, Any], ...], *arrays: Array) -> Any:
+        if not isinstance(arrays[0], jax.core.Tracer):
+            # JAX found a bad value, and calls this again without jit to learn where it arose.
+            checks = {"nan": jax.debug_nans.value, "inf": jax.debug_infs.value}
+            kinds = " or ".join(kind for kind, is_on in checks.items() if is_on)
+            raise FloatingPointError(f"invalid value ({kinds}) encountered in {primitive.name}")
         return primitive.bind(*arrays, **dict(params))
 
     def run(*arrays: Array, **params: Any) -> Any:
