@@ -288,3 +288,26 @@ def test_memory_of_the_xla_route_is_linear(implementation):
         return jax.jit(loss).lower(x).compile().memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(16384) < 4.2 * temporary_bytes(4096)
+
+
+@every_route
+def test_an_infinite_sink_takes_all_the_weight_also_in_a_merge(route):
+    (x,) = normal((2, 16, 4, 16))
+
+    def attend(x, sinks):
+        options = {"return_residual": True, "query_seq_lengths": [16, 9]}
+        with_sinks = route.attention(x, x, x, sinks=sinks, **options)
+        return jax_fattn.merge(with_sinks, (x, jnp.zeros(x.shape[:-1])))
+
+    @jax.jit
+    def step(sinks):
+        (out, residual), pullback = jax.vjp(attend, x, sinks)
+        dresidual = jnp.where(sinks[None, None] > 1e3, 0, jnp.ones_like(residual))
+        return residual, out, *pullback((x, dresidual))
+
+    residual, *results = map(np.asarray, step(np.float32([np.inf, 1, 3e38, -np.inf])))
+    out, dx, dsinks = results
+    assert np.all(residual[..., 0] == np.inf)
+    assert not out[:, :, ::2].any() and not dx[:, :, ::2].any() and not dsinks[::2].any()
+    assert_close(results, step(np.float32([1e4, 1, 1e4, -1e4]))[1:])
+    route.assert_ran("forward", "backward")

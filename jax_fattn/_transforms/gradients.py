@@ -31,12 +31,16 @@ def add_sinks(out: Array, residual: Array, sinks: Array | None) -> tuple[Array, 
 
 
 def _share_of_keys(residual: Array, sinks: Array) -> tuple[Array, Array]:
-    """The weight that is left to the keys, and the residual with the sink. Dead rows stay inert."""
+    """The weight that is left to the keys, and the residual with the sink.
+
+    A row with no key stays inert, and so does one whose sink is infinite and takes all the weight.
+    """
     sinks = jnp.expand_dims(sinks, (*range(residual.ndim - 2), -1)).astype(residual.dtype)
-    is_dead = residual == -jnp.inf
-    alive = jnp.where(is_dead, 0, residual)
-    total = jnp.logaddexp(alive, sinks)
-    return jnp.exp(alive - total), jnp.where(is_dead, jax.lax.stop_gradient(sinks), total)
+    is_inert = (residual == -jnp.inf) | (sinks == jnp.inf)
+    alive = jnp.where(is_inert, 0, residual)
+    total = jnp.logaddexp(alive, jnp.where(is_inert, 0, sinks))
+    share = jnp.where(is_inert, 0, jnp.exp(alive - total))
+    return share, jnp.where(is_inert, jax.lax.stop_gradient(sinks), total)
 
 
 def differentiable(
@@ -79,20 +83,22 @@ def _attend_backward(
     residual, sinks = jax.tree.map(from_bits, bits)
     dout, dresidual = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
     dout = jnp.zeros_like(out) if dout is None else dout
+    total = residual if sinks is None else _share_of_keys(residual, sinks)[1]
     is_dead = residual == -jnp.inf
+    is_inert = is_dead if sinks is None else is_dead | (total == jnp.inf)
     if dresidual is not None:
-        dresidual = jnp.where(is_dead, 0, dresidual)  # Often NaN there, from arithmetic on -inf.
+        dresidual = jnp.where(is_inert, 0, dresidual)  # Often NaN there, from arithmetic on inf.
 
     dsinks = None
     if sinks is not None:
-        total = _share_of_keys(residual, sinks)[1]
         weight = jnp.where(
-            is_dead, 0, jnp.exp(sinks.reshape(*[1] * (total.ndim - 2), -1, 1) - total)
+            is_inert, 0, jnp.exp(sinks.reshape(*[1] * (total.ndim - 2), -1, 1) - total)
         )
         dtotal = -(out.astype(total.dtype) * dout.astype(total.dtype)).sum(-1).swapaxes(-2, -1)
         dtotal = dtotal if dresidual is None else dtotal + dresidual
         dsinks = (weight * dtotal).sum((*range(total.ndim - 2), -1)).astype(sinks.dtype)
-        residual = jnp.where(is_dead, residual, total)
+        # This far above the keys' own, all their weights are zero, and no kernel meets infinity.
+        residual = jnp.where(is_dead, residual, jnp.minimum(total, 2 * abs(residual) + 1e4))
 
     grads = primitives.backward(
         operands, Cotangents(out, residual, dout, dresidual), options, wants_dbias is not None
