@@ -244,6 +244,21 @@ def test_dropout_masks_are_independent(route):
     route.assert_ran("forward")
 
 
+@pytest.mark.parametrize("name", ["segment_ids", "mask"])
+@cudnn_routes
+def test_max_segments_leaves_the_dropout_mask_alone(route, name):
+    (x,) = normal((2, 32, 2, 16))
+    ids = packing([10, 22], [5, 7, 20], tokens=32)
+    given = ids if name == "segment_ids" else ids[:, None, :, None] == ids[:, None, None]
+    options = {name: given, "dropout_rate": 0.5, "dropout_rng": jax.random.key(0)}
+    expected = route.attention(x, x, x, **options)
+    for hint in (1, 3):  # Too low, and met.
+        np.testing.assert_array_equal(
+            route.attention(x, x, x, max_segments=hint, **options), expected
+        )
+    route.assert_ran("forward")
+
+
 @every_route
 def test_merge_equals_attention_over_all_keys(route):
     arrays = normal(*SHAPES)

@@ -71,7 +71,8 @@ def attention(
         length less its query length (`"bottom_right"`).
       segment_ids: `[*B, T]` integers, for `T == S`. Tokens attend to those with an equal id, and
         a negative id is padding.
-      max_segments: the most runs of ids in a row. A hint for speed; it never changes the result.
+      max_segments: the most runs of ids in a row. A hint for speed; it never changes the result,
+        and is ignored with dropout.
       logits_soft_cap: `cap`, to replace each logit `x` by `cap * tanh(x / cap)`.
       sinks: `[N]`, one more logit for each head, which takes weight but has no value.
       dropout_rate: the share of attention weights to drop.
@@ -155,7 +156,8 @@ def prepare(
             raise ValueError("max_segments describes segment_ids or a mask, and neither was given.")
         if (most := arguments.whole_number("max_segments", max_segments)) < 1:
             raise ValueError(f"max_segments must be at least 1, but is {most}.")
-        options = options.replace(max_segments=most)
+        # cuDNN's dropout mask depends on the kernel and its capacity, which the hint would change.
+        options = options if options.dropout_rate else options.replace(max_segments=most)
 
     sinks = arguments.sinks(sinks, heads)
     if operands.descale is not None:
