@@ -62,5 +62,6 @@ def run(request: Request) -> Any:
             name,
             f"jax_fattn is using its slower XLA route on {hardware}: {text} "
             'To choose that route without this warning, pass implementation="xla".',
+            request.options.traced_at,
         )
     return answer.run()

@@ -9,7 +9,7 @@ from jax_fattn._ffi.hardware import Hardware
 from jax_fattn._problem import Cotangents, Engine, Operands, Options
 
 # These change no result, so an engine may ignore them.
-_HINTS = {"implementation", "max_segments", "mask_form", "origin"}
+_HINTS = {"implementation", "max_segments", "mask_form", "origin", "traced_at"}
 _ARGUMENTS = {
     "seeds": "dropout_rate",
     "shared_dropout": "broadcast_dropout",

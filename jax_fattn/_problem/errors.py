@@ -1,6 +1,8 @@
-"""The package's own error and warning."""
+"""The package's own error, and its warnings, which point at the user's line."""
 
 import warnings
+
+from jax_fattn._problem.origin import Origin, caller
 
 
 class UnsupportedError(ValueError):
@@ -14,8 +16,13 @@ class FallbackWarning(UserWarning):
 _reasons_given: set[str] = set()
 
 
-def warn_once(reason: str, message: str) -> None:
+def warn_once(reason: str, message: str, origin: Origin | None) -> None:
     """Emits a `FallbackWarning` the first time that a process meets `reason`."""
     if reason not in _reasons_given:
-        warnings.warn(message, FallbackWarning, stacklevel=2)
+        _warn_at(origin or caller(), FallbackWarning(message))
         _reasons_given.add(reason)
+
+
+def _warn_at(origin: Origin, warning: Warning, registry: dict | None = None) -> None:
+    file, module = origin.file or "<unknown>", origin.module or "<unknown>"
+    warnings.warn_explicit(warning, type(warning), file, origin.line or 0, module, registry)

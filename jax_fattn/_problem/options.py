@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import jax
 
-from jax_fattn._problem.origin import Origin
+from jax_fattn._problem.origin import Origin, caller
 
 Engine = Literal["hopper", "cudnn", "xla"]
 Implementation = Engine | None
@@ -30,9 +30,15 @@ class Options:
         default_factory=lambda: jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     )
     origin: Origin | None = None  # Only while calls are being explained.
+    # For warnings, which arise while lowering. Equal calls share a trace, and so the first's line.
+    traced_at: Origin | None = dataclasses.field(default=None, compare=False)
 
     def replace(self, **changes: Any) -> "Options":
         return dataclasses.replace(self, **changes)
+
+    def traced_here(self) -> "Options":
+        """To be called inside a `jit`, where a call that is cached pays nothing for it."""
+        return self.replace(traced_at=caller())
 
     @property
     def has_band(self) -> bool:

@@ -1,7 +1,8 @@
 """Where in the user's code a call was made."""
 
 import dataclasses
-import traceback
+import sys
+from types import FrameType
 
 _NOT_THE_USER = {"jax_fattn", "jax", "flax", "contextlib", "functools"}
 
@@ -12,10 +13,17 @@ class Origin:
 
     file: str | None
     line: int | None
+    module: str | None = None
+
+
+def user_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USER:
+        frame = frame.f_back
+    return frame
 
 
 def caller() -> Origin:
-    for frame, line in traceback.walk_stack(None):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USER:
-            return Origin(frame.f_code.co_filename, line)
-    return Origin(None, None)
+    if (frame := user_frame()) is None:
+        return Origin(None, None)
+    return Origin(frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__"))

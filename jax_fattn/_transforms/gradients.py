@@ -48,7 +48,7 @@ def differentiable(
 ) -> Results:
     query, key, value, bias, sinks = reverse_mode_only((*operands[:4], sinks))
     operands = operands._replace(query=query, key=key, value=value, bias=bias)
-    return _attend(options, with_residual, operands, sinks)
+    return _attend(options.traced_here(), with_residual, operands, sinks)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -21,7 +21,7 @@ def ring_attention(query: Array, key: Array, value: Array, options: Options, axi
     """The band in `options` is over the whole sequence."""
     if options.implementation == "xla":
         return _forward(options, axis, query, key, value)[0]
-    return _ring(options, axis, *reverse_mode_only((query, key, value)))
+    return _ring(options.traced_here(), axis, *reverse_mode_only((query, key, value)))
 
 
 def _operands(query: Array, keys: Any, kv_length: Array | None) -> Operands:
