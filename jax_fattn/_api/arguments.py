@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_fattn._api import pitfalls
 from jax_fattn._problem import FP8_DTYPES, accumulator_dtype
 from jax_fattn._problem.visibility import search_rows
 from jax_fattn._transforms.meshes import spec_of, varying_axes, without_types
@@ -95,6 +96,7 @@ def window(x: Any) -> tuple[int | None, int | None]:
     left, right = (
         None if s is None else max(-bound, min(whole_number(name, s), bound)) for s in sides
     )
+    pitfalls.check_window(left, right)
     return left, right
 
 
@@ -142,15 +144,22 @@ def _fit_rank(name: str, x: Any, shape: tuple[int, ...], meaning: str) -> Any:
     padded = (1,) * (len(shape) - x.ndim) + x.shape
     spare, own = padded[: len(padded) - len(shape)], padded[len(padded) - len(shape) :]
     if any(n != 1 for n in spare) or any(n not in (1, m) for n, m in zip(own, shape, strict=True)):
-        hint = ""
-        if name in ("bias", "mask"):
-            hint = " One value for each key of each row has the shape [batch, 1, 1, keys]."
-        if name in ("bias", "mask") and x.ndim >= 2 and x.shape[-2:] == shape[-3:-2] * 2:
-            hint = " If the inputs have heads before tokens, apply swapaxes(-3, -2) to them."
+        hint = _hint_for_logits(name, x.shape, shape) if name in ("bias", "mask") else ""
         raise ValueError(
             f"{name} has shape {x.shape}, but must broadcast to {meaning} = {shape}.{hint}"
         )
+    if name in ("bias", "mask"):
+        pitfalls.check_broadcast(name, x.shape, shape)
     return x.reshape(own)
+
+
+def _hint_for_logits(name: str, shape: tuple[int, ...], logits_shape: tuple[int, ...]) -> str:
+    if shape[-2:] == logits_shape[-3:-2] * 2 and shape[-2:] != logits_shape[-2:]:
+        return " If the inputs have heads before tokens, apply swapaxes(-3, -2) to them."
+    index = pitfalls.missing_axes(shape, logits_shape)
+    if index and len(shape) == len(logits_shape) - 1:
+        return f" If it is [*batch, queries, keys], add an axis for the heads: {name}{index}."
+    return " One value for each key of each row has the shape [batch, 1, 1, keys]."
 
 
 def bias(x: Any, logits_shape: tuple[int, ...]) -> Array:

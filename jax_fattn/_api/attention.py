@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_fattn._api import arguments
+from jax_fattn._api import arguments, pitfalls
 from jax_fattn._api.canonical import canonical
 from jax_fattn._api.constant_masks import absorb_mask
 from jax_fattn._problem import Implementation, Operands, Options
@@ -183,9 +183,9 @@ def _window_mask(operands: Operands, window: Any, options: dict[str, Any]) -> Ar
         q_length, kv_length = clamped_lengths(operands)
         query += (kv_length - q_length)[..., None, None]
     mask = jnp.ones(shape, bool)
-    for side, distance in zip(
-        arguments.window_sides(window), (query - key, key - query), strict=True
-    ):
+    sides = arguments.window_sides(window)
+    pitfalls.check_window(*sides)
+    for side, distance in zip(sides, (query - key, key - query), strict=True):
         if side is not None:
             side = arguments.integers("local_window_size", side)
             mask &= distance <= arguments.saturate_to_int32(side)

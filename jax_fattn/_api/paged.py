@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_fattn._api import arguments
+from jax_fattn._api import arguments, pitfalls
 from jax_fattn._api.attention import Integers, Window
 from jax_fattn._api.canonical import canonical
 from jax_fattn._problem import Implementation, Operands
@@ -41,7 +41,8 @@ def paged_attention(
       value_pages: `[pages, page_size, K, Dv]`.
       page_table: `[B, pages_per_sequence]` integers. Entries past a sequence's length may hold
         anything. A traced entry outside the pool cannot be checked, and is clamped into it.
-      key_value_seq_lengths: `[B]` integers, which count the new tokens too.
+      key_value_seq_lengths: `[B]` integers, which count the new tokens too. One beyond the table
+        is clamped to it, with a warning unless it is traced.
 
     Returns:
       The output `[B, T, N, Dv]`, or with it the float32 residual `[B, T, N]`.
@@ -63,8 +64,11 @@ def paged_attention(
     if key_value_seq_lengths is None:
         raise ValueError("key_value_seq_lengths is needed: it says which pages are in use.")
     kv_lengths = arguments.lengths("key_value_seq_lengths", key_value_seq_lengths, batch)
-    if arguments.is_readable(table) and arguments.is_readable(key_value_seq_lengths):
-        _check_pages(np.asarray(table), np.asarray(key_value_seq_lengths), pages, page_size)
+    if arguments.is_readable(key_value_seq_lengths):
+        lengths = np.asarray(key_value_seq_lengths)
+        pitfalls.check_paged_lengths(lengths, table.shape[1], page_size)
+        if arguments.is_readable(table):
+            _check_pages(np.asarray(table), lengths, pages, page_size)
 
     assert kv_lengths is not None
     table = jnp.clip(arguments.saturate_to_int32(table), 0, pages - 1)

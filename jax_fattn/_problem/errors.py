@@ -2,7 +2,7 @@
 
 import warnings
 
-from jax_fattn._problem.origin import Origin, caller
+from jax_fattn._problem.origin import Origin, caller, user_frame
 
 
 class UnsupportedError(ValueError):
@@ -21,6 +21,13 @@ def warn_once(reason: str, message: str, origin: Origin | None) -> None:
     if reason not in _reasons_given:
         _warn_at(origin or caller(), FallbackWarning(message))
         _reasons_given.add(reason)
+
+
+def warn_of_argument(message: str) -> None:
+    """A `UserWarning`, which Python shows once for each line of the user's."""
+    frame = user_frame()
+    registry = frame.f_globals.setdefault("__warningregistry__", {}) if frame else None
+    _warn_at(caller(), UserWarning(message), registry)
 
 
 def _warn_at(origin: Origin, warning: Warning, registry: dict | None = None) -> None:
