@@ -90,6 +90,16 @@ def test_means_the_same_as_jax_nn(options):
         ({"local_window_size": 1.5}, TypeError, "local_window_size must be an integer"),
         ({"is_causal": "yes"}, TypeError, "is_causal must be True or False"),
         ({"scale": np.nan}, ValueError, "scale must be finite"),
+        ({"scale": 10**400}, ValueError, "scale must be finite"),
+        ({"scale": -1e39}, ValueError, "scale is -1e.39.*too large for float32.*smaller"),
+        ({"logits_soft_cap": 1e39}, ValueError, "logits_soft_cap.*too large for float32.*None"),
+        ({"logits_soft_cap": 1e-46}, ValueError, "logits_soft_cap.*too small for float32"),
+        (
+            {name: x.astype(jnp.float8_e4m3fn) for name, x in CALL.items()}
+            | {"descale": (1e39, 1, 1)},
+            ValueError,
+            "descale is 1e.39.*too large for float32",
+        ),
         ({"scale": np.ones(4)}, TypeError, "scale must be a number"),
         ({"implementation": "flash"}, ValueError, "implementation must be one of"),
         ({"causal_alignment": "right"}, ValueError, "causal_alignment must be one of"),
@@ -132,6 +142,20 @@ def test_static_options_cannot_be_traced(name):
 def test_wrong_boundaries(bounds, message):
     with pytest.raises(ValueError, match=message):
         jax_fattn.ragged_attention(QUERY[0], KEY[0], KEY[0], *bounds)
+
+
+@on(BLOCKWISE, STAND_IN)
+def test_factors_at_the_ends_of_float32(route):
+    attend = functools.partial(route.attention, **CALL)
+    assert_close(attend(logits_soft_cap=np.finfo(np.float32).max), attend())
+    assert_close(attend(scale=1e-50), attend(scale=0))
+
+
+def test_float64_takes_factors_beyond_float32():
+    with jax.enable_x64():
+        query, key = np.float64(QUERY), np.float64(KEY)
+        out = jax_fattn.attention(query * 1e-39, key, key, scale=1e39, logits_soft_cap=1e39)
+        assert_close(out, jax_fattn.attention(query, key, key, scale=1))
 
 
 def test_wrong_parts_to_merge():

@@ -56,8 +56,20 @@ def number(name: str, x: Any) -> float:
     is_scalar = isinstance(x, numbers.Real) or getattr(x, "shape", None) == ()
     if not is_scalar or isinstance(x, bool):
         raise TypeError(f"{name} must be a number, but is {x!r:.60}.")
-    if not math.isfinite(value := float(x)):
+    try:
+        value = float(x)
+    except OverflowError:
+        value = math.inf
+    if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, but is {value}.")
+    return value
+
+
+def _factor(name: str, x: Any, dtype: Any, remedy: str) -> float:
+    """A number by which values of `dtype` are multiplied, in their accumulator."""
+    wide = accumulator_dtype(dtype)
+    if abs(value := number(name, x)) > float(jnp.finfo(wide).max):
+        raise ValueError(f"{name} is {value:g}, which is too large for {wide}. {remedy}")
     return value
 
 
@@ -253,13 +265,31 @@ def scale(x: Any, query: Array) -> tuple[float, Array]:
     if x is None:
         return query.shape[-1] ** -0.5, query
     if not is_traced(x):
-        if (value := number("scale", x)) > 0:
+        value = _factor("scale", x, query.dtype, "Pass a smaller one, or None for D ** -0.5.")
+        if abs(value) < float(jnp.finfo(accumulator_dtype(query.dtype)).tiny):
+            value = 0.0  # A kernel would round it to zero, and multiply its -inf by that.
+        if value > 0:
             return value, query
         return -value or 1.0, -query if value else query * 0
     if x.shape != ():
         raise ValueError(f"scale must be a scalar, but has shape {x.shape}.")
     wide = accumulator_dtype(query.dtype)
     return 1.0, (query.astype(wide) * x.astype(wide)).astype(query.dtype)
+
+
+def soft_cap(x: Any, dtype: Any) -> float | None:
+    if x is None:
+        return None
+    name, limits = "logits_soft_cap", jnp.finfo(accumulator_dtype(dtype))
+    if (cap := _factor(name, x, dtype, "Pass None for no cap.")) <= 0:
+        raise ValueError(f"{name} must be positive, or None for no cap, but is {cap}.")
+    if cap < float(limits.tiny):
+        raise ValueError(
+            f"{name} is {cap:g}, which is too small for {limits.dtype}. Pass a larger one, or None "
+            "for no cap."
+        )
+    # Divided by a larger one, ordinary logits would underflow to zero. It caps none of them.
+    return cap if cap * float(limits.tiny) < float(limits.eps) else None
 
 
 def descale(x: Any, dtype: Any, batch: tuple[int, ...]) -> Array | None:
@@ -273,6 +303,9 @@ def descale(x: Any, dtype: Any, batch: tuple[int, ...]) -> Array | None:
         raise ValueError(
             f"descale must be three scalars, for query, key and value, but is {x!r:.60}."
         )
+    for factor in factors:
+        if isinstance(factor, float):
+            _factor("descale", factor, dtype, "Pass the factors that restore the stored values.")
     stacked = jnp.stack([jnp.asarray(factor, jnp.float32).reshape(()) for factor in factors])
     return jnp.broadcast_to(stacked, (*batch, 3))
 

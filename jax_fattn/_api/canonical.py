@@ -24,9 +24,7 @@ def canonical(
 ) -> tuple[Operands, Options]:
     left, right = band(local_window_size, is_causal)
     alignment = arguments.choice("causal_alignment", causal_alignment, ("top_left", "bottom_right"))
-    cap = None if logits_soft_cap is None else arguments.number("logits_soft_cap", logits_soft_cap)
-    if cap is not None and cap <= 0:
-        raise ValueError(f"logits_soft_cap must be positive, or None for no cap, but is {cap}.")
+    cap = arguments.soft_cap(logits_soft_cap, operands.query.dtype)
     if rate := arguments.dropout_rate(dropout_rate):
         seeds = arguments.dropout_seeds(dropout_rng, operands.query, shared_dropout)
         operands = operands._replace(seeds=seeds)
