@@ -37,6 +37,21 @@ def test_the_drop_in_decodes_with_is_causal():
         module(X[:, :1], decode=True, segment_ids=IDS[:, :1])
 
 
+def test_flaxs_module_decodes_with_is_causal():
+    function = ours.attention_fn
+    # Passes is_causal on while decoding, as flax does before 0.12.11.
+    module = nnx_module(attention_fn=lambda *x, **kw: function(*x, **kw | {"is_causal": True}))
+    module.init_cache(X.shape)
+    steps = [module(X[:, i : i + 1], decode=True, is_causal=True) for i in range(4)]
+    assert_close(jnp.concatenate(steps, 1), module(X[:, :4], is_causal=True))
+
+
+def test_the_drop_in_keeps_is_causal_for_one_query_that_is_not_decoded():
+    options = {"mask": jnp.ones((2, 1, 1, 24)), "is_causal": True}
+    mine, stock = nnx_module(ours.nnx.MultiHeadAttention), nnx_module()
+    assert_close(mine(X[:, :1], X, **options), stock(X[:, :1], X, **options))
+
+
 def test_weights_are_sown():
     options = {"mask": packed_causal_mask(IDS), "sow_weights": True}
 

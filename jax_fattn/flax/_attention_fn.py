@@ -53,6 +53,7 @@ def make_attention_fn(
         attn_weights_value_einsum: Any = None,
         is_causal: bool = False,
         segment_ids: Array | None = None,
+        _may_be_decoding: bool = True,  # Our own modules know when they are not.
     ) -> Array:
         """`jax_fattn.attention`, with the arguments of flax's `dot_product_attention`."""
         if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
@@ -65,6 +66,8 @@ def make_attention_fn(
         options = dict(attention_options)
         if mask is not None and query.shape[-3] == 1 < key.shape[-3]:
             _place_decoded_token(options, mask)
+            # Before flax 0.12.11, nnx passes it on while decoding. It would leave key 0 alone.
+            is_causal = arguments.flag("is_causal", is_causal) and not _may_be_decoding
         _add_call_options(options, bias, mask, is_causal, segment_ids)
 
         def attend(value: Array, **more: Any) -> Array:

@@ -17,11 +17,14 @@ def with_call_options(
     # flax's decode mask is causal already.
     if is_causal and not is_decoding:
         options["is_causal"] = is_causal
+    signature = inspect.signature(function)
     try:
-        inspect.signature(function).bind_partial(**options)
+        signature.bind_partial(**options)
     except TypeError:
         raise TypeError(
             f"This module's attention_fn does not take {' and '.join(options)}. Make it take them, "
             "or use jax_fattn.flax.make_attention_fn."
         ) from None
+    if "_may_be_decoding" in signature.parameters:
+        options["_may_be_decoding"] = is_decoding
     return functools.partial(function, **options)
