@@ -155,7 +155,37 @@ def test_weights_are_sown():
     )
 
 
+@pytest.mark.parametrize("is_forced", [False, True])
+def test_sown_weights_have_flaxs_dtype_and_its_digits(is_forced):
+    mine, stock, variables = linen_pair(dtype=jnp.bfloat16, force_fp32_for_softmax=is_forced)
+    (actual,), (expected,) = (
+        jax.tree.leaves(m.apply(variables, X, sow_weights=True, mutable=["intermediates"])[1])
+        for m in (mine, stock)
+    )
+    assert actual.dtype == expected.dtype == (jnp.float32 if is_forced else jnp.bfloat16)
+    assert_close(actual.astype(jnp.bfloat16), expected)
+    assert_close(actual.sum(-1), np.ones(actual.shape[:-1]))
+
+
+def test_attention_fn_takes_the_keywords_of_both_of_flaxs_functions():
+    x = X.reshape(2, 24, 4, 16)
+    expected = nn.dot_product_attention(x, x, x)
+    assert_close(ours.attention_fn(x, x, x, einsum_dot_general=jax.lax.dot_general), expected)
+
+    def promote(arrays, dtype):
+        assert dtype == jnp.float32
+        return [jnp.asarray(x, jnp.bfloat16) for x in arrays]
+
+    out = ours.attention_fn(x, x, x, dtype=jnp.float32, promote_dtype=promote)
+    assert out.dtype == jnp.bfloat16
+    assert_close(out, expected)
+    whole = x.astype(np.int32)
+    assert_close(*(f(whole, whole, whole) for f in (ours.attention_fn, nn.dot_product_attention)))
+
+
 def test_what_cannot_be_honoured_is_refused_by_name():
+    with pytest.raises(ValueError, match="einsum_dot_general"):
+        ours.attention_fn(X, X, X, einsum_dot_general=lambda *args, **kwargs: None)
     einsums = {
         f"{name}_einsum_cls": lambda: jnp.einsum
         for name in ("qk_attn_weights", "attn_weights_value")

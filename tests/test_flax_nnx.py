@@ -52,6 +52,12 @@ def test_the_drop_in_keeps_is_causal_for_one_query_that_is_not_decoded():
     assert_close(mine(X[:, :1], X, **options), stock(X[:, :1], X, **options))
 
 
+def test_the_drop_in_may_be_assigned_to_flaxs_name(monkeypatch):
+    expected = nnx_module()(X, is_causal=True)
+    monkeypatch.setattr(nnx, "MultiHeadAttention", ours.nnx.MultiHeadAttention)
+    assert_close(nnx_module(nnx.MultiHeadAttention)(X, is_causal=True), expected)
+
+
 def test_weights_are_sown():
     options = {"mask": packed_causal_mask(IDS), "sow_weights": True}
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import linen
+from flax.linen.dtypes import canonicalize_dtype
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -47,8 +48,10 @@ def make_attention_fn(
         dtype: DTypeLike | None = None,
         precision: jax.lax.PrecisionLike = None,
         module: Any = None,
-        force_fp32_for_softmax: bool = False,  # Softmax is always in float32.
+        force_fp32_for_softmax: bool = False,  # It always is. This is for the sown weights.
+        einsum_dot_general: Callable[..., Array] | None = None,
         *,
+        promote_dtype: Callable[..., Any] | None = None,
         qk_attn_weights_einsum: Any = None,
         attn_weights_value_einsum: Any = None,
         is_causal: bool = False,
@@ -61,7 +64,15 @@ def make_attention_fn(
                 "A fused kernel cannot call qk_attn_weights_einsum or attn_weights_value_einsum. "
                 "Leave them out of the module, or give it flax's own attention_fn."
             )
-        dtype = jnp.result_type(query, key, value) if dtype is None else dtype
+        if einsum_dot_general not in (None, jax.lax.dot_general):
+            raise ValueError(
+                "A fused kernel cannot call einsum_dot_general. Leave it out, or use flax's own "
+                "dot_product_attention."
+            )
+        if promote_dtype is not None:
+            query, key, value = promote_dtype((query, key, value), dtype=dtype)
+            dtype = query.dtype
+        dtype = canonicalize_dtype(query, key, value) if dtype is None else dtype
         query, key, value = (jnp.asarray(x, compute_dtype or dtype) for x in (query, key, value))
         options = dict(attention_options)
         if mask is not None and query.shape[-3] == 1 < key.shape[-3]:
@@ -70,24 +81,25 @@ def make_attention_fn(
             is_causal = arguments.flag("is_causal", is_causal) and not _may_be_decoding
         _add_call_options(options, bias, mask, is_causal, segment_ids)
 
-        def attend(value: Array, **more: Any) -> Array:
-            call = prepare(query, key, value, **(options | more))
-            if precision is not None:
-                call = call._replace(options=call.options.replace(precision=precision))
-            return run(call).astype(dtype)
-
         if module is not None:
-            _sow_weights(module, attend, key)
-        if arguments.flag("deterministic", deterministic):
-            return attend(value)
-        return attend(
-            value,
-            dropout_rate=dropout_rate,
-            dropout_rng=dropout_rng,
-            shared_dropout=broadcast_dropout,
-        )
+            sown_dtype = jnp.float32 if force_fp32_for_softmax else dtype
+            _sow(module, _weights(query, key, options, precision, sown_dtype))
+        if not arguments.flag("deterministic", deterministic):
+            options.update(
+                dropout_rate=dropout_rate, dropout_rng=dropout_rng, shared_dropout=broadcast_dropout
+            )
+        return _attend(query, key, value, options, precision).astype(dtype)
 
     return attention_fn
+
+
+def _attend(
+    query: Array, key: Array, value: Array, options: dict[str, Any], precision: Any
+) -> Array:
+    call = prepare(query, key, value, **options)
+    if precision is not None:
+        call = call._replace(options=call.options.replace(precision=precision))
+    return run(call)
 
 
 def _add_call_options(
@@ -118,11 +130,20 @@ def _place_decoded_token(options: dict[str, Any], mask: Array) -> None:
         options["causal_alignment"] = "bottom_right"
 
 
-def _sow_weights(module: Any, attend: Callable[..., Array], key: Array) -> None:
+def _weights(
+    query: Array, key: Array, options: dict[str, Any], precision: Any, dtype: DTypeLike
+) -> Array:
     """With one-hot values, the output is the weights."""
+    if query.dtype.itemsize == 2 < jnp.dtype(dtype).itemsize:
+        # Else they would be rounded to 16 bits on the way.
+        query, key, precision = query.astype(jnp.float32), key.astype(jnp.float32), "highest"
     kv_len = key.shape[-3]
     one_hot = jnp.broadcast_to(jnp.eye(kv_len, dtype=key.dtype)[:, None], (*key.shape[:-1], kv_len))
-    weights = attend(one_hot, implementation="xla").swapaxes(-3, -2)
+    out = _attend(query, key, one_hot, options | {"implementation": "xla"}, precision)
+    return out.swapaxes(-3, -2).astype(dtype)
+
+
+def _sow(module: Any, weights: Array) -> None:
     if isinstance(module, linen.Module):
         module.sow("intermediates", "attention_weights", weights)
     else:

@@ -11,6 +11,9 @@ from jax_fattn.flax._call_options import with_call_options
 
 __all__ = ["MultiHeadAttention"]
 
+# Looked up once: a user may assign our class to flax's name.
+_flax_call = nnx.MultiHeadAttention.__call__
+
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
     """flax's module, with its arguments and its state, on `jax_fattn.attention`."""
@@ -30,7 +33,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         is_decoding = bool(self.decode if kwargs.get("decode") is None else kwargs["decode"])
         function = with_call_options(self.attention_fn, is_decoding, is_causal, segment_ids)
         view: Any = _WithAttentionFn(self, function)
-        return nnx.MultiHeadAttention.__call__(view, *args, **kwargs)
+        return _flax_call(view, *args, **kwargs)
 
 
 class _WithAttentionFn:
