@@ -77,7 +77,9 @@ def run_checks(checks: Sequence[Check], jobs: int) -> bool:
     passed = collections.Counter(dict.fromkeys((check.engines for check in checks), 0))
     pool = concurrent.futures.ThreadPoolExecutor(jobs)
     futures = [pool.submit(_run, check) for check in checks]
-    for check, future in zip(checks, futures, strict=True):
+    for done, (check, future) in enumerate(zip(checks, futures, strict=True)):
+        if done and done % 25 == 0:
+            print(f"{done} done after {time.monotonic() - start:.0f} s", flush=True)
         try:
             faults = future.result(_SECONDS_UNTIL_HUNG)
         except TimeoutError:
