@@ -27,6 +27,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 def pytest_addoption(parser):
     parser.addoption("--problems", type=int, help="random problems in each of the 16 shards")
+    parser.addoption("--sample", action="store_true", help="few parameters of each test")
 
 
 def is_within_reach_of_its_route(item):
@@ -36,24 +37,27 @@ def is_within_reach_of_its_route(item):
     return "route" not in params or params["route"].takes(features)
 
 
-def is_quick(item, sampled):
-    """The pairwise mixes of options, and the first parameters of each other test on each route."""
-    marks = {mark.name for mark in item.iter_markers()}
-    if "gpu" not in marks or marks & {"large", "slow"}:
-        return False
-    params = item.callspec.params if hasattr(item, "callspec") else {}
-    kind = item.function, params.get("route")
-    is_first = kind not in sampled
-    sampled.add(kind)
-    return is_first or (item.originalname == "test_case" and "mix" in item.name)
+def sample(items):
+    """The first parameters of each test on each route, and the pairwise mixes of options."""
+    firsts = {}
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if item.originalname == "test_case" and "mix" in item.name:
+            firsts[item] = item
+        # Each kind of mesh is another part of JAX.
+        firsts.setdefault((item.function, params.get("route"), str(params.get("kind"))), item)
+    return set(firsts.values())
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     items[:] = filter(is_within_reach_of_its_route, items)
-    sampled = set()
+    sampled = sample(items)
+    if config.getoption("sample"):
+        items[:] = [item for item in items if item in sampled]
     for item in items:
-        if is_quick(item, sampled):
+        marks = {mark.name for mark in item.iter_markers()}
+        if item in sampled and "gpu" in marks and not marks & {"large", "slow"}:
             item.add_marker(pytest.mark.quick)
         if item.get_closest_marker("large"):
             item.add_marker(pytest.mark.xdist_group("large"))  # One at a time, in one memory pool.

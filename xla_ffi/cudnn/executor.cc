@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "xla_ffi/cudnn/faults.h"
 #include "xla_ffi/cudnn/slicing.h"
 #include "xla_ffi/kernels/around_cudnn/params.h"
 #include "xla_ffi/runtime/arena.h"
@@ -96,6 +97,7 @@ class Executor {
   std::shared_ptr<const Plan> PlanFor(const Call& call, const Slice& slice) {
     current_ = ProblemOf(call, slice, device_);
     return Plans().Get(current_, [&] {
+      RefuseKnownFaults(current_, DeviceArchitecture(), CudnnVersion());
       has_built_ = true;
       return FreedInBackground(new Plan(current_, handle_.get()));
     });
