@@ -68,6 +68,18 @@ _SPLIT_TILES = [
     ),
 ]
 
+_DRAW = np.random.default_rng(0).integers
+SEVERAL_LAUNCHES = Case(
+    "several launches",
+    (1025,),
+    (65, 65),
+    (2, 1),
+    (8, 8),
+    ids=np.sort(_DRAW(0, 3, (1025, 65))),
+    kv_lengths=_DRAW(0, 99, 1025),
+    residual=True,
+)
+
 
 def _at_size(case, size):
     changes = {"sizes": (size, size), "kernel": "", "forward_kernel": ""}

@@ -6,7 +6,7 @@ import pytest
 from jax_fattn._problem.reference import Reference
 from tests import cases
 from tests.cases import BIASED, CASES, FAULTS, OPTIONS, RAGGED
-from tests.hopper_cases import HOPPER_CASES, MASKS_FOR_HOPPER
+from tests.hopper_cases import HOPPER_CASES, MASKS_FOR_HOPPER, SEVERAL_LAUNCHES
 from tests.problems import Case
 from tests.routes import (
     BLOCKWISE,
@@ -50,6 +50,11 @@ def test_case_differentiated_by_jax(case, route):
 @on(HOPPER)
 def test_case_on_our_own_backward(case, route):
     case.check(route)
+
+
+@on(HOPPER_STAND_IN, HOPPER)
+def test_more_spans_than_one_launch_takes(route):
+    SEVERAL_LAUNCHES.check(route)
 
 
 @pytest.mark.parametrize("masked", MASKS_FOR_HOPPER, ids=str)

@@ -20,7 +20,7 @@ from tests.routes import HOPPER_LACKS, hopper_at_any_size
 
 
 def packed(rows):
-    """Such rows have 64 spans each, and the kernel's queue takes 65,536."""
+    """Such rows have 64 spans each, and one launch takes 65,536."""
     return abstract(rows, 128) | {"segment_ids": jax.ShapeDtypeStruct((rows, 128), jnp.int32)}
 
 
@@ -36,8 +36,7 @@ def packed(rows):
         (abstract(tokens=16384, size=72), "cudnn"),
         (abstract(tokens=16384, size=72) | {"implementation": "hopper"}, "hopper"),
         ({"key_value_seq_lengths": [9, 9000]}, "hopper"),
-        (packed(rows=1024), "hopper"),
-        (packed(rows=1025), "cudnn"),
+        (packed(rows=4096), "hopper"),
         ({"device": "B200"}, "cudnn"),
     ],
 )
@@ -52,12 +51,12 @@ def lowered_gradient(x, **options):
     return jax.jit(loss).lower(x, options)
 
 
-@pytest.mark.parametrize(("rows", "branches"), [(256, 1), (2048, 2)])
-def test_our_own_backward_takes_ids_unless_their_spans_are_too_many_to_sort(rows, branches):
+@pytest.mark.parametrize("rows", [256, 2048])
+def test_our_own_backward_takes_ids_with_no_branch(rows):
     call = packed(rows)
     with stand_in.active():
         text = lowered_gradient(call["query"], segment_ids=call["segment_ids"]).as_text()
-    assert text.count("stablehlo.case") == branches  # The forward always has one.
+    assert text.count("stablehlo.case") == 1 and "hopper_backward" in text  # The forward has it.
 
 
 REFUSED = {
@@ -67,7 +66,10 @@ REFUSED = {
     "dropout": ({"dropout_rate": 0.1, "dropout_rng": np.uint32([0, 1])}, "not take dropout_rate"),
     "reproducible": ({"reproducible": True}, "not take reproducible=True"),
     "wide heads": (abstract(size=136), "up to 128, and these are 136"),
-    "many sequences": (packed(rows=1025), "so many sequences"),
+    "many sequences": (
+        abstract(1, 2**17) | {"segment_ids": np.zeros((1, 2**17), np.int32), "max_segments": 2**17},
+        "so many sequences",
+    ),
     "float32": (abstract(dtype=jnp.float32), "Cast query, key and value to bfloat16"),
     "window": ({"local_window_size": (9, -1)}, "contain the diagonal"),
 }

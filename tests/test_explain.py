@@ -70,6 +70,11 @@ def test_printing(changes, printed):
     assert printed in str(explain(**LARGE | {"device": "H100"} | changes))
 
 
+def test_nothing_runs_even_where_constants_are_evaluated():
+    with jax.ensure_compile_time_eval():
+        assert engines(explain(*normal(*[(4, 1, 8)] * 3), device="A100")) == [("cudnn", "cudnn")]
+
+
 def test_the_released_fields_keep_their_values():
     found = explain(**LARGE, implementation="hopper", device="H200")
     assert dataclasses.astuple(found)[:4] == ("cudnn", "hopper", (), ())
@@ -155,6 +160,15 @@ TRANSFORMED = {
     "plain": (layer, ["hopper"]),
     "twice": (lambda x: layer(layer(x)[:1]), ["hopper", "cudnn"]),
     "one jit twice": (lambda x: JITTED(JITTED(x)), ["hopper"] * 2),
+    "one jit, frozen once": (
+        lambda x: JITTED(jax.lax.stop_gradient(x)) * JITTED(x),
+        [None, "hopper"],
+    ),
+    "one jit, mapped once": (lambda x: JITTED(x[0]) + jax.vmap(JITTED)(x)[0], ["cudnn", "hopper"]),
+    "cond": (
+        lambda x: jax.lax.cond(x.any(), lambda: layer(x).sum(), lambda: layer(x[:1]).sum()),
+        ["hopper", "cudnn"],
+    ),
     "vmap": (jax.vmap(layer), ["hopper"]),
     "scan": (lambda x: jax.lax.scan(lambda x, _: (layer(x), None), x, length=3)[0], ["hopper"]),
     "checkpoint": (lambda x: jax.checkpoint(layer)(jax.checkpoint(layer)(x)), ["hopper"] * 2),

@@ -47,7 +47,7 @@ NB_MODULE(_native, module) {
                 int64_t head_size, int64_t spans, bool has_lengths, bool has_ids) {
                const hopper::Shape shape{rows,      q_len, kv_len,      kv_heads, group,
                                          head_size, spans, has_lengths, has_ids};
-               return shape.Fits() ? std::optional(shape.WorkspaceBytes()) : std::nullopt;
+               return shape.RowsPerLaunch() ? std::optional(shape.WorkspaceBytes()) : std::nullopt;
              });
 
   module.def("has_nvrtc", HasNvrtc);

@@ -71,6 +71,8 @@ def explain(
         return any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(x))
 
     abstract = {name: x for name, x in arguments.items() if is_abstract(x)}
+    if isinstance(query := arguments["query"], jax.Array | np.ndarray) and query.dtype.kind in "fV":
+        abstract["query"] = query  # Else `jax.ensure_compile_time_eval` would run the call.
     arrays = [x for x in arguments.values() if _is_array(x)]
     gpu = _gpu_for(device, arrays)
     (call,) = find_calls(train, abstract, arrays, gpu)
@@ -137,8 +139,6 @@ def _explanation(call: FoundCall, gpu: hardware.Hardware | None) -> Explanation:
             if is_asked_for
             else "The call is empty, so no kernel runs."
         ]
-    origin = call.options.origin
-    assert origin is not None
     return Explanation(
         implementation="cudnn" if forward == "hopper" else forward,
         backward_implementation=backward,
@@ -147,8 +147,8 @@ def _explanation(call: FoundCall, gpu: hardware.Hardware | None) -> Explanation:
         device="a device that is no CUDA GPU" if gpu is None else str(gpu),
         forward_engine=forward,
         backward_engine=backward,
-        file=origin.file,
-        line=origin.line,
+        file=call.origin.file,
+        line=call.origin.line,
         _has_backward=bool(call.backward),
     )
 

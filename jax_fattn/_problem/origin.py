@@ -1,6 +1,7 @@
 """Where in the user's code a call was made."""
 
 import dataclasses
+import itertools
 import sys
 from types import FrameType
 
@@ -14,6 +15,7 @@ class Origin:
     file: str | None
     line: int | None
     module: str | None = None
+    serial: int = dataclasses.field(default_factory=itertools.count().__next__)
 
 
 def user_frame() -> FrameType | None:

@@ -15,6 +15,7 @@ from jax_fattn._engines.plan import Answer, Plan
 from jax_fattn._ffi.custom_call import Site
 from jax_fattn._ffi.hardware import Hardware
 from jax_fattn._problem import Options
+from jax_fattn._problem.origin import Origin
 from jax_fattn._transforms.marks import mark_p, marking
 from jax_fattn._transforms.primitives import backward_p, forward_p, request_of
 
@@ -28,6 +29,11 @@ class FoundCall:
     forward: list[Answer]
     backward: list[Answer]
 
+    @property
+    def origin(self) -> Origin:
+        assert self.options.origin is not None
+        return self.options.origin
+
 
 def find_calls(
     function: Callable[[Any], Any], abstract: Any, arrays: list[Any], gpu: Hardware | None
@@ -37,22 +43,40 @@ def find_calls(
         jaxpr = jax.make_jaxpr(lambda x: function(x))(abstract).jaxpr
     equations = list(_walk(jaxpr))
     devices = _count_devices([equation for equation, _ in equations], arrays)
-    answers = collections.defaultdict(list)
+    backwards = collections.defaultdict(list)
     for equation, _ in equations:
-        if equation.primitive in (forward_p, backward_p):
-            answer = _answer(equation, gpu, devices)
-            answers[equation.primitive, equation.params["options"].origin].append(answer)
+        if equation.primitive is backward_p:
+            backwards[_identity(equation)].append(_answer(equation, gpu, devices))
 
-    calls, seen = [], set()
+    calls: list[FoundCall] = []
+    latest: dict[Origin, FoundCall] = {}
     for equation, is_recomputed in equations:
-        if equation.primitive is not mark_p:
-            continue
-        origin = equation.params["options"].origin
-        if not (is_recomputed and origin in seen):
-            forward, backward = answers[forward_p, origin], answers[backward_p, origin]
-            calls.append(FoundCall(**equation.params, forward=forward, backward=backward))
-        seen.add(origin)
-    return calls
+        if equation.primitive is mark_p:
+            call = FoundCall(**equation.params, forward=[], backward=[])
+            if not (is_recomputed and call.origin in latest):
+                calls.append(call)
+            latest[call.origin] = call
+        elif equation.primitive is forward_p:
+            call = latest[equation.params["options"].origin]
+            call.forward.append(_answer(equation, gpu, devices))
+            call.backward += backwards[_identity(equation)] if call.is_differentiated else []
+    return _as_written(calls)
+
+
+def _identity(equation: Any) -> Any:
+    """What the two directions of a call share. A jit that is called twice has one origin."""
+    return equation.params["options"].origin, equation.invars[0].aval.shape
+
+
+def _as_written(calls: list[FoundCall]) -> list[FoundCall]:
+    """JAX reorders branches, and hoists from loops. A repeat of a jit keeps its place."""
+    places: dict[Origin, int] = {}
+    for place, call in enumerate(calls):
+        places.setdefault(call.origin, place)
+    ordered = list(calls)
+    for place, origin in zip(places.values(), sorted(places, key=lambda x: x.serial), strict=True):
+        ordered[place] = calls[places[origin]]
+    return ordered
 
 
 def _walk(jaxpr: Any, is_recomputed: bool = False) -> Iterator[tuple[Any, bool]]:

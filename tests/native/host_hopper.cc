@@ -112,8 +112,11 @@ void RunBackward(const Call& call, Stream, const Workspace& workspace) {
   if (workspace.data && workspace.bytes != call.shape().WorkspaceBytes()) {
     throw std::runtime_error("the lowering and the handler disagree on the workspace");
   }
-  for (int64_t row = 0; row < call.rows; ++row) {
-    for (int64_t head = 0; head < call.kv_heads; ++head) Head(call, row, head).Run();
+  for (const Call& part : call.Launches()) {
+    if (!part.shape().Fits()) throw std::runtime_error("a launch does not fit the queue");
+    for (int64_t row = 0; row < part.rows; ++row) {
+      for (int64_t head = 0; head < part.kv_heads; ++head) Head(part, row, head).Run();
+    }
   }
   std::lock_guard<std::mutex> lock(mutex);
   calls += Describe(call) + "\n";

@@ -10,6 +10,8 @@
 
 namespace jax_fattn::cudnn {
 
+inline constexpr int kOldestArchitecture = 80;
+
 PlanCache<Plan>& Plans();
 
 // The small kernels that run around cuDNN's.

@@ -44,10 +44,11 @@ ffi::Error Failure(const std::string& reason) {
 void CompileAhead(Target target, const Frame& frame) noexcept {
   try {
     for (int architecture : VisibleArchitectures()) {
-      if (target != Target::kHopperBackward) {
-        CubinOf(cudnn::KernelsAroundCudnn(architecture));
-      } else if (architecture == hopper::kArchitecture) {
+      if (target == Target::kHopperBackward) {
+        if (architecture != hopper::kArchitecture) continue;
         CubinOf(hopper::BackwardVariant(hopper::DecodeConfiguration(frame)));
+      } else if (architecture >= cudnn::kOldestArchitecture) {
+        CubinOf(cudnn::KernelsAroundCudnn(architecture));
       }
     }
   } catch (const std::exception&) {

@@ -42,12 +42,9 @@ Params ParamsOf(const Call& call, void* workspace) {
   return p;
 }
 
-}  // namespace
-
-void RunBackward(const Call& call, Stream stream, const Workspace& workspace) {
-  const Module kernels(BackwardVariant(call.configuration), stream);
+void Launch(const Call& call, const Module& kernels, void* workspace) {
   const Shape shape = call.shape();
-  const Params p = ParamsOf(call, workspace.Take(shape.WorkspaceBytes(), Capture(stream)));
+  const Params p = ParamsOf(call, workspace);
   const int64_t q_heads = call.kv_heads * call.group;
   const MainParams main{MapOf(call, call.query, p.q_len, q_heads, kQueryTile),
                         MapOf(call, call.key, p.kv_len, p.kv_heads, kKeyTile),
@@ -60,6 +57,14 @@ void RunBackward(const Call& call, Stream stream, const Workspace& workspace) {
   kernels.Launch("hopper_backward_before", schedulers + pass_blocks, kPassThreads, 0, &p);
   kernels.Launch("hopper_backward_main", p.workers, kMainThreads, kMainSharedBytes, &main);
   kernels.Launch("hopper_backward_after", p.most_partials + pass_blocks, kPassThreads, 0, &p);
+}
+
+}  // namespace
+
+void RunBackward(const Call& call, Stream stream, const Workspace& workspace) {
+  const Module kernels(BackwardVariant(call.configuration), stream);
+  void* memory = workspace.Take(call.shape().WorkspaceBytes(), Capture(stream));
+  for (const Call& part : call.Launches()) Launch(part, kernels, memory);
   ++calls_run;
 }
 

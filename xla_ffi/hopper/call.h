@@ -2,6 +2,9 @@
 #ifndef XLA_FFI_HOPPER_CALL_H_
 #define XLA_FFI_HOPPER_CALL_H_
 
+#include <algorithm>
+#include <vector>
+
 #include "xla_ffi/hopper/shape.h"
 #include "xla_ffi/runtime/types.h"
 
@@ -25,7 +28,7 @@ struct Call {
   double scale;
 
   // [row, token, head, feature]
-  void *query, *key, *value, *out, *dout, *dquery, *dkey, *dvalue;
+  char *query, *key, *value, *out, *dout, *dquery, *dkey, *dvalue;
   const float *residual, *dresidual;  // As in Params.
   bool has_residual_by_token;
 
@@ -41,7 +44,32 @@ struct Call {
             ids.data != nullptr};
   }
 
-  bool IsSupported() const { return configuration.Exists() && shape().Fits(); }
+  bool IsSupported() const { return configuration.Exists() && shape().RowsPerLaunch() > 0; }
+
+  // Nearly always just itself.
+  std::vector<Call> Launches() const {
+    std::vector<Call> launches;
+    const Shape all = shape();
+    const int64_t most = all.RowsPerLaunch(), vector_bytes = 2 * all.head_size;
+    for (int64_t first = 0; first < rows; first += most) {
+      Call& part = launches.emplace_back(*this);
+      part.rows = std::min(most, rows - first);
+      const int64_t queries = first * all.q_len * kv_heads * group,
+                    keys = first * all.kv_len * kv_heads;
+      for (char** data : {&part.query, &part.out, &part.dout, &part.dquery})
+        *data += queries * vector_bytes;
+      for (char** data : {&part.key, &part.value, &part.dkey, &part.dvalue})
+        *data += keys * vector_bytes;
+      part.residual += queries;
+      if (dresidual) part.dresidual += queries;
+      Sequences& extents = part.sequences;
+      for (RowValues* values :
+           {&extents.lengths[0], &extents.lengths[1], &extents.spans, &part.ids}) {
+        values->data += first * values->stride;  // An absent one has no stride.
+      }
+    }
+    return launches;
+  }
 };
 
 }  // namespace jax_fattn::hopper

@@ -16,6 +16,20 @@ struct Shape {
 
   int64_t sequences() const { return rows * std::max<int64_t>(spans, 1); }
 
+  Shape WithRows(int64_t count) const {
+    Shape part = *this;
+    part.rows = count;
+    return part;
+  }
+
+  // A call with more rows than fit is run in several launches. Zero if not even one row fits.
+  int64_t RowsPerLaunch() const {
+    int64_t count = rows;
+    while (count > 1 && !WithRows(count).Fits()) count = CeilDiv<int64_t>(count, 2);
+    return WithRows(count).Fits() ? count : 0;
+  }
+
+  // Into one launch.
   bool Fits() const {
     // Spans beside ids are mostly spare, and cost less to sort.
     constexpr int64_t kMaxCount = 1 << 28, kMaxSpansBesideIds = 1 << 16;
@@ -54,9 +68,13 @@ struct Shape {
     return arena.bytes();
   }
 
+  // For every launch. The last may have fewer rows and yet need more, as an odd count of tokens
+  // does.
   size_t WorkspaceBytes() const {
     Params unused{};
-    return LayOutWorkspace(nullptr, unused);
+    const int64_t most = RowsPerLaunch(), last = (rows - 1) % most + 1;
+    return std::max(WithRows(most).LayOutWorkspace(nullptr, unused),
+                    WithRows(last).LayOutWorkspace(nullptr, unused));
   }
 };
 

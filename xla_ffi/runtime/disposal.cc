@@ -1,5 +1,6 @@
 #include "xla_ffi/runtime/disposal.h"
 
+#include <chrono>
 #include <condition_variable>
 #include <cstdlib>
 #include <deque>
@@ -21,8 +22,8 @@ class Worker {
     has_job_.notify_one();
   }
 
-  // Lets the job in hand finish, and starts no other.
-  void Stop() { working_.lock(); }
+  // Lets the job in hand finish, unless the device is stuck, and starts no other.
+  void Stop() { static_cast<void>(working_.try_lock_for(std::chrono::seconds(5))); }
 
  private:
   void Run() {
@@ -32,12 +33,13 @@ class Worker {
       const std::function<void()> job = std::move(jobs_.front());
       jobs_.pop_front();
       lock.unlock();
-      std::lock_guard<std::mutex> working(working_);
+      std::lock_guard<std::timed_mutex> working(working_);
       job();
     }
   }
 
-  std::mutex mutex_, working_;
+  std::mutex mutex_;
+  std::timed_mutex working_;
   std::condition_variable has_job_;
   std::deque<std::function<void()>> jobs_;
 };

@@ -59,7 +59,9 @@ def _limits(request: Request) -> Iterator[Finding]:
         )
         yield Finding("head size", text)
     elif workspace_bytes(operands, options) is None:
-        yield Finding("size", "its queue has no room for so many sequences. Split the batch.")
+        yield Finding(
+            "size", "its queue has no room for so many sequences in one row. Split the call."
+        )
 
 
 def _is_faster(request: Request) -> bool:
