@@ -1,11 +1,17 @@
 // The Python module jax_fattn._native.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
+
 #include "xla_ffi/cudnn/executor.h"
+#include "xla_ffi/handlers/described_call.h"
 #include "xla_ffi/handlers/targets.h"
 #include "xla_ffi/hopper/backward.h"
 #include "xla_ffi/runtime/disposal.h"
@@ -22,6 +28,26 @@ nb::dict Stages(XLA_FFI_Handler* execute, XLA_FFI_Handler* instantiate = nullptr
   stages["execute"] = nb::capsule(reinterpret_cast<void*>(execute));
   if (instantiate) stages["instantiate"] = nb::capsule(reinterpret_cast<void*>(instantiate));
   return stages;
+}
+
+// For tests. Problems travel as bytes, since each cuDNN needs a process of its own.
+void AddPlanningWithoutDevice(nb::module_& module) {
+  using Buffers = std::vector<DescribedCall::Buffer>;
+  module.def("problems_of", [](std::string target, Buffers operands, Buffers results,
+                               std::map<std::string, DescribedCall::Attribute> attributes) {
+    std::vector<std::tuple<nb::bytes, std::string>> problems;
+    for (const cudnn::Problem& problem : ProblemsOf({target, operands, results, attributes})) {
+      problems.emplace_back(nb::bytes(&problem, sizeof(problem)), Describe(problem));
+    }
+    return problems;
+  });
+  module.def("plan_without_device",
+             [](nb::bytes bytes, int architecture, std::string properties, bool compiles) {
+               cudnn::Problem problem;
+               if (bytes.size() != sizeof(problem)) throw nb::value_error("not a problem");
+               std::memcpy(&problem, bytes.data(), sizeof(problem));
+               return cudnn::PlanWithoutDevice(problem, {architecture, properties}, compiles);
+             });
 }
 
 }  // namespace
@@ -69,6 +95,7 @@ NB_MODULE(_native, module) {
     return std::tuple(counts.compiled, counts.read_from_disk);
   });
 
+  AddPlanningWithoutDevice(module);
   module.def("plan_cache_info", [] {
     const auto info = Plans().Info();
     return std::tuple(info.hits, info.misses, info.maxsize, info.currsize);

@@ -297,7 +297,40 @@ class GraphBuilder {
   std::vector<Tensor> further_addends_;
 };
 
+void LoadCudnn() {
+  static std::once_flag loaded;
+  std::call_once(loaded, [] { fe::cudnn_dlhandle = CudnnLibrary(); });
+}
+
+// With no handle, the graph must have been given a device's properties.
+void FindEngines(const Problem& problem, cudnnHandle_t handle, Graph& graph,
+                 std::vector<int64_t>& ports) {
+  // The score modifiers call back into the builder until the operation graph is built.
+  GraphBuilder builder(problem, graph, ports);
+  builder.Build();
+  Check(graph.validate());
+  Check(graph.build_operation_graph(handle));
+  // Each direction has one fast engine, and the first heuristic puts it first.
+  Check(graph.create_execution_plans({fe::HeurMode_t::A}));
+  Check(graph.check_support());
+}
+
 }  // namespace
+
+std::string PlanWithoutDevice(const Problem& problem, const DescribedDevice& device,
+                              bool compiles) {
+  LoadCudnn();
+  auto properties = std::make_shared<fe::DeviceProperties>();
+  Check(properties->deserialize({device.properties.begin(), device.properties.end()}));
+  Graph graph;
+  graph.set_device_properties(properties).set_sm_version(device.architecture);
+  std::vector<int64_t> ports;
+  FindEngines(problem, nullptr, graph, ports);
+  if (compiles) Check(graph.build_plans());
+  std::string engine;
+  Check(compiles ? graph.get_plan_name(engine) : graph.get_plan_name_at_index(0, engine));
+  return engine;
+}
 
 struct Plan::Compiled {
   Graph graph;
@@ -309,18 +342,10 @@ struct Plan::Compiled {
 
 Plan::Plan(const Problem& problem, cudnnHandle_t handle)
     : problem_(problem), compiled_(std::make_unique<Compiled>()) {
-  static std::once_flag loaded;
-  std::call_once(loaded, [] { fe::cudnn_dlhandle = CudnnLibrary(); });
+  LoadCudnn();
   compiled_->context = CurrentContext();
   Graph& graph = compiled_->graph;
-  // The score modifiers call back into the builder until the operation graph is built.
-  GraphBuilder builder(problem_, graph, compiled_->ports);
-  builder.Build();
-  Check(graph.validate());
-  Check(graph.build_operation_graph(handle));
-  // Each direction has one fast engine, and the first heuristic puts it first.
-  Check(graph.create_execution_plans({fe::HeurMode_t::A}));
-  Check(graph.check_support());
+  FindEngines(problem_, handle, graph, compiled_->ports);
   Check(graph.build_plans());
   Check(graph.get_workspace_size(workspace_bytes_));
   Check(graph.get_plan_name(engine_));

@@ -34,6 +34,16 @@ class Plan {
   std::string engine_;
 };
 
+// A GPU that need not be here.
+struct DescribedDevice {
+  int architecture;        // 90 for sm90.
+  std::string properties;  // In the JSON of cuDNN's device properties.
+};
+
+// Takes the steps of Plan's constructor with no GPU, and names the engine. Without `compiles` it
+// stops before NVRTC, which takes nearly all the time.
+std::string PlanWithoutDevice(const Problem& problem, const DescribedDevice& device, bool compiles);
+
 }  // namespace jax_fattn::cudnn
 
 #endif  // XLA_FFI_CUDNN_GRAPH_H_
