@@ -51,7 +51,7 @@ def explain(
 
     Args:
       device: a GPU that need not be here, with the newest tested cuDNN: `"A100"`, `"H100"`,
-        `"H200"`, `"B200"`, or an architecture such as `"sm120"`.
+        `"H200"`, `"B200"`, `"B300"`, or an architecture such as `"sm120"`.
       bias_gradient: whether `bias` is trained. `explain_calls` sees that for itself.
     """
     arguments = inspect.signature(attention).bind(*args, **kwargs).arguments

@@ -31,8 +31,8 @@ class Hardware:
 # For a program that may run elsewhere: H100's limits, and the workarounds of every known fault.
 ANY_GPU = Hardware("a CUDA GPU that is not yet known", None, None)
 
-NEWEST_TESTED_CUDNN = (9, 27, 0)
-_ARCHITECTURES = {"A100": 80, "H100": 90, "H200": 90, "B200": 100}
+NEWEST_TESTED_CUDNN = (9, 29, 0)
+_ARCHITECTURES = {"A100": 80, "H100": 90, "H200": 90, "B200": 100, "B300": 103}
 
 
 def named_gpu(device: Any) -> Hardware:
