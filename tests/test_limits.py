@@ -20,12 +20,15 @@ from tests.problems import Case
 BF16, FP8 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float8_e4m3fn)
 FORWARD = Facts(BF16, q_len=256, kv_len=256, qk_dim=64, v_dim=64)
 BACKWARD = {"backward": True}
+TRAINED_BIAS = BACKWARD | {"bias_dtype": BF16, "dbias": True}
+WIDE = BACKWARD | {"qk_dim": 256, "v_dim": 256}
 
 # A rule, the architecture and cuDNN, a call that meets it, and what changes (None: it is refused).
 ROWS = [
     ("old GPU", 75, (9, 19, 0), {}, None),
     ("old cuDNN", 90, (9, 10, 1), {}, None),
     ("bad cuDNN", 90, (9, 14, 0), {}, None),
+    ("sm120 cuDNN", 120, (9, 18, 0), {}, None),
     ("dtype", 90, (9, 19, 0), {"dtype": jnp.dtype("float32")}, None),
     ("FP8 options", 90, (9, 19, 0), {"dtype": FP8, "left": 9}, {"dtype": BF16}),
     ("FP8 length", 90, (9, 27, 0), {"dtype": FP8, "kv_len": 8193}, {"dtype": BF16}),
@@ -34,6 +37,8 @@ ROWS = [
     ("float32 bias", 100, (9, 28, 0), {"bias_dtype": jnp.dtype("float32")}, None),
     ("negative window", 90, (9, 19, 0), {"right": -1}, None),
     ("shared dropout", 90, (9, 19, 0), {"shared_dropout": True}, None),
+    ("dropout cuDNN", 90, (9, 13, 1), {"dropout": True}, None),
+    ("Blackwell dropout and bias", 103, (9, 29, 0), TRAINED_BIAS | {"dropout": True}, None),
     (
         "reproducible Blackwell",
         100,
@@ -42,8 +47,10 @@ ROWS = [
         None,
     ),
     ("reproducible Blackwell cuDNN", 100, (9, 17, 0), BACKWARD | {"reproducible": True}, None),
+    ("reproducible sm120", 120, (9, 29, 0), BACKWARD | {"reproducible": True}, None),
     ("small GPU soft cap", 86, (9, 27, 0), BACKWARD | {"soft_cap": True}, None),
     ("segment ids", 100, (9, 27, 0), BACKWARD | {"segment_ids": True}, None),
+    ("score modifier cuDNN", 90, (9, 15, 0), BACKWARD | {"soft_cap": True, "kv_len": 200}, None),
     (
         "soft cap and dbias",
         90,
@@ -77,6 +84,7 @@ ROWS = [
         BACKWARD | {"ragged": True, "qk_dim": 256, "v_dim": 128},
         {"v_dim": 256},
     ),
+    ("Hopper head pairs", 90, (9, 18, 1), BACKWARD | {"qk_dim": 256, "v_dim": 128}, {"v_dim": 256}),
     ("wide value", 100, (9, 27, 0), {"v_dim": 256}, {"qk_dim": 256}),
     (
         "Blackwell stored logits",
@@ -100,19 +108,17 @@ ROWS = [
         BACKWARD | {"qk_dim": 256, "ragged": True},
         None,
     ),
-    (
-        "Blackwell head size 256 options",
-        100,
-        (9, 27, 0),
-        BACKWARD | {"qk_dim": 256, "dbias": True},
-        None,
-    ),
+    ("Blackwell head size 256 dropout", 100, (9, 27, 0), WIDE | {"dropout": True}, None),
+    ("Blackwell head size 256 masks", 100, (9, 29, 0), WIDE | {"bias_dtype": BF16}, None),
+    ("Blackwell dbias head size", 100, (9, 29, 0), TRAINED_BIAS | {"qk_dim": 160}, None),
     ("backward head size", 90, (9, 19, 0), BACKWARD | {"v_dim": 512}, None),
     ("small GPU backward head size", 80, (9, 19, 0), BACKWARD | {"qk_dim": 192}, None),
     ("forward head size", 90, (9, 19, 0), {"qk_dim": 640}, None),
     ("one query, one key", 90, (9, 19, 0), BACKWARD | {"q_len": 1, "kv_len": 1}, {"q_len": 2}),
     ("one query planner crash", 90, (9, 26, 0), {"q_len": 1}, {"q_len": 2}),
     ("one query backward planner crash", 90, (9, 27, 0), BACKWARD | {"q_len": 1}, {"q_len": 2}),
+    ("Blackwell one query planner crash", 100, (9, 12, 0), BACKWARD | {"q_len": 1}, {"q_len": 2}),
+    ("Blackwell decoding", 100, (9, 19, 0), {"q_len": 1}, {"q_len": 2}),
     ("one ragged query", 90, (9, 19, 0), {"q_len": 1, "ragged": True}, {"q_len": 2}),
     ("one paged query", 100, (9, 28, 1), {"q_len": 1, "page_size": 16, "group": 32}, {"q_len": 2}),
     ("partial tiles", 90, (9, 19, 0), BACKWARD | {"kv_len": 704}, {"padding_mask": True}),
@@ -158,10 +164,80 @@ def test_rule(name, arch, cudnn, call, changes):
 
 
 @pytest.mark.parametrize("arch", [80, 90, 100, 103, 120, 130])
-@pytest.mark.parametrize("cudnn", [(9, 12, 0), (9, 27, 0), (9, 99, 0)])
+@pytest.mark.parametrize("cudnn", [(9, 12, 0), (9, 29, 0), (9, 99, 0)])
 def test_an_ordinary_call_is_left_alone(arch, cudnn):
+    cudnn = max(cudnn, (9, 18, 1)) if arch == 120 else cudnn
     facts = dataclasses.replace(FORWARD, backward=True, right=0, group=4)
     assert review(facts, Hardware("a GPU", arch, cudnn)) == (facts, (), ())
+
+
+@pytest.mark.parametrize("arch", [90, 100, 103, 110, 120])
+def test_a_query_is_added_just_where_decoding_is_wrong(arch):
+    wrong = [(9, 19, 0), (9, 23, 2), (9, 24, 0), (9, 25, 0)]
+    facts = dataclasses.replace(FORWARD, q_len=1)
+    added = [
+        cudnn
+        for cudnn in [(9, 18, 1), *wrong, (9, 24, 1), (9, 25, 1), (9, 29, 0)]
+        if review(facts, Hardware("a GPU", arch, cudnn)).facts.q_len == 2
+    ]
+    assert added == (wrong if arch in (100, 103, 110) else [])
+
+
+@pytest.mark.parametrize("is_paged", [False, True])
+def test_decoding_with_an_added_query_is_right(is_paged):
+    query, key, value = normal((2, 1, 4, 16), (2, 32, 2, 16), (2, 32, 2, 16))
+    lengths = np.array([32, 5])
+
+    def decode(implementation):
+        options = {"local_window_size": (9, 0), "implementation": implementation}
+        if is_paged:
+            table = np.array([[0], [1]])
+            return jax_fattn.paged_attention(query, key, value, table, lengths, **options)
+        options |= NEWEST | {"key_value_seq_lengths": lengths}
+        return jax_fattn.attention(query, key, value, **options)
+
+    with stand_in.active(Hardware("B200", 100, (9, 19, 0))):
+        assert_close(decode("cudnn"), decode("xla"))
+        assert [" queries=2 " in plan for plan in stand_in.plans()] == [True]
+
+
+@pytest.mark.parametrize(
+    ("call", "is_fused"),
+    [
+        ({}, True),
+        ({"right": 0}, True),
+        ({"left": 9, "right": 0, "bottom_right": True, "padding_mask": True}, True),
+        ({"right": 0, "soft_cap": True}, True),
+        ({"left": 9}, False),
+        ({"left": 9, "right": 9}, False),
+        ({"right": 9}, False),
+        ({"mask": True}, False),
+    ],
+)
+def test_a_b200_trains_head_size_256_with_causal_bands_only(call, is_fused):
+    facts = dataclasses.replace(FORWARD, **WIDE, **call)
+    assert (not review(facts, Hardware("B200", 100, (9, 29, 0))).refusals) == is_fused
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"bias_dtype": jnp.dtype("float32")},
+        BACKWARD | {"ragged": True, "reproducible": True, "dropout": True},
+        WIDE | TRAINED_BIAS,
+    ],
+)
+def test_an_unknown_gpu_is_not_refused_for_the_faults_of_others(call):
+    assert not review(dataclasses.replace(FORWARD, **call), ANY_GPU).refusals
+
+
+def test_an_unknown_gpu_computes_fp8_in_bfloat16():
+    assert review(dataclasses.replace(FORWARD, dtype=FP8), ANY_GPU).facts.dtype == BF16
+
+
+def test_a_b300_can_be_named():
+    (x,) = normal((1, 8, 1, 64))
+    assert jax_fattn.explain(x, x, x, device="B300").device == "B300 (sm103) with cuDNN 9.29.0"
 
 
 def test_an_unknown_gpu_gets_every_workaround_and_no_assumption():

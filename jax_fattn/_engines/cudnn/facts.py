@@ -45,6 +45,22 @@ class Facts:
         return max(self.qk_dim, self.v_dim)
 
     @property
+    def narrowest(self) -> int:
+        return min(self.qk_dim, self.v_dim)
+
+    @property
+    def has_addend(self) -> bool:
+        return self.bias_dtype is not None or self.mask
+
+    @property
+    def may_modify_scores(self) -> bool:
+        """Whether the graph may spell out its masks: see `NeedsScoreModifier` in graph.cc."""
+        is_bias_split = self.dbias and self.bias_dtype != self.dtype
+        has_two_addends = is_bias_split or (self.bias_dtype is not None and self.mask)
+        is_shifted = self.bottom_right and (self.has_addend or self.dropout)
+        return self.soft_cap or self.segment_ids or has_two_addends or is_shifted
+
+    @property
     def logits_bytes(self) -> int:
         """What cuDNN stores for one query head; zero unless it keeps the logits' gradient."""
         stores = self.backward and (self.dbias or self.reproducible)
@@ -63,11 +79,15 @@ class Rule:
     archs: range | tuple[int, ...] = range(1000)
     since: Version = (0, 0, 0)
     fixed: Version = (99, 0, 0)
-    is_silent: bool = False  # cuDNN would give a wrong result or crash, rather than refuse.
+    spared: tuple[Version, ...] = ()  # Releases in between that have the fix.
+    is_silent: bool = False  # cuDNN may give a wrong result, crash or hang, rather than refuse.
     is_assumption: bool = False  # Only safe where it is known to hold.
 
     def covers(self, hardware: Hardware) -> bool:
         if hardware.arch is None or hardware.cudnn is None:
             is_on_h100 = 90 in self.archs and self.since <= (9, 19, 0) < self.fixed
-            return self.is_silent or (is_on_h100 and not self.is_assumption)
-        return hardware.arch in self.archs and self.since <= hardware.cudnn < self.fixed
+            # A workaround is right on any GPU. Another GPU's refusal would leave all to XLA.
+            is_workaround = self.is_silent and self.rewrite is not None
+            return is_workaround or (is_on_h100 and not self.is_assumption)
+        is_affected = self.since <= hardware.cudnn < self.fixed
+        return hardware.arch in self.archs and is_affected and hardware.cudnn not in self.spared

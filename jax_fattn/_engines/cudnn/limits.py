@@ -17,8 +17,8 @@ _WORKSPACE_BYTES = 3 << 29  # The native code cuts a call into launches of this 
 _MAX_RAGGED_ELEMENTS = 2**31
 
 
-_SM80, _SM90, _SM100, _SM120 = range(80, 90), range(90, 100), range(100, 110), range(110, 1000)
-_SMALL_GPUS = (*_SM80, *_SM120)
+_SM80, _SM90, _SM100, _SM110, _SM120 = (range(n, n + 10) for n in (80, 90, 100, 110, 120))
+_SMALL_GPUS = (*_SM80, *range(110, 1000))
 _UPGRADE = "Upgrade it: pip install -U nvidia-cudnn-cu13."
 _SMALLER_HEADS = "Use smaller heads."
 
@@ -36,6 +36,11 @@ def _pad_heads(multiple: int) -> Callable[[Facts], dict[str, Any]]:
 
 def _to(**changes: Any) -> Callable[[Facts], dict[str, Any]]:
     return lambda _: changes
+
+
+def _wide_pair(f: Facts) -> dict[str, Any]:
+    qk_dim, v_dim = (192, 128) if f.qk_dim <= 192 and f.v_dim <= 128 else (256, 256)
+    return {"qk_dim": qk_dim, "v_dim": v_dim}
 
 
 def _may_be(test: Callable[[], Any]) -> bool:
@@ -76,6 +81,11 @@ def _split_heads(f: Facts) -> dict[str, Any]:
     return {"head_parts": parts, "group": math.gcd(f.group, f.q_heads // parts)}
 
 
+def _has_other_band(f: Facts) -> bool:
+    """A band that does not end on the diagonal."""
+    return (f.left, f.right) != (None, None) and f.right != 0
+
+
 def _has_ragged_edge(f: Facts) -> bool:
     return f.q_len % 128 != 0 or f.kv_len % 128 != 0
 
@@ -96,6 +106,7 @@ RULES = (
         "cuDNN is missing, or older than 9.12",
         remedy=_UPGRADE,
         fixed=(9, 12, 0),
+        is_silent=True,
     ),
     Rule(
         "bad cuDNN",
@@ -104,6 +115,16 @@ RULES = (
         remedy=_UPGRADE,
         since=(9, 14, 0),
         fixed=(9, 14, 1),
+        is_silent=True,
+    ),
+    Rule(
+        "sm120 cuDNN",
+        lambda f: True,
+        "attention on this GPU needs cuDNN 9.18.1",
+        remedy=_UPGRADE,
+        archs=_SM120,
+        fixed=(9, 18, 1),
+        is_silent=True,
     ),
     # Types.
     Rule(
@@ -131,7 +152,7 @@ RULES = (
     Rule(
         "FP8 GPU",
         lambda f: f.dtype in FP8_DTYPES,
-        "this GPU has no FP8 attention kernel: computed in bfloat16",
+        "FP8 attention is only used on sm90 and sm100: computed in bfloat16",
         rewrite=_to(dtype=jnp.dtype(jnp.bfloat16)),
         archs=_SMALL_GPUS,
     ),
@@ -143,6 +164,7 @@ RULES = (
         archs=_SM100,
         since=(9, 24, 0),
         fixed=(9, 26, 0),
+        is_silent=True,
     ),
     Rule(
         "float32 bias",
@@ -151,6 +173,7 @@ RULES = (
         remedy="Cast bias to the dtype of query.",
         archs=_SM100,
         since=(9, 28, 0),
+        is_silent=True,
     ),
     # Options.
     Rule(
@@ -166,6 +189,21 @@ RULES = (
         remedy="Give the flax module broadcast_dropout=False.",
     ),
     Rule(
+        "dropout cuDNN",
+        lambda f: f.dropout,
+        "dropout is not reliable before cuDNN 9.14",
+        remedy=_UPGRADE,
+        fixed=(9, 14, 0),
+        is_silent=True,
+    ),
+    Rule(
+        "Blackwell dropout and bias",
+        lambda f: f.dropout and f.dbias,
+        "dropout excludes the gradient of bias, and the forward cannot know that none is wanted",
+        remedy="Train without dropout, or without bias.",
+        archs=_SM100,
+    ),
+    Rule(
         "reproducible Blackwell",
         lambda f: f.backward and f.reproducible and (f.dbias or f.dropout),
         "reproducible gradients exclude dropout and the gradient of bias",
@@ -175,10 +213,18 @@ RULES = (
     Rule(
         "reproducible Blackwell cuDNN",
         lambda f: f.backward and f.reproducible,
-        "reproducible gradients need cuDNN 9.18",
+        "reproducible gradients need cuDNN 9.18.1",
         remedy=_UPGRADE,
         archs=_SM100,
-        fixed=(9, 18, 0),
+        fixed=(9, 18, 1),
+    ),
+    Rule(
+        "reproducible sm120",
+        lambda f: f.backward and f.reproducible,
+        "reproducible gradients are not reliable on this GPU",
+        remedy="Train without reproducible=True.",
+        archs=_SM120,
+        is_silent=True,
     ),
     Rule(
         "small GPU soft cap",
@@ -193,6 +239,13 @@ RULES = (
         "only on sm90 can the backward compare segment ids",
         remedy="Pass them as a mask.",
         archs=(*_SMALL_GPUS, *_SM100),
+    ),
+    Rule(
+        "score modifier cuDNN",
+        lambda f: f.backward and f.may_modify_scores and f.kv_len % 128 != 0,
+        "with these options, the backward needs cuDNN 9.15.1 or keys in multiples of 128",
+        remedy=_UPGRADE,
+        fixed=(9, 15, 1),
     ),
     Rule(
         "soft cap and dbias",
@@ -219,6 +272,7 @@ RULES = (
         "ragged sequences need an sm90 or sm100 GPU",
         remedy="Use attention with segment_ids or lengths.",
         archs=_SMALL_GPUS,
+        is_silent=True,
     ),
     Rule(
         "ragged cuDNN",
@@ -226,6 +280,7 @@ RULES = (
         "ragged sequences need cuDNN 9.18",
         remedy=_UPGRADE,
         fixed=(9, 18, 0),
+        is_silent=True,
     ),
     # Head sizes.
     Rule(
@@ -257,6 +312,15 @@ RULES = (
         is_silent=True,
     ),
     Rule(
+        "Hopper head pairs",
+        lambda f: f.backward and 128 < f.widest <= 256 and 64 < f.narrowest < f.widest,
+        "gradients are not reliable for head sizes {f.qk_dim} and {f.v_dim}: padded",
+        rewrite=_wide_pair,
+        archs=_SM90,
+        fixed=(9, 19, 0),
+        is_silent=True,
+    ),
+    Rule(
         "wide value",
         lambda f: f.qk_dim <= 128 < f.v_dim,
         "the output is wrong for head sizes {f.qk_dim} and {f.v_dim}: query and key are padded",
@@ -279,11 +343,7 @@ RULES = (
         "Blackwell head pairs",
         lambda f: f.backward and 128 < f.widest <= 256,
         "above 128 the backward takes only head sizes 192/128 and 256/256: padded to those",
-        rewrite=lambda f: (
-            {"qk_dim": 192, "v_dim": 128}
-            if f.qk_dim <= 192 and f.v_dim <= 128
-            else {"qk_dim": 256, "v_dim": 256}
-        ),
+        rewrite=_wide_pair,
         archs=_SM100,
     ),
     Rule(
@@ -303,10 +363,25 @@ RULES = (
         fixed=(9, 25, 0),
     ),
     Rule(
-        "Blackwell head size 256 options",
-        lambda f: f.backward and f.v_dim == 256 and (f.dbias or f.dropout),
-        "the backward for head size 256 excludes dropout and the gradient of bias",
+        "Blackwell head size 256 dropout",
+        lambda f: f.backward and f.v_dim == 256 and f.dropout,
+        "the backward for head size 256 excludes dropout",
         remedy=_SMALLER_HEADS,
+        archs=_SM100,
+    ),
+    Rule(
+        "Blackwell head size 256 masks",
+        lambda f: f.backward and f.v_dim == 256 and (f.has_addend or _has_other_band(f)),
+        "the backward for head size 256 excludes a bias, a mask, and a band that is not causal",
+        remedy=_SMALLER_HEADS,
+        archs=_SM100,
+        is_silent=True,
+    ),
+    Rule(
+        "Blackwell dbias head size",
+        lambda f: f.dbias and 128 < f.widest <= 256,
+        "the gradient of bias takes head sizes up to 128",
+        remedy="Use smaller heads, or stop_gradient on bias.",
         archs=_SM100,
     ),
     Rule(
@@ -350,6 +425,26 @@ RULES = (
         "planning the backward crashes for one query of one head in one row: a query is added",
         rewrite=_to(q_len=2, padding_mask=True),
         since=(9, 27, 0),
+        is_silent=True,
+    ),
+    Rule(
+        "Blackwell one query planner crash",
+        lambda f: f.backward and f.q_len == 1,
+        "planning the backward crashes for one query in one row: a query is added",
+        rewrite=_to(q_len=2, padding_mask=True),
+        archs=(*_SM100, *_SM110),
+        fixed=(9, 13, 1),
+        is_silent=True,
+    ),
+    Rule(
+        "Blackwell decoding",
+        lambda f: f.q_len == 1,
+        "the kernel for one query is wrong before cuDNN 9.25.1: a query is added",
+        rewrite=_to(q_len=2, padding_mask=True),
+        archs=(*_SM100, *_SM110),
+        since=(9, 19, 0),
+        fixed=(9, 25, 1),
+        spared=((9, 24, 1),),
         is_silent=True,
     ),
     Rule(
