@@ -1,0 +1,94 @@
+"""Whatever is routed to cuDNN has a plan, on GPUs that are not here. scripts/sweep tries more."""
+
+from unittest import mock
+
+import jax
+import pytest
+
+from jax_fattn._engines.cudnn import limits
+from jax_fattn._ffi.hardware import Hardware
+from tests.sweep.calls import Call, Shape
+from tests.sweep.lowering import problems_of
+from tests.sweep.planner import GPUS, RELEASES, library_of, planning_with, version_of
+from tests.sweep.run import sweep
+
+pytestmark = pytest.mark.xdist_group("sweep")  # They share the planners' processes.
+OLDEST, _, NEWEST = RELEASES
+
+
+@pytest.fixture(scope="module")
+def planners():
+    if absent := [release for release in RELEASES if library_of(release) is None]:
+        pytest.skip(f"needs cuDNN {', '.join(absent)} in build/cudnn: run scripts/fetch-cudnn")
+    with planning_with(RELEASES) as started:
+        yield started
+
+
+def training(rows=2, queries=256, keys=256, sizes=(64, 64), arrays=(), **options):
+    shapes = {
+        "query": Shape((rows, queries, 4, sizes[0]), "bfloat16"),
+        "key": Shape((rows, keys, 4, sizes[0]), "bfloat16"),
+        "value": Shape((rows, keys, 4, sizes[1]), "bfloat16"),
+    }
+    extras = {
+        "bias": Shape((4, queries, keys), "bfloat16"),
+        "dropout_rng": jax.eval_shape(jax.random.key, 0),
+        "segment_ids": Shape((rows, queries), "int32"),
+    }
+    trained = ("query", "bias") if "bias" in arrays else ("query",)
+    options = {"implementation": "cudnn"} | options
+    return Call("attention", shapes | {name: extras[name] for name in arrays}, options, trained)
+
+
+def test_a_sample_of_calls_has_plans(planners):
+    report = sweep(range(50), planners)
+    assert not report.failures, "\n".join(report.failures)
+    assert set(report.planned) == {(release, arch) for release in RELEASES for arch in GPUS} - {
+        (OLDEST, 120)
+    }
+
+
+# A rule, and a call that has no plan without it.
+NEEDED = {
+    "Blackwell dropout and bias": (
+        NEWEST,
+        103,
+        training(arrays=("bias", "dropout_rng"), dropout_rate=0.1),
+    ),
+    "Blackwell dbias head size": (NEWEST, 100, training(sizes=(160, 128), arrays=("bias",))),
+    "Blackwell head pairs": (NEWEST, 100, training(sizes=(160, 160))),
+    "small GPU soft cap": (NEWEST, 89, training(logits_soft_cap=30.0)),
+    "score modifier cuDNN": (OLDEST, 90, training(keys=200, logits_soft_cap=30.0)),
+    "Hopper head pairs": (OLDEST, 90, training(sizes=(160, 96))),
+    "Blackwell one query planner crash": (OLDEST, 100, training(rows=1, queries=1)),
+}
+
+
+@pytest.mark.parametrize("name", NEEDED)
+def test_a_missing_rule_is_noticed(name, planners):
+    release, arch, call = NEEDED[name]
+
+    def failures():
+        problems = problems_of(call.jaxpr(), Hardware("a GPU", arch, version_of(release)))
+        return list(filter(None, (planners[release].failure(x, arch) for x in problems)))
+
+    assert not failures()
+    with mock.patch.object(limits, "RULES", [x for x in limits.RULES if x.name != name]):
+        assert failures()
+
+
+def test_a_kernel_is_compiled_for_a_gpu_that_is_not_here(planners):
+    gpu = Hardware("B200", 100, version_of(NEWEST))
+    forward, _ = problems_of(training().jaxpr(), gpu)
+    assert planners[NEWEST].failure(forward, gpu.arch, compiles=True) is None
+
+
+def test_every_branch_and_every_plan_made_ahead_is_listed():
+    call = training(arrays=("segment_ids",))
+    found = problems_of(call.jaxpr(), Hardware("H100", 90, (9, 19, 0))).values()
+    shape = "heads=4/4 queries=256 keys=256 head_size=64/64"
+    assert set(found) == {
+        f"{direction} bfloat16 batch={batch} {shape}{residual} {form}"
+        for direction, residual in (("forward", " residual"), ("backward", ""))
+        for batch, form in ((32, "lengths ragged"), (128, "lengths ragged"), (2, "segment_ids"))
+    }
