@@ -239,6 +239,7 @@ RULES = (
         "only on sm90 can the backward compare segment ids",
         remedy="Pass them as a mask.",
         archs=(*_SMALL_GPUS, *_SM100),
+        is_silent=True,  # sm100 has a plan, which has never been checked.
     ),
     Rule(
         "score modifier cuDNN",
