@@ -53,6 +53,7 @@ FAULTS = [
     ("float32 bias", 100, (9, 28, 0), {"bias": np.ones((8, 16), np.float32)}),
     ("dropout cuDNN", 80, (9, 13, 1), DROPOUT),
     ("reproducible sm120", 120, (9, 29, 0), {"train": True, "reproducible": True}),
+    ("segment ids", 100, (9, 29, 0), {"queries": 16, "train": True, "segment_ids": [0, 1] * 8}),
     ("ragged GPU", 89, (9, 29, 0), RAGGED),
     ("ragged cuDNN", 90, (9, 17, 0), RAGGED),
     ("Hopper head pairs", 90, (9, 18, 1), {"train": True, "sizes": (160, 128)}),

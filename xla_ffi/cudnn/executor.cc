@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "xla_ffi/cudnn/faults.h"
+#include "xla_ffi/cudnn/other_layouts.h"
 #include "xla_ffi/cudnn/slicing.h"
 #include "xla_ffi/kernels/around_cudnn/params.h"
 #include "xla_ffi/runtime/arena.h"
@@ -105,16 +106,9 @@ class Executor {
 
   // So that no later layout of segments stalls a step, nor XLA's recording of all of them.
   void PlanOtherLayouts() {
-    Call other = call_;
-    const auto plan = [&] {
+    for (const Call& other : OtherLayouts(call_)) {
       for (const Slice& slice : SliceCall(other)) PlanFor(other, slice);
-    };
-    for (int64_t capacity : call_.other_capacities) other.sequences.per_row = capacity, plan();
-    if (!call_.dense_twin_has_lengths) return;
-    other.sequences.spans = {}, other.sequences.per_row = 1;
-    other.ids.stride = call_.problem.kv_len + call_.problem.q_len;
-    other.mask_padding = *call_.dense_twin_has_lengths;
-    plan();
+    }
   }
 
   std::vector<Step> PlanSteps() {

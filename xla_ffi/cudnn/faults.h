@@ -42,6 +42,7 @@ inline void RefuseKnownFaults(const Problem& p, int architecture, int64_t versio
       {"float32 bias", has_addend_of(Type::kF32) && sm100 && version >= 92800},
       {"dropout cuDNN", p.dropout_rate > 0 && version < 91400},
       {"reproducible sm120", p.deterministic && sm120},
+      {"segment ids", backward && p.ids_stride && !sm90},
       {"ragged GPU", p.is_ragged() && !sm90 && !sm100},
       {"ragged cuDNN", p.is_ragged() && version < 91800},
       {"Hopper head pairs", backward && is_odd_pair && sm90 && version < 91900},
@@ -50,7 +51,8 @@ inline void RefuseKnownFaults(const Problem& p, int architecture, int64_t versio
       // Every export works around these, unless the size that they depend on was symbolic.
       {"one query planner crash", is_alone && between(92600, 92700)},
       {"one query backward planner crash", is_alone && backward && version >= 92700},
-      {"Blackwell one query planner crash", one_query && backward && sm100 && version < 91301},
+      {"Blackwell one query planner crash",
+       one_query && backward && (sm100 || sm110) && version < 91301},
       {"Blackwell decoding",
        one_query && (sm100 || sm110) && between(91900, 92501) && version != 92401},
       {"one ragged query", one_query && p.is_ragged()},

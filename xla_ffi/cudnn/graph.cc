@@ -12,6 +12,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "xla_ffi/cudnn/faults.h"
+
 void* cudnn_frontend::cudnn_dlhandle = nullptr;
 
 namespace jax_fattn::cudnn {
@@ -320,6 +322,7 @@ void FindEngines(const Problem& problem, cudnnHandle_t handle, Graph& graph,
 std::string PlanWithoutDevice(const Problem& problem, const DescribedDevice& device,
                               bool compiles) {
   LoadCudnn();
+  RefuseKnownFaults(problem, device.architecture, CudnnVersion());
   auto properties = std::make_shared<fe::DeviceProperties>();
   Check(properties->deserialize({device.properties.begin(), device.properties.end()}));
   Graph graph;
@@ -345,6 +348,9 @@ Plan::Plan(const Problem& problem, cudnnHandle_t handle)
   LoadCudnn();
   compiled_->context = CurrentContext();
   Graph& graph = compiled_->graph;
+  // The executor keeps plans alive for CUDA graphs. The frontend would free its own references in
+  // whichever handler next builds a plan.
+  graph.set_cuda_graph_retention(fe::CudaGraphRetention_t::NONE);
   FindEngines(problem_, handle, graph, compiled_->ports);
   Check(graph.build_plans());
   Check(graph.get_workspace_size(workspace_bytes_));
