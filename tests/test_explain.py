@@ -127,10 +127,11 @@ def test_a_constant_mask_is_read(mask, options, lowered):
 
 
 def test_a_bias_that_is_not_trained():
-    call = abstract(size=256) | {"bias": jax.ShapeDtypeStruct((256, 256), jnp.bfloat16)}
+    bias = jax.ShapeDtypeStruct((256, 256), jnp.bfloat16)
+    call = abstract() | {"bias": bias, "reproducible": True}
 
     def loss(query, bias):
-        return attention(query, query, query, bias).sum()
+        return attention(query, query, query, bias, reproducible=True).sum()
 
     for argnums, engine in (((0,), "cudnn"), ((0, 1), "xla")):
         (found,) = explain_calls(
