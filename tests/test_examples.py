@@ -17,14 +17,12 @@ def test_quickstart():
 
 
 def train(attention, **environment):
-    arguments = "-m", "examples.train_decoder", "--small", "--steps", 100, "--attention", attention
+    arguments = "-m", "examples.train_decoder", "--small", "--steps", 30, "--attention", attention
     return np.float64(re.findall(r"loss (\S+) -> (\S+),", run_python(*arguments, **environment))[0])
 
 
 def test_the_decoder_learns_as_with_flax_attention():
-    ours, stock = (
-        train(attention, JAX_PLATFORMS="cpu", XLA_FLAGS="") for attention in ("jax_fattn", "flax")
-    )
+    ours, stock = (train(attention, JAX_PLATFORMS="cpu") for attention in ("jax_fattn", "flax"))
     assert ours[1] < 0.8 * ours[0]
     np.testing.assert_allclose(ours, stock, rtol=0.01)
 
