@@ -61,7 +61,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add("--thorough", action="store_true", help="check every option and engine on every local GPU")
     add("--only", metavar="TEXT", default="", help="only the problems with this in their name")
     jobs = min(len(os.sched_getaffinity(0)), 16)
-    add("--jobs", type=int, default=jobs, help="how many checks run at once")
+    add("--jobs", type=int, default=jobs, help="processes, each with about 1 GiB of each GPU")
     arguments = parser.parse_args(argv)
     arguments.cases = [case for case in all_problems() if arguments.only in case.name]
     if arguments.only and not arguments.thorough:
@@ -85,6 +85,7 @@ def _check_thoroughly(arguments: argparse.Namespace, has_gpu: bool) -> list[str]
 
 def main(argv: list[str] | None = None) -> int:
     arguments = _parse(argv)
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Several processes may share a GPU.
     print(
         f"jax_fattn {jax_fattn.__version__}, JAX {jax.__version__}, jaxlib {jaxlib.__version__}, "
         f"Python {platform.python_version()}"

@@ -25,7 +25,9 @@ def test_a_build_for_a_newer_jaxlib_is_refused(monkeypatch):
 
 
 def test_the_self_check_without_a_gpu():
-    assert "OK:" in run_python("-m", "jax_fattn", JAX_PLATFORMS="cpu")
+    flags = "--thorough", "--only", "very negative", "--jobs", 2
+    printed = run_python("-m", "jax_fattn", *flags, JAX_PLATFORMS="cpu")
+    assert "xla then xla: 1 of 1 passed" in printed and "OK:" in printed
 
 
 @pytest.mark.gpu
@@ -47,7 +49,7 @@ def test_the_thorough_check_runs_each_engine_on_each_device(route, capsys):
     cases = [case for case in problems() if case.name in ("float16", "key bias", "paged")]
     with mock.patch.object(explain, "_gpu_for", return_value=stand_in.H100):
         checks = thorough.plan_checks(cases, jax.devices("cpu")[:2])
-    assert thorough.run_checks(checks, jobs=2)
+    assert thorough.run_checks(checks, jobs=1)
     assert capsys.readouterr().out.splitlines()[:4] == [
         "cudnn: 2 of 2 passed",
         "cudnn then cudnn: 4 of 4 passed",
@@ -59,11 +61,11 @@ def test_the_thorough_check_runs_each_engine_on_each_device(route, capsys):
 
 @pytest.mark.parametrize("name", ["key bias", "FP8 with lengths", "decoding one head"])
 def test_the_thorough_check_reports_a_wrong_result(name, capsys, monkeypatch):
-    assert main(["--thorough", "--only", name]) == 0
+    assert main(["--thorough", "--only", name, "--jobs", "1"]) == 0
     real = xla.forward
     monkeypatch.setattr(xla, "forward", lambda *x: (real(*x)[0] * 1.2, real(*x)[1]))
     jax.clear_caches()
-    assert main(["--thorough", "--only", name]) == 1
+    assert main(["--thorough", "--only", name, "--jobs", "1"]) == 1
     monkeypatch.undo()
     jax.clear_caches()
     assert re.search(

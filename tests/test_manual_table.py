@@ -46,7 +46,9 @@ def test_the_manual_agrees_with_the_gpu(route, code, engines):
 
         if engines[1] == "none":
             return attend({})
-        return jax.jit(with_gradients(attend))(trained)
+        # Two orders of TF32 products would differ by far more than a step of float32.
+        with jax.default_matmul_precision("highest" if call["query"].dtype == np.float32 else None):
+            return jax.jit(with_gradients(attend))(trained)
 
     actual = jax.block_until_ready(results())
     ran = {(plan.split()[0], "cudnn") for plan in route.cudnn_plans()}

@@ -39,7 +39,9 @@ def split(x, strategy):
 
 
 def on_two_ranks(function):
-    mesh = jax.make_mesh((2,), ("s",), axis_types=(jax.sharding.AxisType.Auto,))
+    mesh = jax.make_mesh(
+        (2,), ("s",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
+    )
     spec = jax.P(None, "s")
     return jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec)
 

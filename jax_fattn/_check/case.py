@@ -131,7 +131,7 @@ class Case:
         (grads,) = pullback((dout, dresidual))
         return {"out": out, "residual": residual, **{f"d{name}": x for name, x in grads.items()}}
 
-    def _band(self, q_len: int, kv_len: int) -> np.ndarray:
+    def _band(self, q_len: Any, kv_len: Any) -> np.ndarray:
         position = np.arange(q_len)[:, None] + (kv_len - q_len if self.bottom_right else 0)
         ahead = np.arange(kv_len) - position
         left, right = (np.inf if side is None else side for side in self.window or (None, None))

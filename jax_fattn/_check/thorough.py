@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import functools
+import multiprocessing
 import os
 import time
 import warnings
@@ -18,6 +19,7 @@ from jax_fattn._problem import Implementation
 from jax_fattn._problem.errors import FallbackWarning
 
 _SECONDS_UNTIL_HUNG = 240
+_FAULTED = "The process is broken, so the rest cannot run. --jobs 1 finds the cause for sure."
 _XLA_FOR_ONE_IN = 8  # It is the same on every GPU, and the slowest to compile.
 
 
@@ -25,10 +27,11 @@ class Check(NamedTuple):
     case: Case
     implementation: Implementation
     engines: str
-    device: Any
+    platform: str
+    device: int  # Its place among the local ones, which is the same in every process.
 
     def __str__(self) -> str:
-        return f"{self.engines} on device {self.device.id}, {self.case.describe()}"
+        return f"{self.engines} on device {self.device}, {self.case.describe()}"
 
 
 def _engines(case: Case, implementation: Implementation) -> str | None:
@@ -50,17 +53,23 @@ def plan_checks(cases: Sequence[Case], devices: Sequence[Any]) -> list[Check]:
         for implementation in wanted:
             if engines := _engines(case, implementation):
                 choices.setdefault(engines, implementation)
-        checks += [Check(case, x, engines, d) for engines, x in choices.items() for d in devices]
+        for engines, implementation in choices.items():
+            checks += [
+                Check(case, implementation, engines, x.platform, i) for i, x in enumerate(devices)
+            ]
     return checks
 
 
 def _run(check: Check) -> list[str]:
+    device = jax.local_devices(backend=check.platform)[check.device]
+    warnings.simplefilter("ignore", FallbackWarning)
     try:
         # The reference is exact, which float32 products by default are not.
         with jax.default_matmul_precision("highest" if check.case.dtype == jnp.float32 else None):
-            return check.case.check_on(check.device, check.implementation)
+            return check.case.check_on(device, check.implementation)
     except Exception as error:
-        return [f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"]
+        message = f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
+        return [message] if _is_alive(device) else [message, _FAULTED]
 
 
 def _is_alive(device: Any) -> bool:
@@ -71,26 +80,31 @@ def _is_alive(device: Any) -> bool:
 
 
 def run_checks(checks: Sequence[Check], jobs: int) -> bool:
-    """Whether all passed. Threads serve to compile side by side."""
-    warnings.simplefilter("ignore", FallbackWarning)
+    """Whether all passed."""
     start = time.monotonic()
     passed = collections.Counter(dict.fromkeys((check.engines for check in checks), 0))
-    pool = concurrent.futures.ThreadPoolExecutor(jobs)
+    # Processes, since threads wait for each other inside the compilers.
+    pool: concurrent.futures.Executor = concurrent.futures.ThreadPoolExecutor(1)
+    if jobs > 1:
+        pool = concurrent.futures.ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
     futures = [pool.submit(_run, check) for check in checks]
     for done, (check, future) in enumerate(zip(checks, futures, strict=True)):
         if done and done % 25 == 0:
             print(f"{done} done after {time.monotonic() - start:.0f} s", flush=True)
         try:
             faults = future.result(_SECONDS_UNTIL_HUNG)
+        except concurrent.futures.BrokenExecutor:
+            faults = ["A process crashed.", _FAULTED]
         except TimeoutError:
             print(f"HUNG: {check}. With --jobs 1, that is sure to be the cause.", flush=True)
+            for worker in multiprocessing.active_children():
+                worker.kill()
             os._exit(1)  # A thread that waits for the GPU cannot be joined.
         if not faults:
             passed[check.engines] += 1
             continue
         print(f"FAILED: {check}", *faults, sep="\n  ", flush=True)
-        if not _is_alive(check.device):
-            print("The device has faulted, so the rest cannot run. --jobs 1 finds the cause.")
+        if _FAULTED in faults:
             break
     pool.shutdown(cancel_futures=True)
     totals = collections.Counter(check.engines for check in checks)

@@ -14,6 +14,8 @@ from jax_fattn._problem import Operands, Options
 
 Shown = tuple[Array, tuple[int, ...]]  # An array, and the order in which its dimensions are shown.
 
+# A call that needs more runs long enough to hide its launch, and is faster outside a CUDA graph.
+_RECORDABLE_WORKSPACE_BYTES = 64 << 20
 _SMALL_BYTES = 8 << 20
 
 
@@ -85,6 +87,11 @@ class Layouts:
             "page_table": operands.page_table,
         }
         return [(name, self._per_row(x)) for name, x in named.items() if x is not None]
+
+    def recordable_workspace(self, size: int | None) -> int | None:
+        """`size`, if the call is to take its workspace as a result."""
+        is_small = size is not None and size <= _RECORDABLE_WORKSPACE_BYTES
+        return size if self.may_be_recorded and is_small else None
 
     def call(
         self,

@@ -15,10 +15,6 @@ from jax_fattn._ffi.layouts import Layouts, Shown, scale_and_band
 from jax_fattn._ffi.targets import BACKWARD_V1, FORWARD_V1, PAGED_V1
 from jax_fattn._problem import Cotangents, Gradients, sum_to_shape
 
-# The estimate is generous. A call that needs more runs long enough to hide its launch, and takes an
-# exact workspace instead.
-_RECORDABLE_WORKSPACE_BYTES = 64 << 20
-
 
 class HandlerCall(Layouts):
     """`addends` are added to the logits in place of the operands' bias and mask."""
@@ -148,7 +144,7 @@ class HandlerCall(Layouts):
         attributes, workspace = self._attributes(), None
         if self.may_be_recorded:
             estimate = self._workspace_estimate(target == BACKWARD_V1, with_dbias=len(results) > 3)
-            workspace = estimate if estimate <= _RECORDABLE_WORKSPACE_BYTES else None
+            workspace = self.recordable_workspace(estimate)
         if workspace and (siblings := self.request.siblings):
             attributes["dense_twin_has_lengths"] = siblings.dense_has_lengths
         return self.call(target, saved, self._named_operands(), results, attributes, workspace)

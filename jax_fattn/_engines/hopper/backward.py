@@ -65,7 +65,7 @@ def backward(request: Request) -> Gradients:
         named,
         layouts.like_gradients(),
         scale_and_band(options) | configuration,
-        workspace_bytes(operands, options) if layouts.may_be_recorded else None,
+        layouts.recordable_workspace(workspace_bytes(operands, options)),
     )
     pairs = zip((dquery.reshape(query.shape), dkey, dvalue), operands[:3], strict=True)
     return Gradients(*(resize(gradient, -1, x.shape[-1]) for gradient, x in pairs))
