@@ -13,7 +13,7 @@ from jax_fattn._problem import Options
 from jax_fattn._transforms import ring_schedules
 from tests.helpers import assert_close, count_ops, is_known_to_gather, normal, with_gradients
 from tests.problems import Case, packing
-from tests.routes import BLOCKWISE, PLAIN, STAND_IN, fused_routes, on, stand_ins
+from tests.routes import BLOCKWISE, PLAIN, STAND_IN, gpu_routes, on, stand_ins
 
 SHAPE = {"heads": (4, 2), "sizes": (32, 16), "lengths": (96, 96)}
 ODD = SHAPE | {"lengths": (92, 92)}
@@ -92,7 +92,7 @@ def test_other_rings_and_routes(route, ranks, case):
 
 
 @pytest.mark.parametrize(("strategy", "case"), EVERY_CASE, ids=str)
-@fused_routes
+@gpu_routes
 def test_ranks_as_a_mapped_axis(route, strategy, case):
     def over_ranks(function):
         def call(by_token, shared):
@@ -103,6 +103,12 @@ def test_ranks_as_a_mapped_axis(route, strategy, case):
         return call
 
     check(case, strategy, route, over_ranks)
+
+
+@pytest.mark.parametrize(("strategy", "case"), [EVERY_CASE[2], EVERY_CASE[-2]], ids=str)
+@stand_ins
+def test_ranks_as_a_mapped_axis_without_a_gpu(route, strategy, case):
+    test_ranks_as_a_mapped_axis(route, strategy, case)
 
 
 @pytest.mark.parametrize("strategy", ["ring", "all_to_all"])

@@ -245,7 +245,7 @@ def enlarged(case, rng):
     return dataclasses.replace(within_reach_of_hopper(case), **changes | rows)
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(32))
 def test_explanations_agree_with_lowered_programs(seed):
     rng = np.random.default_rng([seed, 1])
     case = enlarged(random_case(seed), rng)

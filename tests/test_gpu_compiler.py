@@ -1,7 +1,7 @@
 """What XLA's real GPU compiler makes of our calls. It needs its packages, but no GPU."""
 
 import functools
-import importlib.metadata
+import importlib.util
 import json
 
 import jax
@@ -17,8 +17,8 @@ from tests.programs.eight_gpus import large_copies
 
 
 @pytest.mark.skipif(
-    importlib.metadata.version("jax-cuda13-plugin") != jax.__version__,
-    reason="needs the CUDA plugin of this JAX's version",
+    not importlib.util.find_spec("jax_cuda13_plugin"),
+    reason="needs JAX's CUDA plugin: scripts/setup gpu-compiler",
 )
 def test_a_layer_on_eight_h100s_has_no_gather_and_no_copy():
     printed = run_python("-m", "tests.programs.eight_gpus", JAX_PLATFORMS="cpu")

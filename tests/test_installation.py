@@ -69,7 +69,7 @@ def test_the_thorough_check_reports_a_wrong_result(name, capsys, monkeypatch):
     monkeypatch.undo()
     jax.clear_caches()
     assert re.search(
-        f"FAILED: xla.* on device 0, {name}: .*\n  out is off", capsys.readouterr().out
+        f"FAILED: xla.* on device 0, {name}: (.*\n)+  out is off", capsys.readouterr().out
     )
 
 

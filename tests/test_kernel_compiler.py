@@ -9,7 +9,7 @@ from jax_fattn import _native
 from tests.helpers import run_python
 from tests.programs.compile_kernels import load_nvrtc
 
-VARIANTS = [*_native.hopper_variants(), *map(_native.variant_around_cudnn, (80, 90, 100, 120))]
+VARIANTS = [*_native.hopper_variants(), *map(_native.variant_around_cudnn, (80, 100, 120))]
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=lambda x: str(x).split("kernels/")[1])

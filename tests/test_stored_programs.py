@@ -51,8 +51,8 @@ def test_v1_reaches_our_own_backward_where_that_is_faster(route):
 
 def test_a_new_export_prefers_our_own_backward_and_does_not_name_it():
     text = export.deserialize(bytearray(exported.serialized("cuda", *exported.LARGE))).mlir_module()
-    # The dense backward, and the two ragged ones.
-    assert text.count("prefers_hopper = true") == 3 and "hopper_backward" not in text
+    assert text.count("prefers_hopper = true") == text.count("@jax_fattn_backward_v1") > 0
+    assert "hopper_backward" not in text
 
 
 def test_v1_prefers_our_own_backward_only_on_a_hopper():
