@@ -37,10 +37,8 @@ def test_case_on_xla(case, route):
     case.check(route)
 
 
-# The forward is that of the test above, so these are the cases that bear on its derivative.
-@pytest.mark.parametrize(
-    "case", [*(x for x in RAGGED if x.ragged), *OPTIONS, *FAULTS, *MIXES], ids=str
-)
+# The forward is that of the test above, and the mixes pair every option with every other.
+@pytest.mark.parametrize("case", [*RAGGED[-4:-2], *FAULTS, *MIXES], ids=str)
 @on(PLAIN)
 def test_case_differentiated_by_jax(case, route):
     case.check(route)
@@ -86,6 +84,18 @@ def test_a_mask_with_structure_reaches_our_own_backward_by_default(masked, route
             ids=[np.arange(530) // 200],
             window=(150, 9),
         ),
+        Case("head size 512", sizes=(512, 512)),
+    ],
+    ids=str,
+)
+@on(PLAIN, BLOCKWISE)
+def test_case_beyond_cudnn(case, route):
+    case.check(route)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
         Case("skipped tiles", batch=(1,), lengths=(600, 2100), window=(260, 800), bias=(600, 2100)),
         Case(
             "skipped tiles, bottom right",
@@ -95,12 +105,11 @@ def test_a_mask_with_structure_reaches_our_own_backward_by_default(masked, route
             bias=(3100,),
             bottom_right=True,
         ),
-        Case("head size 512", sizes=(512, 512)),
     ],
     ids=str,
 )
-@on(PLAIN, BLOCKWISE)
-def test_case_beyond_cudnn(case, route):
+@on(BLOCKWISE)
+def test_the_xla_backward_skips_tiles(case, route):
     case.check(route)
 
 

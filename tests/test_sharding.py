@@ -136,12 +136,19 @@ def test_skipping_tiles_needs_no_gather(route, kind):
 
 @pytest.mark.parametrize("kind", ["auto", "explicit", "auto full", "explicit partial"])
 @pytest.mark.parametrize("case", CASES[2:5], ids=str)
-@on(PLAIN, BLOCKWISE)
+@on(BLOCKWISE)
 def test_the_xla_route_needs_no_gather(route, case, kind):
     compiled, _, _ = check(case, route, kind, make_mesh(kind))
     if is_known_to_gather(kind):
         pytest.xfail("the values are right, but this JAX gathers")
     assert not any(count_ops(compiled, "all-gather", "all-to-all").values())
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit", "auto full", "explicit partial"])
+@on(PLAIN)
+def test_the_derivative_by_jax_needs_no_gather(route, kind):
+    options = {"ids": IDS, "dropout": 0.2, "bias": (1, 8, 32, 32), "residual": True}
+    test_the_xla_route_needs_no_gather(route, Case("all", **SMALL, **options), kind)
 
 
 def replace_specs(**changes):
