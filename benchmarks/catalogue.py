@@ -8,6 +8,7 @@ from benchmarks.decoder import DecoderRace
 from benchmarks.engines import engine_races
 from benchmarks.few_queries import few_query_races
 from benchmarks.first_call import FirstCallRace
+from benchmarks.forward_engines import forward_engine_races
 from benchmarks.race import Race
 
 
@@ -19,6 +20,7 @@ def all_races(rows_module: str, peers: Collection[str]) -> list[Race]:
         *races.small_calls(),
         *races.length_sweep(),
         *engine_races(),
+        *forward_engine_races(),
         *few_query_races(),
         FirstCallRace(),
         DecoderRace(),

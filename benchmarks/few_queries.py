@@ -75,9 +75,12 @@ def _serve(x: Inputs, is_causal: bool = False) -> Any:
         key_value_seq_lengths=x["lengths"],
         is_causal=is_causal,
         causal_alignment="bottom_right",
+        implementation="cudnn",
     )
 
 
 def _train(x: Inputs) -> Any:
-    out, pullback = jax.vjp(jax_fattn.attention, *x["arrays"])
+    out, pullback = jax.vjp(
+        functools.partial(jax_fattn.attention, implementation="cudnn"), *x["arrays"]
+    )
     return out, pullback(x["arrays"][0])

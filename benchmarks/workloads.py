@@ -36,6 +36,7 @@ class Workload:
     dtype: Any = jnp.bfloat16
     # A cache is attended by each row's newest tokens, causally, and is not trained.
     layout: Literal["full", "packed", "padded", "cache"] = "full"
+    cross_queries: int | None = None  # Of a full row that has no band, if not `tokens`.
     new_tokens: int | tuple[int, ...] = 1  # Of every row of a cache, or of each.
     page_size: int | None = None
     shortest: int | None = None  # Lengths are uniform from this up to `tokens`.
@@ -45,12 +46,18 @@ class Workload:
     def __post_init__(self) -> None:
         if self.mask and (self.causal or self.window or self.layout != "full"):
             raise ValueError(f"{self.name}: a mask must be all that hides keys, to count pairs.")
+        if self.cross_queries and (
+            self.mask or self.causal or self.window or self.layout != "full"
+        ):
+            raise ValueError(f"{self.name}: cross-attention must hide no keys, to count pairs.")
         if self.layout != "cache" and (self.page_size or self.new_tokens != 1):
             raise ValueError(f"{self.name}: only a cache has pages and new tokens.")
 
     @property
     def queries(self) -> int:
-        return int(np.max(self.new_tokens)) if self.layout == "cache" else self.tokens
+        if self.layout == "cache":
+            return int(np.max(self.new_tokens))
+        return self.cross_queries or self.tokens
 
     @property
     def is_fp8(self) -> bool:
@@ -151,6 +158,8 @@ class Workload:
         """The pairs of query and key that a head sees."""
         if self.mask:
             return self.mask.pairs(self.mask_shape)
+        if self.cross_queries:
+            return self.batch * self.cross_queries * self.tokens
         left, right = self.window or (self.tokens, self.tokens)
         if self.causal or self.layout == "cache":
             right = 0
@@ -181,7 +190,7 @@ class Workload:
         options = {
             "causal": self.causal,
             f"{len(lengths)} documents of {span}": self.layout == "packed",
-            f"{span} keys": self.layout in ("padded", "cache"),
+            f"{span} keys": self.layout in ("padded", "cache") or self.cross_queries,
             f"{self.query_lengths().sum():,} live queries": isinstance(self.new_tokens, tuple),
             f"pages of {self.page_size}": self.page_size,
             f"window {self.window}": self.window,

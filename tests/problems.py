@@ -46,7 +46,7 @@ class Case(case.Case):
         self.assert_kernels(route)
 
     def assert_kernels(self, route):
-        if route.is_fused:
+        if route.implementation == "cudnn":
             plans = [plan.split() for plan in route.cudnn_plans()]
             if any("ragged" in plan for plan in plans):  # Such a call also plans its dense twin.
                 plans = [plan for plan in plans if "segment_ids" not in plan]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections import Counter
 from unittest import mock
 
 import jax
@@ -10,12 +11,16 @@ import pytest
 
 import jax_fattn
 from jax_fattn import _native
-from jax_fattn._engines.hopper import engine as hopper
+from jax_fattn._engines.hopper import backward, forward
 from jax_fattn._ffi import hardware
 from tests import stand_in
 
 HOPPER_LACKS = {"bias", "mask", "cap", "dropout", "reproducible", "wide heads"}
 HOPPER_LACKS |= {"many sequences"}
+
+
+def _count_hopper_calls():
+    return Counter(dict(zip(("forward", "backward"), _native.hopper_calls(), strict=True)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,22 +56,22 @@ class Route:
         return self.cudnn_plans() + (sorted(set(stand_in.hopper_calls())) if has_list else [])
 
     def hopper_calls(self):
+        """How many, by direction."""
         if self.needs_gpu:
-            return _native.hopper_calls() - self.state["calls"]
-        return len(stand_in.hopper_calls()) if self.is_fused else 0
+            return _count_hopper_calls() - self.state["calls"]
+        return Counter(x.split()[0] for x in (stand_in.hopper_calls() if self.is_fused else []))
 
     def launches(self):
         """Those that went through a handler. A CUDA graph's replays do not."""
         if self.needs_gpu:
-            return sum(jax_fattn.plan_cache_info()[:2]) + self.hopper_calls()
+            return sum(jax_fattn.plan_cache_info()[:2]) + self.hopper_calls().total()
         return stand_in.launches()
 
     def assert_ran(self, *directions):
         """Neither a fallback nor another engine may pass for this route's."""
         ran = {(plan.split()[0], "cudnn") for plan in self.cudnn_plans()}
-        ran |= {("backward", "hopper")} if self.hopper_calls() else set()
-        engines = {"forward": "cudnn", "backward": self.implementation}
-        assert ran == {(x, engines[x]) for x in directions if self.is_fused}
+        ran |= {(direction, "hopper") for direction in self.hopper_calls()}
+        assert ran == {(x, self.implementation) for x in directions if self.is_fused}
 
     def poison(self):
         """Leaves NaN in the memory that the next outputs and workspace will be given."""
@@ -77,7 +82,7 @@ class Route:
 
     def forget_calls(self):
         if self.needs_gpu:
-            self.state["calls"] = _native.hopper_calls()
+            self.state["calls"] = _count_hopper_calls()
             jax_fattn.clear_plan_cache()
         elif self.is_fused:
             stand_in.forget_calls()
@@ -100,9 +105,14 @@ CUDNN = Route("cudnn", "cudnn", needs_gpu=True)
 HOPPER = Route("hopper", "hopper", needs_gpu=True)
 
 
+@contextlib.contextmanager
 def hopper_at_any_size(is_faster=True):
-    """Makes `implementation=None` prefer our own backward for small problems too."""
-    return mock.patch.object(hopper, "_is_faster", return_value=is_faster)
+    """Makes `implementation=None` prefer our own kernels for small problems too."""
+    with (
+        mock.patch.object(forward, "_is_faster", return_value=is_faster),
+        mock.patch.object(backward, "_is_faster", return_value=is_faster),
+    ):
+        yield
 
 
 def on(*routes):

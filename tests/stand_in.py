@@ -23,7 +23,10 @@ SOURCES = [
     *(f"xla_ffi/cudnn/{name}.cc" for name in ("executor", "problem", "slicing")),
     *(f"xla_ffi/handlers/{name}.cc" for name in ("dispatch", "v1_call")),
     "xla_ffi/runtime/disposal.cc",
-    *(f"tests/native/host_{name}.cc" for name in ("hopper", "plan", "runtime")),
+    *(
+        f"tests/native/host_{name}.cc"
+        for name in ("hopper_backward", "hopper_forward", "plan", "runtime")
+    ),
 ]
 H100 = hardware.Hardware("a stand-in H100", 90, (9, 19, 0))
 

@@ -1,26 +1,63 @@
 """Our kernels as NVRTC compiles them, and their caches. Only the last tests need a GPU."""
 
+import importlib.metadata
 import json
 import re
+import subprocess
 
 import pytest
 
 from jax_fattn import _native
+from jax_fattn._engines.hopper.tilings import tilings
 from tests.helpers import run_python
 from tests.programs.compile_kernels import load_nvrtc
 
-VARIANTS = [*_native.hopper_variants(), *map(_native.variant_around_cudnn, (80, 100, 120))]
+FORWARDS = [
+    # Each option, beside the tiling of each size that has the least room for it.
+    _native.hopper_forward_variant(is_half, *sizes, *options, tiling)
+    for is_half, sizes, options in [
+        (False, (64, 64), (True, True, True)),
+        (True, (80, 80), (False, True, False)),
+        (False, (112, 112), (True, False, False)),
+        (False, (128, 128), (False, False, False)),
+        (True, (192, 192), (False, False, True)),
+        (False, (256, 256), (True, True, False)),
+    ]
+    for tiling in tilings(*sizes)
+]
+VARIANTS = [
+    *FORWARDS,
+    _native.hopper_prepare_variant(),
+    *_native.hopper_backward_variants(),
+    *map(_native.variant_around_cudnn, (80, 100, 120)),
+]
+
+
+def spills_among_the_products(cubin, folder):
+    """Those of the warps that multiply. A forward's helpers have few registers, and may spill."""
+    (folder / "kernel.cubin").write_bytes(cubin)
+    tool = importlib.metadata.distribution("nvidia-cuda-nvdisasm").locate_file(
+        "nvidia/cu13/bin/nvdisasm"
+    )
+    code = subprocess.check_output([tool, "-c", folder / "kernel.cubin"], text=True)
+    return re.findall(
+        r"\b(?:LDL|STL)\b", code[code.index("HGMMA") : code.rindex("WARPGROUP.DEPBAR")]
+    )
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=lambda x: str(x).split("kernels/")[1])
-def test_every_variant_compiles_and_no_main_loop_spills(variant):
+def test_every_variant_compiles_and_no_main_loop_spills(variant, tmp_path):
     load_nvrtc()
-    log = _native.compiler_log(variant)
+    cubin, log = _native.compile(variant)
     # C75xx are ptxas's notes that it serialized wgmma, or ignored setmaxnreg.
     assert not re.search(r"warning|C75\d\d", log), log
     spills = dict(re.findall(r"properties for (\w+)\n.*?(\d+) bytes spill stores", log))
-    # The first kernel's few spills are in its scheduler, which one warp runs once.
-    assert {x for name, x in spills.items() if name != "hopper_backward_before"} == {"0"}, log
+    # This kernel's few spills are in its scheduler, which one warp runs once.
+    spills.pop("hopper_backward_before", None)
+    if "hopper_forward_main" in spills:
+        assert spills_among_the_products(cubin, tmp_path) == []
+    else:
+        assert set(spills.values()) == {"0"}, log
 
 
 def compile_in_a_process(cache, **environment):
@@ -59,6 +96,6 @@ print(*set(counts))
 """
     flags = "--xla_gpu_graph_min_graph_size=1 --xla_gpu_enable_command_buffer=+CONDITIONAL"
     environment = {"JAX_FATTN_CACHE_DIR": str(tmp_path), "XLA_FLAGS": flags}
-    variants = 2 if engine == "hopper" else 1
+    variants = 3 if engine == "hopper" else 1
     assert run_python("-c", program, **environment) == f"({variants}, 0)\n"
     assert run_python("-c", program, **environment) == f"(0, {variants})\n"

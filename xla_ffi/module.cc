@@ -1,5 +1,6 @@
 // The Python module jax_fattn._native.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -14,6 +15,7 @@
 #include "xla_ffi/handlers/described_call.h"
 #include "xla_ffi/handlers/targets.h"
 #include "xla_ffi/hopper/backward.h"
+#include "xla_ffi/hopper/forward.h"
 #include "xla_ffi/runtime/disposal.h"
 #include "xla_ffi/runtime/kernels.h"
 
@@ -67,8 +69,12 @@ NB_MODULE(_native, module) {
   });
   module.def("ffi_version", [] { return std::tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR); });
   module.def("cudnn_version", cudnn::CudnnVersion);
-  module.def("hopper_calls", hopper::CallsRun);
-  module.def("hopper_workspace_bytes",
+  module.def("hopper_calls",
+             [] { return std::tuple(hopper::forward::CallsRun(), hopper::CallsRun()); });
+  module.def("hopper_forward_row_bytes", [](int64_t sequences, bool has_ids) {
+    return hopper::forward::Scratch(nullptr, 1, sequences, has_ids).bytes;
+  });
+  module.def("hopper_backward_bytes",
              [](int64_t rows, int64_t q_len, int64_t kv_len, int64_t kv_heads, int64_t group,
                 int64_t head_size, int64_t spans, bool has_lengths, bool has_ids) {
                const hopper::Shape shape{rows,      q_len, kv_len,      kv_heads, group,
@@ -78,10 +84,24 @@ NB_MODULE(_native, module) {
 
   module.def("has_nvrtc", HasNvrtc);
   nb::class_<Variant>(module, "Variant").def("__str__", &Variant::Name);
-  module.def("hopper_variants", hopper::CoveringVariants);
+  module.def("hopper_backward_variants", hopper::CoveringVariants);
+  module.def("hopper_prepare_variant", hopper::forward::PrepareVariant);
+  module.def("hopper_forward_variant",
+             [](bool is_half, int64_t head_size, int64_t value_size, bool has_cap, bool has_ids,
+                bool finds_max, std::array<int, 6> t) {
+               return hopper::forward::MainVariant({is_half ? Type::kF16 : Type::kBF16,
+                                                    head_size,
+                                                    value_size,
+                                                    has_cap,
+                                                    has_ids,
+                                                    finds_max,
+                                                    {t[0], t[1], t[2], t[3], t[4], t[5] != 0}});
+             });
   module.def("variant_around_cudnn", cudnn::KernelsAroundCudnn);
-  module.def(
-      "compiler_log", [](const Variant& variant) { return Compile(variant).log; }, without_gil);
+  module.def("compile", [](const Variant& variant) {
+    const Compiled compiled = Compile(variant);
+    return std::tuple(nb::bytes(compiled.cubin.data(), compiled.cubin.size()), compiled.log);
+  });
   module.def("cubin", [](const Variant& variant) {
     const std::string* cubin;
     {

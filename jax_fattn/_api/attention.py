@@ -43,6 +43,7 @@ def attention(
     dropout_rng: ArrayLike | None = None,
     reproducible: bool = False,
     descale: tuple[ArrayLike, ArrayLike, ArrayLike] | None = None,
+    return_max_logits: bool = False,
 ) -> Any:
     """Scaled dot-product attention, fused on NVIDIA GPUs.
 
@@ -79,9 +80,12 @@ def attention(
       dropout_rng: a JAX random key, needed if `dropout_rate` is not 0.
       reproducible: make gradients equal bit for bit from run to run, at some cost in time.
       descale: for FP8 inputs, the factors by which the stored query, key and value are multiplied.
+      return_max_logits: also return each head's greatest visible logit, float32 `[*B, N]`, as
+        QK-clip needs. It is capped and biased, `-inf` if there is none, and has no gradient.
 
     Returns:
-      The output `[*B, T, N, Dv]` in the query's dtype, or `(output, residual)`.
+      The output `[*B, T, N, Dv]` in the query's dtype. With the residual or the max logits, a
+      tuple in that order.
     """
     return run(prepare(**locals()))
 
@@ -96,7 +100,14 @@ class Prepared(NamedTuple):
 
 def run(call: Prepared) -> Any:
     results = attend(call.operands, call.sinks, call.options, call.return_residual)
-    return jax.tree.map(lambda x: x.reshape(x.shape[call.added_dims :]), results)
+
+    def as_given(x: Array, most: int = call.added_dims) -> Array:
+        return x.reshape(x.shape[min(call.added_dims, most) :])
+
+    if not call.options.return_max_logits:
+        return jax.tree.map(as_given, results)
+    # The max logits have no axis of tokens for the query to lack.
+    return *map(as_given, results[:-1]), as_given(results[-1], len(call.operands.batch))
 
 
 def prepare(

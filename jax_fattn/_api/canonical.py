@@ -20,6 +20,7 @@ def canonical(
     dropout_rng: Any = None,
     shared_dropout: bool = False,
     reproducible: Any = False,
+    return_max_logits: Any = False,
     implementation: Any = None,
 ) -> tuple[Operands, Options]:
     left, right = band(local_window_size, is_causal)
@@ -48,6 +49,7 @@ def canonical(
         dropout_rate=rate,
         shared_dropout=shared_dropout and rate > 0,
         reproducible=arguments.flag("reproducible", reproducible),
+        return_max_logits=arguments.flag("return_max_logits", return_max_logits),
         implementation=arguments.choice(
             "implementation", implementation, (None, *get_args(Engine))
         ),

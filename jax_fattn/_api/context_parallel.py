@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jax_fattn._api import arguments
 from jax_fattn._api.attention import Integers, Window, prepare
 from jax_fattn._api.canonical import band, simplify_band
-from jax_fattn._problem import Implementation, Operands, Options
+from jax_fattn._problem import Implementation, Operands, Options, Results
 from jax_fattn._transforms.core import attend_locally
 from jax_fattn._transforms.debug_checks import checked_as_a_whole
 from jax_fattn._transforms.marks import marked
@@ -82,7 +82,7 @@ def context_parallel_attention(
         _check_ring(call.operands, call.sinks, options)
     local = _ring if strategy == "ring" else _all_to_all
     operands, sinks, options = marked(call.operands, call.sinks, options)
-    out, _ = on_shards(functools.partial(local, options, axis_name), operands, sinks, False)
+    out = on_shards(functools.partial(local, options, axis_name), operands, sinks).out
     return out.reshape(out.shape[call.added_dims :])
 
 
@@ -123,22 +123,20 @@ def _check_ring(operands: Operands, sinks: Array | None, options: Options) -> No
 
 @checked_as_a_whole
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _ring(options: Options, axis: Any, operands: Operands, sinks: None) -> tuple[Array, Any]:
+def _ring(options: Options, axis: Any, operands: Operands, sinks: None) -> Results:
     if operands.is_empty:
         return attend_locally(operands, sinks, options, with_residual=False)
     arrays, _ = vary_alike((operands[:3], lax.axis_index(axis)))
-    return ring_attention(arrays[0], arrays[1], arrays[2], options, axis), None
+    return Results(ring_attention(arrays[0], arrays[1], arrays[2], options, axis))
 
 
 @checked_as_a_whole
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _all_to_all(
-    options: Options, axis: Any, operands: Operands, sinks: Array | None
-) -> tuple[Array, None]:
+def _all_to_all(options: Options, axis: Any, operands: Operands, sinks: Array | None) -> Results:
     ranks, rank = lax.axis_size(axis), lax.axis_index(axis)
     (operands, sinks), _ = vary_alike(((operands, sinks), rank))
     if operands.is_empty:
-        return attend_locally(operands, sinks, options, with_residual=False)[0], None
+        return attend_locally(operands, sinks, options, with_residual=False)
     if operands.q_heads % ranks:
         raise ValueError(
             f'strategy="all_to_all" needs the {ranks} ranks of {axis!r} to divide the '
@@ -169,7 +167,7 @@ def _all_to_all(
         ids = lax.all_gather(ids, axis, axis=tokens_axis, tiled=True)
     seeds = own_heads(operands.seeds, tokens_axis)
     whole = Operands(query, key, value, segment_ids=ids, seeds=seeds)
-    out, _ = attend_locally(whole, own_heads(sinks, 0), simplify_band(whole, options), False)
+    out = attend_locally(whole, own_heads(sinks, 0), simplify_band(whole, options), False).out
     out = out.reshape(*out.shape[:-2], kv_heads // ranks, 1, -1, out.shape[-1])
     out = lax.all_to_all(out, axis, tokens_axis, tokens_axis + 2, tiled=True)
-    return lax.collapse(out, tokens_axis + 1, tokens_axis + 4), None
+    return Results(lax.collapse(out, tokens_axis + 1, tokens_axis + 4))

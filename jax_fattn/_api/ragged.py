@@ -32,6 +32,7 @@ def ragged_attention(
     reproducible: bool = False,
     implementation: Implementation = None,
     return_residual: bool = False,
+    return_max_logits: bool = False,
 ) -> Any:
     """Attention within each of several sequences that are laid end to end.
 
@@ -47,7 +48,8 @@ def ragged_attention(
       cu_seqlens_kv: the same for keys and values. The default is `cu_seqlens_q`.
 
     Returns:
-      The output `[total_q, N, Dv]`, or with it the float32 residual `[total_q, N]`.
+      The output `[total_q, N, Dv]`, then if asked for the float32 residual `[total_q, N]`, and
+      the max logits of all sequences together, `[N]`.
     """
     query, key, value = arguments.query_key_value(query, key, value)
     arguments.refuse_fp8("ragged_attention", query)
@@ -81,6 +83,7 @@ def ragged_attention(
         dropout_rng=dropout_rng,
         reproducible=reproducible,
         implementation=implementation,
+        return_max_logits=return_max_logits,
     )
     if cu_seqlens_kv is None and query.shape[0] == key.shape[0]:
         options = options.replace(bottom_right=False)  # Equal lengths: the alignments agree.

@@ -44,6 +44,7 @@ class Case:
     dropout: float = 0.0
     residual: bool = False  # Whether the residual gets a cotangent too.
     reproducible: bool = False
+    max_logits: bool = False
     edit: Any = None  # Changes the dictionary of random inputs in place.
 
     def __str__(self) -> str:
@@ -115,7 +116,13 @@ class Case:
             reproducible=self.reproducible,
             implementation=implementation,
             return_residual=True,
+            return_max_logits=self.max_logits,
         )
+
+    def results(self, arrays: Arrays, data: Arrays, implementation: Implementation) -> Arrays:
+        """Those of the forward, by the reference's names."""
+        names = ("out", "residual", "max_logits")
+        return dict(zip(names, self.attend(arrays, data, implementation), strict=False))
 
     def train(
         self, arrays: Arrays, data: Arrays, cotangents: Any, implementation: Implementation
@@ -124,12 +131,12 @@ class Case:
         dout, dresidual = cotangents
 
         def forward(arrays: Arrays) -> Any:
-            out, residual = self.attend(arrays, data, implementation)
-            return (out, residual if self.residual else None), residual
+            results = self.results(arrays, data, implementation)
+            return (results["out"], results["residual"] if self.residual else None), results
 
-        (out, _), pullback, residual = jax.vjp(forward, arrays, has_aux=True)
+        _, pullback, results = jax.vjp(forward, arrays, has_aux=True)
         (grads,) = pullback((dout, dresidual))
-        return {"out": out, "residual": residual, **{f"d{name}": x for name, x in grads.items()}}
+        return results | {f"d{name}": x for name, x in grads.items()}
 
     def _band(self, q_len: Any, kv_len: Any) -> np.ndarray:
         position = np.arange(q_len)[:, None] + (kv_len - q_len if self.bottom_right else 0)
@@ -187,7 +194,7 @@ class Case:
             scale=self.scale,
             soft_cap=self.cap,
         )
-        dtypes = {"out": self.dtype, "residual": np.float32}
+        dtypes = {"out": self.dtype, "residual": np.float32, "max_logits": np.float32}
         wrong = [name for name, x in results.items() if x.dtype != dtypes.get(name, x.dtype)]
         return reference.mismatches(results, self.dtype) + [
             f"{x} has the wrong dtype" for x in wrong

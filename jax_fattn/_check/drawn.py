@@ -42,6 +42,7 @@ def drawn_case(seed: int) -> Case:
         dropout=maybe(0.25, 0.15) or 0.0,
         residual=pick(False, False, False, True),
         reproducible=pick(False, False, False, True),
+        max_logits=seed % 5 == 2,
     )
     if layout == "ragged":
         parts = pick(1, 3, 9)

@@ -56,7 +56,7 @@ def _training() -> list[Case]:
         case("causal mask", mask=tokens[:, None] >= tokens),
         case("soft cap", cap=2.0, causal=True, kv_lengths=[256, 100]),
         case("soft cap and bias", cap=2.0, bias=bias),
-        case("sinks", sinks=True, window=(63, 0)),
+        case("sinks", sinks=True, window=(63, 0), max_logits=True),
         case("dropout", dropout=0.3),
         case("residual", residual=True, causal=True),
         case("reproducible", reproducible=True, causal=True),

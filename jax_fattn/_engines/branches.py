@@ -16,10 +16,10 @@ def with_structure(request: Request, plan: Planner) -> Answer:
     if isinstance(general, Refusal) or not general.wants_structure:
         return general
     conditions, plans = [], []
-    for is_equal, operands, options, siblings in cheaper_variants(
+    for is_equal, operands, options, capacities in cheaper_variants(
         request.operands, request.options
     ):
-        answer = plan(request.replace(operands=operands, options=options, siblings=siblings))
+        answer = plan(request.replace(operands=operands, options=options, capacities=capacities))
         if isinstance(answer, Plan) and answer.engine != "xla":
             conditions.append(is_equal)
             plans.append(answer)

@@ -1,16 +1,22 @@
 """The one choice among the engines. Lowering runs its answer, and `explain` prints it."""
 
+import functools
 from typing import Any
 
 from jax_fattn._engines.branches import with_structure
 from jax_fattn._engines.cudnn import engine as cudnn
+from jax_fattn._engines.extras import with_extras
 from jax_fattn._engines.hopper import engine as hopper
 from jax_fattn._engines.plan import Answer, Plan, Planner, Refusal, Request
 from jax_fattn._engines.xla import engine as xla
 from jax_fattn._ffi.hardware import ANY_GPU, named_gpu
 from jax_fattn._problem.errors import UnsupportedError, warn_once
 
-_ENGINES: dict[str, Planner] = {"hopper": hopper.plan, "cudnn": cudnn.plan, "xla": xla.plan}
+_ENGINES: dict[str, Planner] = {
+    "hopper": hopper.plan,
+    "cudnn": functools.partial(with_extras, cudnn.plan),
+    "xla": functools.partial(with_extras, xla.plan),
+}
 
 
 def choose(request: Request) -> Answer:
@@ -20,8 +26,6 @@ def choose(request: Request) -> Answer:
 def _ask_engines(request: Request) -> Answer:
     if (name := request.options.implementation) is None:
         return _fastest(request)
-    if name == "hopper" and not request.is_backward and not hopper.refusals_of_site(request):
-        name = "cudnn"  # The Hopper engine has no forward of its own.
     return _ENGINES[name](request)
 
 
@@ -29,14 +33,14 @@ def _fastest(request: Request) -> Answer:
     ours = hopper.plan(request)
     if isinstance(ours, Plan) and ours.is_preferred:
         return ours
-    if request.hardware == ANY_GPU:
+    if request.hardware == ANY_GPU and request.is_backward:
         request = request.replace(prefers_hopper=_is_faster_on_hopper(request))
-    theirs = cudnn.plan(request)
+    theirs = _ENGINES["cudnn"](request)
     if isinstance(theirs, Plan):
         return theirs
     if isinstance(ours, Plan):
         return ours
-    plain = xla.plan(request)
+    plain = _ENGINES["xla"](request)
     # cuDNN takes more than the Hopper engine, so its reasons are the ones to act on.
     return plain.replace(refusals=theirs.findings) if isinstance(plain, Plan) else plain
 

@@ -23,13 +23,6 @@ class Finding(NamedTuple):
     text: str
 
 
-class Siblings(NamedTuple):
-    """The other forms in which the device may run a call with segment ids."""
-
-    capacities: tuple[int, ...]  # How many sequences a row has in each ragged one.
-    dense_has_lengths: bool
-
-
 @dataclasses.dataclass(frozen=True)
 class Request:
     """One direction of a problem, where it is being lowered. Its arrays are tracers."""
@@ -42,7 +35,8 @@ class Request:
     with_residual: bool = False
     with_dbias: bool = False
     mapped_dims: int = 0  # How many batch dimensions come from vmap.
-    siblings: Siblings | None = None
+    # With segment ids: how many sequences a row has in each ragged form that the device may run.
+    capacities: tuple[int, ...] = ()
     # The GPU is not yet known. If it turns out to be a Hopper, our kernel is the faster.
     prefers_hopper: bool = False
 
@@ -70,7 +64,7 @@ class Refusal:
 @dataclasses.dataclass(frozen=True)
 class Plan:
     engine: Engine
-    # Emits the computation, and gives `(out, residual or None)` or `Gradients`.
+    # Emits the computation, and gives `Results`, or its first two, or `Gradients`.
     run: Callable[[], Any]
     rewrites: tuple[str, ...] = ()  # What is changed in the problem, and why.
     refusals: tuple[Finding, ...] = ()  # Why the fused engines leave it to XLA.

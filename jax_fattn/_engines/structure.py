@@ -4,12 +4,11 @@ Each finding is a `Variant`: a cheaper problem, and an exact test that it equals
 All the work is elementwise, along a row or a reduction, so it shards with no gather.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_fattn._engines.plan import Siblings
 from jax_fattn._problem import Operands, Options
 from jax_fattn._problem.visibility import clamped_lengths, visible_keys
 
@@ -18,7 +17,7 @@ class Variant(NamedTuple):
     is_equal: Array  # A bool scalar.
     operands: Operands
     options: Options
-    siblings: Siblings | None = None
+    capacities: tuple[int, ...] = ()  # Of the variants that differ from it in that alone.
 
 
 def cheaper_variants(operands: Operands, options: Options) -> list[Variant]:
@@ -101,7 +100,10 @@ class _Runs:
 def _as_ragged(operands: Operands, fields: tuple[Array, ...]) -> Operands:
     spans = jnp.stack(jnp.broadcast_arrays(*fields), -1)
     spans = jnp.broadcast_to(spans, operands.batch + spans.shape[-2:])
-    return Operands(*operands[:3], spans=spans, seeds=operands.seeds, descale=operands.descale)
+    hiding: dict[str, Any] = dict.fromkeys(
+        ("mask", "mask_form", "q_lengths", "kv_lengths", "segment_ids")
+    )
+    return operands._replace(spans=spans, **hiding)
 
 
 class _Segments:
@@ -126,13 +128,12 @@ def _cut_at_lengths(operands: Operands, start: Array, length: Array) -> Operands
 
 def _segment_variants(operands: Operands, options: Options) -> list[Variant]:
     segments = _Segments(operands, options)
-    siblings = Siblings(tuple(segments.capacities), operands.has_lengths)
     return [
         Variant(
             jnp.all(segments.are_distinct & (segments.count <= n)),
             _cut_at_lengths(operands, segments.start[..., :n], segments.length[..., :n]),
             options,
-            siblings,
+            tuple(segments.capacities),
         )
         for n in segments.capacities
     ]

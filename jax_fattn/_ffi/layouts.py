@@ -26,7 +26,7 @@ class Layouts:
         self.is_paged = operands.page_table is not None
         is_static = all(isinstance(n, int) for n in operands.query.shape + operands.key.shape)
         self.devices = site.devices if is_static else 1
-        # A workspace result cannot follow the partitioner, nor the library that loads an export.
+        # A flat workspace cannot follow the partitioner, nor the library that loads an export.
         self.may_be_recorded = operands.is_static and site.devices == 1 and not site.is_export
 
     def order(self, heads_axis: int, inner_rank: int) -> tuple[int, ...]:
@@ -71,13 +71,12 @@ class Layouts:
     def like_gradients(self) -> list[Layout]:
         return [Layout(x.shape, x.dtype, order) for x, order in self.query_key_value()]
 
-    def row_values(self) -> list[tuple[str, Shown]]:
+    def row_values(self, ids_by_side: bool = True) -> list[tuple[str, Shown]]:
         """The operands that have a few numbers for each row, by the handlers' names for them."""
-        operands, ids = self.operands, None
-        if (segment_ids := operands.segment_ids) is not None:
+        operands, ids = self.operands, self.operands.segment_ids
+        if ids is not None and ids_by_side:
             # Keys, then queries. Padding gets a different id on each side, so it matches nothing.
-            sides = [jnp.where(segment_ids < 0, padding, segment_ids) for padding in (-1, -2)]
-            ids = jnp.stack(sides, -2)
+            ids = jnp.stack([jnp.where(ids < 0, padding, ids) for padding in (-1, -2)], -2)
         named = {
             "q_lengths": operands.q_lengths,
             "kv_lengths": operands.kv_lengths,
@@ -88,10 +87,15 @@ class Layouts:
         }
         return [(name, self._per_row(x)) for name, x in named.items() if x is not None]
 
-    def recordable_workspace(self, size: int | None) -> int | None:
-        """`size`, if the call is to take its workspace as a result."""
-        is_small = size is not None and size <= _RECORDABLE_WORKSPACE_BYTES
-        return size if self.may_be_recorded and is_small else None
+    def recordable_workspace(self, size: int | None) -> Layout | None:
+        """Of `size` bytes, if the call is to take its workspace as a result."""
+        if not self.may_be_recorded or size is None or size > _RECORDABLE_WORKSPACE_BYTES:
+            return None
+        return Layout((size,), jnp.uint8, (0,))
+
+    def workspace_by_row(self, size: int) -> Layout:
+        """One that XLA splits with the queries, so that a sharded call is recordable too."""
+        return Layout((*self.batch, self.copies(self.kv_heads), size), jnp.uint8, self.order(0, 2))
 
     def call(
         self,
@@ -100,15 +104,13 @@ class Layouts:
         named: Sequence[tuple[str, Shown]],
         results: Sequence[Layout],
         attributes: dict[str, Any],
-        workspace_bytes: int | None,
+        workspace: Layout | None,
     ) -> list[Array]:
         """With a workspace, the call can join XLA's CUDA graphs. Else the handler allocates one."""
-        workspace = [Layout((workspace_bytes,), jnp.uint8, (0,))] if workspace_bytes else []
         # In a loop, XLA would point the call at slices of stacked arrays and record it again for
         # each. Small arrays are cheaper to copy, and barriers make it do that.
         is_small = (
-            bool(workspace)
-            and sum(x.nbytes for x in jax.tree.leaves(self.operands)) <= _SMALL_BYTES
+            workspace and sum(x.nbytes for x in jax.tree.leaves(self.operands)) <= _SMALL_BYTES
         )
         isolate = lax.optimization_barrier if is_small else lambda x: x
         shown = [*self.query_key_value(), *saved, *(shown for _, shown in named)]
@@ -116,18 +118,18 @@ class Layouts:
         outputs = custom_call(
             target_name(target, is_recordable=bool(workspace)),
             [(isolate(x), order) for x, order in shown],
-            [*workspace, *results],
+            [workspace, *results] if workspace else results,
             sharded_dims if self.devices > 1 else 0,
             {"operands": ",".join(name for name, _ in named), **attributes},
         )
-        return [isolate(x) for x in outputs[len(workspace) :]]
+        return [isolate(x) for x in outputs[-len(results) :]]
 
 
-def scale_and_band(options: Options) -> dict[str, Any]:
+def scale_and_band(options: Options, open_side: int) -> dict[str, Any]:
     """The attributes that every target takes."""
     return {
         "scale": np.float64(options.scale),
-        "left": np.int64(-1 if options.left is None else options.left),
-        "right": np.int64(-1 if options.right is None else options.right),
+        "left": np.int64(open_side if options.left is None else options.left),
+        "right": np.int64(open_side if options.right is None else options.right),
         "bottom_right": options.bottom_right,
     }

@@ -9,8 +9,8 @@ from jax_fattn._ffi import native
 
 # A stored format, so these never change: see docs/formats.md.
 FORWARD_V1, BACKWARD_V1, PAGED_V1 = STORED = "forward_v1", "backward_v1", "paged_v1"
-# No export holds this, so it may change in any release.
-HOPPER_BACKWARD = "hopper_backward"
+# No export holds these, so they may change in any release.
+HOPPER_FORWARD, HOPPER_BACKWARD = "hopper_forward", "hopper_backward"
 
 
 def target_name(target: str, is_recordable: bool = False) -> str:

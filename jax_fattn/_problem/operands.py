@@ -38,6 +38,7 @@ class Operands(NamedTuple):
     descale: Array | None = None  # float32 [*B, 3], equal along all but the mapped dimensions
     page_table: Array | None = None  # int32 [B, pages_per_sequence], all inside the pool
     mask_form: Unstructured | None = None
+    sinks: Array | None = None  # [*B, N]. Only for a forward, whose residual does not count them.
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -72,6 +73,14 @@ class Operands(NamedTuple):
     @property
     def has_lengths(self) -> bool:
         return self.q_lengths is not None or self.kv_lengths is not None
+
+
+class Results(NamedTuple):
+    """Of a forward. Those that were not asked for are None."""
+
+    out: Array  # [*B, T, N, Dv]
+    residual: Array | None = None  # [*B, N, T]
+    max_logits: Array | None = None  # [*B, N, T]
 
 
 class Cotangents(NamedTuple):

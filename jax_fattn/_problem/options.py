@@ -23,6 +23,7 @@ class Options:
     dropout_rate: float = 0.0
     shared_dropout: bool = False  # One mask for all rows and heads.
     reproducible: bool = False
+    return_max_logits: bool = False  # Only of a forward.
     implementation: Implementation = None
     max_segments: int | None = None
     # JAX's setting when the call was traced; the XLA route is itself traced later, while lowering.

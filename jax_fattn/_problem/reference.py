@@ -55,6 +55,7 @@ class Reference:
         results = {
             "out": out.swapaxes(-3, -2),
             "residual": np.where(is_live, peak + np.log(total), sink)[..., 0].mT,
+            "max_logits": x.max((-2, -1)),
         }
         if not with_gradients:
             return results
@@ -89,7 +90,7 @@ class Reference:
 
     def mismatches(self, results: dict[str, Any], dtype: Any) -> list[str]:
         """FlashAttention's criterion: at most twice the naive error, plus one rounding."""
-        with_gradients = bool(set(results) - {"out", "residual"})
+        with_gradients = bool(set(results) - {"out", "residual", "max_logits"})
         exact, naive = (self.compute(x, with_gradients) for x in (np.float64, dtype))
         # float32 sums and exponentials are a few steps off, whatever the dtype of the results.
         rounding = max(float(jnp.finfo(dtype).eps), 2.0**-19)

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jax_fattn._problem import MASKED_RESIDUAL, Operands, accumulator_dtype
+from jax_fattn._problem import MASKED_RESIDUAL, Operands, Results, accumulator_dtype
 
 
 def take_row_terms(operands: Operands) -> tuple[Operands, Array | None]:
@@ -17,9 +17,14 @@ def take_row_terms(operands: Operands) -> tuple[Operands, Array | None]:
     return operands, shift
 
 
-def apply_row_terms(out: Array, residual: Array | None, shift: Array) -> tuple[Array, Array | None]:
+def apply_row_terms(results: Results, shift: Array) -> Results:
     is_hidden = shift < MASKED_RESIDUAL
-    out = jnp.where(is_hidden.swapaxes(-2, -1)[..., None], 0, out)
-    if residual is None:
-        return out, None
-    return out, jnp.where(is_hidden | (residual == -jnp.inf), -jnp.inf, residual + shift)
+
+    def shifted(x: Array | None, is_hidden: Array) -> Array | None:
+        return None if x is None else jnp.where(is_hidden | (x == -jnp.inf), -jnp.inf, x + shift)
+
+    return Results(
+        jnp.where(is_hidden.swapaxes(-2, -1)[..., None], 0, results.out),
+        shifted(results.residual, is_hidden),
+        shifted(results.max_logits, shift == -jnp.inf),
+    )

@@ -1,26 +1,27 @@
 """Runs a canonical problem: the one way down that every front end takes."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_fattn._engines.xla.engine import plain_forward
-from jax_fattn._problem import Operands, Options, accumulator_dtype
-from jax_fattn._problem.fp8 import through_bfloat16
+from jax_fattn._engines.xla.forward import max_logits
+from jax_fattn._problem import Operands, Options, Results, accumulator_dtype
+from jax_fattn._problem.fp8 import narrowed, widened
 from jax_fattn._problem.row_terms import apply_row_terms, take_row_terms
+from jax_fattn._problem.sinks import residual_with_sinks, scaled_for_sinks
 from jax_fattn._transforms.debug_checks import checked_as_a_whole
-from jax_fattn._transforms.gradients import CHECKPOINT_NAME, add_sinks, differentiable
+from jax_fattn._transforms.gradients import CHECKPOINT_NAME, differentiable
 from jax_fattn._transforms.marks import marked
 from jax_fattn._transforms.meshes import on_shards
 
 
-def attend(
-    operands: Operands, sinks: Array | None, options: Options, return_residual: bool
-) -> Array | tuple[Array, Array]:
-    """The output [*B, T, N, Dv], and if asked for the float32 residual [*B, T, N]."""
+def attend(operands: Operands, sinks: Array | None, options: Options, return_residual: bool) -> Any:
+    """The output, and if asked for the float32 residual [*B, T, N] and max logits [*B, N]."""
     return _attend(*marked(operands, sinks, options), return_residual)
 
 
@@ -28,39 +29,44 @@ def attend(
 @functools.partial(jax.jit, static_argnames=("options", "return_residual"))
 def _attend(
     operands: Operands, sinks: Array | None, options: Options, return_residual: bool
-) -> Array | tuple[Array, Array]:
+) -> Any:
     local = functools.partial(attend_locally, options=options, with_residual=return_residual)
-    out, residual = on_shards(local, operands, sinks, return_residual)
-    return out if residual is None else (out, residual.swapaxes(-2, -1).astype(jnp.float32))
+    out, residual, peaks = on_shards(
+        local, operands, sinks, return_residual, options.return_max_logits
+    )
+    extras = [] if residual is None else [residual.swapaxes(-2, -1)]
+    if peaks is not None:
+        extras.append(lax.stop_gradient(peaks).max(-1, initial=-jnp.inf))
+    return (out, *(x.astype(jnp.float32) for x in extras)) if extras else out
 
 
 def attend_locally(
     operands: Operands, sinks: Array | None, options: Options, with_residual: bool
-) -> tuple[Array, Array | None]:
+) -> Results:
     if operands.descale is not None and sinks is not None:
         # Sinks rescale the output, which must not be rounded to FP8 twice.
-        return through_bfloat16(
-            lambda x: attend_locally(x, sinks, options, with_residual), operands
-        )
+        wide = attend_locally(widened(operands), sinks, options, with_residual)
+        return wide._replace(out=narrowed(wide.out, operands))
     operands, shift = take_row_terms(operands)
-    residual: Array | None
     if operands.is_empty:
-        out, residual = _nothing_attended(operands)
+        results = _nothing_attended(operands, options)
     elif options.implementation == "xla":
-        out, residual = checkpoint_name(plain_forward(operands, options), CHECKPOINT_NAME)
+        results = Results(*checkpoint_name(plain_forward(operands, options), CHECKPOINT_NAME))
+        if options.return_max_logits:
+            results = results._replace(max_logits=max_logits(operands, options))
     elif shift is None:
         return differentiable(operands, sinks, options, with_residual)
     else:
-        out, residual = differentiable(operands, None, options, with_residual or sinks is not None)
-    if shift is not None:
-        out, residual = apply_row_terms(out, residual, shift)
-    if residual is not None:
-        out, residual = add_sinks(out, residual, sinks)
-    return out, residual if with_residual else None
+        results = differentiable(operands, None, options, with_residual or sinks is not None)
+    out, residual, peaks = results if shift is None else apply_row_terms(results, shift)
+    if sinks is not None and residual is not None:
+        out, residual = scaled_for_sinks(out, residual, sinks), residual_with_sinks(residual, sinks)
+    return Results(out, residual if with_residual else None, peaks)
 
 
-def _nothing_attended(operands: Operands) -> tuple[Array, Array]:
+def _nothing_attended(operands: Operands, options: Options) -> Results:
     query = operands.query
     out = jnp.zeros_like(query, shape=(*query.shape[:-1], operands.value.shape[-1]))
     shape = (*operands.batch, operands.q_heads, operands.q_len)
-    return out, jnp.full_like(query, -jnp.inf, accumulator_dtype(query.dtype), shape)
+    nothing = jnp.full_like(query, -jnp.inf, accumulator_dtype(query.dtype), shape)
+    return Results(out, nothing, nothing if options.return_max_logits else None)

@@ -1,4 +1,4 @@
-"""The gradient rule over the two primitives. Sinks live here: they only rescale the results."""
+"""The gradient rule over the two primitives. To the backward, sinks only raise the residual."""
 
 import functools
 from typing import Any
@@ -12,35 +12,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from jax_fattn._ffi.custom_call import register_lowering
-from jax_fattn._problem import Cotangents, Operands, Options
+from jax_fattn._problem import Cotangents, Operands, Options, Results
+from jax_fattn._problem.sinks import residual_with_sinks
 from jax_fattn._transforms import primitives
 from jax_fattn._transforms.debug_checks import from_bits, to_bits
 
 CHECKPOINT_NAME = "jax_fattn_attention"
 """Saved by a `jax.checkpoint` policy, it keeps the backward from running the forward again."""
-
-Results = tuple[Array, Array | None]
-
-
-def add_sinks(out: Array, residual: Array, sinks: Array | None) -> tuple[Array, Array]:
-    """Joins one more logit for each head, [N], to the softmax of `residual` [*B, N, T]."""
-    if sinks is None:
-        return out, residual
-    share, total = _share_of_keys(residual, sinks)
-    return (out.astype(share.dtype) * share.swapaxes(-2, -1)[..., None]).astype(out.dtype), total
-
-
-def _share_of_keys(residual: Array, sinks: Array) -> tuple[Array, Array]:
-    """The weight that is left to the keys, and the residual with the sink.
-
-    A row with no key stays inert, and so does one whose sink is infinite and takes all the weight.
-    """
-    sinks = jnp.expand_dims(sinks, (*range(residual.ndim - 2), -1)).astype(residual.dtype)
-    is_inert = (residual == -jnp.inf) | (sinks == jnp.inf)
-    alive = jnp.where(is_inert, 0, residual)
-    total = jnp.logaddexp(alive, jnp.where(is_inert, 0, sinks))
-    share = jnp.where(is_inert, 0, jnp.exp(alive - total))
-    return share, jnp.where(is_inert, jax.lax.stop_gradient(sinks), total)
 
 
 def differentiable(
@@ -55,10 +33,18 @@ def differentiable(
 def _attend(
     options: Options, with_residual: bool, operands: Operands, sinks: Array | None
 ) -> Results:
-    out, residual = primitives.forward(operands, options, with_residual or sinks is not None)
-    if residual is not None:
-        out, residual = add_sinks(out, residual, sinks)
-    return out, residual if with_residual else None
+    results = _forward(operands, sinks, options, with_residual)
+    if results.residual is None:
+        return results
+    return results._replace(residual=residual_with_sinks(results.residual, sinks))
+
+
+def _forward(
+    operands: Operands, sinks: Array | None, options: Options, with_residual: bool
+) -> Results:
+    if sinks is not None:
+        sinks = jnp.broadcast_to(sinks, (*operands.batch, operands.q_heads))
+    return primitives.forward(operands._replace(sinks=sinks), options, with_residual)
 
 
 def _attend_forward(
@@ -67,13 +53,13 @@ def _attend_forward(
     # An empty tuple or None: the one way to pass a static flag to the backward.
     wants_dbias = () if operands.bias is not None and operands.bias.perturbed else None
     operands, sinks = custom_vjp_primal_tree_values((operands, sinks))
-    out, keys_residual = primitives.forward(operands, options, with_residual=True)
+    out, keys_residual, max_logits = _forward(operands, sinks, options, with_residual=True)
     assert keys_residual is not None
     residual_bits = checkpoint_name(to_bits(keys_residual), CHECKPOINT_NAME)
-    out, residual = add_sinks(out, from_bits(residual_bits), sinks)
+    residual = residual_with_sinks(from_bits(residual_bits), sinks) if with_residual else None
     out = checkpoint_name(out, CHECKPOINT_NAME)
     saved = (operands, out, (residual_bits, jax.tree.map(to_bits, sinks)), wants_dbias)
-    return (out, residual if with_residual else None), saved
+    return Results(out, residual, max_logits), saved
 
 
 def _attend_backward(
@@ -81,9 +67,9 @@ def _attend_backward(
 ) -> tuple[Operands, Array | None]:
     operands, out, bits, wants_dbias = saved
     residual, sinks = jax.tree.map(from_bits, bits)
-    dout, dresidual = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
+    dout, dresidual = (None if isinstance(x, SymbolicZero) else x for x in cotangents[:2])
     dout = jnp.zeros_like(out) if dout is None else dout
-    total = residual if sinks is None else _share_of_keys(residual, sinks)[1]
+    total = residual_with_sinks(residual, sinks)
     is_dead = residual == -jnp.inf
     is_inert = is_dead if sinks is None else is_dead | (total == jnp.inf)
     if dresidual is not None:
@@ -100,6 +86,7 @@ def _attend_backward(
         # This far above the keys' own, all their weights are zero, and no kernel meets infinity.
         residual = jnp.where(is_dead, residual, jnp.minimum(total, 2 * abs(residual) + 1e4))
 
+    options = options.replace(return_max_logits=False)
     grads = primitives.backward(
         operands, Cotangents(out, residual, dout, dresidual), options, wants_dbias is not None
     )

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, P, lax
 
-from jax_fattn._problem import Operands
+from jax_fattn._problem import Operands, Results
 
-Attend = Callable[[Operands, Array | None], tuple[Array, Array | None]]
+Attend = Callable[[Operands, Array | None], Results]
 
 
 def varying_axes(*arrays: Any) -> frozenset[Any]:
@@ -42,8 +42,12 @@ def _names(entry: Any) -> tuple[Any, ...]:
 
 
 def on_shards(
-    attend: Attend, operands: Operands, sinks: Array | None, with_residual: bool
-) -> tuple[Array, Array | None]:
+    attend: Attend,
+    operands: Operands,
+    sinks: Array | None,
+    with_residual: bool = False,
+    with_max_logits: bool = False,
+) -> Results:
     """Runs `attend`, on each shard if the mesh is explicit. Results are sharded like the query."""
     meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves((operands, sinks))]
     mesh = next((m for m in [jax.sharding.get_abstract_mesh(), *meshes] if m.explicit_axes), None)
@@ -53,10 +57,14 @@ def on_shards(
     *batch, tokens, heads, features = spec_of(operands.query)
     if operands.value.shape[-1] % math.prod(mesh.shape[name] for name in _names(features)):
         features = None
-    out_specs = (
-        P(*batch, tokens, heads, features),
-        P(*batch, heads, tokens) if with_residual else None,
-    )
+
+    def result_specs(tokens: Any, features: Any) -> Any:
+        scalars = (
+            P(*batch, heads, tokens) if x else None for x in (with_residual, with_max_logits)
+        )
+        return Results(P(*batch, tokens, heads, features), *scalars)  # type: ignore[arg-type]
+
+    out_specs = result_specs(tokens, features)
 
     used = {name for entry in (*batch, heads) for name in _names(entry)}
     head_shards = math.prod(mesh.shape[name] for name in _names(heads))
@@ -75,13 +83,13 @@ def on_shards(
         placed = jax.sharding.reshard((with_heads_for_all(operands), sinks), in_specs)
         return jax.sharding.reshard(attend(*vary_alike(placed)), out_specs)
 
-    def on_each_shard(operands: Operands, sinks: Array | None) -> tuple[Array, Array | None]:
+    def on_each_shard(operands: Operands, sinks: Array | None) -> Results:
         if not used:
             return attend(*vary_alike((operands, sinks)))
         return jax.shard_map(
             lambda *local: attend(*vary_alike(local)),
             in_specs=in_specs,
-            out_specs=(P(*batch, None, heads), P(*batch, heads) if with_residual else None),
+            out_specs=result_specs(None, None),
             axis_names=used,
         )(with_heads_for_all(operands), sinks)
 

@@ -14,7 +14,7 @@ from jax_fattn._engines import choose
 from jax_fattn._engines.plan import Request
 from jax_fattn._ffi import hardware
 from jax_fattn._ffi.custom_call import Site, like, register_lowering
-from jax_fattn._problem import Cotangents, Gradients, Operands, Options, accumulator_dtype
+from jax_fattn._problem import Cotangents, Gradients, Operands, Options, Results, accumulator_dtype
 from jax_fattn._transforms.meshes import spec_of, without_types
 
 # Parameters: fields of `Request`, and `tree`, which makes (operands, cotangents) of arrays.
@@ -24,7 +24,7 @@ backward_p = Primitive("jax_fattn_backward")
 
 def forward(
     operands: Operands, options: Options, with_residual: bool, mapped_dims: int = 0
-) -> tuple[Array, Array | None]:
+) -> Results:
     arrays, tree = jax.tree.flatten((operands, None))
     bind = functools.partial(
         forward_p.bind,
@@ -34,8 +34,11 @@ def forward(
         mapped_dims=mapped_dims,
     )
     *batch, _, heads, _ = spec = spec_of(operands.query)
-    out, *rest = without_types(bind, [spec, jax.P(*batch, heads)][: 1 + with_residual])(*arrays)
-    return out, rest[0] if rest else None
+    specs = [spec, *[jax.P(*batch, heads)] * (with_residual + options.return_max_logits)]
+    out, *rest = without_types(bind, specs)(*arrays)
+    return Results(
+        out, rest[0] if with_residual else None, rest[-1] if options.return_max_logits else None
+    )
 
 
 def backward(
@@ -60,12 +63,12 @@ def refuse_forward_mode(*_: Any, **__: Any) -> NoReturn:
 
 
 @forward_p.def_abstract_eval
-def _forward_types(*avals: Any, with_residual: bool, **__: Any) -> list[Any]:
+def _forward_types(*avals: Any, options: Options, with_residual: bool, **__: Any) -> list[Any]:
     query, _, value = avals[:3]
     *batch, q_len, heads, _ = query.shape
     out = like(query, (*batch, q_len, heads, value.shape[-1]), query.dtype)
-    residual = like(query, (*batch, heads, q_len), accumulator_dtype(query.dtype))
-    return [out, residual] if with_residual else [out]
+    scalars = like(query, (*batch, heads, q_len), accumulator_dtype(query.dtype))
+    return [out, *[scalars] * (with_residual + options.return_max_logits)]
 
 
 @backward_p.def_abstract_eval

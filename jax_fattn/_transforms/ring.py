@@ -39,7 +39,7 @@ def _forward_block(query: Array, keys: Any, options: Options, kv_length: Array |
     if options.implementation == "xla":
         out, residual = plain_forward(operands, options)
     else:
-        out, residual = primitives.forward(operands, options, with_residual=True)  # type: ignore[assignment]
+        out, residual, _ = primitives.forward(operands, options, with_residual=True)  # type: ignore[assignment]
     return (_widen(out), residual.swapaxes(-2, -1)[..., None]), None
 
 

@@ -14,7 +14,7 @@ namespace jax_fattn::hopper {
 namespace {
 
 struct Band {
-  int64_t left = -1, right = -1;
+  int64_t left = kOpen, right = kOpen;
   bool bottom_right = false;
 };
 
@@ -38,7 +38,7 @@ class Schedule {
     p_.workers = workers, p_.most_partials = shape.MostPartials();
     p_.queue = &queue_, p_.items = items_.data(), p_.partials = partials_.data();
     for (int i = 0; i < shape.sequences(); ++i) HostWarp::Run([&] { ScheduleSequence(p_, i); });
-    EXPECT(queue_.next == workers && queue_.partials <= p_.most_partials);
+    EXPECT(queue_.next == 0 && queue_.partials <= p_.most_partials);
     EXPECT(queue_.count <= shape.MostTiles() + shape.MostPartials());
     for (int i = 0; i < int(items_.size()); ++i) EXPECT((items_[i].row >= 0) == (i < queue_.count));
     items_.resize(queue_.count);
@@ -90,9 +90,8 @@ class Schedule {
       const Extent queries = ExtentOf(p_, i, kQuerySide), keys = ExtentOf(p_, i, kKeySide);
       for (int key = 0; key < keys.length; ++key) {
         const int64_t diagonal = key + (all.bottom_right ? queries.length - keys.length : 0);
-        const int64_t begin = all.right < 0 ? 0 : Clamp(diagonal - all.right, 0, queries.length);
-        const int64_t end =
-            all.left < 0 ? queries.length : Clamp(diagonal + all.left + 1, begin, queries.length);
+        const int64_t begin = Clamp(diagonal - all.right, 0, queries.length);
+        const int64_t end = Clamp(diagonal + all.left + 1, begin, queries.length);
         for (int head = 0; head < p_.kv_heads; ++head) {
           Ranges& ranges = of(i / all.per_row, head, keys.start + key);
           std::sort(ranges.begin(), ranges.end());

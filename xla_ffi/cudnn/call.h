@@ -4,7 +4,6 @@
 
 #include <array>
 #include <cstdint>
-#include <optional>
 #include <vector>
 
 #include "xla_ffi/cudnn/problem.h"
@@ -32,8 +31,6 @@ struct Call {
   bool mask_padding = false;    // Give cuDNN lengths even where they are all full.
   bool trusts_padding = false;  // cuDNN zeroes the tokens past a length, unless a row is empty.
   std::vector<int64_t> other_capacities;  // Sequences in a row that later calls may have.
-  // Set if later calls may be dense, with segment ids: whether those have lengths too.
-  std::optional<bool> dense_twin_has_lengths;
 
   char *query = nullptr, *key = nullptr, *value = nullptr, *out = nullptr;
   char *dout = nullptr, *dquery = nullptr, *dkey = nullptr, *dvalue = nullptr;

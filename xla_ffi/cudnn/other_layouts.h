@@ -14,12 +14,6 @@ inline std::vector<Call> OtherLayouts(const Call& call) {
   for (int64_t capacity : call.other_capacities) {
     others.emplace_back(call).sequences.per_row = capacity;
   }
-  if (call.dense_twin_has_lengths) {
-    Call& dense = others.emplace_back(call);
-    dense.sequences.spans = {}, dense.sequences.per_row = 1;
-    dense.ids.stride = call.problem.kv_len + call.problem.q_len;
-    dense.mask_padding = *call.dense_twin_has_lengths;
-  }
   return others;
 }
 

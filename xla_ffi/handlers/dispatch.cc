@@ -2,21 +2,43 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "xla_ffi/cudnn/executor.h"
 #include "xla_ffi/handlers/hopper_call.h"
 #include "xla_ffi/handlers/v1_call.h"
 #include "xla_ffi/hopper/backward.h"
+#include "xla_ffi/hopper/forward.h"
 #include "xla_ffi/runtime/kernels.h"
 
 namespace jax_fattn {
 namespace {
 
+bool IsHoppers(Target target) {
+  return target == Target::kHopperForward || target == Target::kHopperBackward;
+}
+
+std::vector<Variant> VariantsOf(Target target, const Frame& frame, int architecture) {
+  if (architecture < cudnn::kOldestArchitecture) return {};
+  if (!IsHoppers(target)) return {cudnn::KernelsAroundCudnn(architecture)};
+  if (architecture != hopper::kArchitecture) return {};
+  if (target == Target::kHopperBackward) {
+    return {hopper::BackwardVariant(hopper::DecodeBackwardConfiguration(frame))};
+  }
+  return {hopper::forward::MainVariant(hopper::DecodeForwardConfiguration(frame)),
+          hopper::forward::PrepareVariant()};
+}
+
 void Dispatch(Target target, const Frame& frame, Stream stream, const Workspace& workspace) {
   const bool is_hopper = DeviceArchitecture() == hopper::kArchitecture;
-  if (target == Target::kHopperBackward) {
-    if (is_hopper) return hopper::RunBackward(hopper::DecodeBackward(frame), stream, workspace);
+  if (IsHoppers(target) && !is_hopper) {
     throw std::runtime_error("this call was compiled for a Hopper GPU: compile it for this one");
+  }
+  if (target == Target::kHopperForward) {
+    return hopper::forward::Run(hopper::DecodeForward(frame), stream, workspace);
+  }
+  if (target == Target::kHopperBackward) {
+    return hopper::RunBackward(hopper::DecodeBackward(frame), stream, workspace);
   }
   const cudnn::Call call = v1::Decode(target, frame);
   const std::optional<hopper::Call> own = is_hopper ? v1::ForHopper(call, frame) : std::nullopt;
@@ -44,12 +66,7 @@ ffi::Error Failure(const std::string& reason) {
 void CompileAhead(Target target, const Frame& frame) noexcept {
   try {
     for (int architecture : VisibleArchitectures()) {
-      if (target == Target::kHopperBackward) {
-        if (architecture != hopper::kArchitecture) continue;
-        CubinOf(hopper::BackwardVariant(hopper::DecodeConfiguration(frame)));
-      } else if (architecture >= cudnn::kOldestArchitecture) {
-        CubinOf(cudnn::KernelsAroundCudnn(architecture));
-      }
+      for (const Variant& variant : VariantsOf(target, frame, architecture)) CubinOf(variant);
     }
   } catch (const std::exception&) {
     // The program may be meant for another machine, and this one have no driver.

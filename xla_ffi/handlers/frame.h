@@ -16,7 +16,7 @@ namespace jax_fattn {
 
 namespace ffi = xla::ffi;
 
-enum class Target { kForward, kBackward, kPaged, kHopperBackward };
+enum class Target { kForward, kBackward, kPaged, kHopperForward, kHopperBackward };
 
 inline void Require(bool condition, std::string_view what) {
   if (!condition) throw std::invalid_argument("malformed call: " + std::string(what));
@@ -102,9 +102,13 @@ inline bool DecodeExtents(std::string_view name, const ffi::AnyBuffer& buffer, i
   return true;
 }
 
-inline void DecodeBand(const Frame& frame, Sequences& sequences) {
-  sequences.left = frame.Attribute<int64_t>("left");
-  sequences.right = frame.Attribute<int64_t>("right");
+// `open` is how the target writes a side that hides nothing.
+inline void DecodeBand(const Frame& frame, int64_t open, Sequences& sequences) {
+  const auto side = [&](std::string_view name) {
+    const int64_t given = frame.Attribute<int64_t>(name);
+    return given == open ? kOpen : Clamp(given, -kOpen, kOpen);
+  };
+  sequences.left = side("left"), sequences.right = side("right");
   sequences.bottom_right = frame.Attribute<bool>("bottom_right");
 }
 

@@ -4,22 +4,20 @@
 
 #include "xla_ffi/handlers/frame.h"
 #include "xla_ffi/hopper/call.h"
+#include "xla_ffi/hopper/forward_call.h"
 
 namespace jax_fattn::hopper {
 
-// In attributes, so that it is known before there are any buffers.
-inline Configuration DecodeConfiguration(const Frame& frame) {
-  const bool is_half = frame.Attribute<std::string_view>("dtype") == Name(Type::kF16);
-  return {is_half ? Type::kF16 : Type::kBF16, frame.Attribute<int64_t>("head_size")};
+inline Type DecodeType(const Frame& frame) {
+  return frame.Attribute<std::string_view>("dtype") == Name(Type::kF16) ? Type::kF16 : Type::kBF16;
 }
 
-// Operands: query, key, value, out, residual, dout, and those that are named.
-// Results: dquery, dkey, dvalue. A query is shown as [*batch, kv_heads, group, tokens, features].
-inline Call DecodeBackward(const Frame& frame) {
+// What both directions begin with: query, key and value, the scale and the band.
+// A query is shown as [*batch, kv_heads, group, tokens, features].
+template <typename EitherCall>
+void DecodeProblem(const Frame& frame, EitherCall& call) {
   const ffi::AnyBuffer query = frame.Operand(0), key = frame.Operand(1);
   Require(query.element_count() > 0 && key.element_count() > 0, "an operand is empty");
-  Call call{};
-  call.configuration = DecodeConfiguration(frame);
   Require(
       call.configuration.type == TypeOf(query) && call.configuration.head_size == FromEnd(query, 1),
       "the configuration does not match the query");
@@ -28,9 +26,61 @@ inline Call DecodeBackward(const Frame& frame) {
   call.sequences.tokens[kKeySide] = FromEnd(key, 2);
   call.rows = key.element_count() / (call.kv_heads * FromEnd(key, 2) * FromEnd(key, 1));
   call.scale = frame.Attribute<double>("scale");
-  DecodeBand(frame, call.sequences);
-
+  DecodeBand(frame, kOpen, call.sequences);
   call.query = Bytes(query), call.key = Bytes(key), call.value = Bytes(frame.Operand(2));
+}
+
+// Configurations are in attributes, so that they are known before there are any buffers.
+inline forward::Configuration DecodeForwardConfiguration(const Frame& frame) {
+  const auto tiling = frame.Attribute<ffi::Span<const int64_t>>("tiling");
+  Require(tiling.size() == 6, "a tiling has six numbers");
+  return {DecodeType(frame),
+          frame.Attribute<int64_t>("head_size"),
+          frame.Attribute<int64_t>("value_size"),
+          frame.Attribute<double>("soft_cap") > 0,
+          frame.Attribute<int64_t>("capacity") > 0,
+          frame.Attribute<bool>("finds_max"),
+          {int(tiling[0]), int(tiling[1]), int(tiling[2]), int(tiling[3]), int(tiling[4]),
+           tiling[5] != 0}};
+}
+
+inline Configuration DecodeBackwardConfiguration(const Frame& frame) {
+  return {DecodeType(frame), frame.Attribute<int64_t>("head_size")};
+}
+
+// Operands: query, key, value, and those that are named.
+// Results: out, then the residual and the greatest logits if they are wanted.
+inline forward::Call DecodeForward(const Frame& frame) {
+  forward::Call call{};
+  call.configuration = DecodeForwardConfiguration(frame);
+  DecodeProblem(frame, call);
+  call.soft_cap = frame.Attribute<double>("soft_cap");
+  call.capacity = frame.Attribute<int64_t>("capacity");
+  frame.ForNamedOperands(3, [&](std::string_view name, const ffi::AnyBuffer& buffer) {
+    if (name == "sinks") {
+      call.sinks = static_cast<float*>(buffer.untyped_data());
+    } else if (name == "ids") {
+      call.ids = PerRow(buffer, call.rows);
+    } else {
+      Require(DecodeExtents(name, buffer, call.rows, call.sequences), "an unknown operand");
+    }
+  });
+  const auto floats = [&](size_t index) {
+    return static_cast<float*>(frame.Result(index).untyped_data());
+  };
+  const size_t results = frame.results.size();
+  call.out = Bytes(frame.Result(0));
+  if (call.configuration.finds_max) call.max_logits = floats(results - 1);
+  if (results > 1u + call.configuration.finds_max) call.residual = floats(1);
+  return call;
+}
+
+// Operands: query, key, value, out, residual, dout, and those that are named.
+// Results: dquery, dkey, dvalue.
+inline Call DecodeBackward(const Frame& frame) {
+  Call call{};
+  call.configuration = DecodeBackwardConfiguration(frame);
+  DecodeProblem(frame, call);
   call.out = Bytes(frame.Operand(3)), call.dout = Bytes(frame.Operand(5));
   call.residual = static_cast<float*>(frame.Operand(4).untyped_data());
   frame.ForNamedOperands(6, [&](std::string_view name, const ffi::AnyBuffer& buffer) {

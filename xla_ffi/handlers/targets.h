@@ -6,10 +6,11 @@
 
 // Exported programs store the three v1 targets that are not recordable: see docs/formats.md.
 // A recordable twin has a workspace as its first result, so XLA can put it in its CUDA graphs.
-#define JAX_FATTN_TARGETS(X) \
-  X(forward_v1, kForward)    \
-  X(backward_v1, kBackward)  \
-  X(paged_v1, kPaged)        \
+#define JAX_FATTN_TARGETS(X)        \
+  X(forward_v1, kForward)           \
+  X(backward_v1, kBackward)         \
+  X(paged_v1, kPaged)               \
+  X(hopper_forward, kHopperForward) \
   X(hopper_backward, kHopperBackward)
 
 #define JAX_FATTN_DECLARE(name, target)                        \

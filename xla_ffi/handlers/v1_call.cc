@@ -37,17 +37,14 @@ void DecodeOptions(const Frame& frame, Call& call) {
   p.scale = frame.Attribute<double>("scale");
   p.soft_cap = frame.Attribute<double>("soft_cap");
   p.dropout_rate = frame.Attribute<double>("dropout_rate");
-  DecodeBand(frame, call.sequences);
-  p.left = call.sequences.left, p.right = call.sequences.right;
+  DecodeBand(frame, cudnn::kUnbounded, call.sequences);
+  p.left = frame.Attribute<int64_t>("left"), p.right = frame.Attribute<int64_t>("right");
   p.bottom_right = call.sequences.bottom_right;
   p.deterministic = frame.Attribute<bool>("reproducible");
   call.mask_padding = frame.Attribute<bool>("mask_padding");
   call.trusts_padding = frame.Attribute<bool>("trusts_padding");
   for (int64_t capacity : frame.Attribute<ffi::Span<const int64_t>>("other_capacities")) {
     if (capacity > 0) call.other_capacities.push_back(capacity);
-  }
-  if (frame.attributes.contains("dense_twin_has_lengths")) {
-    call.dense_twin_has_lengths = frame.Attribute<bool>("dense_twin_has_lengths");
   }
   call.mapped_dims = frame.Attribute<int64_t>("mapped_dims");
   const auto block = frame.Attribute<ffi::Span<const int64_t>>("launch_block");

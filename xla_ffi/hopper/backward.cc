@@ -2,28 +2,13 @@
 
 #include <atomic>
 
-#include "xla_ffi/runtime/driver.h"
+#include "xla_ffi/hopper/tensor_maps.h"
 #include "xla_ffi/runtime/kernels.h"
 
 namespace jax_fattn::hopper {
 namespace {
 
 std::atomic<int64_t> calls_run = 0;
-
-// [rows, tokens, heads, features], read a panel of one head at a time.
-TensorMap MapOf(const Call& call, void* data, int64_t tokens, int64_t heads, int tile) {
-  const uint64_t size = call.configuration.head_size, vector_bytes = 2 * size;
-  const cuuint64_t dims[] = {size, uint64_t(heads), uint64_t(tokens), uint64_t(call.rows)};
-  const cuuint64_t strides[] = {vector_bytes, vector_bytes * heads, vector_bytes * heads * tokens};
-  const cuuint32_t box[] = {kPanelWidth, 1, uint32_t(tile), 1}, steps[] = {1, 1, 1, 1};
-  TensorMap map;
-  static_assert(sizeof(map) == sizeof(CUtensorMap) && alignof(TensorMap) >= 64);
-  CALL_DRIVER(cuTensorMapEncodeTiled, reinterpret_cast<CUtensorMap*>(&map),
-              CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, dims, strides, box, steps,
-              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  return map;
-}
 
 Params ParamsOf(const Call& call, void* workspace) {
   const Shape shape = call.shape();
@@ -46,10 +31,14 @@ void Launch(const Call& call, const Module& kernels, void* workspace) {
   const Shape shape = call.shape();
   const Params p = ParamsOf(call, workspace);
   const int64_t q_heads = call.kv_heads * call.group;
-  const MainParams main{MapOf(call, call.query, p.q_len, q_heads, kQueryTile),
-                        MapOf(call, call.key, p.kv_len, p.kv_heads, kKeyTile),
-                        MapOf(call, call.value, p.kv_len, p.kv_heads, kKeyTile),
-                        MapOf(call, call.dout, p.q_len, q_heads, kQueryTile), p};
+  const auto of_queries = [&](char* data) {
+    return Vectors{data, call.rows, p.q_len, q_heads, shape.head_size}.Map(kQueryTile);
+  };
+  const auto of_keys = [&](char* data) {
+    return Vectors{data, call.rows, p.kv_len, p.kv_heads, shape.head_size}.Map(kKeyTile);
+  };
+  const MainParams main{of_queries(call.query), of_keys(call.key), of_keys(call.value),
+                        of_queries(call.dout), p};
   const int64_t pass_blocks = CeilDiv<int64_t>(call.rows * p.q_len, PassTokens(shape.head_size)) *
                               CeilDiv<int64_t>(q_heads, kPassHeads);
   const int64_t schedulers = CeilDiv<int64_t>(shape.sequences(), kPassThreads / 32);

@@ -63,8 +63,10 @@ CUmodule Load(const std::string& cubin) {
               CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, CurrentDevice());
   for (CUfunction function : functions) {
     CALL_DRIVER(cuFuncLoad, function);  // The driver would put that off until the first launch.
+    int declared;
+    CALL_DRIVER(cuFuncGetAttribute, &declared, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function);
     CALL_DRIVER(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                most_shared);
+                most_shared - declared);
   }
   return module;
 }

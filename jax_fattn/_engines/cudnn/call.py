@@ -25,11 +25,8 @@ class HandlerCall(Layouts):
         self.addends, self.facts = list(addends), facts
         # Our own kernel is compiled when such a call first runs, which must not be in a recording.
         self.may_be_recorded &= not request.prefers_hopper
-        if request.siblings:
-            # XLA records every branch in the second call, and none may be left to plan by then.
-            # So a ragged forward also plans the one that compares ids, where that is known to work.
-            is_hopper = request.hardware is not None and request.hardware.arch == 90
-            self.may_be_recorded &= is_hopper and not facts.backward and facts.widest <= 256
+        # XLA records every branch in the second call, and none may be left to plan by then.
+        self.may_be_recorded &= not request.capacities
 
     def forward(self, with_residual: bool) -> tuple[Array, Array | None]:
         query, value = self.operands.query, self.operands.value
@@ -108,9 +105,9 @@ class HandlerCall(Layouts):
         return looped, tuple(1 if n % self.devices else n // self.devices for n in sizes)
 
     def _attributes(self) -> dict[str, Any]:
-        options, siblings = self.options, self.request.siblings
+        options = self.options
         looped, block = self._launch_blocks()
-        return scale_and_band(options) | {
+        return scale_and_band(options, open_side=-1) | {
             "shared_axes": tuple(
                 sum(1 << axis for axis, size in enumerate(x.shape[:-2]) if size == 1)
                 for x in self.addends
@@ -122,7 +119,7 @@ class HandlerCall(Layouts):
             "mask_padding": self.facts.padding_mask,
             "prefers_hopper": self.request.prefers_hopper,
             "trusts_padding": self.facts.trusts_padding,
-            "other_capacities": siblings.capacities if siblings else (0,),
+            "other_capacities": self.request.capacities or (0,),
             "mapped_dims": np.int64(looped),
             "launch_block": block,
         }
@@ -145,6 +142,4 @@ class HandlerCall(Layouts):
         if self.may_be_recorded:
             estimate = self._workspace_estimate(target == BACKWARD_V1, with_dbias=len(results) > 3)
             workspace = self.recordable_workspace(estimate)
-        if workspace and (siblings := self.request.siblings):
-            attributes["dense_twin_has_lengths"] = siblings.dense_has_lengths
         return self.call(target, saved, self._named_operands(), results, attributes, workspace)

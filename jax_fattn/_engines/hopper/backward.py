@@ -1,22 +1,59 @@
-"""Emits the call of the Hopper backward."""
+"""What the Hopper backward takes, where it is the fastest, and its call."""
 
+import functools
 import math
+from collections.abc import Iterator
 
-import numpy as np
-
-from jax_fattn._engines.plan import Request
+from jax_fattn._engines.hopper.common import attributes, limits
+from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal, Request
 from jax_fattn._engines.structure import capacities, with_spans_beside_ids
 from jax_fattn._ffi import native
-from jax_fattn._ffi.layouts import Layouts, scale_and_band
+from jax_fattn._ffi.layouts import Layouts
 from jax_fattn._ffi.targets import HOPPER_BACKWARD
 from jax_fattn._problem import Gradients, Operands, Options, resize
 
-HEAD_SIZES = (64, 128)
+_SUPPORTED = {
+    *("query", "key", "value", "q_lengths", "kv_lengths", "segment_ids", "spans"),
+    *("scale", "left", "right", "bottom_right", "precision"),
+}
+_HEAD_SIZES = (64, 128)
+_KEY_TILE = 128
+
+
+def plan(request: Request) -> Answer:
+    if findings := request.beyond(_SUPPORTED) or list(_own_limits(request)):
+        return Refusal(tuple(Finding(name, f"for gradients, {text}") for name, text in findings))
+    operands, run = request.operands, functools.partial(_run, request)
+    sizes, padded = (operands.query.shape[-1], operands.value.shape[-1]), kernel_size(operands)
+    if sizes == (padded, padded):
+        return Plan("hopper", run, is_preferred=_is_faster(request))
+    rewrite = f"for gradients, head sizes {sizes[0]} and {sizes[1]} are padded to {padded}"
+    return Plan("hopper", run, (rewrite,), is_preferred=False)
+
+
+def _own_limits(request: Request) -> Iterator[Finding]:
+    operands, options = request.operands, request.options
+    yield from (shared := list(limits(request, widest=_HEAD_SIZES[-1])))
+    if min(options.left or 0, options.right or 0) < 0:
+        yield Finding("window", "its local_window_size must contain the diagonal.")
+    if not shared and workspace_bytes(operands, options) is None:
+        yield Finding(
+            "size", "its queue has no room for so many sequences in one row. Split the call."
+        )
+
+
+def _is_faster(request: Request) -> bool:
+    """Than cuDNN. Each multiprocessor needs a few items: tiles of keys, or parts of long ones."""
+    operands = request.operands
+    heads = math.prod(operands.batch) * operands.kv_heads / request.site.devices
+    parts = min(max(operands.q_len // 1024, 1), operands.q_heads // operands.kv_heads)
+    items = heads * operands.kv_len / _KEY_TILE * parts
+    return operands.q_len == operands.kv_len >= _KEY_TILE and items >= 256
 
 
 def kernel_size(operands: Operands) -> int:
     widest = max(operands.query.shape[-1], operands.value.shape[-1])
-    return next(size for size in HEAD_SIZES if size >= widest)
+    return next(size for size in _HEAD_SIZES if size >= widest)
 
 
 def workspace_bytes(operands: Operands, options: Options) -> int | None:
@@ -25,7 +62,7 @@ def workspace_bytes(operands: Operands, options: Options) -> int | None:
     spans = 0 if operands.spans is None else operands.spans.shape[-2]
     if has_ids:
         spans = capacities(operands.q_len, options.max_segments)[-1]
-    return native.hopper_workspace_bytes(
+    return native.hopper_backward_bytes(
         math.prod(operands.batch),
         operands.q_len,
         operands.kv_len,
@@ -38,7 +75,7 @@ def workspace_bytes(operands: Operands, options: Options) -> int | None:
     )
 
 
-def backward(request: Request) -> Gradients:
+def _run(request: Request) -> Gradients:
     operands, options, cotangents = request.operands, request.options, request.cotangents
     assert cotangents is not None
     query, key, value, out, dout = (
@@ -58,13 +95,12 @@ def backward(request: Request) -> Gradients:
     named = layouts.row_values()
     if cotangents.dresidual is not None:
         named.append(("dresidual", layouts.like_residual(cotangents.dresidual)))
-    configuration = {"dtype": query.dtype.name, "head_size": np.int64(query.shape[-1])}
     dquery, dkey, dvalue = layouts.call(
         HOPPER_BACKWARD,
         saved,
         named,
         layouts.like_gradients(),
-        scale_and_band(options) | configuration,
+        attributes(query, options),
         layouts.recordable_workspace(workspace_bytes(operands, options)),
     )
     pairs = zip((dquery.reshape(query.shape), dkey, dvalue), operands[:3], strict=True)

@@ -10,6 +10,7 @@ from jax_fattn._problem import (
     Operands,
     Options,
 )
+from jax_fattn._problem.fp8 import widened
 
 
 def _gather_pages(operands: Operands) -> Operands:
@@ -68,3 +69,15 @@ def forward(
     step = jax.checkpoint(step, prevent_cse=False)
     _, (out, residual) = loop.scan(step, None, rows)
     return tokens_first(out), merge_heads(residual)[..., 0]
+
+
+def max_logits(operands: Operands, options: Options) -> Array:
+    """Each query's greatest visible logit, [*B, N, T], with no gradient."""
+    operands = lax.stop_gradient(operands if operands.descale is None else widened(operands))
+    loop = BlockLoop(operands, options)
+    rows = loop.per_query()
+    keys = loop.per_key(rows)
+    _, peaks = loop.scan(
+        lambda _, block: (None, loop.logits(block, keys)[0].max(-1, keepdims=True)), None, rows
+    )
+    return merge_heads(peaks)[..., 0]

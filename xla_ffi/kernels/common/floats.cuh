@@ -23,6 +23,11 @@ INLINE float Exp2(float x) {
   return x;
 }
 
+INLINE float Tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 template <typename T>
 INLINE uint32_t Pack(float low, float high) {
   uint32_t word;

@@ -20,18 +20,23 @@ INLINE uint32_t SharedAddress(const T (&array)[kCount], int index) {
 // Reads shared memory through lane 0, which is also the lane that later frees the slot for the
 // warp. A branch in place of the predicate makes ptxas take the loops around it for divergent.
 template <typename Value>
-INLINE Value ReadAsWarp(const Value& shared) {
+INLINE Value ReadWordsAsWarp(uint32_t address) {
   int words[sizeof(Value) / 4] = {};
 #pragma unroll
   for (unsigned i = 0; i < sizeof(Value) / 4; ++i) {
     asm volatile("{ .reg .pred first; setp.eq.u32 first, %2, 0; @first ld.shared.b32 %0, [%1]; }"
                  : "+r"(words[i])
-                 : "r"(SharedAddress(&shared) + 4 * i), "r"(Lane()));
+                 : "r"(address + 4 * i), "r"(Lane()));
     words[i] = Uniform(words[i]);
   }
   Value value;
   memcpy(&value, words, sizeof(value));
   return value;
+}
+
+template <typename Value>
+INLINE Value ReadAsWarp(const Value& shared) {
+  return ReadWordsAsWarp<Value>(SharedAddress(&shared));
 }
 
 INLINE bool IsElectedLane() {
@@ -52,6 +57,15 @@ INLINE void GrowRegisters() {
 
 // Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
 INLINE void PublishToAsyncUnits() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A named barrier. It opens when `threads` have come, whether they wait or not.
+INLINE void SyncAt(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+INLINE void ArriveAt(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
 
 // An mbarrier, by its address.
 class Barrier {
@@ -92,6 +106,8 @@ class Barrier {
   uint32_t address_;
 };
 
+INLINE void Prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
 // Tokens past the end of the row read as zeros.
 INLINE void LoadPanel(uint32_t panel, const TensorMap& map, int feature, int head, int token,
                       int row, Barrier done) {
@@ -114,6 +130,20 @@ INLINE void AddFour(float4* global, float a, float b, float c, float d) {
   asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(global), "f"(a),
                "f"(b), "f"(c), "f"(d)
                : "memory");
+}
+
+// Predicated, for the same reason as in ReadWordsAsWarp.
+INLINE void StoreIf(bool condition, uint4* global, const uint32_t (&words)[4]) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          int{condition}),
+      "l"(global), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
+INLINE void StoreIf(bool condition, float* global, float value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(int{condition}),
+      "l"(global), "f"(value));
 }
 
 // Stores a 16 x 16 fragment. Each lane gives the address of one row of one 8 x 8 quarter.

@@ -28,6 +28,7 @@ class Cursor {
   INLINE void WaitUntilFull() const { full().Wait(lap_); }
   INLINE void WaitUntilEmpty() const { ring_.empty(slot_).Wait(lap_ ^ 1); }
   INLINE void Release() { ring_.empty(slot_).ArriveAsWarp(), Advance(); }
+  INLINE void ReleaseAsLane() { ring_.empty(slot_).ArriveExpecting(0), Advance(); }
 
   INLINE void Advance() {
     if (++slot_ == kSlots) slot_ = 0, lap_ ^= 1;

@@ -18,12 +18,15 @@ struct Extent {
 
 enum Side { kQuerySide = 0, kKeySide = 1 };
 
+// A side of the band that hides nothing. No sum of it and a few lengths overflows.
+inline constexpr int64_t kOpen = int64_t{1} << 40;
+
 struct Sequences {
   int64_t tokens[2] = {0, 0};  // In a row, by Side.
   RowValues lengths[2];        // A dense row is one sequence. Absent lengths are full.
   RowValues spans;             // A ragged row: [per_row][Side]{start, length}, starts ascending.
   int64_t per_row = 1;
-  int64_t left = -1, right = -1;  // Negative is unbounded.
+  int64_t left = kOpen, right = kOpen;  // A negative side misses the diagonal.
   bool bottom_right = false;
 
   // Always inside the row, whatever the data holds.
@@ -37,13 +40,19 @@ struct Sequences {
     return {0, given.data ? Clamp(given.data[row * given.stride], 0, tokens[side]) : tokens[side]};
   }
 
-  // Whether a query sees some key, or a key is seen by some query.
-  bool IsLive(int64_t row, int64_t token, int side) const {
+  // Of the only sequence that can hold a token.
+  int64_t IndexAt(int64_t row, int64_t token, int side) const {
     int64_t index = 0;
     for (int64_t end = per_row; end - index > 1;) {
       const int64_t middle = (index + end) / 2;
       (Get(row, middle, side).start <= token ? index : end) = middle;
     }
+    return index;
+  }
+
+  // Whether a query sees some key, or a key is seen by some query.
+  bool IsLive(int64_t row, int64_t token, int side) const {
+    const int64_t index = IndexAt(row, token, side);
     const Extent own = Get(row, index, side);
     const int64_t others = Get(row, index, 1 - side).length;
     const int64_t position = token - own.start;
@@ -51,7 +60,7 @@ struct Sequences {
     const int64_t diagonal = position + (bottom_right ? others - own.length : 0);
     const int64_t before = side == kQuerySide ? left : right;
     const int64_t after = side == kQuerySide ? right : left;
-    return (before < 0 || diagonal - before < others) && (after < 0 || diagonal + after >= 0);
+    return diagonal - before < others && diagonal + after >= 0 && before + after >= 0;
   }
 
   // Whether a token lies past the length of a dense row that has both queries and keys.

@@ -10,7 +10,7 @@ namespace jax_fattn {
 template <int kRows, int kWidth>
 class Tile {
  public:
-  static constexpr int kPanels = kWidth / kPanelWidth;
+  static constexpr int kPanels = (kWidth + kPanelWidth - 1) / kPanelWidth;
   static constexpr int kPanelBytes = kRows * kRowBytes, kBytes = kPanels * kPanelBytes;
 
   INLINE explicit Tile(uint32_t address) : address_(address) {}
@@ -27,6 +27,18 @@ class Tile {
 #pragma unroll
     for (int i = 0; i < kPanels; ++i)
       LoadPanel(RowAddress(0, i), map, i * kPanelWidth, head, token, row, done);
+  }
+
+  // From a clipped map. The rows past `count` read as zeros.
+  INLINE void LoadClipped(const TensorMap& map, int head, int first, int count,
+                          Barrier done) const {
+    Load(map, head, kRows - count, first + count, done);
+  }
+
+  // This lane's address for the `step`-th 16 x 16 fragment of the 16 rows from `row` on.
+  INLINE uint32_t FragmentAddress(int row, int step) const {
+    const uint32_t first = RowAddress(row + Lane() % 16) + (Lane() / 16 ^ Lane() % 8) * 16;
+    return (first ^ step % 4 * 32) + step / 4 * kPanelBytes;
   }
 
  private:

@@ -63,11 +63,11 @@ INLINE Work WorkOf(const Params& p, int sequence) {
     keys = queries ? ExtentOf(p, sequence, kKeySide).length : 0;
   }
   const int64_t left = p.sequences.left, right = p.sequences.right;
-  const int reach = left < 0 || right < 0 ? queries : Clamp(left + right + kKeyTile, 0, queries);
+  const int reach = Clamp(left + right + kKeyTile, 0, queries);
   Work work;
   work.tiles = CeilDiv(keys, kKeyTile);
   work.longest = CeilDiv(reach, kQueryTile);
-  work.is_triangular = right >= 0 && (left < 0 || 4 * left >= keys);
+  work.is_triangular = right != kOpen && 4 * left >= keys;
   work.mean =
       work.is_triangular ? work.longest - min(work.longest, 2 * work.tiles) / 2 : work.longest;
   return work;
@@ -166,7 +166,7 @@ INLINE Balance BalanceFor(const Params& p, int sequence) {
   const int least = CeilDiv(is_idle ? kPartSteps + 1 : 4 * kPartSteps, p.group);
   // No part is shorter than this on average, so they cannot outnumber the partials.
   const int share = Clamp(CeilDiv<int64_t>(total, p.most_partials), least, kNever);
-  if (p.sequences.right < 0 || p.sequences.left >= 0) {  // Causal items are never even.
+  if (p.sequences.right == kOpen || p.sequences.left != kOpen) {  // Causal items are never even.
     all = SurveyFor(p, sequence, kNever, all.longest - all.longest / 4);
   }
   if (all.other_mean >= 2 * share) return SurveyFor(p, sequence, share, kNever).balance;

@@ -9,21 +9,6 @@
 
 namespace jax_fattn::hopper {
 
-// Afterwards lane c of each four has word c of all four, in the order of the lanes.
-INLINE void TransposeInQuad(uint32_t (&words)[4]) {
-#pragma unroll
-  for (int bit = 1; bit <= 2; bit *= 2) {
-    const bool is_upper = Lane() & bit;
-#pragma unroll
-    for (int low = 0; low < 4; ++low) {
-      if (low & bit) continue;
-      const uint32_t got = __shfl_xor_sync(~0u, is_upper ? words[low] : words[low + bit], bit);
-      words[low] = is_upper ? got : words[low];
-      words[low + bit] = is_upper ? words[low + bit] : got;
-    }
-  }
-}
-
 template <typename T, int kHeadSize>
 class KeyGradients {
   using Memory = Shared<kHeadSize>;
@@ -111,7 +96,8 @@ class KeyGradients {
 
   INLINE static void AddProduct(Gradient& sum, const Fragments& weights, const Operand& vectors) {
 #pragma unroll
-    for (int i = 0; i < kQueryTile / 16; ++i) Accumulate<T>(sum, weights[i], vectors.Rows(i));
+    for (int i = 0; i < kQueryTile / 16; ++i)
+      Multiply<T, kByRows>(sum, weights[i], vectors.Rows(i));
     CommitProducts();
   }
 
@@ -126,9 +112,10 @@ class KeyGradients {
 #pragma unroll
     for (int i = 0; i < kHeadSize / 16; ++i) {
       if constexpr (kIsRoomy) {
-        Accumulate<T, false>(result, kind == kResidual ? key_[i] : value_[i], queries.Columns(i));
+        Multiply<T, kByColumns>(result, kind == kResidual ? key_[i] : value_[i],
+                                queries.Columns(i));
       } else {
-        Multiply<T, false>(result, keys.Columns(i), queries.Columns(i), /*is_first=*/false);
+        Multiply<T, kByColumns>(result, keys.Columns(i), queries.Columns(i));
       }
     }
     CommitProducts();
@@ -146,22 +133,18 @@ class KeyGradients {
            WithEqualIds(edges, ids + ReadAsWarp(item.first_key), ids + p_.kv_len + first_query);
   }
 
-  // This lane's address in the warp's first fragment. That of the i-th is this ^ 32 i.
-  INLINE static uint32_t FirstFragment(const Tile<kKeyTile, kPanelWidth>& tile) {
-    return tile.RowAddress(FirstKeyOfWarp() + Lane() % 16) + (Lane() / 16 ^ Lane() % 8) * 16;
-  }
-
   INLINE static void Hold(Fragments& fragments, const Tile<kKeyTile, kPanelWidth>& tile) {
 #pragma unroll
     for (int i = 0; i < kPanelWidth / 16; ++i)
-      LoadFragment(FirstFragment(tile) ^ i * 32, fragments[i]);
+      LoadFragment(tile.FragmentAddress(FirstKeyOfWarp(), i), fragments[i]);
   }
 
   INLINE void HandOn(const Fragments& dlogits) {
-    const uint32_t swizzled = FirstFragment(shared_.dlogits[at_.dlogits.slot()]);
+    const auto tile = shared_.dlogits[at_.dlogits.slot()];
     at_.dlogits.WaitUntilEmpty();
 #pragma unroll
-    for (int i = 0; i < kQueryTile / 16; ++i) StoreFragment(swizzled ^ i * 32, dlogits[i]);
+    for (int i = 0; i < kQueryTile / 16; ++i)
+      StoreFragment(tile.FragmentAddress(FirstKeyOfWarp(), i), dlogits[i]);
     PublishToAsyncUnits();
     at_.dlogits.full().ArriveAsWarp();
   }

@@ -2,6 +2,7 @@
 #ifndef XLA_FFI_KERNELS_SM90_BACKWARD_LOADER_CUH_
 #define XLA_FFI_KERNELS_SM90_BACKWARD_LOADER_CUH_
 
+#include "xla_ffi/kernels/common/queue.cuh"
 #include "xla_ffi/kernels/sm90/backward/shared.cuh"
 
 namespace jax_fattn::hopper {
@@ -25,7 +26,7 @@ class Loader {
 
   INLINE void Run() {
     const int count = Uniform(p_.queue->count);
-    for (int index = blockIdx.x; index < count; index = TakeIndex()) Load(p_.items[index]);
+    for (int index = blockIdx.x; index < count; index = TakeIndex(p_.queue)) Load(p_.items[index]);
     at_.keys.WaitUntilEmpty();
     if (IsElectedLane()) {
       shared_.items[at_.keys.slot()].steps = -1;
@@ -34,8 +35,6 @@ class Loader {
   }
 
  private:
-  INLINE int TakeIndex() const { return Uniform(Lane() == 0 ? atomicAdd(&p_.queue->next, 1) : 0); }
-
   INLINE void Load(const WorkItem item) {
     const int tiles = Uniform(CeilDiv(item.queries, kQueryTile));
     if (tiles == 0) LoadKeys(item, 0);

@@ -2,6 +2,7 @@
 #ifndef XLA_FFI_KERNELS_SM90_BACKWARD_PARAMS_H_
 #define XLA_FFI_KERNELS_SM90_BACKWARD_PARAMS_H_
 
+#include "xla_ffi/kernels/common/queue.h"
 #include "xla_ffi/kernels/common/sequences.h"
 #include "xla_ffi/kernels/common/tensor_map.h"
 
@@ -46,11 +47,6 @@ struct alignas(16) Offsets {
 };
 enum OffsetKind { kResidual, kDelta };
 inline constexpr int kTermsPerOffset = 3;
-
-struct WorkQueue {
-  int32_t next, count;
-  int32_t partials;
-};
 
 struct Params {
   Sequences sequences;

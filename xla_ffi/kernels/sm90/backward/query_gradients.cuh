@@ -64,7 +64,7 @@ class QueryGradients {
     BeginProducts();
 #pragma unroll
     for (int i = 0; i < kKeys / 16; ++i)
-      Multiply<T, true>(dquery, dlogits.Rows(i), key.Rows(i), i == 0);
+      Multiply<T, kByRows>(dquery, dlogits.Rows(i), key.Rows(i), /*adds=*/i > 0);
     CommitProducts();
     WaitForProducts<0>(dquery);
   }

@@ -13,8 +13,7 @@ INLINE WorkItem ItemOf(const Params& p, const Extent& queries, const Extent& key
   // Far enough to hide nothing, near enough that no position added to it overflows.
   constexpr int64_t kFar = 1 << 29;
   const Sequences& band = p.sequences;
-  const int64_t left = band.left < 0 ? 2 * kFar : band.left,
-                right = band.right < 0 ? 2 * kFar : band.right;
+  const int64_t left = band.left, right = band.right;
   const int64_t diagonal = first - (band.bottom_right ? keys.length - queries.length : 0);
 
   WorkItem item;
@@ -32,7 +31,7 @@ INLINE WorkItem ItemOf(const Params& p, const Extent& queries, const Extent& key
   item.highest = Clamp(begin - diagonal + right, -kFar, kFar);
 
   const int tiles = max(CeilDiv<int>(item.queries, kQueryTile), 1);
-  if (band.left >= 0) {
+  if (left != kOpen) {
     // Windows overlap. At step t, each is at the tile whose number is t, modulo their length.
     item.start_tile = (tiles - begin / kQueryTile % tiles) % tiles, item.tile_step = 1;
   } else if (ascends) {
@@ -43,14 +42,6 @@ INLINE WorkItem ItemOf(const Params& p, const Extent& queries, const Extent& key
     item.start_tile = tiles - 1, item.tile_step = -1;
   }
   return item;
-}
-
-// The place of an item among those of `heads` heads with `tiles` tiles each. Heads go in sections,
-// and a section goes tile by tile.
-INLINE int PlaceOf(int head, int heads, int tile, int tiles, int section) {
-  // The odd section is the first, since the last decides how evenly the work ends.
-  const int end = heads - (heads - 1 - head) / section * section, begin = max(0, end - section);
-  return begin * tiles + tile * (end - begin) + head - begin;
 }
 
 // Whether any two of a sequence's tokens differ in their ids.
@@ -72,7 +63,7 @@ INLINE void ScheduleSequence(const Params& p, int sequence) {
   const Balance balance = BalanceFor(p, sequence);
   const int count = balance.items * p.kv_heads;
   if (sequence == 0 && Lane() == 0) {
-    *p.queue = {p.workers, count + balance.added_by_wave(),
+    *p.queue = {0, count + balance.added_by_wave(),
                 balance.partials * p.kv_heads + balance.wave_size * balance.wave_parts};
   }
   if (own.tiles == 0) return;

@@ -1,32 +1,12 @@
 // Stands in for the Hopper backward's kernels: naive loops over the call that they would get.
-#include <algorithm>
-#include <mutex>
-#include <string>
 #include <vector>
 
 #include "tests/native/host_floats.h"
+#include "tests/native/host_hopper.h"
 #include "xla_ffi/hopper/backward.h"
 
 namespace jax_fattn::hopper {
 namespace {
-
-std::mutex mutex;
-std::string calls;
-
-// In the words of cudnn::Describe.
-std::string Describe(const Call& call) {
-  using std::to_string;
-  const Shape s = call.shape();
-  const Sequences& band = call.sequences;
-  return std::string("backward ") + Name(call.configuration.type) + " batch=" + to_string(s.rows) +
-         " heads=" + to_string(s.kv_heads * s.group) + "/" + to_string(s.kv_heads) +
-         " queries=" + to_string(s.q_len) + " keys=" + to_string(s.kv_len) +
-         " head_size=" + to_string(s.head_size) +
-         (band.left < 0 ? "" : " left=" + to_string(band.left)) +
-         (band.right < 0 ? "" : " right=" + to_string(band.right)) +
-         (band.bottom_right ? " bottom_right" : "") + (s.has_lengths ? " lengths" : "") +
-         (s.spans ? " ragged" : "") + (s.has_ids ? " segment_ids" : "");
-}
 
 // One key/value head of one row.
 class Head {
@@ -76,20 +56,16 @@ class Head {
   }
 
   void AddQuery(int64_t head, int64_t position, const Extent& queries, const Extent& keys) {
-    const Sequences& band = call_.sequences;
     const int64_t i = queries.start + position, at = QueryAt(head, i);
     const int64_t scalar = (row_ * Heads() + head) * shape_.q_len + i;
     const float residual = call_.residual[call_.has_residual_by_token ? at : scalar];
     const Floats query = Get(call_.query, at), dout = Get(call_.dout, at);
     const float delta =
         Dot(dout, Get(call_.out, at)) - (call_.dresidual ? call_.dresidual[scalar] : 0);
-    const int64_t diagonal = position + (band.bottom_right ? keys.length - queries.length : 0);
-    const int64_t first = band.left < 0 ? 0 : std::max<int64_t>(diagonal - band.left, 0);
-    const int64_t end =
-        band.right < 0 ? keys.length : std::min(diagonal + band.right + 1, keys.length);
+    const Extent seen = InBand(call_.sequences, position, queries, keys);
     const int32_t* ids = call_.ids.data + row_ * call_.ids.stride;
     Floats dquery(query.size());
-    for (int64_t j = keys.start + first; j < keys.start + end; ++j) {
+    for (int64_t j = seen.start; j < seen.start + seen.length; ++j) {
       if (call_.ids.data && ids[j] != ids[shape_.kv_len + i]) continue;
       const float prob = std::exp(call_.scale * Dot(query, keys_[j]) - residual);
       const float dlogit = prob * (Dot(dout, values_[j]) - delta);
@@ -118,8 +94,7 @@ void RunBackward(const Call& call, Stream, const Workspace& workspace) {
       for (int64_t head = 0; head < part.kv_heads; ++head) Head(part, row, head).Run();
     }
   }
-  std::lock_guard<std::mutex> lock(mutex);
-  calls += Describe(call) + "\n";
+  Record("backward", call);
 }
 
 extern "C" const char* describe_hopper_calls() { return calls.c_str(); }

@@ -1,0 +1,35 @@
+"""Rows around the dense ones, for `--rows benchmarks.families`: no result may hang on a shape."""
+
+from dataclasses import replace
+
+from benchmarks.rows import LLAMA
+from benchmarks.workloads import Workload
+
+
+def _of_length(tokens: int, size: int, causal: bool) -> Workload:
+    """32k tokens of a model 2,048 wide, or one longer row with fewer heads."""
+    heads = 2048 // size // max(tokens // 32768, 1)
+    name = f"{'causal' if causal else 'full'}_{size}_{tokens}"
+    return Workload(name, max(32768 // tokens, 1), tokens, (heads,) * 2, (size,) * 2, causal=causal)
+
+
+_LENGTHS = (128, 512, 2048, 8192, 32768, 131072)
+_PACKED = replace(LLAMA, batch=4, layout="packed")
+
+GROUPS = {
+    "causal, 128": [_of_length(n, 128, causal=True) for n in _LENGTHS],
+    "full, 64": [_of_length(n, 64, causal=False) for n in _LENGTHS],
+    "other shapes": [
+        _of_length(1024, 128, causal=False),
+        _of_length(16384, 64, causal=True),
+        _of_length(1024, 256, causal=True),
+        replace(_PACKED, name="documents_250", lognormal=(5.0, 1)),
+        replace(_PACKED, name="documents_60", lognormal=(4.0, 0.5)),
+        Workload("heads_28_4", 3, 5000, (28, 4), (128, 128), causal=True),
+        Workload("heads_25", 20, 1000, (25, 25), (64, 64), causal=True),
+        Workload("heads_7_1", 5, 3333, (7, 1), (96, 96), causal=True),
+        Workload("vit", 256, 197, (12, 12), (64, 64)),
+        Workload("cross_128", 1, 512, (24, 24), (128, 128), cross_queries=32768),
+        Workload("cross_64", 2, 512, (10, 10), (64, 64), cross_queries=32768),
+    ],
+}

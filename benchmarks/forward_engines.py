@@ -1,0 +1,49 @@
+"""The sweep that decides where our own Hopper forward is the default."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from benchmarks.contenders import Contender, ours
+from benchmarks.race import Race
+from benchmarks.races import race_of
+from benchmarks.workloads import Workload
+
+_KINDS: dict[str, dict[str, Any]] = {
+    "full": {},
+    "causal": {"causal": True},
+    "window": {"causal": True, "window": (255, 0)},
+    "padded": {"layout": "padded"},
+    "packed": {"causal": True, "layout": "packed", "is_skewed": True},
+}
+_SIZES = (32, 64, 96, 128, 256)
+# Rows, tokens, key/value heads, and query heads in a group.
+_SHAPES = [(1, 128, 12, 1), (512, 40, 4, 1), (4, 600, 3, 4), (1, 4096, 1, 1), (2, 3000, 10, 1)]
+# Rows, keys, key/value heads, and query heads in a group.
+_CACHES = [(1, 16384, 8, 4), (16, 4096, 8, 4), (8, 2048, 16, 1), (16, 256, 2, 8)]
+_QUERIES = (1, 8, 32, 64, 128)
+
+
+def forward_engine_races() -> Iterator[Race]:
+    # A Latin square: each pair of a kind, a size and a shape occurs.
+    for (i, kind), (j, size) in itertools.product(enumerate(_KINDS), enumerate(_SIZES)):
+        for shape in (_SHAPES[(i + j + k) % len(_SHAPES)] for k in (0, 2)):
+            yield _race(f"{kind}, {'wide' if size > 96 else 'narrow'}", shape, size, **_KINDS[kind])
+    for (i, shape), queries in itertools.product(enumerate(_CACHES), _QUERIES):
+        yield _race(
+            f"{queries} queries", shape, (128, 128, 64, 64)[i], layout="cache", new_tokens=queries
+        )
+
+
+def _race(family: str, shape: tuple[int, int, int, int], size: int, **options: Any) -> Race:
+    rows, tokens, heads, group = shape
+    name = f"engines, forward {family}/{size} {rows}x{tokens}x{heads}x{group}"
+    w = Workload(name, rows, tokens, (heads * group, heads), (size, size), **options)
+    contenders: dict[str, Contender] = {
+        "cuDNN": functools.partial(ours, implementation="cudnn"),
+        "own": functools.partial(ours, implementation="hopper"),
+    }
+    race = race_of(w, contenders, training=False)
+    race.copies = 24  # Fewer would time their dispatch.
+    return race

@@ -1,0 +1,101 @@
+"""What the Hopper forward takes, where it is the fastest, and its call."""
+
+import functools
+import math
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_fattn._engines.hopper.common import attributes, limits
+from jax_fattn._engines.hopper.tilings import fastest_tiling
+from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal, Request
+from jax_fattn._engines.structure import capacities
+from jax_fattn._ffi import native
+from jax_fattn._ffi.custom_call import Layout
+from jax_fattn._ffi.layouts import Layouts
+from jax_fattn._ffi.targets import HOPPER_FORWARD
+from jax_fattn._problem import Results, resize
+
+_SUPPORTED = {
+    *("query", "key", "value", "q_lengths", "kv_lengths", "segment_ids", "spans", "sinks"),
+    *("scale", "left", "right", "bottom_right", "soft_cap", "return_max_logits"),
+    *("reproducible", "precision"),
+}
+_ALIGNMENT = 8  # Elements. The TMA's strides are multiples of 16 bytes.
+
+
+def plan(request: Request) -> Answer:
+    if findings := request.beyond(_SUPPORTED) or list(_own_limits(request)):
+        return Refusal(tuple(findings))
+    sizes = request.operands.query.shape[-1], request.operands.value.shape[-1]
+    rewrites: tuple[str, ...] = ()
+    if any(size % _ALIGNMENT for size in sizes):
+        rewrites = (f"head sizes {sizes[0]} and {sizes[1]} are padded to multiples of 8",)
+    return Plan(
+        "hopper", functools.partial(_run, request), rewrites, is_preferred=_is_faster(request)
+    )
+
+
+def _own_limits(request: Request) -> Iterator[Finding]:
+    yield from limits(request, widest=256)
+    operands = request.operands
+    if not operands.is_static:
+        return
+    # The kernels count tokens, vectors and spans in 32 bits.
+    rows, longest = math.prod(operands.batch), max(operands.q_len, operands.kv_len)
+    counts = (operands.q_len * operands.q_heads, operands.kv_len, _sequences(request))
+    if longest > 2**28 or rows * max(counts) > 2**30:
+        yield Finding("size", "it takes up to 2**30 vectors, in rows of 2**28. Split the call.")
+
+
+def _is_faster(request: Request) -> bool:
+    """Than cuDNN, which packs a group's few queries into one tile, and splits their keys."""
+    operands = request.operands
+    return (
+        operands.q_len > 32 or operands.segment_ids is not None or request.options.return_max_logits
+    )
+
+
+def _sequences(request: Request) -> int:
+    """In a row, of those whose lengths only the device knows."""
+    operands = request.operands
+    if operands.segment_ids is not None:
+        return capacities(operands.q_len, request.options.max_segments)[-1]
+    return int(operands.has_lengths) if operands.spans is None else operands.spans.shape[-2]
+
+
+def _run(request: Request) -> Results:
+    given, options = request.operands, request.options
+    query, key, value = (resize(x, -1, x.shape[-1] + -x.shape[-1] % _ALIGNMENT) for x in given[:3])
+    layouts = Layouts(given._replace(query=query, key=key, value=value), request.site)
+    has_ids, heads = given.segment_ids is not None, (*given.batch, layouts.kv_heads, layouts.group)
+    named = layouts.row_values(ids_by_side=False)
+    if given.sinks is not None:
+        named.append(
+            ("sinks", (given.sinks.astype(jnp.float32).reshape(heads), layouts.order(0, 2)))
+        )
+
+    out_shape = (*query.shape[:-1], value.shape[-1])
+    scalars = Layout((*heads, given.q_len), jnp.float32, layouts.order(0, 3))
+    results = [Layout(layouts.split(out_shape), query.dtype, layouts.order(1, 4))]
+    results += [scalars] * (request.with_residual + options.return_max_logits)
+    configuration = {
+        "value_size": np.int64(value.shape[-1]),
+        "soft_cap": np.float64(options.soft_cap or 0),
+        "capacity": np.int64(_sequences(request) if has_ids else 0),
+        "finds_max": options.return_max_logits,
+        "tiling": tuple(map(int, fastest_tiling(request))),
+    }
+    workspace = layouts.workspace_by_row(
+        native.hopper_forward_row_bytes(_sequences(request), has_ids)
+    )
+    out, *rest = layouts.call(
+        HOPPER_FORWARD, [], named, results, attributes(query, options) | configuration, workspace
+    )
+    rest = [x.reshape(*given.batch, given.q_heads, given.q_len) for x in rest]
+    return Results(
+        resize(out.reshape(out_shape), -1, given.value.shape[-1]),
+        rest[0] if request.with_residual else None,
+        rest[-1] if options.return_max_logits else None,
+    )

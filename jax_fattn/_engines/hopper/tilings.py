@@ -1,0 +1,96 @@
+"""How the Hopper forward cuts its work: the tilings that fit, and a model of their times."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jax_fattn._engines.plan import Request
+
+MULTIPROCESSORS = 132
+_UNIT = 64  # The queries of one warpgroup.
+_TILE_BYTES = 226 << 10  # Shared memory, less the barriers and lists.
+_SLOTS = ((2, 4, 4), (2, 3, 3), (2, 2, 2), (1, 3, 3), (1, 2, 2))
+# By warpgroups: (largest value size, keys in a tile) that the registers hold.
+_KEYS = {
+    3: ((64, 128), (80, 112), (112, 96), (128, 80)),
+    2: ((128, 128), (192, 96), (256, 80)),
+    1: ((128, 128), (256, 64)),
+}
+# In the time of one key, measured on an H100.
+_STEP_OVERHEAD, _ITEM_OVERHEAD = 16, 64
+_USUAL_SEQUENCE = 2048  # Where only the device knows.
+
+
+class Tiling(NamedTuple):
+    """As in xla_ffi/kernels/sm90/forward/params.h."""
+
+    warpgroups: int
+    keys: int
+    query_slots: int
+    key_slots: int
+    value_slots: int
+    holds_query: bool
+
+
+def tilings(size: int, value_size: int) -> Iterator[Tiling]:
+    widest = max(size, value_size)
+    for warpgroups in (3, 2, 1) if widest <= 128 else (2, 1):
+        most = next(keys for limit, keys in _KEYS[warpgroups] if value_size <= limit)
+        holds_query = widest <= {3: 0, 2: 80, 1: 128}[warpgroups]
+        fitting = [
+            Tiling(warpgroups, keys, *slots, holds_query)
+            for keys in range(most, 0, -16)
+            for slots in _SLOTS
+            if _bytes(size, _UNIT * warpgroups * slots[0] + keys * slots[1])
+            + _bytes(value_size, keys * slots[2])
+            <= _TILE_BYTES
+        ]
+        yield fitting[0]
+        if warpgroups == 3:  # Short sequences waste less of a narrow tile.
+            yield next(x for x in fitting if x.keys == 64)
+
+
+def _bytes(size: int, vectors: int) -> int:
+    return 128 * math.ceil(size / 64) * vectors
+
+
+def fastest_tiling(request: Request) -> Tiling:
+    sizes = request.operands.query.shape[-1], request.operands.value.shape[-1]
+    return min(tilings(*sizes), key=lambda tiling: _time(request, tiling))
+
+
+def _time(request: Request, tiling: Tiling) -> float:
+    operands = request.operands
+    group, q_len, kv_len = operands.q_heads // operands.kv_heads, operands.q_len, operands.kv_len
+    heads = math.prod(operands.batch) * operands.kv_heads / request.site.devices
+    if operands.spans is not None or operands.segment_ids is not None:
+        sequences = math.ceil(q_len / _USUAL_SEQUENCE)
+        heads, q_len, kv_len = heads * sequences, -(-q_len // sequences), -(-kv_len // sequences)
+    units = math.ceil(q_len / _UNIT) * group
+    items = math.ceil(units / tiling.warpgroups)
+
+    def time_of(item: int) -> int:
+        end_unit = units - item * tiling.warpgroups
+        first = max(end_unit - tiling.warpgroups, 0) // group * _UNIT
+        keys = _keys_seen(request, first, math.ceil(end_unit / group) * _UNIT, q_len, kv_len)
+        return (
+            max(math.ceil(keys / tiling.keys), 1) * (tiling.keys + _STEP_OVERHEAD) + _ITEM_OVERHEAD
+        )
+
+    samples = min(items, 31)
+    times = [time_of((2 * i + 1) * items // (2 * samples)) for i in range(samples)]
+    mean, waves = statistics.fmean(times), heads * items / MULTIPROCESSORS
+    if mean > 0.8 * max(times):  # There are no short items to fill the last wave with.
+        waves = math.ceil(waves)
+    # Fewer warpgroups hide less of the softmax, which matters most to narrow heads.
+    is_narrow = operands.query.shape[-1] + operands.value.shape[-1] <= 128
+    slowness = {3: 1.0, 2: 1.24 if is_narrow else 1.14, 1: 1.75}[tiling.warpgroups]
+    return max(waves * mean, *times) * tiling.warpgroups * slowness
+
+
+def _keys_seen(request: Request, first: int, end: int, q_len: int, kv_len: int) -> int:
+    options = request.options
+    shift = kv_len - q_len if options.bottom_right else 0
+    begin = 0 if options.left is None else max(first + shift - options.left, 0)
+    return (kv_len if options.right is None else min(end + shift + options.right, kv_len)) - begin

@@ -1,0 +1,79 @@
+// Stands in for the Hopper forward's kernels: naive loops over the call that they would get.
+#include <cmath>
+#include <vector>
+
+#include "tests/native/host_floats.h"
+#include "tests/native/host_hopper.h"
+#include "xla_ffi/hopper/forward.h"
+
+namespace jax_fattn::hopper::forward {
+namespace {
+
+Floats Get(const Call& call, const char* data, int64_t vector, int64_t size) {
+  Floats x(size);
+  for (int64_t d = 0; d < size; ++d) x[d] = Load(data, vector * size + d, call.configuration.type);
+  return x;
+}
+
+std::vector<int64_t> KeysOf(const Call& call, int64_t row, int64_t token) {
+  const Sequences& all = call.sequences;
+  const int64_t index = all.IndexAt(row, token, kQuerySide);
+  const Extent queries = all.Get(row, index, kQuerySide);
+  if (token < queries.start || token >= queries.start + queries.length) return {};
+  const Extent seen = InBand(all, token - queries.start, queries, all.Get(row, index, kKeySide));
+  const int32_t* ids = call.ids.data + row * call.ids.stride;
+  std::vector<int64_t> keys;
+  for (int64_t j = seen.start; j < seen.start + seen.length; ++j) {
+    if (!call.ids.data || (ids[j] >= 0 && ids[j] == ids[token])) keys.push_back(j);
+  }
+  return keys;
+}
+
+void AttendWithHead(const Call& call, int64_t row, int64_t head) {
+  const Configuration& c = call.configuration;
+  const int64_t q_len = call.sequences.tokens[kQuerySide], kv_len = call.sequences.tokens[kKeySide];
+  const int64_t heads = call.kv_heads * call.group;
+  std::vector<Floats> keys, values;
+  for (int64_t j = 0; j < kv_len; ++j) {
+    const int64_t at = (row * kv_len + j) * call.kv_heads + head / call.group;
+    keys.push_back(Get(call, call.key, at, c.head_size));
+    values.push_back(Get(call, call.value, at, c.value_size));
+  }
+  for (int64_t i = 0; i < q_len; ++i) {
+    const int64_t at = (row * q_len + i) * heads + head, scalar = (row * heads + head) * q_len + i;
+    const Floats query = Get(call, call.query, at, c.head_size);
+    const std::vector<int64_t> seen = KeysOf(call, row, i);
+    Floats logits, sum(c.value_size);
+    float peak = -INFINITY, total = 0;
+    for (int64_t j : seen) {
+      const float logit = call.scale * Dot(query, keys[j]);
+      logits.push_back(c.has_cap ? call.soft_cap * std::tanh(logit / call.soft_cap) : logit);
+      peak = std::max(peak, logits.back());
+    }
+    for (size_t j = 0; j < seen.size(); ++j) {
+      const float weight = std::exp(logits[j] - peak);
+      total += weight, AddScaled(sum, weight, values[seen[j]]);
+    }
+    const float of_sink = call.sinks ? std::exp(call.sinks[row * heads + head] - peak) : 0;
+    for (int64_t d = 0; d < c.value_size; ++d) {
+      Store(call.out, at * c.value_size + d, c.type, seen.empty() ? 0 : sum[d] / (total + of_sink));
+    }
+    if (call.residual) call.residual[scalar] = peak + std::log(total);
+    if (call.max_logits) call.max_logits[scalar] = peak;
+  }
+}
+
+}  // namespace
+
+void Run(const Call& call, Stream, const Workspace& workspace) {
+  if (workspace.bytes < call.ScratchIn(nullptr).bytes) {
+    throw std::runtime_error("the lowering gave this shard too small a workspace");
+  }
+  for (int64_t row = 0; row < call.rows; ++row) {
+    for (int64_t head = 0; head < call.kv_heads * call.group; ++head)
+      AttendWithHead(call, row, head);
+  }
+  Record("forward", call);
+}
+
+}  // namespace jax_fattn::hopper::forward

@@ -1,0 +1,64 @@
+// A call for the Hopper forward: the shapes, options and buffers of this device's shard.
+#ifndef XLA_FFI_HOPPER_FORWARD_CALL_H_
+#define XLA_FFI_HOPPER_FORWARD_CALL_H_
+
+#include "xla_ffi/kernels/sm90/forward/params.h"
+#include "xla_ffi/runtime/arena.h"
+#include "xla_ffi/runtime/types.h"
+
+namespace jax_fattn::hopper::forward {
+
+// What tells one compiled kernel from another.
+struct Configuration {
+  Type type;
+  int64_t head_size, value_size;  // Multiples of 8.
+  bool has_cap, has_ids, finds_max;
+  Tiling tiling;
+};
+
+// The parts of a workspace. Rows never need more together than apart, so a lowering that asks for
+// one row's size serves any shard.
+struct Scratch {
+  // `per_row` counts the sequences whose lengths only the device knows.
+  Scratch(void* workspace, int64_t rows, int64_t per_row, bool has_ids) {
+    Arena arena(workspace);
+    queue = arena.Take<WorkQueue>(1);
+    if (per_row) order = arena.Take<Queued>(rows * per_row + 32);
+    if (has_ids) {
+      spans = arena.Take<int32_t>(rows * per_row * 4);
+      seen = arena.Take<int32_t>(rows * per_row * 2);
+      is_mixed = arena.Take<int32_t>(rows);
+    }
+    bytes = arena.bytes();
+  }
+
+  WorkQueue* queue;
+  Queued* order = nullptr;
+  int32_t *spans = nullptr, *seen = nullptr, *is_mixed = nullptr;
+  size_t bytes;
+};
+
+struct Call {
+  Configuration configuration;
+  int64_t rows, kv_heads, group;
+  Sequences sequences;
+  RowValues ids;
+  int64_t capacity;  // Spans for each row with ids.
+  double scale, soft_cap;
+
+  char *query, *key, *value, *out;  // [row, token, head, feature]
+  const float* sinks;               // As in Params, like the rest.
+  float *residual, *max_logits;
+
+  Scratch ScratchIn(void* workspace) const {
+    const bool has_lengths = sequences.lengths[kQuerySide].data || sequences.lengths[kKeySide].data;
+    const int64_t per_row = ids.data               ? capacity
+                            : sequences.spans.data ? sequences.per_row
+                                                   : has_lengths;
+    return {workspace, rows, per_row, ids.data != nullptr};
+  }
+};
+
+}  // namespace jax_fattn::hopper::forward
+
+#endif  // XLA_FFI_HOPPER_FORWARD_CALL_H_

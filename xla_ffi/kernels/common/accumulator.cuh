@@ -1,0 +1,39 @@
+// What a lane holds of a wgmma's result: two rows, eight apart, and two adjacent columns of every
+// eight. A set of its columns is a bit for each.
+#ifndef XLA_FFI_KERNELS_COMMON_ACCUMULATOR_CUH_
+#define XLA_FFI_KERNELS_COMMON_ACCUMULATOR_CUH_
+
+#include "xla_ffi/kernels/common/warp.cuh"
+
+namespace jax_fattn {
+
+INLINE int RowInWarp(int second) { return Lane() / 4 + 8 * second; }
+INLINE int ColumnOfLane(int j) { return j / 2 * 8 + j % 2 + Lane() % 4 * 2; }
+constexpr int ElementOf(int second, int j) { return j / 2 * 4 + 2 * second + j % 2; }
+
+// Those of the lane's columns that lie before `end`, in a result that is at most 128 wide.
+template <int kWidth>
+INLINE uint32_t ColumnsBefore(int end) {
+  const uint32_t reach = min(max(end - ColumnOfLane(0), 0), kWidth);
+  const uint32_t count = reach / 8 * 2 + min(reach % 8, 2u);
+  return kWidth < 128 ? (1u << count) - 1 : __funnelshift_lc(~0u, 0, count);
+}
+
+// Afterwards lane c of each four has word c of all four, in the order of the lanes.
+INLINE void TransposeInQuad(uint32_t (&words)[4]) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool is_upper = Lane() & bit;
+#pragma unroll
+    for (int low = 0; low < 4; ++low) {
+      if (low & bit) continue;
+      const uint32_t got = __shfl_xor_sync(~0u, is_upper ? words[low] : words[low + bit], bit);
+      words[low] = is_upper ? got : words[low];
+      words[low + bit] = is_upper ? words[low + bit] : got;
+    }
+  }
+}
+
+}  // namespace jax_fattn
+
+#endif  // XLA_FFI_KERNELS_COMMON_ACCUMULATOR_CUH_

@@ -1,0 +1,16 @@
+// Takes work from the queue.
+#ifndef XLA_FFI_KERNELS_COMMON_QUEUE_CUH_
+#define XLA_FFI_KERNELS_COMMON_QUEUE_CUH_
+
+#include "xla_ffi/kernels/common/queue.h"
+#include "xla_ffi/kernels/common/warp.cuh"
+
+namespace jax_fattn {
+
+INLINE int TakeIndex(WorkQueue* queue) {
+  return gridDim.x + Uniform(Lane() == 0 ? atomicAdd(&queue->next, 1) : 0);
+}
+
+}  // namespace jax_fattn
+
+#endif  // XLA_FFI_KERNELS_COMMON_QUEUE_CUH_

@@ -1,0 +1,167 @@
+// A warpgroup that attends one unit after another.
+//
+// Each turn on the tensor cores adds one tile's values and finds the next tile's logits, also where
+// that tile is the next item's first. Between its turns it does the softmax, while the others
+// multiply.
+#ifndef XLA_FFI_KERNELS_SM90_FORWARD_ATTENDER_CUH_
+#define XLA_FFI_KERNELS_SM90_FORWARD_ATTENDER_CUH_
+
+#include "xla_ffi/kernels/sm90/forward/softmax.cuh"
+
+namespace jax_fattn::hopper::forward {
+
+class Attender {
+ public:
+  INLINE Attender(const Params& p, Shared& shared, int warpgroup)
+      : p_(p), shared_(shared), warpgroup_(warpgroup), at_(shared), softmax_(p.scale) {}
+
+  INLINE void Run() {
+    if (!TakeQueries()) return;
+    if (warpgroup_ == kWarpgroups - 1) PassTurn();
+    Logits logits;
+    Sums out;
+    at_.keys.WaitUntilFull();
+    TakeTurn();
+    BeginProducts();
+    StartLogits(logits);
+    PassTurn();
+    softmax_.Restart();
+    for (bool is_first = true, goes_on = true; goes_on;) {
+      const bool is_last = FinishLogits(logits);
+      Weights weights;
+      if (kFindsMax || is_first || !softmax_.TryToWeigh(logits, weights)) {
+        softmax_.Weigh(logits, weights, out, !is_first);
+      }
+      const uint32_t item = at_.items - 1;
+      if (is_last) goes_on = TakeQueries();
+      at_.values.WaitUntilFull();
+      if (goes_on) at_.keys.WaitUntilFull();
+
+      TakeTurn();
+      BeginProducts();
+      StartSums(out, weights, /*adds=*/!is_first);
+      StartLogits(logits);  // The very last are of stale keys, and unused.
+      PassTurn();
+      WaitForProducts<1>(out);
+      at_.values.Release();
+      if (is_last) Store(out, item), softmax_.Restart();
+      is_first = is_last;
+    }
+    WaitForProducts<0>(logits);
+  }
+
+ private:
+  INLINE void TakeTurn() const {
+    if (kWarpgroups > 1) SyncAt(1 + warpgroup_, 256);
+  }
+  INLINE void PassTurn() const {
+    if (kWarpgroups > 1) ArriveAt(warpgroup_ == kWarpgroups - 1 ? 1 : 2 + warpgroup_, 256);
+  }
+
+  INLINE uint32_t DestinationAddress(uint32_t item) const {
+    return SharedAddress(shared_.destinations, item % kDestinationSlots * kWarpgroups + warpgroup_);
+  }
+
+  INLINE auto QueryTile() const {
+    return shared_.query[at_.queries.slot() * kWarpgroups + warpgroup_];
+  }
+
+  // Whether there is another item.
+  INLINE bool TakeQueries() {
+    at_.queries.WaitUntilFull();
+    constexpr int kQueries = 8;
+    if (ReadWordsAsWarp<int>(DestinationAddress(at_.items++) + kQueries) < 0) return false;
+    if constexpr (kTiling.holds_query) {
+#pragma unroll
+      for (int i = 0; i < kHeadSize / 16; ++i)
+        LoadFragment(QueryTile().FragmentAddress(threadIdx.x / 32 % 4 * 16, i), query_[i]);
+      at_.queries.Release();
+    }
+    return true;
+  }
+
+  INLINE void StartLogits(Logits& logits) const {
+    const Operand query = QueryTile().From(0), key = shared_.key[at_.keys.slot()].From(0);
+#pragma unroll
+    for (int i = 0; i < kHeadSize / 16; ++i) {
+      if constexpr (kTiling.holds_query) {
+        Multiply<Element, kByColumns>(logits, query_[i], key.Columns(i), i > 0);
+      } else {
+        Multiply<Element, kByColumns>(logits, query.Columns(i), key.Columns(i), i > 0);
+      }
+    }
+    CommitProducts();
+  }
+
+  // Caps and masks them too. Says whether the tile is its item's last.
+  INLINE bool FinishLogits(Logits& logits) {
+    const uint32_t step = SharedAddress(shared_.steps, at_.keys.slot() * kWarpgroups + warpgroup_);
+    const int flags = ReadWordsAsWarp<int>(step);
+    Visible visible;
+    if (flags & kIsPartial) {
+      const auto edges = ReadWordsAsWarp<Edges>(step + sizeof(flags));
+      visible.SetInside(edges);
+      if (kHasIds && flags & kComparesIds) {
+        const auto tokens = ReadWordsAsWarp<Tokens>(step + sizeof(flags) + sizeof(edges));
+        visible.KeepEqualIds(p_.ids.data, tokens, edges.keys);
+      }
+    }
+    WaitForProducts<0>(logits);
+    at_.keys.Release();
+    if (!kTiling.holds_query && flags & kIsLast) at_.queries.Release();
+    if constexpr (kHasCap) {
+#pragma unroll
+      for (float& logit : logits) logit = Tanh(logit * p_.inner_scale);
+    }
+    if (flags & kIsPartial) visible.HideOthers(logits);
+    return flags & kIsLast;
+  }
+
+  INLINE void StartSums(Sums& out, const Weights& weights, bool adds) const {
+    const Operand value = shared_.value[at_.values.slot()].From(0);
+#pragma unroll
+    for (int i = 0; i < kKeyTile / 16; ++i)
+      Multiply<Element, kByRows>(out, weights[i], value.Rows(i), adds || i > 0);
+    CommitProducts();
+  }
+
+  INLINE void Store(const Sums& out, uint32_t item) const {
+    const auto to = ReadWordsAsWarp<Destination>(DestinationAddress(item));
+    const int words_of_vector = p_.value_size / 8;
+#pragma unroll
+    for (int second = 0; second < 2; ++second) {
+      const int query = QueryOfLane(second);
+      const bool exists = query < to.queries;
+      const Softmax::Row row = softmax_.Finish(second, p_.scale, to.sink);
+      const uint32_t vector = to.vector + query * p_.kv_heads * p_.group;
+      uint4* global = static_cast<uint4*>(p_.out) + uint64_t{vector} * words_of_vector + Lane() % 4;
+#pragma unroll
+      for (int first = 0; first < kValueSize / 8; first += 4) {
+        uint32_t words[4] = {};
+#pragma unroll
+        for (int i = 0; i < 4 && first + i < kValueSize / 8; ++i) {
+          const int element = ElementOf(second, 2 * (first + i));
+          words[i] = Pack<Element>(out[element] * row.factor, out[element + 1] * row.factor);
+        }
+        TransposeInQuad(words);
+        const bool is_inside = first + 4 < kValueSize / 8 || first + Lane() % 4 < words_of_vector;
+        StoreIf(exists && is_inside, global + first, words);
+      }
+      StoreIf(exists && p_.residual && Lane() % 4 == 0, p_.residual + to.scalar + query,
+              row.residual);
+      if (kFindsMax)
+        StoreIf(exists && Lane() % 4 == 0, p_.max_logits + to.scalar + query, row.reference);
+    }
+  }
+
+  const Params& p_;
+  Shared& shared_;
+  const int warpgroup_;
+  Cursors at_;
+  Softmax softmax_;
+  uint32_t query_[kHeadSize / 16][4];
+};
+
+}  // namespace jax_fattn::hopper::forward
+
+#endif  // XLA_FFI_KERNELS_SM90_FORWARD_ATTENDER_CUH_

@@ -1,0 +1,73 @@
+// What the host and the kernels of the Hopper forward agree on.
+#ifndef XLA_FFI_KERNELS_SM90_FORWARD_PARAMS_H_
+#define XLA_FFI_KERNELS_SM90_FORWARD_PARAMS_H_
+
+#include "xla_ffi/kernels/common/queue.h"
+#include "xla_ffi/kernels/common/sequences.h"
+#include "xla_ffi/kernels/common/tensor_map.h"
+
+namespace jax_fattn::hopper::forward {
+
+// A unit is what one warpgroup attends at a time: this many queries of one head. An item has a unit
+// for each warpgroup, all of one key/value head.
+inline constexpr int kUnitQueries = 64;
+
+inline constexpr int kSharedBytes = 227 << 10;
+inline constexpr int kPrepareThreads = 1024;
+
+struct Tiling {
+  int warpgroups;
+  int keys;  // In a tile.
+  int query_slots, key_slots, value_slots;
+  bool holds_query;  // In registers.
+};
+
+// A sequence that has queries, at its place in the queue.
+struct alignas(32) Queued {
+  int32_t first_item, end_item;
+  int32_t row;
+  int32_t first_query, queries, first_key, keys;
+  int32_t compares_ids;
+};
+
+struct Params {
+  Sequences sequences;
+  RowValues ids;      // [row, token]. Only equal ones attend, and negative ones never.
+  int32_t* is_mixed;  // [row], beside ids: its spans do not keep them apart.
+  int32_t rows, kv_heads, group, q_len, kv_len, value_size;
+  int32_t warpgroups;
+  int32_t items;  // If the host knows them. Then `order` is null.
+  // A logit is `scale` times a dot product, or under a soft cap, times tanh(inner_scale times
+  // that).
+  float scale, inner_scale;
+
+  const float* sinks;  // [row, head], or null.
+  void* out;
+  float *residual, *max_logits;  // [row, head, token], or null. Neither counts the sink.
+
+  WorkQueue* queue;  // Null if the items are so few that they are dealt out in advance.
+  Queued* order;     // Has 32 spare entries.
+
+  int ItemsPerHead(int queries) const {
+    return CeilDiv<uint32_t>(CeilDiv(queries, kUnitQueries) * group, warpgroups);
+  }
+};
+
+// To cut rows with ids into spans.
+struct SpanParams {
+  Sequences rows;  // With the lengths.
+  RowValues ids;
+  int32_t capacity;
+  int32_t* spans;     // [row, capacity, 4]
+  int32_t* is_mixed;  // [row]
+  int32_t* seen;      // [row, 2 capacity], as scratch.
+};
+
+struct MainParams {
+  TensorMap query, key, value;
+  Params p;
+};
+
+}  // namespace jax_fattn::hopper::forward
+
+#endif  // XLA_FFI_KERNELS_SM90_FORWARD_PARAMS_H_

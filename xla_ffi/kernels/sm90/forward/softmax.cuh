@@ -1,0 +1,97 @@
+// The online softmax of a lane's two rows.
+//
+// Weights are relative to a reference, which need not be the greatest logit so far, only not far
+// below it. So most tiles skip the maximum and the rescaling: their sums show if a weight grew
+// large.
+#ifndef XLA_FFI_KERNELS_SM90_FORWARD_SOFTMAX_CUH_
+#define XLA_FFI_KERNELS_SM90_FORWARD_SOFTMAX_CUH_
+
+#include "xla_ffi/kernels/sm90/forward/visibility.cuh"
+
+namespace jax_fattn::hopper::forward {
+
+using Weights = uint32_t[kKeyTile / 16][4];
+using Sums = float[kValueSize / 2];
+
+class Softmax {
+  // Of one lane's weights in a tile. It leaves room for a weight in float16, and for sums of
+  // values.
+  static constexpr float kLargestSum = kIsHalf<Element> ? 1 << 15 : 1 << 24;
+
+ public:
+  INLINE explicit Softmax(float scale) : scale_(scale * kLog2E) {}
+
+  INLINE void Restart() { reference_[0] = reference_[1] = -Infinity(), total_[0] = total_[1] = 0; }
+
+  // Keeps the reference. If that will not do for some row of the warp, it changes only `weights`.
+  INLINE bool TryToWeigh(const Logits& logits, Weights& weights) {
+    // A row that has seen no key overflows at its first.
+    const float offsets[] = {fminf(-reference_[0] * scale_, kLargestFloat),
+                             fminf(-reference_[1] * scale_, kLargestFloat)};
+    float sums[2];
+    Fill(weights, sums,
+         [&](int i, int second) { return Exp2(fmaf(logits[i], scale_, offsets[second])); });
+    if (__any_sync(~0u, fmaxf(sums[0], sums[1]) > kLargestSum)) return false;
+    total_[0] += sums[0], total_[1] += sums[1];
+    return true;
+  }
+
+  // Moves the reference up to the greatest logit, and rescales what has been summed, if anything.
+  INLINE void Weigh(const Logits& logits, Weights& weights, Sums& out, bool has_out) {
+    float bases[2], factors[2];
+#pragma unroll
+    for (int second = 0; second < 2; ++second) {
+      float peaks[] = {reference_[second], logits[ElementOf(second, 0)]};
+#pragma unroll
+      for (int j = 1; j < kLaneKeys; ++j)
+        peaks[j % 2] = fmaxf(peaks[j % 2], logits[ElementOf(second, j)]);
+      float peak = fmaxf(peaks[0], peaks[1]);
+      peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1));
+      peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 2));
+      bases[second] = peak == -Infinity() ? 0 : peak;
+      factors[second] = Exp2((reference_[second] - bases[second]) * scale_);
+      reference_[second] = peak;
+    }
+    // Subtracted first, since a huge logit's rounding in a fused product could overflow.
+    float sums[2];
+    Fill(weights, sums,
+         [&](int i, int second) { return Exp2((logits[i] - bases[second]) * scale_); });
+    total_[0] = total_[0] * factors[0] + sums[0], total_[1] = total_[1] * factors[1] + sums[1];
+    if (!has_out) return;
+#pragma unroll
+    for (int i = 0; i < kValueSize / 2; ++i) out[i] *= factors[i / 2 % 2];
+  }
+
+  struct Row {
+    float factor;  // For the sums of values.
+    float residual, reference;
+  };
+
+  INLINE Row Finish(int second, float scale, float sink) const {
+    float total = total_[second];
+    total += __shfl_xor_sync(~0u, total, 1);
+    total += __shfl_xor_sync(~0u, total, 2);
+    const float reference = reference_[second] * scale;
+    const float of_sink = sink == -Infinity() ? 0 : Exp2((sink - reference) * kLog2E);
+    return {total == 0 ? 0 : __fdividef(1, total + of_sink), reference + __logf(total), reference};
+  }
+
+ private:
+  template <typename Weight>
+  INLINE static void Fill(Weights& weights, float (&sums)[2], const Weight& weight) {
+#pragma unroll
+    for (int i = 0; i < kKeyTile / 2; i += 2) {
+      const int second = i / 2 % 2;
+      const float low = weight(i, second), high = weight(i + 1, second);
+      sums[second] = i < 4 ? low + high : sums[second] + (low + high);
+      weights[i / 8][i / 2 % 4] = Pack<Element>(low, high);
+    }
+  }
+
+  const float scale_;
+  float reference_[2], total_[2];  // Unscaled, and of this lane's columns.
+};
+
+}  // namespace jax_fattn::hopper::forward
+
+#endif  // XLA_FFI_KERNELS_SM90_FORWARD_SOFTMAX_CUH_
