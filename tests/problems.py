@@ -48,8 +48,6 @@ class Case(case.Case):
     def assert_kernels(self, route):
         if route.implementation == "cudnn":
             plans = [plan.split() for plan in route.cudnn_plans()]
-            if any("ragged" in plan for plan in plans):  # Such a call also plans its dense twin.
-                plans = [plan for plan in plans if "segment_ids" not in plan]
             for word in self.kernel.split():
                 wanted = not word.startswith("-")
                 assert all(

@@ -16,7 +16,7 @@ from jax_fattn._ffi import hardware
 from tests import stand_in
 
 HOPPER_LACKS = {"bias", "mask", "cap", "dropout", "reproducible", "wide heads"}
-HOPPER_LACKS |= {"many sequences"}
+HOPPER_LACKS |= {"many sequences", "pages"}
 
 
 def _count_hopper_calls():
@@ -67,11 +67,14 @@ class Route:
             return sum(jax_fattn.plan_cache_info()[:2]) + self.hopper_calls().total()
         return stand_in.launches()
 
+    def ran(self):
+        """Pairs of a direction and a fused engine."""
+        ran = {(plan.split()[0], "cudnn") for plan in self.cudnn_plans()}
+        return ran | {(direction, "hopper") for direction in self.hopper_calls()}
+
     def assert_ran(self, *directions):
         """Neither a fallback nor another engine may pass for this route's."""
-        ran = {(plan.split()[0], "cudnn") for plan in self.cudnn_plans()}
-        ran |= {(direction, "hopper") for direction in self.hopper_calls()}
-        assert ran == {(x, self.implementation) for x in directions if self.is_fused}
+        assert self.ran() == {(x, self.implementation) for x in directions if self.is_fused}
 
     def poison(self):
         """Leaves NaN in the memory that the next outputs and workspace will be given."""

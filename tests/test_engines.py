@@ -41,8 +41,9 @@ def packed(rows):
     ],
 )
 def test_the_backward_engine(changes, engine):
+    forward = changes.get("implementation", "cudnn" if "device" in changes else "hopper")
     found = jax_fattn.explain(**{"device": "H100"} | abstract(tokens=16384) | changes)
-    assert (found.forward_engine, found.backward_engine, found.reasons) == ("cudnn", engine, ())
+    assert (found.forward_engine, found.backward_engine, found.reasons) == (forward, engine, ())
 
 
 def lowered_gradient(x, **options):
@@ -52,11 +53,11 @@ def lowered_gradient(x, **options):
 
 
 @pytest.mark.parametrize("rows", [256, 2048])
-def test_our_own_backward_takes_ids_with_no_branch(rows):
+def test_our_own_kernels_take_ids_with_no_branch(rows):
     call = packed(rows)
     with stand_in.active():
         text = lowered_gradient(call["query"], segment_ids=call["segment_ids"]).as_text()
-    assert text.count("stablehlo.case") == 1 and "hopper_backward" in text  # The forward has it.
+    assert "stablehlo.case" not in text and "hopper_forward" in text and "hopper_backward" in text
 
 
 REFUSED = {
@@ -77,12 +78,18 @@ REFUSED = {
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_the_hopper_engine_refuses_by_name(name):
-    assert set(REFUSED) >= HOPPER_LACKS
+    assert set(REFUSED) | {"pages"} >= HOPPER_LACKS
     changes, message = REFUSED[name]
     call = abstract() | changes
     x, _, _ = (call.pop(name) for name in ("query", "key", "value"))
     with stand_in.active(), pytest.raises(jax_fattn.UnsupportedError, match=f'"hopper".*{message}'):
         lowered_gradient(x, implementation="hopper", **call)
+
+
+def test_the_hopper_engine_refuses_pages():
+    (x,) = normal((1, 16, 2, 64))
+    with stand_in.active(), pytest.raises(jax_fattn.UnsupportedError, match="not take page_table"):
+        jax_fattn.paged_attention(x, x, x, [[0]], [16], implementation="hopper")
 
 
 def test_the_hopper_engine_refuses_other_devices_and_exports():
@@ -122,14 +129,10 @@ def test_an_option_that_no_engine_lists_is_refused(implementation):
 @pytest.mark.parametrize("is_small", [False, True])
 def test_no_limit_of_cudnn_keeps_the_hopper_engine_from_running(is_small):
     arrays = normal(*[(1, 100 + is_small, 2, 64)] * 3)
-    with (
-        stand_in.active(Hardware("H100", 90, (9, 14, 0))),
-        hopper_at_any_size(not is_small),
-        pytest.warns(jax_fattn.FallbackWarning, match="9.14.0"),
-    ):
+    with stand_in.active(Hardware("H100", 90, (9, 14, 0))), hopper_at_any_size(not is_small):
         jax.clear_caches()
         results = jax.block_until_ready(jax.jit(with_gradients(jax_fattn.attention))(*arrays))
-        assert (len(stand_in.hopper_calls()), stand_in.plans()) == (1, [])
+        assert (len(stand_in.hopper_calls()), stand_in.plans()) == (2, [])
     plain = functools.partial(jax_fattn.attention, implementation="xla")
     assert_close(results, jax.jit(with_gradients(plain))(*arrays))
 

@@ -36,7 +36,7 @@ def mesh_of(axis_type=AxisType.Auto):
 def engines_in(text):
     """Those of a lowered program's fused calls, by direction."""
     targets = " ".join(re.findall(r"custom_call @jax_fattn_(\w+)", text))
-    names = {"forward_v1": "cudnn"}, {"backward_v1": "cudnn", "hopper_backward": "hopper"}
+    names = [{f"{x}_v1": "cudnn", f"hopper_{x}": "hopper"} for x in ("forward", "backward")]
     return [{engine for target, engine in x.items() if target in targets} for x in names]
 
 
@@ -56,7 +56,7 @@ def test_without_a_gpu():
 @pytest.mark.parametrize(
     ("changes", "printed"),
     [
-        ({}, "forward: cudnn, backward: hopper, on H100 (sm90) with cuDNN 9."),
+        ({}, "forward: hopper, backward: hopper, on H100 (sm90) with cuDNN 9."),
         ({"device": "sm120"}, "forward: cudnn, backward: cudnn, on a GPU (sm120)"),
         ({"device": "a100"} | abstract(size=192), "backward: xla, on A100"),
         (abstract(size=512), "reason: the backward takes head sizes up to 256, and these are 512"),
@@ -186,10 +186,10 @@ def test_calls_under_transformations(name):
     with stand_in.active():
         lowered = engines_in(train.lower(X).as_text())  # So JAX has traced it before.
         found = explain_calls(train, X, device="H100")
-    assert engines(*found) == [("cudnn", engine) for engine in backwards]
-    assert lowered == [{"cudnn"}, set(backwards) - {None}]
+    assert engines(*found) == [("hopper", engine) for engine in backwards]
+    assert lowered == [{"hopper"}, set(backwards) - {None}]
     assert {(x.file, x.line) for x in found} == {(__file__, LINE)}
-    assert str(found[0]).startswith(f"{__file__}:{LINE}: forward: cudnn")
+    assert str(found[0]).startswith(f"{__file__}:{LINE}: forward: hopper")
 
 
 def test_calls_from_every_entry_point_in_order():
@@ -214,9 +214,9 @@ def test_calls_from_every_entry_point_in_order():
             found = explain_calls(step, X, device="H100")
         assert engines(*found) == [
             ("xla", "xla"),
-            ("cudnn", "hopper"),
+            ("hopper", "hopper"),
             ("cudnn", None),
-            ("cudnn", "cudnn"),
+            ("hopper", "cudnn"),
             ("xla", "xla"),
         ]
         assert {x.file for x in found} == {__file__} and "float32" in found[-1].reasons[0]
@@ -281,5 +281,6 @@ def test_explanations_agree_with_lowered_programs(seed):
         others = re.findall(rf"the {direction} is (.*)", "\n".join(found.rewrites))
         said.append({engine, *" or ".join(others).split(" or ")} - {""})
     assert [x - {"xla"} for x in said] == engines_in(text)
-    assert ("xla" in said[0] | said[1]) == ("dot_general" in text)
+    finds_max = any("XLA computes the logits again" in x for x in found.rewrites)
+    assert ("xla" in said[0] | said[1] or finds_max) == ("dot_general" in text)
     assert bool(found.reasons) == any(x.category is jax_fattn.FallbackWarning for x in warned)

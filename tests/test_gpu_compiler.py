@@ -49,7 +49,7 @@ def test_query_key_and_value_are_not_copied(options):
         return out, pullback(dout)
 
     text = jax.jit(train).lower(query, key, value, dout).compile().as_text()
-    assert "backward_v1" in text
+    assert "backward_v1" in text and ("hopper_forward" in text) == (hardware.local_gpu().arch == 90)
     assert large_copies(text, value.size) == []
 
 
@@ -66,9 +66,9 @@ def test_our_own_backward_takes_half_a_float32_query_and_any_ids(group):
     )
     compiled = jax.jit(lambda f, dout: f(dout)).lower(pullback, out).compile()
     assert count_ops(compiled, "conditional") == {"conditional": 0}
-    calls = _native.hopper_calls()
+    _, calls = _native.hopper_calls()
     workspace = (
         peak_bytes(compiled, lambda: compiled(pullback, out)) - query.nbytes - 2 * key.nbytes
     )
-    assert _native.hopper_calls() > calls
+    assert _native.hopper_calls()[1] > calls
     assert workspace < 1.5 * query.nbytes

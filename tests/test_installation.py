@@ -53,10 +53,11 @@ def test_the_thorough_check_runs_each_engine_on_each_device(route, capsys):
     assert capsys.readouterr().out.splitlines()[:4] == [
         "cudnn: 2 of 2 passed",
         "cudnn then cudnn: 4 of 4 passed",
-        "cudnn then hopper: 2 of 2 passed",
+        "hopper then hopper: 2 of 2 passed",
         "xla then xla: 2 of 2 passed",
     ]
-    assert route.hopper_calls() == 2 and any("pages=" in plan for plan in route.plans())
+    assert route.hopper_calls() == {"forward": 2, "backward": 2}
+    assert any("pages=" in plan for plan in route.plans())
 
 
 @pytest.mark.parametrize("name", ["key bias", "FP8 with lengths", "decoding one head"])

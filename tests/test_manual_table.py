@@ -51,10 +51,8 @@ def test_the_manual_agrees_with_the_gpu(route, code, engines):
             return jax.jit(with_gradients(attend))(trained)
 
     actual = jax.block_until_ready(results())
-    ran = {(plan.split()[0], "cudnn") for plan in route.cudnn_plans()}
-    ran |= {("backward", "hopper")} if route.hopper_calls() else set()
     said = zip(("forward", "backward"), engines, strict=True)
-    assert ran == {(direction, x) for direction, x in said if x in ("cudnn", "hopper")}
+    assert route.ran() == {(direction, x) for direction, x in said if x in ("cudnn", "hopper")}
     expected = results(implementation="xla", dropout_rate=0.0)
     if not (rate := call.get("dropout_rate")):
         return assert_close(actual, expected)

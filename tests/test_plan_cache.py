@@ -50,24 +50,6 @@ def test_new_segment_layouts_build_no_plan(route):
     assert set(route.plans()) == plans
 
 
-@pytest.mark.parametrize("lengths", [None, [128, 90]])
-@cudnn_routes
-def test_a_replayed_forward_follows_the_ids_and_builds_no_plan(route, lengths):
-    arrays = normal((2, 200, 4, 24), *[(2, 200, 2, 24)] * 2)
-    options = {"is_causal": True, "key_value_seq_lengths": lengths}
-    step, expected = (
-        jax.jit(lambda ids, attend=attend: attend(*arrays, segment_ids=ids, **options))
-        for attend in (fused, plain)
-    )
-    few, many = packing([128], [100, 3], tokens=200), packing([5] * 40, [9], tokens=200)
-    jax.block_until_ready(step(few))
-    route.assert_ran("forward")
-    plans = set(route.plans())
-    for ids in [few, many, many % 3] * 3:
-        assert_close(step(ids), expected(ids))
-    assert set(route.plans()) == plans
-
-
 @on(CUDNN)
 def test_counts(route):
     arrays = normal(*[(1, 64, 2, 32)] * 3)
@@ -156,7 +138,7 @@ def test_memory_is_flat_over_20000_calls(route):
     (host, device), (later_host, later_device) = memory_after(2000), memory_after(20000)
     assert later_host - host < 4 << 20
     assert later_device <= device
-    assert jax_fattn.plan_cache_info().misses == (1 if route.is_hopper else 2)
+    assert jax_fattn.plan_cache_info().misses == (0 if route.is_hopper else 2)
 
 
 @on(CUDNN)

@@ -8,6 +8,11 @@ import pytest
 from jax_fattn._ffi import hardware
 from tests.helpers import python_command, run_python
 
+RAN = {
+    "cudnn": r"^[1-9]\d* plans, own calls \(0, 0\)",
+    "hopper": r"^0 plans, own calls \([1-9]\d*, [1-9]",
+}
+
 
 @pytest.mark.gpu
 @pytest.mark.slow
@@ -15,7 +20,7 @@ def test_hostile_indices_do_not_hang_cudnn():
     output = run_python(
         "-m", "tests.programs.small_calls", "cudnn", 64, XLA_PYTHON_CLIENT_ALLOCATOR="platform"
     )
-    assert re.search(r"^[1-9]\d* plans, 0 own backwards", output, re.MULTILINE)
+    assert re.search(RAN["cudnn"], output, re.MULTILINE)
 
 
 @pytest.mark.gpu
@@ -45,5 +50,4 @@ def test_compute_sanitizer_finds_nothing(tool, engine, size, tmp_path):
         done = subprocess.run(**command, stdout=log, stderr=log, timeout=150)
     output = (tmp_path / "log").read_text()
     assert done.returncode == 0 and re.search(r"SUMMARY: 0 (errors|hazards)", output), output[:8000]
-    assert re.search(r"^[1-9]\d* plans", output, re.MULTILINE)
-    assert (" 0 own backwards" in output) == (engine == "cudnn")
+    assert re.search(RAN[engine], output, re.MULTILINE), output[:8000]

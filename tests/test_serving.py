@@ -84,8 +84,8 @@ def test_paged(route, page_size, case):
     assert len(paged) == route.is_fused and all(f"{case.forward_kernel} " in p for p in paged)
 
 
-@on(PLAIN, HOPPER_STAND_IN, HOPPER)
-def test_paged_on_routes_whose_forward_is_another_routes(route):
+@on(PLAIN)
+def test_paged_in_plain_jax(route):
     test_paged(route, *PAGED[4])
 
 

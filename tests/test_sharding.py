@@ -22,7 +22,7 @@ from tests.helpers import (
     with_gradients,
 )
 from tests.problems import Case, packing
-from tests.routes import BLOCKWISE, HOPPER_STAND_IN, PLAIN, STAND_IN, on, stand_ins
+from tests.routes import BLOCKWISE, HOPPER_STAND_IN, PLAIN, STAND_IN, on, stand_ins, uses
 
 SMALL = {"batch": (8,), "lengths": (32, 32), "heads": (8, 4), "sizes": (16, 8)}
 IDS = packing(*np.random.default_rng(0).integers(0, 11, (8, 3)), tokens=32)
@@ -84,7 +84,7 @@ class Sharded:
             arrays, data
         )
 
-    train = Case.train
+    results, train = Case.results, Case.train
 
 
 def check(case, route, kind, mesh, respec=lambda specs: specs):
@@ -221,7 +221,7 @@ def test_shards_have_dropout_masks_of_their_own(route, kind):
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
-@pytest.mark.parametrize("call", ["vmap", "ragged", "paged"])
+@pytest.mark.parametrize("call", ["vmap", "ragged", pytest.param("paged", marks=uses("pages"))])
 @on(BLOCKWISE, STAND_IN, HOPPER_STAND_IN)
 def test_other_calls_need_no_gather(route, call, kind):
     arrays = normal(*[(4, 32, 4, 16)] * 3)

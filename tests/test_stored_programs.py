@@ -46,13 +46,13 @@ def test_v1_reaches_our_own_backward_where_that_is_faster(route):
     stored = (STORED / f"v1-hopper-{platform_of(route)}.exported").read_bytes()
     program, (function, arguments) = export.deserialize(bytearray(stored)), exported.LARGE
     assert_close(program.call(*arguments), jax.jit(function, static_argnums=0)("xla", *arguments))
-    route.assert_ran("forward", "backward")
+    assert route.ran() == {("forward", "cudnn"), ("backward", "hopper")}
 
 
 def test_a_new_export_prefers_our_own_backward_and_does_not_name_it():
     text = export.deserialize(bytearray(exported.serialized("cuda", *exported.LARGE))).mlir_module()
     assert text.count("prefers_hopper = true") == text.count("@jax_fattn_backward_v1") > 0
-    assert "hopper_backward" not in text
+    assert "hopper_backward" not in text and "hopper_forward" not in text
 
 
 def test_v1_prefers_our_own_backward_only_on_a_hopper():

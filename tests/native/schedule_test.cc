@@ -139,7 +139,7 @@ void RandomProblemsAreCoveredOnce() {
     const Shape shape{
         spread(6),   q_len, kv_len, spread(8), spread(16), 64, layout == 2 ? spread(200) : 0,
         layout == 1, false};
-    const Band band{below(2) ? -1 : spread(3000) - 1, below(2) ? -1 : below(2) * spread(500),
+    const Band band{below(2) ? kOpen : spread(3000) - 1, below(2) ? kOpen : below(2) * spread(500),
                     below(2) == 1};
     std::vector<int32_t> extents;
     for (int i = 0; shape.has_lengths && i < 2 * shape.rows; ++i) {
@@ -161,7 +161,7 @@ void RandomProblemsAreCoveredOnce() {
 }
 
 void FewOrSkewedTilesKeepAllWorkersBusy() {
-  const Band causal{-1, 0};
+  const Band causal{kOpen, 0};
   for (const Band& band : {Band{}, causal}) {
     EXPECT(Schedule({1, 8192, 8192, 1, 8, 128, 0, false, false}, band, {}).Imbalance() < 1.25);
     EXPECT(Schedule({3, 3000, 3000, 4, 2, 128, 0, false, false}, band, {}).Imbalance() < 1.15);

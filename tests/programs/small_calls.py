@@ -5,6 +5,7 @@ import functools
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jax_fattn
@@ -33,13 +34,31 @@ def paged(lengths):
         attend(query[:, :tokens], pool, pool, table, lengths).block_until_ready()
 
 
+@jax.jit
+def beyond_the_backward(query, key, lengths):
+    """Another tiling for each size, with every option of our forward."""
+    ids = np.arange(query.shape[1]) // 50 % np.array([[99], [3], [2]])
+    options = {"logits_soft_cap": 9.0, "sinks": np.ones(8), "return_max_logits": True}
+    options |= {"local_window_size": (-3, 150), "implementation": "hopper"}
+    wide = [jnp.concatenate([x, x[..., 8:]], -1) for x in (query, key)]
+    return [
+        jax_fattn.attention(*wide, key, key_value_seq_lengths=lengths, **options),
+        jax_fattn.attention(query, key, wide[1], segment_ids=ids, **options),
+    ]
+
+
 def main(engine, size):
     bounds, lengths = np.int32([0, 70, 70, 3, 71, 9999]), np.int32([-4, 130, 9999])
     query, key = normal((3, 333, 8, size), (3, 333, 1, size))
     jax.block_until_ready(train(engine, query, key, bounds, lengths))
     if engine == "cudnn":
         paged(lengths)
-    print(f"{jax_fattn.plan_cache_info().misses} plans, {_native.hopper_calls()} own backwards")
+    else:
+        jax.block_until_ready(beyond_the_backward(query, key, lengths))
+        # Each block takes several items in turn.
+        (many,) = normal((4, 400, 36, size))
+        jax_fattn.attention(many, many, many, is_causal=True).block_until_ready()
+    print(f"{jax_fattn.plan_cache_info().misses} plans, own calls {_native.hopper_calls()}")
 
 
 if __name__ == "__main__":
