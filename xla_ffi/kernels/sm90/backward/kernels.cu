@@ -1,4 +1,4 @@
-// The three kernels of the Hopper backward. docs/hopper-backward.md describes the design.
+// The three kernels of the Hopper backward. docs/hopper.md describes the design.
 // A variant defines ELEMENT, the type of the inputs, and HEAD_SIZE.
 #include "xla_ffi/kernels/sm90/backward/dead_keys.cuh"
 #include "xla_ffi/kernels/sm90/backward/key_gradients.cuh"
