@@ -15,8 +15,6 @@ from tests.problems import Case
 from tests.routes import (
     BLOCKWISE,
     CUDNN,
-    HOPPER,
-    HOPPER_STAND_IN,
     PLAIN,
     STAND_IN,
     cudnn_routes,

@@ -63,7 +63,10 @@ class Attender {
   }
 
   INLINE auto QueryTile() const {
-    return shared_.query[at_.queries.slot() * kWarpgroups + warpgroup_];
+    // A lone slot is a zero that ptxas cannot see through. It would else hoist every descriptor of
+    // the tile out of the main loop, and spill to make room for them.
+    const int slot = kTiling.query_slots == 1 ? at_.items >> 31 : at_.queries.slot();
+    return shared_.query[slot * kWarpgroups + warpgroup_];
   }
 
   // Whether there is another item.
