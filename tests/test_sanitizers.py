@@ -7,6 +7,7 @@ import pytest
 
 from jax_fattn._ffi import hardware
 from tests.helpers import python_command, run_python
+from tests.routes import HOPPER, on
 
 RAN = {
     "cudnn": r"^[1-9]\d* plans, own calls \(0, 0\)",
@@ -21,6 +22,16 @@ def test_hostile_indices_do_not_hang_cudnn():
         "-m", "tests.programs.small_calls", "cudnn", 64, XLA_PYTHON_CLIENT_ALLOCATOR="platform"
     )
     assert re.search(RAN["cudnn"], output, re.MULTILINE)
+
+
+@pytest.mark.slow
+@on(HOPPER)
+def test_no_load_leaves_an_array_at_the_edge_of_memory(route):
+    """The TMA's accesses for clipped tokens are real, and memcheck sees only those that fault."""
+    output = run_python(
+        "-m", "tests.programs.edges_of_memory", XLA_PYTHON_CLIENT_ALLOCATOR="platform"
+    )
+    assert re.search(RAN["hopper"], output, re.MULTILINE)
 
 
 @pytest.mark.gpu

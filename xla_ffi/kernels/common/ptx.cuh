@@ -118,6 +118,17 @@ INLINE void LoadPanel(uint32_t panel, const TensorMap& map, int feature, int hea
       : "memory");
 }
 
+// From a clipped map. Tokens past `count` read as zeros.
+INLINE void LoadClippedPanel(uint32_t panel, const TensorMap& map, int feature, int head, int first,
+                             int count, Barrier done) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(panel),
+      "l"(&map), "r"(feature), "r"(head), "r"(kClippedTokens - count), "r"(first + count),
+      "r"(kClippedTokens), "r"(done.address())
+      : "memory");
+}
+
 INLINE void LoadBytes(uint32_t shared, const void* global, int bytes, Barrier done) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::

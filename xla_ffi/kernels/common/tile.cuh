@@ -29,10 +29,11 @@ class Tile {
       LoadPanel(RowAddress(0, i), map, i * kPanelWidth, head, token, row, done);
   }
 
-  // From a clipped map. The rows past `count` read as zeros.
   INLINE void LoadClipped(const TensorMap& map, int head, int first, int count,
                           Barrier done) const {
-    Load(map, head, kRows - count, first + count, done);
+#pragma unroll
+    for (int i = 0; i < kPanels; ++i)
+      LoadClippedPanel(RowAddress(0, i), map, i * kPanelWidth, head, first, count, done);
   }
 
   // This lane's address for the `step`-th 16 x 16 fragment of the 16 rows from `row` on.
