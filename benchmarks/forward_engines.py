@@ -21,8 +21,8 @@ _SIZES = (32, 64, 96, 128, 256)
 # Rows, tokens, key/value heads, and query heads in a group.
 _SHAPES = [(1, 128, 12, 1), (512, 40, 4, 1), (4, 600, 3, 4), (1, 4096, 1, 1), (2, 3000, 10, 1)]
 # Rows, keys, key/value heads, and query heads in a group.
-_CACHES = [(1, 16384, 8, 4), (16, 4096, 8, 4), (8, 2048, 16, 1), (16, 256, 2, 8)]
-_QUERIES = (1, 8, 32, 64, 128)
+_CACHES = [(1, 16384, 8, 4), (16, 4096, 8, 4), (8, 2048, 16, 1), (64, 256, 2, 8), (2, 8192, 8, 1)]
+_QUERIES = (1, 4, 32, 56, 72)
 
 
 def forward_engine_races() -> Iterator[Race]:
@@ -31,9 +31,10 @@ def forward_engine_races() -> Iterator[Race]:
         for shape in (_SHAPES[(i + j + k) % len(_SHAPES)] for k in (0, 2)):
             yield _race(f"{kind}, {'wide' if size > 96 else 'narrow'}", shape, size, **_KINDS[kind])
     for (i, shape), queries in itertools.product(enumerate(_CACHES), _QUERIES):
-        yield _race(
-            f"{queries} queries", shape, (128, 128, 64, 64)[i], layout="cache", new_tokens=queries
-        )
+        size = (128, 128, 64, 64, 128)[i]
+        yield _race(f"{queries} new tokens", shape, size, layout="cache", new_tokens=queries)
+        if queries > 1:
+            yield _race(f"{queries} cross queries", shape, size, cross_queries=queries)
 
 
 def _race(family: str, shape: tuple[int, int, int, int], size: int, **options: Any) -> Race:

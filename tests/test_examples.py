@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from examples import gpt2
+from jax_fattn._ffi import hardware
 from tests.helpers import ROOT, run_python
 from tests.routes import CUDNN, on
 
@@ -30,7 +31,8 @@ def test_the_decoder_learns_as_with_flax_attention():
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_the_examples_on_a_gpu():
-    assert "forward: cudnn" in run_python(ROOT / "examples" / "quickstart.py")
+    engine = "hopper" if hardware.local_gpu().arch == 90 else "cudnn"
+    assert f"forward: {engine}" in run_python(ROOT / "examples" / "quickstart.py")
     first, last = train("jax_fattn", PYTHONWARNINGS="error:jax_fattn is using")
     assert last < 0.8 * first
 

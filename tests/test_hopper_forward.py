@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 from unittest import mock
 
 import jax
@@ -111,6 +112,10 @@ def test_what_only_the_forward_takes(problem, route):
 
 SIZES = [(8, 24), (40, 40), (64, 64), (72, 72), (96, 96), (104, 112), (128, 128), (128, 56)]
 SIZES += [(136, 160), (192, 128), (192, 192), (32, 256), (256, 16), (216, 200), (256, 256)]
+NARROWED = [
+    ((size, size), list(tilings(size, size))[which]._replace(keys=keys))
+    for size, which, keys in [(64, 0, 16), (64, 2, 112), (128, 0, 48), (128, 3, 32), (256, 0, 48)]
+]
 IDS = np.stack([packing([230, 1, 70, 65], tokens=400)[0], np.arange(400) // 45 % 3])
 LAYOUTS = [
     # More items than workers, so blocks go on from one to the next.
@@ -132,7 +137,7 @@ LAYOUTS = [
 
 @pytest.mark.parametrize(
     ("sizes", "tiling"),
-    [(sizes, x) for sizes in SIZES for x in tilings(*sizes)],
+    [(sizes, x) for sizes in SIZES for x in tilings(*sizes)] + NARROWED,
     ids=lambda x: "-".join(map(str, x)),
 )
 @on(HOPPER)
@@ -140,6 +145,14 @@ def test_every_tiling(sizes, tiling, route):
     with tiled_as(tiling):
         for layout in LAYOUTS:
             check(dataclasses.replace(layout, sizes=sizes), route)
+
+
+@pytest.mark.parametrize(("keys", "tile"), [(1, 16), (77, 80), (197, 112), (4096, 128)])
+def test_a_large_call_has_tiles_that_fit_its_keys(keys, tile):
+    arrays = abstract(rows=256, tokens=keys) | {"query": abstract(rows=256)["query"]}
+    with stand_in.active():
+        text = jax.jit(jax_fattn.attention).lower(**arrays).as_text()
+    assert re.search(rf"tiling = dense<\[\d, {tile},", text)
 
 
 @pytest.mark.parametrize("layout", ["padded", "ragged", "packed"])
@@ -218,3 +231,20 @@ def test_no_head_size_that_is_a_multiple_of_8_is_copied(size):
     with stand_in.active():
         text = jax.jit(jax_fattn.attention).lower(**abstract(size=size)).as_text()
     assert "hopper_forward" in text and "stablehlo.pad" not in text
+
+
+@pytest.mark.parametrize(
+    ("rows", "queries", "keys", "group", "engine"),
+    [
+        (1, 65, 8192, 1, "hopper"),
+        (1, 64, 8192, 1, "cudnn"),  # It splits the keys.
+        (16, 2, 8192, 1, "hopper"),
+        (16, 1, 256, 1, "cudnn"),
+        (16, 32, 8192, 4, "cudnn"),  # It packs the group.
+        (1, 56, 8192, 4, "hopper"),
+        (1, 16, 16, 4, "hopper"),
+    ],
+)
+def test_few_queries_go_to_the_engine_that_was_measured_faster(rows, queries, keys, group, engine):
+    arrays = abstract(rows, keys, heads=8) | {"query": abstract(rows, queries, 8 * group)["query"]}
+    assert jax_fattn.explain(**arrays, device="H100").forward_engine == engine

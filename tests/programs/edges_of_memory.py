@@ -1,6 +1,7 @@
 """Attends arrays that begin or end where mapped memory does. Needs XLA's platform allocator."""
 
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -13,15 +14,12 @@ PAGE = 2**21  # The driver maps this much at a time, and packs small arrays into
 
 
 def beside_holes(x):
-    """Copies of `x`, some at each end of a page whose neighbours have been freed."""
+    """The first and the last copy of `x` in some pages whose neighbours have been freed."""
     copies = [jax.device_put(x).block_until_ready() for _ in range(16 * PAGE // x.nbytes)]
-    edges = {0: [], PAGE - x.nbytes: []}
-    for copy in copies:
-        page, offset = divmod(copy.unsafe_buffer_pointer(), PAGE)
-        if page % 2 == 0 and offset in edges:
-            edges[offset].append(copy)
-    assert all(edges.values())
-    return [copy for edge in edges.values() for copy in edge]
+    copies.sort(key=lambda copy: copy.unsafe_buffer_pointer())
+    by_page = itertools.groupby(copies, lambda copy: copy.unsafe_buffer_pointer() // PAGE)
+    pages = [list(page) for _, page in by_page][::2]
+    return [page[end] for page in pages for end in (0, -1)]
 
 
 def main():

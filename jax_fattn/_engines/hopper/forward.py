@@ -51,10 +51,17 @@ def _own_limits(request: Request) -> Iterator[Finding]:
 
 def _is_faster(request: Request) -> bool:
     """Than cuDNN, which packs a group's few queries into one tile, and splits their keys."""
-    operands = request.operands
-    return (
-        operands.q_len > 32 or operands.segment_ids is not None or request.options.return_max_logits
-    )
+    operands, options = request.operands, request.options
+    q_len, group = operands.q_len, operands.q_heads // operands.kv_heads
+    if q_len > 64 or operands.segment_ids is not None or options.return_max_logits:
+        return True
+    if q_len == 1:
+        return False
+    if operands.kv_len < 512 or options.left is not None:
+        return True
+    if group == 1:
+        return math.prod(operands.batch) * operands.q_heads >= 128 * request.site.devices
+    return q_len > 48 and q_len * group > 128
 
 
 def _sequences(request: Request) -> int:

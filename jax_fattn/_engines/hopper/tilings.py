@@ -57,7 +57,18 @@ def _bytes(size: int, vectors: int) -> int:
 
 def fastest_tiling(request: Request) -> Tiling:
     sizes = request.operands.query.shape[-1], request.operands.value.shape[-1]
-    return min(tilings(*sizes), key=lambda tiling: _time(request, tiling))
+    candidates = (_evened(request, tiling) for tiling in tilings(*sizes))
+    return min(candidates, key=lambda tiling: _time(request, tiling))
+
+
+def _evened(request: Request, tiling: Tiling) -> Tiling:
+    """With the narrowest tiles that cover a row in as few steps: two of 112 for 197 keys."""
+    operands = request.operands
+    vectors = math.prod(operands.query.shape[:-1]) / request.site.devices
+    if vectors < 4 * MULTIPROCESSORS * _UNIT:  # Too short to be worth a kernel of its own.
+        return tiling
+    steps = math.ceil(operands.kv_len / tiling.keys)
+    return tiling._replace(keys=16 * math.ceil(operands.kv_len / steps / 16))
 
 
 def _time(request: Request, tiling: Tiling) -> float:
