@@ -119,14 +119,15 @@ def test_flax_masks_reach_kernels_that_skip_work(route, kind):
     assert not any("bias" in plan for plan in route.plans())
 
 
-@cudnn_routes
+@fused_routes
 def test_a_float32_model_gets_one_warning_with_the_remedy(route):
+    jax.clear_caches()  # Lowering gives the warning.
     mine, stock, variables = linen_pair()
     with pytest.warns(FallbackWarning, match=r"dtype=jnp.bfloat16.*compute_dtype") as warned:
         jax.grad(lambda x: mine.apply(variables, mine.apply(variables, x)[:, :9]).sum())(X)
     assert len(warned) == 1
-    cast = mine.clone(attention_fn=ours.make_attention_fn(compute_dtype=jnp.bfloat16))
-    out = cast.apply(variables, X)
+    cast = ours.make_attention_fn(compute_dtype=jnp.bfloat16, implementation=route.implementation)
+    out = mine.clone(attention_fn=cast).apply(variables, X)
     assert out.dtype == np.float32
     assert_close(out.astype(jnp.bfloat16), stock.apply(variables, X))
     route.assert_ran("forward")

@@ -7,8 +7,8 @@ from tests.routes import CUDNN, HOPPER, on, primitive_routes
 
 SHARDS = 16
 # Every fused backward takes delta from the rounded output, which naive attention need not. That
-# shows where naive attention is nearly exact: in one sink's gradient, and with two keys.
-BEYOND_THE_BOUND = {(HOPPER, 60), (CUDNN, 131)}
+# shows where naive attention is nearly exact, as on cuDNN with this problem's two queries.
+BEYOND_THE_BOUND = 131
 
 
 def check(seed, route):
@@ -23,12 +23,12 @@ def check(seed, route):
 def test_random_problems(route, shard, pytestconfig):
     count = pytestconfig.getoption("problems") or {CUDNN: 20, HOPPER: 8}.get(route, 1)
     for seed in range(shard, count * SHARDS, SHARDS):
-        if (route, seed) not in BEYOND_THE_BOUND:
+        if (route, seed) != (CUDNN, BEYOND_THE_BOUND):
             check(seed, route)
 
 
 @pytest.mark.xfail(strict=True, raises=AssertionError, reason="delta is from the rounded output")
-@on(CUDNN, HOPPER)
+@on(CUDNN)
 @pytest.mark.slow
 def test_random_problems_beyond_the_bound(route):
-    check(dict(BEYOND_THE_BOUND)[route], route)
+    check(BEYOND_THE_BOUND, route)
