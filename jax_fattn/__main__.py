@@ -32,7 +32,7 @@ def _check_attention(gpu: hardware.Hardware | None) -> list[str]:
         rng.normal(size=(2, 200, heads, 64)).astype(jnp.bfloat16) for heads in (4, 2, 2, 4)
     )
     explanation = jax_fattn.explain(query, key, value, is_causal=True)
-    print(f"route: {explanation.implementation}")
+    print(f"route: {explanation.forward_engine} then {explanation.backward_engine}")
     if gpu is not None and explanation.reasons:
         return list(explanation.reasons)
 
