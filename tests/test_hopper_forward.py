@@ -182,6 +182,24 @@ def test_nan_past_the_lengths_changes_no_bit(layout, route):
     route.assert_ran("forward")
 
 
+@pytest.mark.parametrize(
+    ("feature", "options"),
+    [
+        (10, {"scale": 1e6}),
+        (10, {"scale": 1e8}),
+        (1000, {}),
+        (0, {"scale": 3e38}),
+        (0, {"scale": 8.0, "logits_soft_cap": 2e-38}),
+    ],
+)
+@on(HOPPER)
+def test_equal_logits_weigh_the_same_in_every_tile_at_any_scale(feature, options, route):
+    x = np.full((1, 1024, 1, 128), feature, jnp.bfloat16)
+    value = np.broadcast_to((np.arange(1024) // 128).astype(x.dtype)[:, None, None], x.shape)
+    assert np.all(np.asarray(route.attention(x, x, value, **options)) == 3.5)
+    route.assert_ran("forward")
+
+
 @pytest.mark.parametrize("is_packed", [False, True])
 @on(HOPPER)
 def test_the_same_inputs_give_the_same_bits(is_packed, route):
@@ -224,6 +242,13 @@ def test_a_sharded_call_is_recordable_and_has_no_branch(spec):
         compiled = attend.lower(x, np.zeros((8, 256), np.int32)).compile()
     assert compiled.as_text().count('target="jax_fattn_recordable_hopper_forward"') == 1
     assert not any(count_ops(compiled, "conditional", "all-gather").values())
+
+
+@pytest.mark.parametrize(("size", "engine"), [(128, "hopper"), (8, "cudnn")])
+def test_the_limit_on_vectors_is_a_devices_own_where_they_must_be_spread(size, engine):
+    mesh = jax.make_mesh((8,), ("x",), (jax.sharding.AxisType.Auto,))
+    arrays = abstract(2048, 8192, 128, size, sharding=jax.NamedSharding(mesh, P("x")))
+    assert jax_fattn.explain(**arrays, device="H100").forward_engine == engine
 
 
 @pytest.mark.parametrize("size", [8, 72, 80, 96, 200])

@@ -69,6 +69,7 @@ inline forward::Call DecodeForward(const Frame& frame) {
     return static_cast<float*>(frame.Result(index).untyped_data());
   };
   const size_t results = frame.results.size();
+  Require(call.IsCountable(), "a device's share has over 2**30 vectors. Split the call");
   call.out = Bytes(frame.Result(0));
   if (call.configuration.finds_max) call.max_logits = floats(results - 1);
   if (results > 1u + call.configuration.finds_max) call.residual = floats(1);

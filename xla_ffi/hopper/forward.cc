@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfloat>
 
 #include "xla_ffi/hopper/tensor_maps.h"
 #include "xla_ffi/runtime/kernels.h"
@@ -23,7 +24,8 @@ Params ParamsOf(const Call& call) {
   p.warpgroups = call.configuration.tiling.warpgroups;
   p.items = p.rows * p.kv_heads * p.ItemsPerHead(p.q_len);
   p.scale = call.configuration.has_cap ? call.soft_cap : call.scale;
-  p.inner_scale = call.configuration.has_cap ? call.scale / call.soft_cap : 0;
+  p.inner_scale =
+      call.configuration.has_cap ? std::min<double>(call.scale / call.soft_cap, FLT_MAX) : 0;
   p.sinks = call.sinks, p.out = call.out, p.residual = call.residual,
   p.max_logits = call.max_logits;
   return p;

@@ -2,6 +2,8 @@
 #ifndef XLA_FFI_HOPPER_FORWARD_CALL_H_
 #define XLA_FFI_HOPPER_FORWARD_CALL_H_
 
+#include <algorithm>
+
 #include "xla_ffi/kernels/sm90/forward/params.h"
 #include "xla_ffi/runtime/arena.h"
 #include "xla_ffi/runtime/types.h"
@@ -50,12 +52,21 @@ struct Call {
   const float* sinks;               // As in Params, like the rest.
   float *residual, *max_logits;
 
-  Scratch ScratchIn(void* workspace) const {
+  // Those whose lengths only the device knows.
+  int64_t SequencesPerRow() const {
     const bool has_lengths = sequences.lengths[kQuerySide].data || sequences.lengths[kKeySide].data;
-    const int64_t per_row = ids.data               ? capacity
-                            : sequences.spans.data ? sequences.per_row
-                                                   : has_lengths;
-    return {workspace, rows, per_row, ids.data != nullptr};
+    return ids.data ? capacity : sequences.spans.data ? sequences.per_row : has_lengths;
+  }
+
+  // The kernels count in 32 bits.
+  bool IsCountable() const {
+    const int64_t queries = sequences.tokens[kQuerySide] * kv_heads * group;
+    return rows * std::max<int64_t>({queries, sequences.tokens[kKeySide], SequencesPerRow()}) <=
+           1 << 30;
+  }
+
+  Scratch ScratchIn(void* workspace) const {
+    return {workspace, rows, SequencesPerRow(), ids.data != nullptr};
   }
 };
 

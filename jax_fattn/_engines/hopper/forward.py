@@ -45,7 +45,9 @@ def _own_limits(request: Request) -> Iterator[Finding]:
     # The kernels count tokens, vectors and spans in 32 bits.
     rows, longest = math.prod(operands.batch), max(operands.q_len, operands.kv_len)
     counts = (operands.q_len * operands.q_heads, operands.kv_len, _sequences(request))
-    if longest > 2**28 or rows * max(counts) > 2**30:
+    # So many wide vectors fit no device, so they are sure to be spread.
+    shards = request.site.devices if operands.query.shape[-1] >= 64 else 1
+    if longest > 2**28 or rows * max(counts) > 2**30 * shards:
         yield Finding("size", "it takes up to 2**30 vectors, in rows of 2**28. Split the call.")
 
 

@@ -19,15 +19,13 @@ class Softmax {
   static constexpr float kLargestSum = kIsHalf<Element> ? 1 << 15 : 1 << 24;
 
  public:
-  INLINE explicit Softmax(float scale) : scale_(scale * kLog2E) {}
+  INLINE explicit Softmax(float scale) : scale_(fminf(scale * kLog2E, kLargestFloat)) {}
 
   INLINE void Restart() { reference_[0] = reference_[1] = -Infinity(), total_[0] = total_[1] = 0; }
 
   // Keeps the reference. If that will not do for some row of the warp, it changes only `weights`.
   INLINE bool TryToWeigh(const Logits& logits, Weights& weights) {
-    // A row that has seen no key overflows at its first.
-    const float offsets[] = {fminf(-reference_[0] * scale_, kLargestFloat),
-                             fminf(-reference_[1] * scale_, kLargestFloat)};
+    const float offsets[] = {Offset(0), Offset(1)};
     float sums[2];
     Fill(weights, sums,
          [&](int i, int second) { return Exp2(fmaf(logits[i], scale_, offsets[second])); });
@@ -77,6 +75,13 @@ class Softmax {
   }
 
  private:
+  // Any visible key overflows in a row that has seen none, and in one whose offset is so large that
+  // its rounding would weigh this tile unlike the others.
+  INLINE float Offset(int second) const {
+    const float offset = -reference_[second] * scale_;
+    return fabsf(offset) < 4096 ? offset : kLargestFloat;
+  }
+
   template <typename Weight>
   INLINE static void Fill(Weights& weights, float (&sums)[2], const Weight& weight) {
 #pragma unroll
