@@ -1,14 +1,16 @@
 """The sweep that decides where our own Hopper backward is the default."""
 
-import functools
+import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
-from benchmarks.contenders import Contender, ours
+from benchmarks.contenders import ours
 from benchmarks.race import Race
 from benchmarks.races import race_of
 from benchmarks.workloads import Workload
+from jax_fattn._engines.hopper import backward, forward
 
 _MASKS: dict[str, dict[str, Any]] = {
     "full": {},
@@ -50,11 +52,17 @@ def engine_races() -> Iterator[Race]:
     for size, mask, (rows, tokens, heads, group) in itertools.product((64, 128), _MASKS, _SHAPES):
         name = f"engines/{size} {mask} {rows}x{tokens}x{heads}x{group}"
         w = Workload(name, rows, tokens, (heads * group, heads), (size, size), **_MASKS[mask])
-        contenders: dict[str, Contender] = {
-            "cuDNN": functools.partial(ours, implementation="cudnn"),
-            "own": functools.partial(ours, implementation="hopper"),
-        }
-        race = race_of(w, contenders, training=True)
+        race = race_of(w, {"cuDNN": ours, "own": ours}, training=True)
+        race.lowering_context = _only_the_backward_differs
         if w.window and w.flops(training=True) < 3e10:
             race.copies = 16  # Four of these take no longer than their dispatch.
         yield race
+
+
+@contextlib.contextmanager
+def _only_the_backward_differs(entrant: str) -> Iterator[None]:
+    with (
+        mock.patch.object(forward, "_is_faster", return_value=False),
+        mock.patch.object(backward, "_is_faster", return_value=entrant == "own"),
+    ):
+        yield
