@@ -35,7 +35,8 @@ def with_gradients(function):
 
 def assert_close(actual, expected):
     """For two computations that round differently: a few steps of the narrowest dtype, in norm."""
-    actual, expected = jax.tree.leaves(actual), jax.tree.leaves(expected)
+    # Reading waits for one replica only, and the others' calls would count as the next test's.
+    actual, expected = jax.block_until_ready((jax.tree.leaves(actual), jax.tree.leaves(expected)))
     step = max(float(jnp.finfo(x.dtype).eps) for x in actual)
     for x, y in zip(actual, expected, strict=True):
         x, y = np.asarray(x).astype(np.float64), np.asarray(y).astype(np.float64)
