@@ -20,8 +20,14 @@ _KINDS: dict[str, dict[str, Any]] = {
 _SIZES = (32, 64, 96, 128, 256)
 # Rows, tokens, key/value heads, and query heads in a group.
 _SHAPES = [(1, 128, 12, 1), (512, 40, 4, 1), (4, 600, 3, 4), (1, 4096, 1, 1), (2, 3000, 10, 1)]
-# Rows, keys, key/value heads, and query heads in a group.
-_CACHES = [(1, 16384, 8, 4), (16, 4096, 8, 4), (8, 2048, 16, 1), (64, 256, 2, 8), (2, 8192, 8, 1)]
+# Rows, keys, key/value heads, and query heads in a group; and the head size.
+_CACHES = {
+    (1, 16384, 8, 4): 128,
+    (16, 4096, 8, 4): 128,
+    (8, 2048, 16, 1): 64,
+    (64, 256, 2, 8): 64,
+    (2, 8192, 8, 1): 128,
+}
 _QUERIES = (1, 4, 32, 56, 72)
 
 
@@ -30,8 +36,7 @@ def forward_engine_races() -> Iterator[Race]:
     for (i, kind), (j, size) in itertools.product(enumerate(_KINDS), enumerate(_SIZES)):
         for shape in (_SHAPES[(i + j + k) % len(_SHAPES)] for k in (0, 2)):
             yield _race(f"{kind}, {'wide' if size > 96 else 'narrow'}", shape, size, **_KINDS[kind])
-    for (i, shape), queries in itertools.product(enumerate(_CACHES), _QUERIES):
-        size = (128, 128, 64, 64, 128)[i]
+    for (shape, size), queries in itertools.product(_CACHES.items(), _QUERIES):
         yield _race(f"{queries} new tokens", shape, size, layout="cache", new_tokens=queries)
         if queries > 1:
             yield _race(f"{queries} cross queries", shape, size, cross_queries=queries)

@@ -11,7 +11,7 @@ import jax_fattn.flax as ours
 from jax_fattn import FallbackWarning
 from tests.helpers import assert_close, normal, run_python, with_gradients
 from tests.problems import packing
-from tests.routes import cudnn_routes, fused_routes
+from tests.routes import cudnn_routes, fused_routes, hopper_at_any_size
 
 (X,) = normal((2, 24, 64), dtype=np.float32)
 IDS = packing([10, 14], [3, 1, 20], tokens=24)
@@ -126,8 +126,9 @@ def test_a_float32_model_gets_one_warning_with_the_remedy(route):
     with pytest.warns(FallbackWarning, match=r"dtype=jnp.bfloat16.*compute_dtype") as warned:
         jax.grad(lambda x: mine.apply(variables, mine.apply(variables, x)[:, :9]).sum())(X)
     assert len(warned) == 1
-    cast = ours.make_attention_fn(compute_dtype=jnp.bfloat16, implementation=route.implementation)
-    out = mine.clone(attention_fn=cast).apply(variables, X)
+    cast = mine.clone(attention_fn=ours.make_attention_fn(compute_dtype=jnp.bfloat16))
+    with hopper_at_any_size(route.is_hopper):
+        out = cast.apply(variables, X)
     assert out.dtype == np.float32
     assert_close(out.astype(jnp.bfloat16), stock.apply(variables, X))
     route.assert_ran("forward")
