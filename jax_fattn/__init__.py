@@ -8,6 +8,7 @@ __path__ = _pkgutil.extend_path(__path__, __name__)
 from jax_fattn._api.attention import attention
 from jax_fattn._api.context_parallel import context_parallel_attention
 from jax_fattn._api.explain import Explanation, explain, explain_calls
+from jax_fattn._api.mask_tiles import MaskTiles, mask_tiles
 from jax_fattn._api.merge import merge
 from jax_fattn._api.paged import paged_attention
 from jax_fattn._api.plan_cache import clear_plan_cache, plan_cache_info
@@ -23,6 +24,7 @@ __all__ = [
     "CHECKPOINT_NAME",
     "Explanation",
     "FallbackWarning",
+    "MaskTiles",
     "UnsupportedError",
     "__version__",
     "attention",
@@ -31,6 +33,7 @@ __all__ = [
     "explain",
     "explain_calls",
     "export_checks",
+    "mask_tiles",
     "merge",
     "paged_attention",
     "plan_cache_info",

@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+
 class Variant: ...
 
 def handlers() -> dict[str, dict[str, object]]: ...
@@ -5,6 +7,16 @@ def ffi_version() -> tuple[int, int]: ...
 def cudnn_version() -> int: ...
 def hopper_calls() -> tuple[int, int]: ...
 def hopper_forward_row_bytes(sequences: int, has_ids: bool, /) -> int: ...
+def hopper_masked_row_bytes(
+    q_len: int,
+    kv_heads: int,
+    group: int,
+    differs_within_group: bool,
+    value_size: int,
+    tilings: Sequence[tuple[int, ...]],
+    partials: int,
+    /,
+) -> int: ...
 def hopper_backward_bytes(
     rows: int,
     q_len: int,
@@ -15,17 +27,20 @@ def hopper_backward_bytes(
     spans: int,
     has_lengths: bool,
     has_ids: bool,
+    has_mask: bool,
     /,
 ) -> int | None: ...
 def has_nvrtc() -> bool: ...
 def hopper_backward_variants() -> list[Variant]: ...
 def hopper_prepare_variant() -> Variant: ...
+def hopper_jobs_variant() -> Variant: ...
 def hopper_forward_variant(
     is_half: bool,
     head_size: int,
     value_size: int,
     has_cap: bool,
     has_ids: bool,
+    has_mask: bool,
     finds_max: bool,
     tiling: tuple[int, ...],
     /,

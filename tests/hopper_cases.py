@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 
-from tests.cases import CASES, STRUCTURED_MASKS
+from tests.cases import CASES
 from tests.problems import Case, packing
 
 _LARGE = {"lengths": (1500, 1500), "heads": (8, 4), "batch": (4,)}  # More items than workers.
@@ -90,9 +90,4 @@ def _at_size(case, size):
 HOPPER_CASES = [
     *(_at_size(case, size) for case in CASES + _MANY_TILES + _SPLIT_TILES for size in (64, 128)),
     *(case for case in CASES if case.sizes not in ((64, 64), (128, 128))),
-]
-MASKS_FOR_HOPPER = [
-    _at_size(case, 64 << index % 2)
-    for index, case in enumerate(STRUCTURED_MASKS)
-    if case.features == {"mask"} and "bias" not in case.kernel.split()
 ]

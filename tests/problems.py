@@ -20,7 +20,6 @@ class Case(case.Case):
         """Those that some route lacks."""
         used = {
             "bias": self.bias is not None,
-            "mask": self.mask is not None,
             "cap": self.cap,
             "dropout": self.dropout,
             "reproducible": self.reproducible,

@@ -35,6 +35,13 @@ IDS = np.int32([[0] * 6 + [1] * 10, [2] * 15 + [-1]])
             {"bias": BIAS[None, None], "mask": BIAS[None, None, :1] > 0},
         ),
         ({"bias": 3.0, "mask": True}, {}),
+        ({"key_ranges": [[-(10**30), 10**30]], "block_mask": True, "block_size": 10**12}, {}),
+        ({"key_ranges": ((np.uint8(0), list(range(1, 17))),)}, {"is_causal": True}),
+        ({"key_ranges": [(0, np.int64([[2**40], [3]]))]}, {"key_value_seq_lengths": [16, 3]}),
+        (
+            {"segment_ids": np.int64(IDS) << 32, "kv_segment_ids": np.int64(IDS) << 32},
+            {"segment_ids": IDS},
+        ),
         ({"sinks": [1, 2, 3, 4]}, {"sinks": jnp.float32([1, 2, 3, 4])}),
         (
             {"dropout_rate": 0.5, "dropout_rng": jax.random.PRNGKey(1)},
@@ -105,6 +112,28 @@ def test_means_the_same_as_jax_nn(options):
         ({"causal_alignment": "right"}, ValueError, "causal_alignment must be one of"),
         ({"segment_ids": IDS, "query": QUERY[:, :4]}, ValueError, "segment_ids needs as many"),
         ({"segment_ids": IDS[:, :4]}, ValueError, "segment_ids has shape"),
+        ({"kv_segment_ids": IDS}, ValueError, "kv_segment_ids needs segment_ids"),
+        (
+            {"segment_ids": IDS, "kv_segment_ids": IDS[:, :4]},
+            ValueError,
+            r"kv_segment_ids has shape \(2, 4\).*\(2, 16\)",
+        ),
+        ({"segment_ids": IDS, "kv_segment_ids": IDS / 2}, TypeError, "kv_segment_ids must hold"),
+        ({"key_ranges": (0, 4)}, TypeError, r"key_ranges must be a list of pairs.*\[\(start"),
+        ({"key_ranges": []}, ValueError, "key_ranges takes 1 to 4 pairs"),
+        ({"key_ranges": [(0, 1)] * 5}, ValueError, "key_ranges takes 1 to 4.*block_mask"),
+        ({"key_ranges": [(0, 1), (0, 0.5)]}, TypeError, r"key_ranges\[1\]\[1\] must hold integers"),
+        ({"key_ranges": [(None, 4)]}, TypeError, r"key_ranges\[0\]\[0\]"),
+        ({"key_ranges": [(0, IDS[:, :3])]}, ValueError, r"key_ranges\[0\]\[1\] has shape \(2, 3\)"),
+        ({"block_mask": np.ones((1, 1))}, TypeError, "block_mask must be boolean.*!= 0"),
+        (
+            {"block_mask": np.ones((3, 3), bool), "block_size": 4},
+            ValueError,
+            r"block_mask has shape \(3, 3\).*block_size.*\(2, 4, 4, 4\)",
+        ),
+        ({"block_mask": True, "block_size": 0}, ValueError, "block_size must be a positive"),
+        ({"block_mask": True, "block_size": (1, 2, 3)}, ValueError, "block_size must be"),
+        ({"block_mask": True, "block_size": 1.5}, TypeError, "block_size must be an integer"),
         ({"max_segments": 3}, ValueError, "max_segments describes"),
         ({"logits_soft_cap": 0}, ValueError, "logits_soft_cap must be positive"),
         ({"sinks": np.ones(2)}, ValueError, r"sinks has shape \(2,\).*\(4,\)"),
@@ -123,7 +152,7 @@ def test_wrong_calls(changes, error, message):
         jax_fattn.attention(**CALL | changes)
 
 
-@pytest.mark.parametrize("name", ["is_causal", "logits_soft_cap", "dropout_rate"])
+@pytest.mark.parametrize("name", ["is_causal", "logits_soft_cap", "dropout_rate", "block_size"])
 def test_static_options_cannot_be_traced(name):
     with pytest.raises(TypeError, match=f"{name} must be known while tracing"):
         jax.jit(lambda x: jax_fattn.attention(**CALL, **{name: x}))(1)

@@ -6,7 +6,7 @@ import pytest
 from jax_fattn._problem.reference import Reference
 from tests import cases
 from tests.cases import BIASED, CASES, FAULTS, OPTIONS, RAGGED
-from tests.hopper_cases import HOPPER_CASES, MASKS_FOR_HOPPER, SEVERAL_LAUNCHES
+from tests.hopper_cases import HOPPER_CASES, SEVERAL_LAUNCHES
 from tests.problems import Case
 from tests.routes import (
     BLOCKWISE,
@@ -15,7 +15,6 @@ from tests.routes import (
     HOPPER_STAND_IN,
     PLAIN,
     STAND_IN,
-    hopper_at_any_size,
     on,
 )
 
@@ -53,13 +52,6 @@ def test_case_on_our_own_backward(case, route):
 @on(HOPPER_STAND_IN, HOPPER)
 def test_more_spans_than_one_launch_takes(route):
     SEVERAL_LAUNCHES.check(route)
-
-
-@pytest.mark.parametrize("masked", MASKS_FOR_HOPPER, ids=str)
-@on(HOPPER_STAND_IN, HOPPER)
-def test_a_mask_with_structure_reaches_our_own_backward_by_default(masked, route):
-    with hopper_at_any_size():
-        masked.check(route, is_default=True)
 
 
 @pytest.mark.parametrize(

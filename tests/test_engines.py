@@ -62,7 +62,6 @@ def test_our_own_kernels_take_ids_with_no_branch(rows):
 
 REFUSED = {
     "bias": ({"bias": np.ones((256, 256), np.float32)}, "not take bias"),
-    "mask": ({"mask": np.ones((256, 256), bool)}, "not take mask"),
     "cap": ({"logits_soft_cap": 9.0}, "not take logits_soft_cap"),
     "dropout": ({"dropout_rate": 0.1, "dropout_rng": np.uint32([0, 1])}, "not take dropout_rate"),
     "reproducible": ({"reproducible": True}, "not take reproducible=True"),
@@ -72,7 +71,6 @@ REFUSED = {
         "so many sequences",
     ),
     "float32": (abstract(dtype=jnp.float32), "Cast query, key and value to bfloat16"),
-    "window": ({"local_window_size": (9, -1)}, "contain the diagonal"),
 }
 
 

@@ -106,24 +106,28 @@ _CAUSAL, _BLOCKS = np.tri(1024, dtype=bool), _I[:, None] // 300 == _I // 300
 
 
 @pytest.mark.parametrize(
-    ("mask", "options", "lowered"),
+    ("mask", "options", "is_band", "has_branches"),
     [
-        (_CAUSAL | (_I < 100), {}, {"cudnn"}),
-        (_I[:, None] // 128 >= _I // 128, {}, {"cudnn"}),
-        (_BLOCKS, {"local_window_size": (50, 0)}, {"cudnn"}),
-        (_CAUSAL | (_I < 100), {"is_causal": True}, {"hopper"}),
-        (_CAUSAL, {}, {"hopper"}),
-        (_BLOCKS, {}, {"hopper", "cudnn"}),
-        (_BLOCKS & _CAUSAL, {}, {"hopper", "cudnn"}),
+        (_CAUSAL | (_I < 100), {}, False, False),
+        (_I[:, None] // 128 >= _I // 128, {}, False, False),
+        (_BLOCKS, {"local_window_size": (50, 0)}, False, False),
+        (_CAUSAL | (_I < 100), {"is_causal": True}, True, False),
+        (_CAUSAL, {}, True, False),
+        (_BLOCKS, {}, False, True),
+        (_BLOCKS & _CAUSAL, {}, False, True),
     ],
 )
-def test_a_constant_mask_is_read(mask, options, lowered):
-    found = explain(**LARGE, mask=mask, **options, device="H100")
-    assert found.backward_engine == max(lowered)
-    assert any("backward is cudnn" in text for text in found.rewrites) == (len(lowered) > 1)
-    with stand_in.active():
-        loss = jax.grad(lambda x: attention(x, x, x, mask=mask, **options).sum())
-        assert engines_in(jax.jit(loss).lower(X).as_text())[1] == lowered
+def test_a_constant_mask_is_read(mask, options, is_band, has_branches):
+    def lowered(implementation):
+        attend = functools.partial(attention, mask=mask, implementation=implementation, **options)
+        with stand_in.active():
+            return jax.jit(jax.grad(lambda x: attend(x, x, x).sum())).lower(X).as_text()
+
+    found, ours = explain(**LARGE, mask=mask, **options, device="H100"), lowered(None)
+    assert found.forward_engine == found.backward_engine == "hopper"
+    assert engines_in(ours) == [{"hopper"}] * 2 and "stablehlo.case" not in ours
+    assert ("cell_shift" not in ours) == is_band
+    assert ("stablehlo.case" in lowered("cudnn")) == has_branches
 
 
 def test_a_bias_that_is_not_trained():

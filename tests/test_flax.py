@@ -16,6 +16,12 @@ from tests.routes import cudnn_routes, fused_routes, hopper_at_any_size
 (X,) = normal((2, 24, 64), dtype=np.float32)
 IDS = packing([10, 14], [3, 1, 20], tokens=24)
 KEY = jax.random.key(0)
+_QUERY, _KEY = np.ogrid[:24, :24]
+MASK_FORMS = [
+    ({"key_ranges": [(0, np.maximum(9, _KEY + 1))]}, (_KEY <= _QUERY) | (_KEY < 9)),
+    ({"block_mask": np.tri(3, dtype=bool), "block_size": 8}, _KEY // 8 <= _QUERY // 8),
+    ({"segment_ids": _KEY % 2, "kv_segment_ids": _KEY // 12}, _QUERY % 2 == _KEY // 12),
+]
 FUSED = ours.make_attention_fn(implementation="cudnn")
 
 
@@ -61,6 +67,17 @@ def test_linen_drop_in_shares_checkpoints_and_takes_segments():
     expected = stock.apply(variables, X, mask=packed_causal_mask(IDS))
     assert_close(mine.apply(variables, X, is_causal=True, segment_ids=IDS), expected)
     assert_close(mine.apply(variables, X), stock.apply(variables, X))
+
+
+@pytest.mark.parametrize(("options", "mask"), MASK_FORMS)
+def test_every_form_of_mask_is_taken_by_the_drop_in_or_bound(options, mask):
+    bound, stock, variables = linen_pair(ours.make_attention_fn(**options))
+    drop_in = ours.linen.MultiHeadDotProductAttention(4)
+    expected = stock.apply(variables, X, mask=mask)
+    assert_close(bound.apply(variables, X), expected)
+    assert_close(drop_in.apply(variables, X, **options), expected)
+    with pytest.raises(ValueError, match="given both"):
+        drop_in.clone(attention_fn=bound.attention_fn).apply(variables, X, **options)
 
 
 def decode_linen(module, variables, **options):

@@ -5,7 +5,7 @@ import pytest
 
 import jax_fattn.flax as ours
 from tests.helpers import assert_close
-from tests.test_flax import IDS, X, allow_what_flax_needs, packed_causal_mask  # noqa: F401
+from tests.test_flax import IDS, MASK_FORMS, X, allow_what_flax_needs, packed_causal_mask  # noqa: F401
 
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
@@ -26,6 +26,11 @@ def test_nnx_drop_in_shares_checkpoints_and_takes_segments():
     nnx.update(mine, nnx.state(stock))
     out = nnx.jit(lambda module, ids: module(X, is_causal=True, segment_ids=ids))(mine, IDS)
     assert_close(out, stock(X, mask=packed_causal_mask(IDS)))
+
+
+@pytest.mark.parametrize(("options", "mask"), MASK_FORMS)
+def test_the_drop_in_takes_every_form_of_mask(options, mask):
+    assert_close(nnx_module(ours.nnx.MultiHeadAttention)(X, **options), nnx_module()(X, mask=mask))
 
 
 def test_the_drop_in_decodes_with_is_causal():

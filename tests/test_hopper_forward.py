@@ -37,9 +37,9 @@ def check(case, route):
 
 
 @contextlib.contextmanager
-def tiled_as(tiling):
+def tiled_as(*ways):
     jax.clear_caches()
-    with mock.patch.object(forward, "fastest_tiling", return_value=tiling):
+    with mock.patch.object(forward, "tilings_for", return_value=[*ways]):
         yield
     jax.clear_caches()
 
@@ -152,7 +152,7 @@ def test_a_large_call_has_tiles_that_fit_its_keys(keys, tile):
     arrays = abstract(rows=256, tokens=keys) | {"query": abstract(rows=256)["query"]}
     with stand_in.active():
         text = jax.jit(jax_fattn.attention).lower(**arrays).as_text()
-    assert re.search(rf"tiling = dense<\[\d, {tile},", text)
+    assert re.search(rf"ways = dense<\[\d, {tile},", text)
 
 
 @pytest.mark.parametrize("layout", ["padded", "ragged", "packed"])

@@ -16,25 +16,30 @@ FORWARDS = [
     # Each option, beside the tiling of each size that has the least room for it.
     _native.hopper_forward_variant(is_half, *sizes, *options, tiling)
     for is_half, sizes, options in [
-        (False, (64, 64), (True, True, True)),
-        (True, (80, 80), (False, True, False)),
-        (False, (112, 112), (True, False, False)),
-        (False, (128, 128), (False, False, False)),
-        (True, (192, 192), (False, False, True)),
-        (False, (256, 256), (True, True, False)),
+        (False, (64, 64), (True, True, False, True)),
+        (True, (80, 80), (False, True, False, False)),
+        (False, (112, 112), (True, False, False, False)),
+        (False, (128, 128), (False, False, False, False)),
+        (True, (192, 192), (False, False, False, True)),
+        (False, (256, 256), (True, True, False, False)),
+        (False, (64, 64), (True, False, True, True)),
+        (True, (96, 96), (False, False, True, False)),
+        (False, (128, 128), (False, False, True, False)),
+        (False, (256, 256), (True, False, True, False)),
     ]
-    for tiling in tilings(*sizes)
+    for tiling in tilings(*sizes, has_mask=options[2])
 ]
 VARIANTS = [
     *FORWARDS,
     _native.hopper_prepare_variant(),
+    _native.hopper_jobs_variant(),
     *_native.hopper_backward_variants(),
     *map(_native.variant_around_cudnn, (80, 100, 120)),
 ]
 
 
 def spills_among_the_products(cubin, folder):
-    """Those of the warps that multiply. A forward's helpers have few registers, and may spill."""
+    """Those of the warps that multiply. The helpers have few registers, and may spill."""
     (folder / "kernel.cubin").write_bytes(cubin)
     tool = importlib.metadata.distribution("nvidia-cuda-nvdisasm").locate_file(
         "nvidia/cu13/bin/nvdisasm"
@@ -54,7 +59,7 @@ def test_every_variant_compiles_and_no_main_loop_spills(variant, tmp_path):
     spills = dict(re.findall(r"properties for (\w+)\n.*?(\d+) bytes spill stores", log))
     # This kernel's few spills are in its scheduler, which one warp runs once.
     spills.pop("hopper_backward_before", None)
-    if "hopper_forward_main" in spills:
+    if "hopper_forward_main" in spills or "HAS_MASK=1" in str(variant):
         assert spills_among_the_products(cubin, tmp_path) == []
     else:
         assert set(spills.values()) == {"0"}, log

@@ -11,7 +11,9 @@ SIGNATURES = {
     "query_seq_lengths=None, key_value_seq_lengths=None, local_window_size=None, "
     "implementation=None, return_residual=False, causal_alignment='top_left', segment_ids=None, "
     "max_segments=None, logits_soft_cap=None, sinks=None, dropout_rate=0.0, dropout_rng=None, "
-    "reproducible=False, descale=None, return_max_logits=False",
+    "reproducible=False, descale=None, return_max_logits=False, key_ranges=None, "
+    "block_mask=None, block_size=128, kv_segment_ids=None",
+    "mask_tiles": "*args, **kwargs",
     "ragged_attention": "query, key, value, cu_seqlens_q, cu_seqlens_kv=None, *, scale=None, "
     "is_causal=False, local_window_size=None, causal_alignment='top_left', logits_soft_cap=None, "
     "sinks=None, dropout_rate=0.0, dropout_rng=None, reproducible=False, implementation=None, "
@@ -41,6 +43,7 @@ def test_names():
         "CHECKPOINT_NAME",
         "Explanation",
         "FallbackWarning",
+        "MaskTiles",
         "UnsupportedError",
         "__version__",
     ]

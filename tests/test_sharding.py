@@ -5,6 +5,7 @@ import socket
 import subprocess
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
@@ -35,6 +36,32 @@ CASES = [
     Case("shared by heads", **SMALL, bias=(8, 1, 32, 32)),
     Case("causal mask", **SMALL, bias=(1, 1, 1, 32), mask=np.tile(np.tri(32) > 0, (8, 1, 1, 1))),
 ]
+WIDE = SMALL | {"lengths": (80, 1040), "heads": (4, 2), "sizes": (8, 8)}
+MASKED = [
+    Case("bits", **WIDE, mask=(8, 4, 80, 1040)),
+    Case(
+        "shared bits, blocks",
+        **WIDE,
+        mask=(1, 1, 80, 1040),
+        blocks=(1, 4, 2, 9),
+        block_size=(64, 128),
+    ),
+    Case(
+        "ranges, blocks",
+        **WIDE,
+        key_ranges=[(IDS[:, :1], np.arange(640).reshape(8, 80))],
+        blocks=(8, 1, 2, 21),
+        block_size=(50, 50),
+    ),
+    Case(
+        "ids of keys, traced window",
+        **WIDE,
+        ids=np.arange(640).reshape(8, 80) // 99,
+        kv_ids=np.arange(8320).reshape(8, 1040) // 999,
+        window=(9, 300),
+        traces_window=True,
+    ),
+]
 FEW_QUERIES = Case(
     "few queries",
     **SMALL | {"lengths": (3, 8192), "sizes": (8, 8), "heads": (4, 2)},
@@ -53,18 +80,20 @@ def make_mesh(kind, shape=(4, 2)):
 
 
 def spec_of(name, x):
-    if name in ("bias", "mask"):
+    if name in ("bias", "mask", "block_mask"):
         return P(
             *(None if n == 1 else a for n, a in zip(x.shape, ("batch", "heads"), strict=False))
         )
-    specs = {"sinks": P("heads"), "dropout_rng": P()}
+    specs = {"sinks": P("heads"), "dropout_rng": P(), "local_window_size": P()}
     return specs.get(name, TOKENS if x.ndim >= 3 else P("batch"))
 
 
 def specs_of(named, axes=("batch", "heads")):
+    def within_axes(name, x):
+        return P(*(axis if axis in axes else None for axis in spec_of(name, x)))
+
     return {
-        name: P(*(axis if axis in axes else None for axis in spec_of(name, x)))
-        for name, x in named.items()
+        name: jax.tree.map(functools.partial(within_axes, name), x) for name, x in named.items()
     }
 
 
@@ -120,6 +149,20 @@ def test_batch_and_heads_need_no_gather(route, case, kind):
         if "explicit" in kind:
             assert jax.typeof(results[name]).sharding == jax.typeof(x).sharding, name
     case.assert_kernels(route)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("case", MASKED, ids=str)
+@on(HOPPER_STAND_IN)
+def test_masks_need_no_gather(route, case, kind):
+    test_batch_and_heads_need_no_gather(route, case, kind)
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit partial"])
+@pytest.mark.parametrize("case", MASKED[2:], ids=str)
+@on(BLOCKWISE, STAND_IN)
+def test_masks_need_no_gather_on_other_engines(route, case, kind):
+    test_the_xla_route_needs_no_gather(route, case, kind)
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit partial"])
@@ -254,6 +297,18 @@ def test_wide_segment_ids_with_a_sharded_sequence():
     with jax.set_mesh(make_mesh("explicit")):
         x, ids = jax.device_put((x, ids), P("batch", "heads"))
         assert_close(jax_fattn.attention(x, x, x, segment_ids=ids), expected)
+
+
+@on(BLOCKWISE, HOPPER_STAND_IN)
+def test_sharded_windows_and_wide_ids_beside_shared_ones(route):
+    def attend(x, ids, left):
+        options = {"segment_ids": ids, "kv_segment_ids": jnp.uint32(IDS[0])}
+        return route.attention(x, x, x, local_window_size=(left, None), **options)
+
+    arrays = *normal((8, 32, 2, 16)), IDS.astype(np.uint32), np.arange(8).reshape(8, 1, 1, 1)
+    expected = jax.jit(attend)(*arrays)
+    with jax.set_mesh(make_mesh("explicit")):
+        assert_close(jax.jit(attend)(*jax.device_put(arrays, P("batch"))), expected)
 
 
 def test_two_processes_on_loopback():

@@ -118,6 +118,44 @@ def test_symbolic_shapes(route, shape):
     route.assert_ran("forward", "backward")
 
 
+@pytest.mark.parametrize("shape", ["3, 96, 2, 16", "b, 96, 2, 16", "3, 32 * t, 2, 16"])
+@cudnn_routes
+def test_every_form_of_mask_is_exported_in_v1(route, shape):
+    def train(implementation, x, reach):
+        token, block = jnp.arange(x.shape[1]), jnp.arange(x.shape[1] // 32)
+        attend = functools.partial(
+            jax_fattn.attention,
+            mask=(token[:, None] + token[None]) % 5 > 0,
+            key_ranges=[(0, 4), (token - 50, token + 9)],
+            block_mask=block[:, None] != block[None] + 1,
+            block_size=32,
+            segment_ids=token // 70,
+            kv_segment_ids=token // 60,
+            local_window_size=(reach, None),
+            implementation=implementation,
+        )
+        out, pullback = jax.vjp(attend, x, x[..., ::-1], x)
+        return out, pullback(x)
+
+    abstract = jax.ShapeDtypeStruct(export.symbolic_shape(shape), jnp.bfloat16)
+    options = {"platforms": [platform_of(route)], "disabled_checks": jax_fattn.export_checks()}
+    program = export.export(jax.jit(functools.partial(train, None)), **options)(abstract, 40)
+    (x,) = normal((3, 96, 2, 16))
+    assert_close(export.deserialize(program.serialize()).call(x, 40), train("xla", x, 40))
+    route.assert_ran("forward", "backward")
+
+
+@pytest.mark.parametrize("blocks_of", [lambda t: (t + 15) // 16, lambda t: -(-t // 16)])
+def test_a_symbolic_count_of_blocks(blocks_of):
+    def attend(x):
+        blocks = jnp.arange(blocks_of(x.shape[0])) != 1
+        return jax_fattn.attention(x, x, x, block_mask=blocks, block_size=16)
+
+    abstract = jax.ShapeDtypeStruct(export.symbolic_shape("t, 2, 16"), jnp.bfloat16)
+    (x,) = normal((40, 2, 16))
+    assert_close(export.export(jax.jit(attend))(abstract).call(x), attend(x))
+
+
 @on(STAND_IN)
 def test_a_symbolic_count_of_sequences(route):
     def train(implementation, x, bounds):

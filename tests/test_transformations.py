@@ -36,13 +36,19 @@ def arguments(*names):
         "key_value_seq_lengths": rng.integers(1, TOKENS, (MAPPED, 2)),
         "segment_ids": packing(*rng.integers(0, 16, (6, 3)), tokens=TOKENS).reshape(MAPPED, 2, -1),
         "dropout_rng": jax.random.split(jax.random.key(0), MAPPED),
+        "kv_segment_ids": rng.integers(0, 3, (MAPPED, 2, TOKENS)),
+        "key_ranges": rng.integers(0, TOKENS, (MAPPED, 3, 2, 2, TOKENS)),
+        "block_mask": rng.random((MAPPED, 4, 3, 3)) < 0.6,
+        "local_window_size": np.int32([3, 11, 30]),
     }
     return {name: stacked[name] for name in ("query", "key", "value", *names)}
 
 
 def attend(route, x):
     rate = 0.3 if "dropout_rng" in x else 0.0
-    return jax_fattn.attention(**x, dropout_rate=rate, implementation=route.implementation)
+    if "key_ranges" in x:
+        x = x | {"key_ranges": [tuple(pair) for pair in x["key_ranges"]]}
+    return route.attention(**x, dropout_rate=rate, block_size=16)
 
 
 def train(function, x):
@@ -72,6 +78,10 @@ def stack(results):
         ("sinks scale", "sinks"),
         ("query_seq_lengths key_value_seq_lengths", "key_value_seq_lengths query"),
         ("segment_ids", "segment_ids"),
+        ("segment_ids kv_segment_ids block_mask", "kv_segment_ids"),
+        ("key_ranges block_mask", "block_mask"),
+        ("key_ranges mask", "key_ranges query"),
+        ("local_window_size", "local_window_size"),
         ("dropout_rng", "dropout_rng"),
         ("dropout_rng bias", "query"),
     ),
@@ -144,7 +154,7 @@ def test_jacrev_and_scan(route):
     route.assert_ran("forward", "backward")
 
 
-@pytest.mark.parametrize("extra", with_extras("", "sinks dropout_rng"))
+@pytest.mark.parametrize("extra", with_extras("", "sinks dropout_rng", "key_ranges block_mask"))
 @fused_routes
 def test_a_saved_checkpoint_name_runs_the_forward_once(route, extra):
     x = {name: a[0] for name, a in arguments(*extra.split()).items()}
@@ -174,7 +184,13 @@ def test_nothing_unused_is_computed(route):
 
 
 @pytest.mark.parametrize(
-    "extra", with_extras("bias sinks scale dropout_rng", "segment_ids", "mask")
+    "extra",
+    with_extras(
+        "bias sinks scale dropout_rng",
+        "segment_ids",
+        "mask",
+        "key_ranges block_mask segment_ids kv_segment_ids local_window_size",
+    ),
 )
 @primitive_routes
 def test_64_bit_mode_changes_nothing(route, extra):

@@ -16,6 +16,7 @@
 #include "xla_ffi/handlers/targets.h"
 #include "xla_ffi/hopper/backward.h"
 #include "xla_ffi/hopper/forward.h"
+#include "xla_ffi/hopper/forward_jobs.h"
 #include "xla_ffi/runtime/disposal.h"
 #include "xla_ffi/runtime/kernels.h"
 
@@ -30,6 +31,10 @@ nb::dict Stages(XLA_FFI_Handler* execute, XLA_FFI_Handler* instantiate = nullptr
   stages["execute"] = nb::capsule(reinterpret_cast<void*>(execute));
   if (instantiate) stages["instantiate"] = nb::capsule(reinterpret_cast<void*>(instantiate));
   return stages;
+}
+
+hopper::forward::Tiling TilingOf(const std::array<int, 6>& t) {
+  return {t[0], t[1], t[2], t[3], t[4], t[5] != 0};
 }
 
 // For tests. Problems travel as bytes, since each cuDNN needs a process of its own.
@@ -74,11 +79,22 @@ NB_MODULE(_native, module) {
   module.def("hopper_forward_row_bytes", [](int64_t sequences, bool has_ids) {
     return hopper::forward::Scratch(nullptr, 1, sequences, has_ids).bytes;
   });
+  module.def("hopper_masked_row_bytes",
+             [](int64_t q_len, int64_t kv_heads, int64_t group, bool differs_within_group,
+                int64_t value_size, std::vector<std::array<int, 6>> tilings, int partials) {
+               hopper::forward::Call row{};
+               row.rows = 1, row.kv_heads = kv_heads, row.group = group;
+               row.sequences.tokens[kQuerySide] = q_len;
+               row.mask.differs_within_group = differs_within_group;
+               row.configuration.value_size = value_size;
+               for (const auto& t : tilings) row.configuration.ways.push_back({TilingOf(t), 1});
+               return hopper::forward::JobBytes(row, partials);
+             });
   module.def("hopper_backward_bytes",
              [](int64_t rows, int64_t q_len, int64_t kv_len, int64_t kv_heads, int64_t group,
-                int64_t head_size, int64_t spans, bool has_lengths, bool has_ids) {
+                int64_t head_size, int64_t spans, bool has_lengths, bool has_ids, bool has_mask) {
                const hopper::Shape shape{rows,      q_len, kv_len,      kv_heads, group,
-                                         head_size, spans, has_lengths, has_ids};
+                                         head_size, spans, has_lengths, has_ids,  has_mask};
                return shape.RowsPerLaunch() ? std::optional(shape.WorkspaceBytes()) : std::nullopt;
              });
 
@@ -86,16 +102,19 @@ NB_MODULE(_native, module) {
   nb::class_<Variant>(module, "Variant").def("__str__", &Variant::Name);
   module.def("hopper_backward_variants", hopper::CoveringVariants);
   module.def("hopper_prepare_variant", hopper::forward::PrepareVariant);
+  module.def("hopper_jobs_variant", hopper::JobsVariant);
   module.def("hopper_forward_variant",
              [](bool is_half, int64_t head_size, int64_t value_size, bool has_cap, bool has_ids,
-                bool finds_max, std::array<int, 6> t) {
+                bool has_mask, bool finds_max, std::array<int, 6> t) {
                return hopper::forward::MainVariant({is_half ? Type::kF16 : Type::kBF16,
                                                     head_size,
                                                     value_size,
                                                     has_cap,
                                                     has_ids,
+                                                    has_mask,
                                                     finds_max,
-                                                    {t[0], t[1], t[2], t[3], t[4], t[5] != 0}});
+                                                    {}},
+                                                   TilingOf(t));
              });
   module.def("variant_around_cudnn", cudnn::KernelsAroundCudnn);
   module.def("compile", [](const Variant& variant) {

@@ -151,7 +151,7 @@ def refuse_fp8(function: str, query: Array) -> None:
         raise TypeError(f"{function} takes no FP8, and query is {query.dtype}. Cast to bfloat16.")
 
 
-def _fit_rank(name: str, x: Any, shape: tuple[int, ...], meaning: str) -> Any:
+def fit_rank(name: str, x: Any, shape: tuple[int, ...], meaning: str) -> Any:
     """Gives `x` the rank of `shape`, to which it must broadcast."""
     padded = (1,) * (len(shape) - x.ndim) + x.shape
     spare, own = padded[: len(padded) - len(shape)], padded[len(padded) - len(shape) :]
@@ -160,7 +160,7 @@ def _fit_rank(name: str, x: Any, shape: tuple[int, ...], meaning: str) -> Any:
         raise ValueError(
             f"{name} has shape {x.shape}, but must broadcast to {meaning} = {shape}.{hint}"
         )
-    if name in ("bias", "mask"):
+    if name in ("bias", "mask", "block_mask"):
         pitfalls.check_broadcast(name, x.shape, shape)
     return x.reshape(own)
 
@@ -181,7 +181,7 @@ def bias(x: Any, logits_shape: tuple[int, ...]) -> Array:
             f"bias must hold real numbers, but is {x.dtype}. It is the fourth argument: pass a "
             "boolean array as mask=."
         )
-    x = jnp.asarray(_fit_rank("bias", x, logits_shape, "[*batch, heads, queries, keys]"))
+    x = jnp.asarray(fit_rank("bias", x, logits_shape, "[*batch, heads, queries, keys]"))
     is_float = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1
     return x if is_float else x.astype(jnp.float32)
 
@@ -194,7 +194,7 @@ def mask(x: Any, logits_shape: tuple[int, ...]) -> Any:
             "flax makes, pass mask != 0. If it is added to the logits, pass it as bias=."
         )
     with jax.ensure_compile_time_eval():  # A constant stays one, and its structure can be read.
-        return _fit_rank("mask", x, logits_shape, "[*batch, heads, queries, keys]")
+        return fit_rank("mask", x, logits_shape, "[*batch, heads, queries, keys]")
 
 
 def integers(name: str, x: Any) -> Any:
@@ -217,23 +217,11 @@ def saturate_to_int32(x: Any) -> Array:
 def lengths(name: str, x: Any, batch: tuple[int, ...]) -> Array | None:
     if x is None:
         return None
-    return _broadcast(
-        saturate_to_int32(_fit_rank(name, integers(name, x), batch, "[*batch]")), batch
-    )
+    return broadcast(saturate_to_int32(fit_rank(name, integers(name, x), batch, "[*batch]")), batch)
 
 
-def _broadcast(x: Array, shape: tuple[int, ...]) -> Array:
+def broadcast(x: Array, shape: tuple[int, ...]) -> Array:
     return x if x.shape == shape else jnp.broadcast_to(x, shape)
-
-
-def segment_ids(x: Any, shape: tuple[int, ...]) -> Array:
-    x = integers("segment_ids", x)
-    if x.shape[-1:] != shape[-1:]:
-        raise ValueError(
-            f"segment_ids has shape {x.shape}, but must be [*batch, tokens] = {shape}."
-        )
-    x = _fit_rank("segment_ids", x, shape, "[*batch, tokens]")
-    return _broadcast(narrow_ids(x), shape)
 
 
 def narrow_ids(x: Any) -> Array:

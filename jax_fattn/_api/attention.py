@@ -1,17 +1,16 @@
 """`attention`, the call that most users need."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_fattn._api import arguments, pitfalls
+from jax_fattn._api import arguments, masking
 from jax_fattn._api.canonical import canonical
 from jax_fattn._api.constant_masks import absorb_mask
 from jax_fattn._problem import Implementation, Operands, Options
-from jax_fattn._problem.visibility import clamped_lengths
 from jax_fattn._transforms.core import attend
 from jax_fattn._transforms.gradients import without_gradient
 
@@ -44,6 +43,10 @@ def attention(
     reproducible: bool = False,
     descale: tuple[ArrayLike, ArrayLike, ArrayLike] | None = None,
     return_max_logits: bool = False,
+    key_ranges: Sequence[tuple[Integers, Integers]] | None = None,
+    block_mask: Annotated[ArrayLike, "*#B #N #T/rows #S/columns"] | None = None,
+    block_size: int | tuple[int, int] = 128,
+    kv_segment_ids: Annotated[Integers, "*B S"] = None,
 ) -> Any:
     """Scaled dot-product attention, fused on NVIDIA GPUs.
 
@@ -62,16 +65,15 @@ def attention(
       query_seq_lengths: `[*B]` integers, clamped to `[0, T]`.
       key_value_seq_lengths: `[*B]` integers, clamped to `[0, S]`.
       local_window_size: `(left, right)`, or one number for both: position `i` sees keys
-        `i - left` to `i + right`, ends included. `None` leaves a side open. A traced
-        window is turned into a mask, which is slower.
+        `i - left` to `i + right`, ends included. `None` leaves a side open. It may be traced.
       implementation: `None` picks the fastest engine. `"hopper"`, our own kernels, and `"cudnn"`
         raise `UnsupportedError` rather than fall back. `"xla"` is plain JAX, and also has
         `jax.jvp` and second derivatives.
       return_residual: also return the logits' log-sum-exp, float32 `[*B, T, N]`.
       causal_alignment: query `i` has position `i` (`"top_left"`), or `i` plus its row's key
         length less its query length (`"bottom_right"`).
-      segment_ids: `[*B, T]` integers, for `T == S`. Tokens attend to those with an equal id, and
-        a negative id is padding.
+      segment_ids: `[*B, T]` integers. Tokens attend to those with an equal id, and a negative id
+        is padding. Without `kv_segment_ids` they are the keys' ids too, and `T == S`.
       max_segments: the most runs of ids in a row. A hint for speed; it never changes the result,
         and is ignored with dropout.
       logits_soft_cap: `cap`, to replace each logit `x` by `cap * tanh(x / cap)`.
@@ -82,6 +84,12 @@ def attention(
       descale: for FP8 inputs, the factors by which the stored query, key and value are multiplied.
       return_max_logits: also return each head's greatest visible logit, float32 `[*B, N]`, as
         QK-clip needs. It is capped and biased, `-inf` if there is none, and has no gradient.
+      key_ranges: one to four pairs `(start, end)` of integers, each of which broadcasts to
+        `[*B, T]`. A query sees the key at index `j` if `start <= j < end` for any pair.
+      block_mask: boolean, True to attend to a block of `block_size`; broadcasts to
+        `[*B, N, ceil(T / rows), ceil(S / columns)]`.
+      block_size: `(rows, columns)`, or one number for both. Multiples of 64 are the fastest.
+      kv_segment_ids: `[*B, S]` integers, the keys' own ids.
 
     Returns:
       The output `[*B, T, N, Dv]` in the query's dtype. With the residual or the max logits, a
@@ -124,6 +132,10 @@ def prepare(
     max_segments: Any = None,
     sinks: Any = None,
     descale: Any = None,
+    key_ranges: Any = None,
+    block_mask: Any = None,
+    block_size: Any = 128,
+    kv_segment_ids: Any = None,
     **shared_options: Any,
 ) -> Prepared:
     """Checks a call of `attention` and makes one canonical problem of it."""
@@ -138,11 +150,6 @@ def prepare(
             f"query {given[0].shape} and key {given[1].shape} must have the same batch dimensions, "
             "before [tokens, heads, head size]. Broadcast the one that is shared."
         )
-    if segment_ids is not None and q_len != kv_len:
-        raise ValueError(
-            f"segment_ids needs as many queries as keys, but there are {q_len} and {kv_len}. "
-            "Use ragged_attention, or a mask."
-        )
     logits_shape = (*batch, heads, q_len, kv_len)
     operands = Operands(
         query,
@@ -153,17 +160,21 @@ def prepare(
         kv_lengths=arguments.lengths("key_value_seq_lengths", key_value_seq_lengths, batch),
         descale=arguments.descale(descale, query.dtype, batch),
     )
-    if segment_ids is not None:
-        operands = _with_ids(operands, arguments.segment_ids(segment_ids, (*batch, q_len)))
+    operands = masking.with_ids(operands, segment_ids, kv_segment_ids)
+    operands = masking.with_key_ranges(operands, key_ranges)
     mask = None if mask is None else arguments.mask(mask, logits_shape)
     if arguments.is_traced(shared_options.get("local_window_size")):
-        in_window = _window_mask(operands, shared_options.pop("local_window_size"), shared_options)
-        mask = in_window if mask is None else in_window & mask
+        is_bottom_right = shared_options.get("causal_alignment") == "bottom_right"
+        window = shared_options.pop("local_window_size")
+        operands, in_window = masking.with_traced_window(operands, window, is_bottom_right)
+        if in_window is not None:
+            mask = in_window if mask is None else in_window & mask
     operands, options = canonical(operands, **shared_options)
+    operands, options = masking.with_block_mask(operands, options, block_mask, block_size)
     if mask is not None:
         operands, options = absorb_mask(operands, options, mask)
     if max_segments is not None:
-        if segment_ids is None and mask is None:
+        if segment_ids is None and mask is None and not operands.needs_spelling_out:
             raise ValueError("max_segments describes segment_ids or a mask, and neither was given.")
         if (most := arguments.whole_number("max_segments", max_segments)) < 1:
             raise ValueError(f"max_segments must be at least 1, but is {most}.")
@@ -176,28 +187,3 @@ def prepare(
         operands, sinks = without_gradient((operands, sinks), message)
     return_residual = arguments.flag("return_residual", return_residual)
     return Prepared(operands, sinks, options, return_residual, rank - given[0].ndim)
-
-
-def _with_ids(operands: Operands, ids: Array) -> Operands:
-    if operands.q_len != 1:
-        return operands._replace(segment_ids=ids)
-    # The id of a lone token only says whether it is padding.
-    given = 1 if operands.q_lengths is None else operands.q_lengths
-    return operands._replace(q_lengths=jnp.where(ids[..., 0] < 0, 0, given).astype(jnp.int32))
-
-
-def _window_mask(operands: Operands, window: Any, options: dict[str, Any]) -> Array:
-    """A kernel's window is static, so one that is traced, as jax.nn allows, becomes a mask."""
-    shape = (1,) * (len(operands.batch) + 1) + (operands.q_len, operands.kv_len)
-    query, key = (jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) - axis) for axis in (2, 1))
-    if options.get("causal_alignment") == "bottom_right":
-        q_length, kv_length = clamped_lengths(operands)
-        query += (kv_length - q_length)[..., None, None]
-    mask = jnp.ones(shape, bool)
-    sides = arguments.window_sides(window)
-    pitfalls.check_window(*sides)
-    for side, distance in zip(sides, (query - key, key - query), strict=True):
-        if side is not None:
-            side = arguments.integers("local_window_size", side)
-            mask &= distance <= arguments.saturate_to_int32(side)
-    return mask

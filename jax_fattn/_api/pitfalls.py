@@ -31,6 +31,16 @@ def check_paged_lengths(lengths: np.ndarray, pages: Any, page_size: Any) -> None
         )
 
 
+def check_per_query(name: str, shape: tuple[int, ...], queries_shape: tuple[int, ...]) -> None:
+    batch = queries_shape[:-1]
+    if shape == batch == queries_shape[1:] and any(n != 1 for n in batch):
+        warn_of_argument(
+            f"{name} has shape {shape}, which is read as one value for each query, though it is "
+            f"also the batch's shape. If it has one for each row, add an axis: x[..., None]. If "
+            "not, pass x[None]."
+        )
+
+
 def missing_axes(shape: tuple[int, ...], logits_shape: tuple[int, ...]) -> str | None:
     """The index that fits an array of [*batch, queries, keys] or [*batch, keys], if it is one."""
     batch, (queries, keys) = logits_shape[:-3], logits_shape[-2:]

@@ -38,6 +38,11 @@ class Case:
     bias_dtype: Any = None
     mask: Any = None  # A shape, for random values, or an array.
     ids: Any = None
+    kv_ids: Any = None
+    key_ranges: Any = None
+    blocks: Any = None  # A shape, for random values, or an array.
+    block_size: tuple[int, int] = (128, 128)
+    traces_window: bool = False
     max_segments: int | None = None
     ragged: Any = None  # The query lengths and key lengths of `ragged_attention`.
     sinks: bool = False
@@ -86,22 +91,28 @@ class Case:
             "query_seq_lengths": self.q_lengths,
             "key_value_seq_lengths": self.kv_lengths,
             "segment_ids": self.ids,
+            "kv_segment_ids": self.kv_ids,
         }
         if self.ragged:
             given["cu_seqlens_q"], given["cu_seqlens_kv"] = (
                 np.cumsum([0, *n]) for n in self.ragged
             )
         data: Arrays = {name: np.asarray(x, np.int32) for name, x in given.items() if x is not None}
-        if self.mask is not None:
-            data["mask"] = (
-                rng.random(self.mask) < 0.7 if isinstance(self.mask, tuple) else self.mask
-            )
+        for name, x, share in (("mask", self.mask, 0.7), ("block_mask", self.blocks, 0.4)):
+            if x is not None:
+                data[name] = rng.random(x) < share if isinstance(x, tuple) else x
+        if self.key_ranges is not None:
+            data["key_ranges"] = jax.tree.map(np.int32, self.key_ranges)
+        if self.traces_window:
+            data["local_window_size"] = jax.tree.map(np.int32, self.window)
         if self.dropout:
             data["dropout_rng"] = np.array([0, 7], np.uint32)
         return arrays, data, (dout, dresidual)
 
     def attend(self, arrays: Arrays, data: Arrays, implementation: Implementation) -> Any:
-        options = {"max_segments": self.max_segments} if self.max_segments else {}
+        options: Arrays = {"max_segments": self.max_segments} if self.max_segments else {}
+        options |= {} if self.blocks is None else {"block_size": self.block_size}
+        options |= {} if self.traces_window else {"local_window_size": self.window}
         function: Any = ragged_attention if self.ragged else attention
         return function(
             **arrays,
@@ -109,7 +120,6 @@ class Case:
             **options,
             scale=self.scale,
             is_causal=self.causal,
-            local_window_size=self.window,
             causal_alignment="bottom_right" if self.bottom_right else "top_left",
             logits_soft_cap=self.cap,
             dropout_rate=self.dropout,
@@ -159,9 +169,23 @@ class Case:
         for row in np.ndindex(self.batch):
             queries, keys = lengths[0][row], lengths[1][row]
             visible[row][0, :queries, :keys] = self._band(queries, keys)
-        if (ids := data.get("segment_ids")) is not None:
-            ids = ids[..., None, :, None]
-            visible = visible & (ids == ids.mT) & (ids >= 0)
+        if "segment_ids" in data:
+            ids = data["segment_ids"]
+            key_ids = data["kv_segment_ids" if "kv_segment_ids" in data else "segment_ids"]
+            ids, key_ids = ids[..., None, :, None], key_ids[..., None, None, :]
+            visible = visible & (ids == key_ids) & (ids >= 0)
+        if self.key_ranges is not None:
+            key, in_any = np.arange(kv_len), np.zeros_like(visible)
+            for pair in self.key_ranges:
+                start, end = (
+                    np.broadcast_to(x, (*self.batch, q_len))[..., None, :, None] for x in pair
+                )
+                in_any |= (start <= key) & (key < end)
+            visible = visible & in_any
+        if (blocks := data.get("block_mask")) is not None:
+            for axis, length, size in zip((-2, -1), self.lengths, self.block_size, strict=True):
+                blocks = blocks.take(np.arange(length) // size, axis, mode="clip")
+            visible = visible & blocks
         return visible & data.get("mask", True)
 
     def _dropout_mask(self, step: Step, arrays: Arrays) -> np.ndarray:

@@ -53,6 +53,13 @@ def _training() -> list[Case]:
         case("bias and key mask", bias=bias, mask=(2, 1, 1, 256), sizes=(32, 32)),
         case("key bias", bias=(2, 1, 1, 256)),
         case("any mask", mask=(2, 1, 256, 256)),
+        case(
+            "ranges and blocks",
+            key_ranges=[(0, 9), (tokens - 99, tokens)],
+            blocks=(4, 4, 8),
+            block_size=(64, 32),
+        ),
+        case("ids of keys", ids=ids, kv_ids=ids[::-1], window=(150, 9), traces_window=True),
         case("causal mask", mask=tokens[:, None] >= tokens),
         case("soft cap", cap=2.0, causal=True, kv_lengths=[256, 100]),
         case("soft cap and bias", cap=2.0, bias=bias),

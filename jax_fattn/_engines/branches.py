@@ -5,6 +5,7 @@ from jax import lax
 
 from jax_fattn._engines.plan import Answer, Plan, Planner, Refusal, Request
 from jax_fattn._engines.structure import cheaper_variants
+from jax_fattn._problem.mask_forms import is_affordable_as_pairs, spelled_out
 
 
 def with_structure(request: Request, plan: Planner) -> Answer:
@@ -15,10 +16,10 @@ def with_structure(request: Request, plan: Planner) -> Answer:
     general = plan(request)
     if isinstance(general, Refusal) or not general.wants_structure:
         return general
-    conditions, plans = [], []
-    for is_equal, operands, options, capacities in cheaper_variants(
-        request.operands, request.options
-    ):
+    conditions, plans, variants = [], [], []
+    if is_affordable_as_pairs(request.operands, request.mapped_dims, request.site.devices):
+        variants = cheaper_variants(*spelled_out(request.operands, request.options))
+    for is_equal, operands, options, capacities in variants:
         answer = plan(request.replace(operands=operands, options=options, capacities=capacities))
         if isinstance(answer, Plan) and answer.engine != "xla":
             conditions.append(is_equal)

@@ -33,7 +33,8 @@ def _fastest(request: Request) -> Answer:
     ours = hopper.plan(request)
     if isinstance(ours, Plan) and ours.is_preferred:
         return ours
-    if request.hardware == ANY_GPU and request.is_backward:
+    is_masked = request.operands.has_any_mask or request.operands.needs_spelling_out
+    if request.hardware == ANY_GPU and request.is_backward and not is_masked:
         request = request.replace(prefers_hopper=_is_faster_on_hopper(request))
     theirs = _ENGINES["cudnn"](request)
     if isinstance(theirs, Plan):

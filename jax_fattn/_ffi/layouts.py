@@ -64,6 +64,14 @@ class Layouts:
         shape = (*self.batch, self.copies(self.kv_heads), *x.shape[rank:])
         return jnp.broadcast_to(jnp.expand_dims(x, rank), shape), self.order(0, x.ndim - rank + 1)
 
+    def like_logits(self, x: Array) -> Shown:
+        """Of [*B, N, ., .], which may share the batch and the heads."""
+        heads = (1, 1) if x.shape[-3] == 1 else (self.kv_heads, self.group)
+        x = x.reshape(*x.shape[:-3], *heads, *x.shape[-2:])
+        full = (*self.batch, self.kv_heads)
+        leading = [n if n == size else self.copies(size) for n, size in zip(x.shape, full)]  # noqa: B905
+        return jnp.broadcast_to(x, (*leading, *x.shape[-3:])), tuple(range(x.ndim))
+
     def like_residual(self, x: Array) -> Shown:
         """Of [*B, N, T]."""
         return x.reshape(*self.batch, self.kv_heads, self.group, -1), self.order(0, 3)
@@ -74,13 +82,18 @@ class Layouts:
     def row_values(self, ids_by_side: bool = True) -> list[tuple[str, Shown]]:
         """The operands that have a few numbers for each row, by the handlers' names for them."""
         operands, ids = self.operands, self.operands.segment_ids
-        if ids is not None and ids_by_side:
+        if ids is not None and operands.key_ids is not None and ids_by_side:
             # Keys, then queries. Padding gets a different id on each side, so it matches nothing.
-            ids = jnp.stack([jnp.where(ids < 0, padding, ids) for padding in (-1, -2)], -2)
+            sides = [jnp.where(x < 0, pad, x) for x, pad in ((operands.key_ids, -1), (ids, -2))]
+            is_square = operands.kv_segment_ids is None
+            ids = jnp.stack(sides, -2) if is_square else jnp.concatenate(sides, -1)
+        if (window := operands.window) is not None:
+            window = jnp.broadcast_to(window[..., 0, 0, :], (*self.batch, 2))
         named = {
             "q_lengths": operands.q_lengths,
             "kv_lengths": operands.kv_lengths,
             "spans": operands.spans,
+            "window": window,
             "ids": ids,
             "descale": operands.descale,
             "page_table": operands.page_table,

@@ -1,8 +1,10 @@
 """What was asked: the one canonical problem that every entry point makes of a call."""
 
 from jax_fattn._problem.operands import (
+    FAR,
     FP8_DTYPES,
     MASKED_RESIDUAL,
+    SHAREABLE,
     Cotangents,
     Gradients,
     Operands,
@@ -15,8 +17,10 @@ from jax_fattn._problem.operands import (
 from jax_fattn._problem.options import Engine, Implementation, Options
 
 __all__ = [
+    "FAR",
     "FP8_DTYPES",
     "MASKED_RESIDUAL",
+    "SHAREABLE",
     "Cotangents",
     "Engine",
     "Gradients",

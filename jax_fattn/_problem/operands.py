@@ -13,6 +13,10 @@ MASKED_RESIDUAL = -1e6
 
 FP8_DTYPES = (jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2))
 
+FAR = 2**29  # A side of a traced window that hides nothing. The native code has the same constant.
+
+SHAREABLE = ("bias", "mask", "mask_bits", "key_ranges", "block_mask", "window")
+
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +25,7 @@ class Unstructured:
 
 
 class Operands(NamedTuple):
-    """The arrays of a call. Only `bias` and `mask` may have dimensions of size 1 that broadcast."""
+    """The arrays of a call. Only those in `SHAREABLE` have dimensions of size 1 that broadcast."""
 
     query: Array  # [*B, T, N, D]
     key: Array  # [*B, S, K, D], or a pool [pages, page_size, K, D]
@@ -39,6 +43,13 @@ class Operands(NamedTuple):
     page_table: Array | None = None  # int32 [B, pages_per_sequence], all inside the pool
     mask_form: Unstructured | None = None
     sinks: Array | None = None  # [*B, N]. Only for a forward, whose residual does not count them.
+    # In place of `mask`: uint16 [*B, N, T / 16, S], with a bit for each query. S is padded to 8.
+    mask_bits: Array | None = None
+    key_ranges: Array | None = None  # int32 [*B, 1, T, 2 ranges]: start, end, ... in [0, S]
+    block_mask: Array | None = None  # bool [*B, N, T / rows, S / columns]
+    kv_segment_ids: Array | None = None  # int32 [*B, S]. If absent, the keys' are `segment_ids`.
+    # int32 [*B, 1, 1, 2]: left and right within FAR, aligned top left, beside the options' band.
+    window: Array | None = None
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -73,6 +84,27 @@ class Operands(NamedTuple):
     @property
     def has_lengths(self) -> bool:
         return self.q_lengths is not None or self.kv_lengths is not None
+
+    @property
+    def has_compact_mask(self) -> bool:
+        """One that would be far larger as an array of pairs."""
+        return any(x is not None for x in (self.key_ranges, self.block_mask, self.kv_segment_ids))
+
+    @property
+    def needs_spelling_out(self) -> bool:
+        """For cuDNN, as an array of pairs."""
+        return self.has_compact_mask or self.window is not None
+
+    @property
+    def has_any_mask(self) -> bool:
+        return self.mask is not None or self.mask_bits is not None or self.has_compact_mask
+
+    @property
+    def key_ids(self) -> Array | None:
+        return self.segment_ids if self.kv_segment_ids is None else self.kv_segment_ids
+
+    def shareable(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in SHAREABLE}
 
 
 class Results(NamedTuple):

@@ -19,6 +19,7 @@ class Options:
     left: int | None = None
     right: int | None = None
     bottom_right: bool = False
+    block_size: tuple[int, int] | None = None  # Of `block_mask`, and no larger than the lengths.
     soft_cap: float | None = None
     dropout_rate: float = 0.0
     shared_dropout: bool = False  # One mask for all rows and heads.

@@ -1,11 +1,12 @@
 """The keys that each query sees, going by lengths, spans and the band."""
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from jax_fattn._problem import Operands, Options
+from jax_fattn._problem import FAR, Operands, Options
 
 
 def clamped_lengths(operands: Operands) -> tuple[Array, Array]:
@@ -36,9 +37,34 @@ def visible_keys(operands: Operands, options: Options) -> tuple[Array, Array]:
         first = jnp.maximum(first, diagonal - options.left)
     if options.right is not None:
         last = jnp.minimum(last, diagonal + options.right)
+    if (window := operands.window) is not None:
+        first = jnp.maximum(first, position - window[..., 0, 0, :1])
+        last = jnp.minimum(last, position + window[..., 0, 0, 1:])
     last = jnp.where((position >= 0) & (position < q_length), last, -1)
     first, last = jnp.broadcast_arrays(k_start + first, k_start + last)
     return first, last
+
+
+def aligned_window(operands: Operands, left: Any, right: Any, is_bottom_right: bool) -> Array:
+    """As `Operands.window`, of int32 sides that broadcast to [*B, 1]. None is open."""
+    q_length, kv_length = clamped_lengths(operands)
+    shift = kv_length - q_length if is_bottom_right else jnp.zeros((1,) * q_length.ndim, jnp.int32)
+
+    def side(reach: Any, shift: Array, tokens: int) -> Array:
+        reach = jnp.clip(2 * FAR if reach is None else reach, -2 * FAR, 2 * FAR) + shift
+        return jnp.where(reach >= tokens - 1, FAR, jnp.maximum(reach, -FAR))
+
+    sides = side(left, -shift, operands.q_len), side(right, shift, operands.kv_len)
+    return jnp.concatenate(jnp.broadcast_arrays(*sides), -1).astype(jnp.int32)[..., None, None, :]
+
+
+def with_band_in_window(operands: Operands, options: Options) -> tuple[Operands, Options]:
+    """An equal problem that has either a traced window or a static band."""
+    if operands.window is None or not options.has_band:
+        return operands, options
+    band = aligned_window(operands, options.left, options.right, options.bottom_right)
+    options = options.replace(left=None, right=None, bottom_right=False)
+    return operands._replace(window=jnp.minimum(operands.window, band)), options
 
 
 def search_rows(ascending: Array, values: Array, side: str) -> Array:

@@ -12,6 +12,7 @@ from jax_fattn._engines.xla.engine import plain_forward
 from jax_fattn._engines.xla.forward import max_logits
 from jax_fattn._problem import Operands, Options, Results, accumulator_dtype
 from jax_fattn._problem.fp8 import narrowed, widened
+from jax_fattn._problem.mask_forms import with_mask_as_bits
 from jax_fattn._problem.row_terms import apply_row_terms, take_row_terms
 from jax_fattn._problem.sinks import residual_with_sinks, scaled_for_sinks
 from jax_fattn._transforms.debug_checks import checked_as_a_whole
@@ -55,13 +56,25 @@ def attend_locally(
         if options.return_max_logits:
             results = results._replace(max_logits=max_logits(operands, options))
     elif shift is None:
-        return differentiable(operands, sinks, options, with_residual)
+        return differentiable(_packed(operands, options), sinks, options, with_residual)
     else:
+        operands = _packed(operands, options)
         results = differentiable(operands, None, options, with_residual or sinks is not None)
     out, residual, peaks = results if shift is None else apply_row_terms(results, shift)
     if sinks is not None and residual is not None:
         out, residual = scaled_for_sinks(out, residual, sinks), residual_with_sinks(residual, sinks)
     return Results(out, residual if with_residual else None, peaks)
+
+
+def _packed(operands: Operands, options: Options) -> Operands:
+    """Above the gradient rule, so that both directions share one pass, and only bits are kept."""
+    mask = operands.mask
+    if mask is None or not operands.is_static or options.implementation == "cudnn":
+        return operands
+    if mask.shape[-2] <= 64:  # It is small, and may well go to cuDNN.
+        return operands
+    operands = with_mask_as_bits(operands)
+    return operands._replace(mask_bits=checkpoint_name(operands.mask_bits, CHECKPOINT_NAME))
 
 
 def _nothing_attended(operands: Operands, options: Options) -> Results:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, P, lax
 
-from jax_fattn._problem import Operands, Results
+from jax_fattn._problem import SHAREABLE, Operands, Results
 
 Attend = Callable[[Operands, Array | None], Results]
 
@@ -120,7 +120,7 @@ def _specs(operands: Operands, batch: list[Any], heads: Any) -> Any:
             return P(None, None, heads)
         if name in ("query", "key", "value"):
             return P(*batch, None, heads)
-        if name in ("bias", "mask"):
+        if name in SHAREABLE:
             return P(
                 *(None if n == 1 else e for n, e in zip(x.shape, (*batch, heads), strict=False))
             )

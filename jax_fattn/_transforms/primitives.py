@@ -99,8 +99,7 @@ def _batch_forward(
     size, arrays = _map_in_front(arrays, axes)
     operands, _ = tree.unflatten(arrays)
     if operands.page_table is None:
-        shared = {"bias": operands.bias, "mask": operands.mask}
-        operands = _fill(operands, size)._replace(**shared)
+        operands = _fill(operands, size)._replace(**operands.shareable())
         results = jax.tree.leaves(forward(operands, options, with_residual, mapped_dims + 1))
     else:
         rows = operands.query.shape[1]
@@ -132,7 +131,7 @@ def _batch_backward(
     size, arrays = _map_in_front(arrays, axes)
     operands, cotangents = tree.unflatten(arrays)
     # Each mapped element has a dbias of its own, and dbias has the shape of the bias.
-    shared = {"mask": operands.mask} | ({} if with_dbias else {"bias": operands.bias})
+    shared = operands.shareable() | ({"bias": _fill(operands.bias, size)} if with_dbias else {})
     operands = _fill(operands, size)._replace(**shared)
     grads = backward(operands, _fill(cotangents, size), options, with_dbias, mapped_dims + 1)
     results = jax.tree.leaves(grads)

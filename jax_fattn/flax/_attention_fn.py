@@ -56,6 +56,10 @@ def make_attention_fn(
         attn_weights_value_einsum: Any = None,
         is_causal: bool = False,
         segment_ids: Array | None = None,
+        kv_segment_ids: Array | None = None,
+        key_ranges: Any = None,
+        block_mask: Array | None = None,
+        block_size: int | tuple[int, int] | None = None,
         _may_be_decoding: bool = True,  # Our own modules know when they are not.
     ) -> Array:
         """`jax_fattn.attention`, with the arguments of flax's `dot_product_attention`."""
@@ -79,7 +83,15 @@ def make_attention_fn(
             _place_decoded_token(options, mask)
             # Before flax 0.12.11, nnx passes it on while decoding. It would leave key 0 alone.
             is_causal = arguments.flag("is_causal", is_causal) and not _may_be_decoding
-        _add_call_options(options, bias, mask, is_causal, segment_ids)
+        _add_call_options(options, bias, mask, is_causal)
+        _add_once(
+            options,
+            segment_ids=segment_ids,
+            kv_segment_ids=kv_segment_ids,
+            key_ranges=key_ranges,
+            block_mask=block_mask,
+            block_size=block_size,
+        )
 
         if module is not None:
             sown_dtype = jnp.float32 if force_fp32_for_softmax else dtype
@@ -102,9 +114,7 @@ def _attend(
     return run(call)
 
 
-def _add_call_options(
-    options: dict[str, Any], bias: Any, mask: Any, is_causal: bool, segment_ids: Any
-) -> None:
+def _add_call_options(options: dict[str, Any], bias: Any, mask: Any, is_causal: bool) -> None:
     if bias is not None:
         options["bias"] = bias if options.get("bias") is None else bias + options["bias"]
     masks = [x for x in (mask, options.get("mask")) if x is not None]
@@ -114,10 +124,14 @@ def _add_call_options(
             options["mask"] = first if len(masks) == 1 else first & last
     if arguments.flag("is_causal", is_causal):
         options["is_causal"] = True
-    if segment_ids is not None:
-        if options.get("segment_ids") is not None:
-            raise ValueError("segment_ids was given both to make_attention_fn and to the call.")
-        options["segment_ids"] = segment_ids
+
+
+def _add_once(options: dict[str, Any], **of_the_call: Any) -> None:
+    for name, x in of_the_call.items():
+        if x is not None:
+            if options.get(name) is not None:
+                raise ValueError(f"{name} was given both to make_attention_fn and to the call.")
+            options[name] = x
 
 
 def _place_decoded_token(options: dict[str, Any], mask: Array) -> None:

@@ -9,11 +9,14 @@ from jax import Array
 
 
 def with_call_options(
-    function: Callable[..., Array], is_decoding: bool, is_causal: bool, segment_ids: Any
+    function: Callable[..., Array], is_decoding: bool, is_causal: bool, **masking: Any
 ) -> Callable[..., Array]:
-    if is_decoding and segment_ids is not None:
-        raise ValueError("segment_ids cannot describe the cache while decoding. Pass a mask.")
-    options: dict[str, Any] = {} if segment_ids is None else {"segment_ids": segment_ids}
+    options = {name: x for name, x in masking.items() if x is not None}
+    if is_decoding and "segment_ids" in options and "kv_segment_ids" not in options:
+        raise ValueError(
+            "segment_ids cannot describe the cache while decoding. Pass a mask, or the ids of the "
+            "whole cache as kv_segment_ids."
+        )
     # flax's decode mask is causal already.
     if is_causal and not is_decoding:
         options["is_causal"] = is_causal

@@ -19,13 +19,30 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
 
     @linen.compact
     def __call__(  # type: ignore[override]
-        self, *args: Any, is_causal: bool = False, segment_ids: Array | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        is_causal: bool = False,
+        segment_ids: Array | None = None,
+        kv_segment_ids: Array | None = None,
+        key_ranges: Any = None,
+        block_mask: Array | None = None,
+        block_size: int | tuple[int, int] | None = None,
+        **kwargs: Any,
     ) -> Array:
-        """As flax's, with `is_causal` and `segment_ids` as in `jax_fattn.attention`."""
+        """As flax's, with the named arguments as in `jax_fattn.attention`."""
         own = self.attention_fn
         is_decoding = self.decode and self.has_variable("cache", "cached_key")
         # flax's __call__ forwards no further keyword. This instance is one apply's private copy.
-        vars(self)["attention_fn"] = with_call_options(own, is_decoding, is_causal, segment_ids)
+        vars(self)["attention_fn"] = with_call_options(
+            own,
+            is_decoding,
+            is_causal,
+            segment_ids=segment_ids,
+            kv_segment_ids=kv_segment_ids,
+            key_ranges=key_ranges,
+            block_mask=block_mask,
+            block_size=block_size,
+        )
         try:
             return super().__call__(*args, **kwargs)
         finally:

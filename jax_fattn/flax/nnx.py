@@ -27,11 +27,28 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         super().__init__(*args, attention_fn=attention_fn, **kwargs)
 
     def __call__(  # type: ignore[override]
-        self, *args: Any, is_causal: bool = False, segment_ids: Array | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        is_causal: bool = False,
+        segment_ids: Array | None = None,
+        kv_segment_ids: Array | None = None,
+        key_ranges: Any = None,
+        block_mask: Array | None = None,
+        block_size: int | tuple[int, int] | None = None,
+        **kwargs: Any,
     ) -> Array:
-        """As flax's, with `is_causal` and `segment_ids` as in `jax_fattn.attention`."""
+        """As flax's, with the named arguments as in `jax_fattn.attention`."""
         is_decoding = bool(self.decode if kwargs.get("decode") is None else kwargs["decode"])
-        function = with_call_options(self.attention_fn, is_decoding, is_causal, segment_ids)
+        function = with_call_options(
+            self.attention_fn,
+            is_decoding,
+            is_causal,
+            segment_ids=segment_ids,
+            kv_segment_ids=kv_segment_ids,
+            key_ranges=key_ranges,
+            block_mask=block_mask,
+            block_size=block_size,
+        )
         view: Any = _WithAttentionFn(self, function)
         return _flax_call(view, *args, **kwargs)
 

@@ -6,17 +6,40 @@
 #include <mutex>
 #include <string>
 
+#include "xla_ffi/kernels/common/mask.h"
 #include "xla_ffi/kernels/common/sequences.h"
 #include "xla_ffi/runtime/types.h"
 
 namespace jax_fattn::hopper {
 
 // The keys that the query at `position` of its sequence sees, counted from the row's start.
-inline Extent InBand(const Sequences& band, int64_t position, const Extent& queries,
+inline Extent InBand(const Sequences& all, int64_t row, int64_t position, const Extent& queries,
                      const Extent& keys) {
-  const int64_t diagonal = position + (band.bottom_right ? keys.length - queries.length : 0);
+  const Band band = all.BandOf(row);
+  const int64_t diagonal = position + (all.bottom_right ? keys.length - queries.length : 0);
   const int64_t first = std::max<int64_t>(diagonal - band.left, 0);
   return {keys.start + first, std::min(diagonal + band.right + 1, keys.length) - first};
+}
+
+// As the kernels decide it: an empty cell hides a pair and a full one shows it, whatever else says.
+// `held` is the side that is cut into strips.
+inline bool IsUnmasked(const Mask& mask, Side held, int head, int query, int key, bool ids_agree) {
+  if (!mask.cells.data) return ids_agree;
+  const auto line = [&](const auto& all, int i) { return all.Line(all.IndexOf(head), i); };
+  const int strip = (held == kQuerySide ? query : key) / kStripTokens;
+  const int cell = (held == kQuerySide ? key : query) >> mask.cell_shift;
+  const CellWord word = line(mask.cells, strip)[cell / 32];
+  if (!(word.some >> cell % 32 & 1)) return false;
+  if (word.full >> cell % 32 & 1) return true;
+  if (mask.bits.data && !(line(mask.bits, query / 16)[key] >> query % 16 & 1)) return false;
+  if (mask.blocks.data) {
+    const int column = std::min(key / mask.block_columns, mask.blocks.width - 1);
+    if (!line(mask.blocks, query / mask.block_rows)[column]) return false;
+  }
+  bool is_in_range = !mask.ranges.data;
+  for (int i = 0; mask.ranges.data && i < mask.ranges.width; i += 2)
+    is_in_range |= line(mask.ranges, query)[i] <= key && key < line(mask.ranges, query)[i + 1];
+  return is_in_range && ids_agree;
 }
 
 inline std::mutex calls_mutex;
@@ -35,9 +58,10 @@ void Record(const std::string& direction, const EitherCall& call) {
            " head_size=" + to_string(call.configuration.head_size) +
            (s.left == kOpen ? "" : " left=" + to_string(s.left)) +
            (s.right == kOpen ? "" : " right=" + to_string(s.right)) +
-           (s.bottom_right ? " bottom_right" : "") +
+           (s.window.data ? " window" : "") + (s.bottom_right ? " bottom_right" : "") +
            (s.lengths[kQuerySide].data || s.lengths[kKeySide].data ? " lengths" : "") +
-           (s.spans.data ? " ragged" : "") + (call.ids.data ? " segment_ids" : "") + "\n";
+           (s.spans.data ? " ragged" : "") + (call.ids.data ? " segment_ids" : "") +
+           (call.mask.cells.data ? " mask" : "") + "\n";
 }
 
 }  // namespace jax_fattn::hopper

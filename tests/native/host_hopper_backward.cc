@@ -62,11 +62,12 @@ class Head {
     const Floats query = Get(call_.query, at), dout = Get(call_.dout, at);
     const float delta =
         Dot(dout, Get(call_.out, at)) - (call_.dresidual ? call_.dresidual[scalar] : 0);
-    const Extent seen = InBand(call_.sequences, position, queries, keys);
+    const Extent seen = InBand(call_.sequences, row_, position, queries, keys);
     const int32_t* ids = call_.ids.data + row_ * call_.ids.stride;
     Floats dquery(query.size());
     for (int64_t j = seen.start; j < seen.start + seen.length; ++j) {
-      if (call_.ids.data && ids[j] != ids[shape_.kv_len + i]) continue;
+      const bool ids_agree = !call_.ids.data || ids[j] == ids[shape_.kv_len + i];
+      if (!IsUnmasked(call_.mask, kKeySide, row_ * Heads() + head, i, j, ids_agree)) continue;
       const float prob = std::exp(call_.scale * Dot(query, keys_[j]) - residual);
       const float dlogit = prob * (Dot(dout, values_[j]) - delta);
       AddScaled(dvalues_[j], prob, dout);

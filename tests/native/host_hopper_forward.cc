@@ -5,6 +5,7 @@
 #include "tests/native/host_floats.h"
 #include "tests/native/host_hopper.h"
 #include "xla_ffi/hopper/forward.h"
+#include "xla_ffi/hopper/forward_jobs.h"
 
 namespace jax_fattn::hopper::forward {
 namespace {
@@ -15,16 +16,19 @@ Floats Get(const Call& call, const char* data, int64_t vector, int64_t size) {
   return x;
 }
 
-std::vector<int64_t> KeysOf(const Call& call, int64_t row, int64_t token) {
+std::vector<int64_t> KeysOf(const Call& call, int64_t row, int64_t head, int64_t token) {
   const Sequences& all = call.sequences;
   const int64_t index = all.IndexAt(row, token, kQuerySide);
   const Extent queries = all.Get(row, index, kQuerySide);
   if (token < queries.start || token >= queries.start + queries.length) return {};
-  const Extent seen = InBand(all, token - queries.start, queries, all.Get(row, index, kKeySide));
+  const Extent seen =
+      InBand(all, row, token - queries.start, queries, all.Get(row, index, kKeySide));
   const int32_t* ids = call.ids.data + row * call.ids.stride;
+  const int64_t own_id = token + (call.configuration.has_mask ? all.tokens[kKeySide] : 0);
   std::vector<int64_t> keys;
   for (int64_t j = seen.start; j < seen.start + seen.length; ++j) {
-    if (!call.ids.data || (ids[j] >= 0 && ids[j] == ids[token])) keys.push_back(j);
+    const bool ids_agree = !call.ids.data || (ids[j] >= 0 && ids[j] == ids[own_id]);
+    if (IsUnmasked(call.mask, kQuerySide, head, token, j, ids_agree)) keys.push_back(j);
   }
   return keys;
 }
@@ -42,7 +46,7 @@ void AttendWithHead(const Call& call, int64_t row, int64_t head) {
   for (int64_t i = 0; i < q_len; ++i) {
     const int64_t at = (row * q_len + i) * heads + head, scalar = (row * heads + head) * q_len + i;
     const Floats query = Get(call, call.query, at, c.head_size);
-    const std::vector<int64_t> seen = KeysOf(call, row, i);
+    const std::vector<int64_t> seen = KeysOf(call, row, row * heads + head, i);
     Floats logits, sum(c.value_size);
     float peak = -INFINITY, total = 0;
     for (int64_t j : seen) {
@@ -66,7 +70,8 @@ void AttendWithHead(const Call& call, int64_t row, int64_t head) {
 }  // namespace
 
 void Run(const Call& call, Stream, const Workspace& workspace) {
-  if (workspace.bytes < call.ScratchIn(nullptr).bytes) {
+  const bool has_mask = call.configuration.has_mask;
+  if (workspace.bytes < (has_mask ? JobBytes(call, 0) : call.ScratchIn(nullptr).bytes)) {
     throw std::runtime_error("the lowering gave this shard too small a workspace");
   }
   for (int64_t row = 0; row < call.rows; ++row) {

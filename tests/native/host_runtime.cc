@@ -81,7 +81,8 @@ std::set<int> VisibleArchitectures() { return {}; }
 const std::string& CubinOf(const Variant&) { std::abort(); }
 Module::Module(const Variant&, Stream) {}
 
-void Module::Launch(const char* kernel, unsigned, unsigned, unsigned, const void* params) const {
+void Module::Launch(const char* kernel, unsigned, unsigned, unsigned, const void* params,
+                    Start) const {
   static const std::map<std::string, void (*)(const void*)> kernels = {
       Entry<PrepareLaunch, prepare_launch>(), Entry<ClearDeadTokens, clear_dead_tokens>(),
       Entry<ClearMaskedRows, clear_masked_rows>(), Entry<RepackResidual, repack_residual>(),

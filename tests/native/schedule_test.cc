@@ -13,7 +13,7 @@
 namespace jax_fattn::hopper {
 namespace {
 
-struct Band {
+struct Limits {
   int64_t left = kOpen, right = kOpen;
   bool bottom_right = false;
 };
@@ -21,7 +21,7 @@ struct Band {
 class Schedule {
  public:
   // `extents` holds the lengths of all queries and then of all keys, or else spans.
-  Schedule(const Shape& shape, Band band, std::vector<int32_t> extents, int workers = 132)
+  Schedule(const Shape& shape, Limits band, std::vector<int32_t> extents, int workers = 132)
       : extents_(std::move(extents)),
         // The slack shows a write past the end as a wrong count, rather than as a crash.
         items_(2 * (shape.MostTiles() + shape.MostPartials()), WorkItem{-1}),
@@ -139,8 +139,8 @@ void RandomProblemsAreCoveredOnce() {
     const Shape shape{
         spread(6),   q_len, kv_len, spread(8), spread(16), 64, layout == 2 ? spread(200) : 0,
         layout == 1, false};
-    const Band band{below(2) ? kOpen : spread(3000) - 1, below(2) ? kOpen : below(2) * spread(500),
-                    below(2) == 1};
+    const Limits band{below(2) ? kOpen : spread(3000) - 60,
+                      below(2) ? kOpen : below(2) * (spread(500) - 60), below(2) == 1};
     std::vector<int32_t> extents;
     for (int i = 0; shape.has_lengths && i < 2 * shape.rows; ++i) {
       extents.push_back(below(2) ? 9999 : spread(5000) - 50);
@@ -161,8 +161,8 @@ void RandomProblemsAreCoveredOnce() {
 }
 
 void FewOrSkewedTilesKeepAllWorkersBusy() {
-  const Band causal{kOpen, 0};
-  for (const Band& band : {Band{}, causal}) {
+  const Limits causal{kOpen, 0};
+  for (const Limits& band : {Limits{}, causal}) {
     EXPECT(Schedule({1, 8192, 8192, 1, 8, 128, 0, false, false}, band, {}).Imbalance() < 1.25);
     EXPECT(Schedule({3, 3000, 3000, 4, 2, 128, 0, false, false}, band, {}).Imbalance() < 1.15);
     const std::vector<int32_t> lengths = {90, 6000, 300, 7, 90, 6000, 300, 7};

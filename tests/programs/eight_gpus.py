@@ -52,6 +52,12 @@ def main():
         "causal": lambda ids: {"is_causal": True},
         "packed": lambda ids: {"is_causal": True, "segment_ids": ids},
         "hopper": lambda ids: {"is_causal": True, "segment_ids": ids, "implementation": "hopper"},
+        "masked": lambda ids: {
+            "mask": ids[:, None, :, None] >= ids[:, None, None, :],
+            "key_ranges": [(0, ids)],
+            "block_mask": jnp.ones((HEADS, 16, 16), bool),
+            "implementation": "hopper",
+        },
     }
     shapes = [
         [((WIDTH, heads * SIZE), P(None, "heads")) for heads in (HEADS, KV_HEADS, KV_HEADS)],

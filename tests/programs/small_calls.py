@@ -47,6 +47,33 @@ def beyond_the_backward(query, key, lengths):
     ]
 
 
+@jax.jit
+def masked(query, key, lengths):
+    """Many jobs for each block, a traced window, every form at once, and a job that is split."""
+    index, rng = np.arange(query.shape[1]), np.random.default_rng(0)
+    attend = functools.partial(jax_fattn.attention, implementation="hopper")
+    options = {
+        "mask": rng.random((8, 333, 333)) < 0.9,
+        "key_ranges": [(-5, lengths[:, None]), (index - 99, 2**31 - 1)],
+        "block_mask": rng.random((3, 1, 7, 9)) < 0.8,
+        "block_size": (50, 40),
+        "segment_ids": index // 200,
+        "kv_segment_ids": index // 150,
+        "query_seq_lengths": lengths,
+    }
+    long = jnp.tile(key[:1], (1, 5, 1, 1))
+    ends = np.where(np.arange(1665) == 3, 9999, 70)
+    many = jnp.tile(key[:1, :65], (20, 1, 60, 1))
+    return [
+        attend(many, many, many, mask=options["mask"][0, :65, :65]),
+        with_gradients(functools.partial(attend, local_window_size=(lengths[1], lengths[0])))(
+            query, key, key
+        ),
+        with_gradients(functools.partial(attend, **options))(query, key, key),
+        with_gradients(functools.partial(attend, key_ranges=[(0, ends)]))(long, long, long),
+    ]
+
+
 def main(engine, size):
     bounds, lengths = np.int32([0, 70, 70, 3, 71, 9999]), np.int32([-4, 130, 9999])
     query, key = normal((3, 333, 8, size), (3, 333, 1, size))
@@ -55,6 +82,7 @@ def main(engine, size):
         paged(lengths)
     else:
         jax.block_until_ready(beyond_the_backward(query, key, lengths))
+        jax.block_until_ready(masked(query, key, lengths))
         # Each block takes several items in turn.
         (many,) = normal((4, 400, 36, size))
         jax_fattn.attention(many, many, many, is_causal=True).block_until_ready()

@@ -22,11 +22,9 @@ std::vector<Variant> VariantsOf(Target target, const Frame& frame, int architect
   if (architecture < cudnn::kOldestArchitecture) return {};
   if (!IsHoppers(target)) return {cudnn::KernelsAroundCudnn(architecture)};
   if (architecture != hopper::kArchitecture) return {};
-  if (target == Target::kHopperBackward) {
-    return {hopper::BackwardVariant(hopper::DecodeBackwardConfiguration(frame))};
-  }
-  return {hopper::forward::MainVariant(hopper::DecodeForwardConfiguration(frame)),
-          hopper::forward::PrepareVariant()};
+  if (target == Target::kHopperForward)
+    return hopper::forward::VariantsOf(hopper::DecodeForwardConfiguration(frame));
+  return hopper::VariantsOf(hopper::DecodeBackwardConfiguration(frame));
 }
 
 void Dispatch(Target target, const Frame& frame, Stream stream, const Workspace& workspace) {

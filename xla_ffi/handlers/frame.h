@@ -93,6 +93,8 @@ inline bool DecodeExtents(std::string_view name, const ffi::AnyBuffer& buffer, i
     sequences.lengths[kQuerySide] = PerRow(buffer, rows);
   } else if (name == "kv_lengths") {
     sequences.lengths[kKeySide] = PerRow(buffer, rows);
+  } else if (name == "window") {
+    sequences.window = PerRow(buffer, rows);
   } else if (name == "spans") {
     sequences.spans = PerRow(buffer, rows);
     sequences.per_row = FromEnd(buffer, 2);

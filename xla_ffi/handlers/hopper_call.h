@@ -3,6 +3,7 @@
 #define XLA_FFI_HANDLERS_HOPPER_CALL_H_
 
 #include "xla_ffi/handlers/frame.h"
+#include "xla_ffi/handlers/hopper_mask.h"
 #include "xla_ffi/hopper/call.h"
 #include "xla_ffi/hopper/forward_call.h"
 
@@ -32,20 +33,23 @@ void DecodeProblem(const Frame& frame, EitherCall& call) {
 
 // Configurations are in attributes, so that they are known before there are any buffers.
 inline forward::Configuration DecodeForwardConfiguration(const Frame& frame) {
-  const auto tiling = frame.Attribute<ffi::Span<const int64_t>>("tiling");
-  Require(tiling.size() == 6, "a tiling has six numbers");
+  const auto numbers = frame.Attribute<ffi::Span<const int64_t>>("ways");
+  Require(numbers.size() == 7 || numbers.size() == 14, "one or two ways have seven numbers each");
+  std::vector<forward::Way> ways;
+  for (const int64_t* n = numbers.begin(); n != numbers.end(); n += 7)
+    ways.push_back({{int(n[0]), int(n[1]), int(n[2]), int(n[3]), int(n[4]), n[5] != 0}, n[6]});
   return {DecodeType(frame),
           frame.Attribute<int64_t>("head_size"),
           frame.Attribute<int64_t>("value_size"),
           frame.Attribute<double>("soft_cap") > 0,
           frame.Attribute<int64_t>("capacity") > 0,
+          HasMask(frame),
           frame.Attribute<bool>("finds_max"),
-          {int(tiling[0]), int(tiling[1]), int(tiling[2]), int(tiling[3]), int(tiling[4]),
-           tiling[5] != 0}};
+          ways};
 }
 
 inline Configuration DecodeBackwardConfiguration(const Frame& frame) {
-  return {DecodeType(frame), frame.Attribute<int64_t>("head_size")};
+  return {DecodeType(frame), frame.Attribute<int64_t>("head_size"), HasMask(frame)};
 }
 
 // Operands: query, key, value, and those that are named.
@@ -61,7 +65,7 @@ inline forward::Call DecodeForward(const Frame& frame) {
       call.sinks = static_cast<float*>(buffer.untyped_data());
     } else if (name == "ids") {
       call.ids = PerRow(buffer, call.rows);
-    } else {
+    } else if (!DecodeMask(frame, name, buffer, call.mask)) {
       Require(DecodeExtents(name, buffer, call.rows, call.sequences), "an unknown operand");
     }
   });
@@ -89,7 +93,7 @@ inline Call DecodeBackward(const Frame& frame) {
       call.dresidual = static_cast<float*>(buffer.untyped_data());
     } else if (name == "ids") {
       call.ids = PerRow(buffer, call.rows);
-    } else {
+    } else if (!DecodeMask(frame, name, buffer, call.mask)) {
       Require(DecodeExtents(name, buffer, call.rows, call.sequences), "an unknown operand");
     }
   });

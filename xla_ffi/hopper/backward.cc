@@ -13,7 +13,7 @@ std::atomic<int64_t> calls_run = 0;
 Params ParamsOf(const Call& call, void* workspace) {
   const Shape shape = call.shape();
   Params p{};
-  p.sequences = call.sequences, p.ids = call.ids;
+  p.sequences = call.sequences, p.ids = call.ids, p.mask = call.mask;
   p.has_dead_keys = call.sequences.MayHaveDeadTokens(kKeySide);
   p.rows = call.rows, p.kv_heads = call.kv_heads, p.group = call.group;
   p.q_len = shape.q_len, p.kv_len = shape.kv_len;
@@ -27,7 +27,7 @@ Params ParamsOf(const Call& call, void* workspace) {
   return p;
 }
 
-void Launch(const Call& call, const Module& kernels, void* workspace) {
+void Launch(const Call& call, const Module& kernels, void* workspace, Stream stream) {
   const Shape shape = call.shape();
   const Params p = ParamsOf(call, workspace);
   const int64_t q_heads = call.kv_heads * call.group;
@@ -37,13 +37,20 @@ void Launch(const Call& call, const Module& kernels, void* workspace) {
   const auto of_keys = [&](char* data) {
     return Vectors{data, call.rows, p.kv_len, p.kv_heads, shape.head_size}.Map(kKeyTile);
   };
-  const MainParams main{of_queries(call.query), of_keys(call.key), of_keys(call.value),
-                        of_queries(call.dout), p};
+  const MainParams main{of_queries(call.query),
+                        of_keys(call.key),
+                        of_keys(call.value),
+                        of_queries(call.dout),
+                        BitsMap(p.mask.bits, kKeyTile),
+                        p};
   const int64_t pass_blocks = CeilDiv<int64_t>(call.rows * p.q_len, PassTokens(shape.head_size)) *
                               CeilDiv<int64_t>(q_heads, kPassHeads);
-  const int64_t schedulers = CeilDiv<int64_t>(shape.sequences(), kPassThreads / 32);
+  const int64_t schedulers =
+      shape.has_mask ? 0 : CeilDiv<int64_t>(shape.sequences(), kPassThreads / 32);
 
-  kernels.Launch("hopper_backward_before", schedulers + pass_blocks, kPassThreads, 0, &p);
+  if (shape.has_mask) FillQueues(p.mask, {{p.jobs, {}}, 1}, stream);
+  kernels.Launch("hopper_backward_before", schedulers + pass_blocks, kPassThreads, 0, &p,
+                 shape.has_mask ? Start::kEarly : Start::kInTurn);
   kernels.Launch("hopper_backward_main", p.workers, kMainThreads, kMainSharedBytes, &main);
   kernels.Launch("hopper_backward_after", p.most_partials + pass_blocks, kPassThreads, 0, &p);
 }
@@ -53,7 +60,7 @@ void Launch(const Call& call, const Module& kernels, void* workspace) {
 void RunBackward(const Call& call, Stream stream, const Workspace& workspace) {
   const Module kernels(BackwardVariant(call.configuration), stream);
   void* memory = workspace.Take(call.shape().WorkspaceBytes(), Capture(stream));
-  for (const Call& part : call.Launches()) Launch(part, kernels, memory);
+  for (const Call& part : call.Launches()) Launch(part, kernels, memory, stream);
   ++calls_run;
 }
 

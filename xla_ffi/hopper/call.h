@@ -14,6 +14,7 @@ namespace jax_fattn::hopper {
 struct Configuration {
   Type type;
   int64_t head_size;
+  bool has_mask = false;
 
   bool Exists() const {
     return (type == Type::kF16 || type == Type::kBF16) && (head_size == 64 || head_size == 128);
@@ -25,6 +26,7 @@ struct Call {
   int64_t rows, kv_heads, group;
   Sequences sequences;
   RowValues ids;
+  Mask mask;
   double scale;
 
   // [row, token, head, feature]
@@ -41,7 +43,8 @@ struct Call {
             configuration.head_size,
             sequences.spans.data ? sequences.per_row : 0,
             sequences.lengths[kQuerySide].data || sequences.lengths[kKeySide].data,
-            ids.data != nullptr};
+            ids.data != nullptr,
+            configuration.has_mask};
   }
 
   bool IsSupported() const { return configuration.Exists() && shape().RowsPerLaunch() > 0; }
@@ -64,7 +67,7 @@ struct Call {
       if (dresidual) part.dresidual += queries;
       Sequences& extents = part.sequences;
       for (RowValues* values :
-           {&extents.lengths[0], &extents.lengths[1], &extents.spans, &part.ids}) {
+           {&extents.lengths[0], &extents.lengths[1], &extents.spans, &extents.window, &part.ids}) {
         values->data += first * values->stride;  // An absent one has no stride.
       }
     }

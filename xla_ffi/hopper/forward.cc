@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cfloat>
 
+#include "xla_ffi/hopper/forward_jobs.h"
 #include "xla_ffi/hopper/tensor_maps.h"
 #include "xla_ffi/runtime/kernels.h"
 
@@ -17,11 +18,11 @@ std::atomic<int64_t> calls_run = 0;
 
 Params ParamsOf(const Call& call) {
   Params p{};
-  p.sequences = call.sequences, p.ids = call.ids;
+  p.sequences = call.sequences, p.ids = call.ids, p.mask = call.mask;
   p.rows = call.rows, p.kv_heads = call.kv_heads, p.group = call.group;
   p.q_len = call.sequences.tokens[kQuerySide], p.kv_len = call.sequences.tokens[kKeySide];
   p.value_size = call.configuration.value_size;
-  p.warpgroups = call.configuration.tiling.warpgroups;
+  p.warpgroups = call.configuration.ways[0].tiling.warpgroups;
   p.items = p.rows * p.kv_heads * p.ItemsPerHead(p.q_len);
   p.scale = call.configuration.has_cap ? call.soft_cap : call.scale;
   p.inner_scale =
@@ -44,29 +45,53 @@ void FillQueue(const Call& call, const Scratch& scratch, Stream stream, Params& 
   kernels.Launch("hopper_forward_order", 1, kPrepareThreads, 0, &p);
 }
 
-}  // namespace
-
-void Run(const Call& call, Stream stream, const Workspace& workspace) {
+void LaunchMain(const Call& call, const Tiling& tiling, const Params& p, Stream stream) {
   const Configuration& configuration = call.configuration;
-  const Module kernel(MainVariant(configuration), stream);
-  const Scratch scratch =
-      call.ScratchIn(workspace.Take(call.ScratchIn(nullptr).bytes, Capture(stream)));
-  const int workers = DeviceMultiprocessors();
-  Params p = ParamsOf(call);
-  if (scratch.order) {
-    FillQueue(call, scratch, stream, p);
-  } else if (p.items > kWavesWithoutQueue * workers) {
-    p.queue = scratch.queue;
-    ZeroBytes(p.queue, sizeof(WorkQueue), stream);
-  }
   const Vectors query{call.query, p.rows, p.q_len, p.kv_heads * p.group, configuration.head_size},
       key{call.key, p.rows, p.kv_len, p.kv_heads, configuration.head_size},
       value{call.value, p.rows, p.kv_len, p.kv_heads, configuration.value_size};
-  const int keys = configuration.tiling.keys;
-  const MainParams main{query.ClippedMap(kUnitQueries), key.ClippedMap(keys),
-                        value.ClippedMap(keys), p};
-  const int blocks = p.queue ? workers : std::min(workers, p.items);
-  kernel.Launch("hopper_forward_main", blocks, 128 * (p.warpgroups + 1), kSharedBytes, &main);
+  const MainParams main{query.ClippedMap(kUnitQueries), key.ClippedMap(tiling.keys),
+                        value.ClippedMap(tiling.keys),
+                        BitsMap(p.mask.bits, BitColumns(tiling.keys)), p};
+  const int blocks = std::min(DeviceMultiprocessors(), p.queue ? kLargestInt : p.items);
+  Module(MainVariant(configuration, tiling), stream)
+      .Launch("hopper_forward_main", blocks, 128 * (tiling.warpgroups + 1), kSharedBytes, &main,
+              configuration.has_mask && p.way == 0 ? Start::kEarly : Start::kInTurn);
+}
+
+void RunUnmasked(const Call& call, Stream stream, const Workspace& workspace) {
+  const Scratch scratch =
+      call.ScratchIn(workspace.Take(call.ScratchIn(nullptr).bytes, Capture(stream)));
+  Params p = ParamsOf(call);
+  if (scratch.order) {
+    FillQueue(call, scratch, stream, p);
+  } else if (p.items > kWavesWithoutQueue * DeviceMultiprocessors()) {
+    p.queue = scratch.queue;
+    ZeroBytes(p.queue, sizeof(WorkQueue), stream);
+  }
+  LaunchMain(call, call.configuration.ways[0].tiling, p, stream);
+}
+
+void RunMasked(const Call& call, Stream stream, const Workspace& workspace) {
+  const bool may_split = call.sequences.tokens[kKeySide] >= 3 * kLeastPartKeys;
+  const int partials = PartialsIn(workspace.bytes, call, may_split * 2 * DeviceMultiprocessors());
+  Params p = ParamsOf(call);
+  LayOutJobs(call, partials, workspace.Take(JobBytes(call, partials), Capture(stream)), p);
+  FillQueues(p.mask, p.lists, stream);
+  for (p.way = 0; p.way < p.lists.count; ++p.way) {
+    p.queue = &p.lists.ways[p.way].queue->work;
+    LaunchMain(call, call.configuration.ways[p.way].tiling, p, stream);
+  }
+  if (partials == 0) return;
+  const MergeParams merge{p, call.configuration.type == Type::kF16};
+  Module(PrepareVariant(), stream)
+      .Launch("hopper_forward_merge", partials, kMergeThreads, 0, &merge);
+}
+
+}  // namespace
+
+void Run(const Call& call, Stream stream, const Workspace& workspace) {
+  (call.configuration.has_mask ? RunMasked : RunUnmasked)(call, stream, workspace);
   ++calls_run;
 }
 

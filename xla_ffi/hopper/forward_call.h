@@ -3,19 +3,26 @@
 #define XLA_FFI_HOPPER_FORWARD_CALL_H_
 
 #include <algorithm>
+#include <vector>
 
+#include "xla_ffi/hopper/jobs.h"
 #include "xla_ffi/kernels/sm90/forward/params.h"
 #include "xla_ffi/runtime/arena.h"
 #include "xla_ffi/runtime/types.h"
 
 namespace jax_fattn::hopper::forward {
 
+struct Way {
+  Tiling tiling;
+  int64_t step_time;  // Of a block, beside the other way's.
+};
+
 // What tells one compiled kernel from another.
 struct Configuration {
   Type type;
-  int64_t head_size, value_size;  // Multiples of 8.
-  bool has_cap, has_ids, finds_max;
-  Tiling tiling;
+  int64_t head_size, value_size;               // Multiples of 8.
+  bool has_cap, has_ids, has_mask, finds_max;  // With a mask, ids count as a part of it.
+  std::vector<Way> ways;  // A kernel for each. A mask may have two, of which the device picks one.
 };
 
 // The parts of a workspace. Rows never need more together than apart, so a lowering that asks for
@@ -45,6 +52,7 @@ struct Call {
   int64_t rows, kv_heads, group;
   Sequences sequences;
   RowValues ids;
+  Mask mask;
   int64_t capacity;  // Spans for each row with ids.
   double scale, soft_cap;
 

@@ -1,15 +1,30 @@
-// Describes arrays of 16-bit [row, token, head, feature] to the TMA, which reads a panel of one
-// head at a time. Features past the last read as zeros.
+// Describes arrays of 16-bit elements to the TMA.
 #ifndef XLA_FFI_HOPPER_TENSOR_MAPS_H_
 #define XLA_FFI_HOPPER_TENSOR_MAPS_H_
 
 #include <initializer_list>
 
+#include "xla_ffi/kernels/common/mask.h"
 #include "xla_ffi/kernels/common/tensor_map.h"
 #include "xla_ffi/runtime/driver.h"
 
 namespace jax_fattn::hopper {
 
+inline TensorMap MapOf(const void* data, int rank, const cuuint64_t* dims,
+                       const cuuint64_t* strides, const cuuint32_t* box,
+                       CUtensorMapSwizzle swizzle) {
+  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+  TensorMap map;
+  static_assert(sizeof(map) == sizeof(CUtensorMap) && alignof(TensorMap) >= 64);
+  CALL_DRIVER(cuTensorMapEncodeTiled, reinterpret_cast<CUtensorMap*>(&map),
+              CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void*>(data), dims, strides, box,
+              steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return map;
+}
+
+// [row, token, head, feature], read a panel of one head at a time. Features past the last read as
+// zeros.
 struct Vectors {
   char* data;
   int64_t rows, tokens, heads, size;
@@ -41,16 +56,20 @@ struct Vectors {
     cuuint64_t dims[5] = {uint64_t(size), uint64_t(heads)}, strides[4] = {uint64_t(2 * size)};
     int rank = 2;
     for (const Axis& axis : of_tokens) strides[rank - 1] = axis.bytes, dims[rank++] = axis.length;
-    const cuuint32_t box[] = {kPanelWidth, 1, uint32_t(tile), 1, 1}, steps[] = {1, 1, 1, 1, 1};
-    TensorMap map;
-    static_assert(sizeof(map) == sizeof(CUtensorMap) && alignof(TensorMap) >= 64);
-    CALL_DRIVER(cuTensorMapEncodeTiled, reinterpret_cast<CUtensorMap*>(&map),
-                CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, data, dims, strides, box, steps,
-                CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    return map;
+    const cuuint32_t box[] = {kPanelWidth, 1, uint32_t(tile), 1, 1};
+    return MapOf(data, rank, dims, strides, box, CU_TENSOR_MAP_SWIZZLE_128B);
   }
 };
+
+// For LoadBits, which gets a strip's queries and so many keys. Absent bits get no map.
+inline TensorMap BitsMap(const Matrices<uint16_t>& bits, uint32_t keys) {
+  if (!bits.data) return {};
+  const uint64_t width = bits.width, lines = bits.lines;
+  const cuuint64_t dims[] = {width, lines, uint64_t(bits.count)},
+                   strides[] = {2 * width, 2 * width * lines};
+  const cuuint32_t box[] = {keys, kStripTokens / kQueriesPerWord, 1};
+  return MapOf(bits.data, 3, dims, strides, box, CU_TENSOR_MAP_SWIZZLE_NONE);
+}
 
 }  // namespace jax_fattn::hopper
 

@@ -93,12 +93,16 @@ Module::Module(const Variant& variant, Stream stream) : stream_(stream) {
 }
 
 void Module::Launch(const char* kernel, unsigned blocks, unsigned threads, unsigned shared_bytes,
-                    const void* params) const {
+                    const void* params, Start start) const {
   CUfunction function;
   CALL_DRIVER(cuModuleGetFunction, &function, module_, kernel);
   void* arguments[] = {const_cast<void*>(params)};
-  CALL_DRIVER(cuLaunchKernel, function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream_,
-              arguments, nullptr);
+  CUlaunchAttribute early{};
+  early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  early.value.programmaticStreamSerializationAllowed = 1;
+  const CUlaunchConfig config{
+      blocks, 1, 1, threads, 1, 1, shared_bytes, stream_, &early, start == Start::kEarly};
+  CALL_DRIVER(cuLaunchKernelEx, &config, function, arguments, nullptr);
 }
 
 }  // namespace jax_fattn

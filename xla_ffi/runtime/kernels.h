@@ -21,6 +21,9 @@ struct KernelCounts {
 };
 KernelCounts CountKernels();
 
+// An early kernel starts when the one before lets it, and must itself wait for that one's end.
+enum class Start { kInTurn, kEarly };
+
 // A variant's kernels on the current device. They are never unloaded, so neither work in flight nor
 // a CUDA graph can outlive them.
 class Module {
@@ -29,7 +32,7 @@ class Module {
   Module(const Variant& variant, Stream stream);
 
   void Launch(const char* kernel, unsigned blocks, unsigned threads, unsigned shared_bytes,
-              const void* params) const;
+              const void* params, Start start = Start::kInTurn) const;
 
  private:
   CUmod_st* module_;

@@ -53,7 +53,7 @@ class HandlerCall(Layouts):
         results = self.like_gradients()
         if dbias_shape is not None:
             self.addends[0] = self._expand_where_uneven(self.addends[0])
-            shown, order = self._like_logits(self.addends[0])
+            shown, order = self.like_logits(self.addends[0])
             results.append(Layout(shown.shape[:-2] + dbias_shape[-2:], results[0].dtype, order))
         dquery, dkey, dvalue, *rest = self._call(BACKWARD_V1, saved, results)
         dbias = None
@@ -67,13 +67,6 @@ class HandlerCall(Layouts):
         if self.operands.spans is None:
             return Layout((*self.batch, *heads, q_len), jnp.float32, self.order(0, 3))
         return Layout((*self.batch, q_len, *heads), jnp.float32, self.order(1, 3))
-
-    def _like_logits(self, x: Array) -> Shown:
-        heads = (1, 1) if x.shape[-3] == 1 else (self.kv_heads, self.group)
-        x = x.reshape(*x.shape[:-3], *heads, *x.shape[-2:])
-        full = (*self.batch, self.kv_heads)
-        leading = [n if n == size else self.copies(size) for n, size in zip(x.shape, full)]  # noqa: B905
-        return jnp.broadcast_to(x, (*leading, *x.shape[-3:])), tuple(range(x.ndim))
 
     def _expand_where_uneven(self, bias: Array) -> Array:
         """An uneven split pads shards with garbage rows, which must not be summed into dbias."""
@@ -90,7 +83,7 @@ class HandlerCall(Layouts):
         if operands.seeds is not None:
             seeds = operands.seeds.reshape(self.split(operands.seeds.shape))
             named.append(("seeds", (seeds, self.order(0, 3))))
-        return named + [("bias", self._like_logits(x)) for x in self.addends]
+        return named + [("bias", self.like_logits(x)) for x in self.addends]
 
     def _launch_blocks(self) -> tuple[int, tuple[int, ...]]:
         """Leading batch dimensions to loop over, and the rows and heads of a launch (0 for any).

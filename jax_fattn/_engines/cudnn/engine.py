@@ -8,6 +8,7 @@ from jax_fattn._engines.cudnn.few_queries import packing_for
 from jax_fattn._engines.cudnn.review import judge
 from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal, Request
 from jax_fattn._problem.fp8 import narrowed, widened
+from jax_fattn._problem.mask_forms import is_affordable_as_pairs, spelled_out
 
 # The table of limits says in which forms, and on which GPUs.
 _SUPPORTED = {
@@ -15,11 +16,18 @@ _SUPPORTED = {
     *("seeds", "descale", "page_table", "scale", "left", "right", "bottom_right", "soft_cap"),
     *("dropout_rate", "shared_dropout", "reproducible", "precision"),
 }
+_TOO_MANY_PAIRS = Finding(
+    "pairs",
+    "cuDNN takes key_ranges, block_mask, kv_segment_ids and a traced window only as a mask of all "
+    "pairs, which would take over 2 GiB. Use a static window or segment_ids, or shorter rows.",
+)
 
 
 def plan(request: Request) -> Answer:
     if request.hardware is None:
         return Refusal((Finding("device", "cuDNN needs a CUDA device."),))
+    if request.operands.needs_spelling_out or request.operands.mask_bits is not None:
+        return _plan_as_mask(request)
     if findings := request.beyond(_SUPPORTED):
         return Refusal(tuple(findings))
     operands, (facts, changes, refusals) = request.operands, judge(request)
@@ -35,6 +43,18 @@ def plan(request: Request) -> Answer:
         return packed
     run = rewrites.backward if request.is_backward else rewrites.forward
     return Plan("cudnn", functools.partial(run, request, facts), texts, wants_structure=True)
+
+
+def _plan_as_mask(request: Request) -> Answer:
+    given, is_named = request.operands, request.options.implementation == "cudnn"
+    if not (is_named or is_affordable_as_pairs(given, request.mapped_dims, request.site.devices)):
+        return Refusal((_TOO_MANY_PAIRS,))
+    operands, options = spelled_out(given, request.options)
+    answer = plan(request.replace(operands=operands, options=options))
+    if isinstance(answer, Refusal) or not given.needs_spelling_out:
+        return answer
+    text = "cuDNN gets a mask of all pairs, which lasts only for the call"
+    return answer.replace(rewrites=(text, *answer.rewrites))
 
 
 def _plan_part(request: Request) -> Answer:

@@ -5,16 +5,19 @@ import math
 from collections.abc import Iterator
 
 from jax_fattn._engines.hopper.common import attributes, limits
+from jax_fattn._engines.hopper.masks import MASKS, mask_arguments
 from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal, Request
 from jax_fattn._engines.structure import capacities, with_spans_beside_ids
 from jax_fattn._ffi import native
 from jax_fattn._ffi.layouts import Layouts
 from jax_fattn._ffi.targets import HOPPER_BACKWARD
 from jax_fattn._problem import Gradients, Operands, Options, resize
+from jax_fattn._problem.visibility import with_band_in_window
 
 _SUPPORTED = {
-    *("query", "key", "value", "q_lengths", "kv_lengths", "segment_ids", "spans"),
+    *("query", "key", "value", "q_lengths", "kv_lengths", "segment_ids", "spans", "window"),
     *("scale", "left", "right", "bottom_right", "precision"),
+    *MASKS,
 }
 _HEAD_SIZES = (64, 128)
 _KEY_TILE = 128
@@ -28,23 +31,28 @@ def plan(request: Request) -> Answer:
     if sizes == (padded, padded):
         return Plan("hopper", run, is_preferred=_is_faster(request))
     rewrite = f"for gradients, head sizes {sizes[0]} and {sizes[1]} are padded to {padded}"
-    return Plan("hopper", run, (rewrite,), is_preferred=False)
+    return Plan("hopper", run, (rewrite,), is_preferred=_skips_more(operands))
 
 
 def _own_limits(request: Request) -> Iterator[Finding]:
     operands, options = request.operands, request.options
     yield from (shared := list(limits(request, widest=_HEAD_SIZES[-1])))
-    if min(options.left or 0, options.right or 0) < 0:
-        yield Finding("window", "its local_window_size must contain the diagonal.")
     if not shared and workspace_bytes(operands, options) is None:
         yield Finding(
             "size", "its queue has no room for so many sequences in one row. Split the call."
         )
 
 
+def _skips_more(operands: Operands) -> bool:
+    """Than cuDNN, which would get a bias."""
+    return operands.has_any_mask or operands.window is not None
+
+
 def _is_faster(request: Request) -> bool:
     """Than cuDNN. Each multiprocessor needs a few items: tiles of keys, or parts of long ones."""
     operands = request.operands
+    if _skips_more(operands):
+        return True
     heads = math.prod(operands.batch) * operands.kv_heads / request.site.devices
     parts = min(max(operands.q_len // 1024, 1), operands.q_heads // operands.kv_heads)
     items = heads * operands.kv_len / _KEY_TILE * parts
@@ -58,7 +66,7 @@ def kernel_size(operands: Operands) -> int:
 
 def workspace_bytes(operands: Operands, options: Options) -> int | None:
     """Of the whole call. None if the kernel cannot take it; if it can, it takes any shard too."""
-    has_ids = operands.segment_ids is not None
+    has_ids = operands.segment_ids is not None and not operands.has_any_mask
     spans = 0 if operands.spans is None else operands.spans.shape[-2]
     if has_ids:
         spans = capacities(operands.q_len, options.max_segments)[-1]
@@ -72,18 +80,20 @@ def workspace_bytes(operands: Operands, options: Options) -> int | None:
         spans,
         operands.has_lengths and not has_ids,
         has_ids,
+        operands.has_any_mask,
     )
 
 
 def _run(request: Request) -> Gradients:
-    operands, options, cotangents = request.operands, request.options, request.cotangents
+    operands, options = with_band_in_window(request.operands, request.options)
+    cotangents = request.cotangents
     assert cotangents is not None
     query, key, value, out, dout = (
         resize(x, -1, kernel_size(operands))
         for x in (*operands[:3], cotangents.out, cotangents.dout)
     )
     padded = operands._replace(query=query, key=key, value=value)
-    if operands.segment_ids is not None:
+    if operands.segment_ids is not None and not operands.has_any_mask:
         padded = with_spans_beside_ids(padded, options)
 
     layouts = Layouts(padded, request.site)
@@ -92,7 +102,8 @@ def _run(request: Request) -> Gradients:
         layouts.like_residual(cotangents.residual),
         layouts.like_query(dout),
     )
-    named = layouts.row_values()
+    mask = mask_arguments(layouts, options, is_backward=True)
+    named = layouts.row_values() + mask.named
     if cotangents.dresidual is not None:
         named.append(("dresidual", layouts.like_residual(cotangents.dresidual)))
     dquery, dkey, dvalue = layouts.call(
@@ -100,7 +111,7 @@ def _run(request: Request) -> Gradients:
         saved,
         named,
         layouts.like_gradients(),
-        attributes(query, options),
+        attributes(query, options) | mask.attributes,
         layouts.recordable_workspace(workspace_bytes(operands, options)),
     )
     pairs = zip((dquery.reshape(query.shape), dkey, dvalue), operands[:3], strict=True)

@@ -17,6 +17,8 @@ def limits(request: Request, widest: int) -> Iterator[Finding]:
     operands = request.operands
     if (dtype := operands.query.dtype).name not in ("bfloat16", "float16"):
         yield Finding("dtype", f"it takes no {dtype}. Cast query, key and value to bfloat16.")
+    if operands.has_any_mask and len(operands.batch) > 6:
+        yield Finding("batch", "with a mask, it takes up to 6 batch dimensions. Merge some.")
     sizes = operands.query.shape[-1], operands.value.shape[-1]
     if not operands.is_static:
         yield Finding("symbolic", "it takes no symbolic shapes.")

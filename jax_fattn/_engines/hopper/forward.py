@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fattn._engines.hopper.common import attributes, limits
-from jax_fattn._engines.hopper.tilings import fastest_tiling
+from jax_fattn._engines.hopper.masks import MASKS, differs_within_group, mask_arguments
+from jax_fattn._engines.hopper.tilings import MULTIPROCESSORS, Tiling, step_time, tilings_for
 from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal, Request
 from jax_fattn._engines.structure import capacities
 from jax_fattn._ffi import native
@@ -16,13 +17,25 @@ from jax_fattn._ffi.custom_call import Layout
 from jax_fattn._ffi.layouts import Layouts
 from jax_fattn._ffi.targets import HOPPER_FORWARD
 from jax_fattn._problem import Results, resize
+from jax_fattn._problem.visibility import with_band_in_window
 
 _SUPPORTED = {
-    *("query", "key", "value", "q_lengths", "kv_lengths", "segment_ids", "spans", "sinks"),
+    *(
+        "query",
+        "key",
+        "value",
+        "q_lengths",
+        "kv_lengths",
+        "segment_ids",
+        "spans",
+        "sinks",
+        "window",
+    ),
     *("scale", "left", "right", "bottom_right", "soft_cap", "return_max_logits"),
-    *("reproducible", "precision"),
+    *("reproducible", "precision", *MASKS),
 }
 _ALIGNMENT = 8  # Elements. The TMA's strides are multiples of 16 bytes.
+_SPLIT_FROM_KEYS = 1536  # As in xla_ffi/hopper/forward.cc.
 
 
 def plan(request: Request) -> Answer:
@@ -57,9 +70,11 @@ def _is_faster(request: Request) -> bool:
     q_len, group = operands.q_len, operands.q_heads // operands.kv_heads
     if q_len > 64 or operands.segment_ids is not None or options.return_max_logits:
         return True
+    if operands.needs_spelling_out:
+        return True
     if q_len == 1:
         return False
-    if operands.kv_len < 512 or options.left is not None:
+    if operands.has_any_mask or operands.kv_len < 512 or options.left is not None:
         return True
     if group == 1:
         return math.prod(operands.batch) * operands.q_heads >= 128 * request.site.devices
@@ -69,17 +84,42 @@ def _is_faster(request: Request) -> bool:
 def _sequences(request: Request) -> int:
     """In a row, of those whose lengths only the device knows."""
     operands = request.operands
+    if operands.has_any_mask:
+        return 0
     if operands.segment_ids is not None:
         return capacities(operands.q_len, request.options.max_segments)[-1]
     return int(operands.has_lengths) if operands.spans is None else operands.spans.shape[-2]
 
 
+def _row_bytes(request: Request, layouts: Layouts, tilings: list[Tiling]) -> int:
+    """Of the workspace."""
+    operands = layouts.operands
+    if not operands.has_any_mask:
+        return native.hopper_forward_row_bytes(
+            _sequences(request), operands.segment_ids is not None
+        )
+    # Room for two parts of split jobs on each multiprocessor, if there can be so many.
+    shares = math.prod(operands.batch) * layouts.copies(layouts.kv_heads)
+    wanted = math.ceil(2 * MULTIPROCESSORS * request.site.devices / shares)
+    possible = math.ceil(operands.q_len / 64) * operands.q_heads * (operands.kv_len // 512)
+    return native.hopper_masked_row_bytes(
+        operands.q_len,
+        layouts.kv_heads,
+        layouts.group,
+        differs_within_group(operands),
+        operands.value.shape[-1],
+        tilings,
+        min(wanted, possible, 2 * MULTIPROCESSORS) if operands.kv_len >= _SPLIT_FROM_KEYS else 0,
+    )
+
+
 def _run(request: Request) -> Results:
-    given, options = request.operands, request.options
+    given, options = with_band_in_window(request.operands, request.options)
     query, key, value = (resize(x, -1, x.shape[-1] + -x.shape[-1] % _ALIGNMENT) for x in given[:3])
     layouts = Layouts(given._replace(query=query, key=key, value=value), request.site)
     has_ids, heads = given.segment_ids is not None, (*given.batch, layouts.kv_heads, layouts.group)
-    named = layouts.row_values(ids_by_side=False)
+    mask, tilings = mask_arguments(layouts, options, is_backward=False), tilings_for(request)
+    named = layouts.row_values(ids_by_side=given.has_any_mask) + mask.named
     if given.sinks is not None:
         named.append(
             ("sinks", (given.sinks.astype(jnp.float32).reshape(heads), layouts.order(0, 2)))
@@ -94,11 +134,10 @@ def _run(request: Request) -> Results:
         "soft_cap": np.float64(options.soft_cap or 0),
         "capacity": np.int64(_sequences(request) if has_ids else 0),
         "finds_max": options.return_max_logits,
-        "tiling": tuple(map(int, fastest_tiling(request))),
+        "ways": tuple(int(n) for x in tilings for n in (*x, step_time(request, x))),
+        **mask.attributes,
     }
-    workspace = layouts.workspace_by_row(
-        native.hopper_forward_row_bytes(_sequences(request), has_ids)
-    )
+    workspace = layouts.workspace_by_row(_row_bytes(request, layouts, tilings))
     out, *rest = layouts.call(
         HOPPER_FORWARD, [], named, results, attributes(query, options) | configuration, workspace
     )

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jax_fattn._engines.hopper.masks import differs_within_group
 from jax_fattn._engines.plan import Request
 
 MULTIPROCESSORS = 132
@@ -33,7 +34,7 @@ class Tiling(NamedTuple):
     holds_query: bool
 
 
-def tilings(size: int, value_size: int) -> Iterator[Tiling]:
+def tilings(size: int, value_size: int, has_mask: bool = False) -> Iterator[Tiling]:
     widest = max(size, value_size)
     for warpgroups in (3, 2, 1) if widest <= 128 else (2, 1):
         most = next(keys for limit, keys in _KEYS[warpgroups] if value_size <= limit)
@@ -44,10 +45,12 @@ def tilings(size: int, value_size: int) -> Iterator[Tiling]:
             for slots in _SLOTS
             if _bytes(size, _UNIT * warpgroups * slots[0] + keys * slots[1])
             + _bytes(value_size, keys * slots[2])
+            + has_mask * _mask_bytes(keys, warpgroups, slots[1])
             <= _TILE_BYTES
         ]
         yield fitting[0]
-        if warpgroups == 3:  # Short sequences waste less of a narrow tile.
+        # Short sequences and small blocks waste less of a narrow tile.
+        if warpgroups == 3 or (has_mask and fitting[0].keys > 64):
             yield next(x for x in fitting if x.keys == 64)
 
 
@@ -55,17 +58,47 @@ def _bytes(size: int, vectors: int) -> int:
     return 128 * math.ceil(size / 64) * vectors
 
 
+def _mask_bytes(keys: int, warpgroups: int, slots: int) -> int:
+    """Of each step's bits, of the units that are under way, and of the list of steps."""
+    return warpgroups * (slots * _UNIT // 8 * 32 * math.ceil(keys / 32) + 448) + 640
+
+
+def _tilings_of(request: Request) -> Iterator[Tiling]:
+    operands = request.operands
+    return tilings(operands.query.shape[-1], operands.value.shape[-1], operands.has_any_mask)
+
+
 def fastest_tiling(request: Request) -> Tiling:
-    sizes = request.operands.query.shape[-1], request.operands.value.shape[-1]
-    candidates = (_evened(request, tiling) for tiling in tilings(*sizes))
+    candidates = (_evened(request, tiling) for tiling in _tilings_of(request))
     return min(candidates, key=lambda tiling: _time(request, tiling))
+
+
+def tilings_for(request: Request) -> list[Tiling]:
+    """One, or two for the device to choose from, once it has seen whether a mask is in blocks."""
+    operands, fastest = request.operands, fastest_tiling(request)
+    forms = (operands.mask, operands.mask_bits, operands.block_mask)
+    may_be_blocks = any(x is not None and x.shape[-2] > 1 for x in forms)
+    if not may_be_blocks or operands.kv_len < 1024 or _is_small(request):
+        return [fastest]
+    rows, columns = request.options.block_size or (128, 128)
+    group = 1 if differs_within_group(operands) else operands.q_heads // operands.kv_heads
+    # The units of an item should lie in one row of blocks, and its tiles in one column.
+    warpgroups = 1 if rows % _UNIT == 0 and rows // _UNIT * group % 2 else 2
+    widths = (64,) if columns % 128 == 64 else (128, 64)
+    aligned = (x for x in _tilings_of(request) if x.warpgroups == warpgroups and x.keys in widths)
+    return list(dict.fromkeys([fastest, next(aligned, fastest)]))
+
+
+def _is_small(request: Request) -> bool:
+    """Too short to be worth a kernel of its own."""
+    vectors = math.prod(request.operands.query.shape[:-1]) / request.site.devices
+    return vectors < 4 * MULTIPROCESSORS * _UNIT
 
 
 def _evened(request: Request, tiling: Tiling) -> Tiling:
     """With the narrowest tiles that cover a row in as few steps: two of 112 for 197 keys."""
     operands = request.operands
-    vectors = math.prod(operands.query.shape[:-1]) / request.site.devices
-    if vectors < 4 * MULTIPROCESSORS * _UNIT:  # Too short to be worth a kernel of its own.
+    if _is_small(request):
         return tiling
     steps = math.ceil(operands.kv_len / tiling.keys)
     return tiling._replace(keys=16 * math.ceil(operands.kv_len / steps / 16))
@@ -94,10 +127,17 @@ def _time(request: Request, tiling: Tiling) -> float:
     mean, waves = statistics.fmean(times), heads * items / MULTIPROCESSORS
     if mean > 0.8 * max(times):  # There are no short items to fill the last wave with.
         waves = math.ceil(waves)
+    return max(waves * mean, *times) * _time_of_a_key(request, tiling)
+
+
+def _time_of_a_key(request: Request, tiling: Tiling) -> float:
     # Fewer warpgroups hide less of the softmax, which matters most to narrow heads.
-    is_narrow = operands.query.shape[-1] + operands.value.shape[-1] <= 128
-    slowness = {3: 1.0, 2: 1.24 if is_narrow else 1.14, 1: 1.75}[tiling.warpgroups]
-    return max(waves * mean, *times) * tiling.warpgroups * slowness
+    is_narrow = request.operands.query.shape[-1] + request.operands.value.shape[-1] <= 128
+    return {3: 1.0, 2: 1.24 if is_narrow else 1.14, 1: 1.75}[tiling.warpgroups] * tiling.warpgroups
+
+
+def step_time(request: Request, tiling: Tiling) -> int:
+    return round((tiling.keys + _STEP_OVERHEAD) * _time_of_a_key(request, tiling))
 
 
 def _keys_seen(request: Request, first: int, end: int, q_len: int, kv_len: int) -> int:

@@ -1,7 +1,8 @@
 """The backward of the XLA route: for each block of queries, a few tiles across the keys.
 
 It holds twice as many tiles of logits as the forward, so it cuts long rows into parts. Its blocks
-then take more queries, since squarer tiles make faster products.
+then take more queries, since squarer tiles make faster products. Where keys are hidden, it gathers
+the visible tiles instead, a few at a time.
 """
 
 import functools
@@ -20,9 +21,13 @@ from jax_fattn._engines.xla.block_loop import (
     merge_heads,
     tokens_first,
 )
+from jax_fattn._engines.xla.key_store import KeyStore
+from jax_fattn._engines.xla.visible_tiles import VisibleTiles
 from jax_fattn._problem import Cotangents, Gradients, Operands, Options, sum_to_shape
 
 _KEYS_PER_PART, _MOST_PARTS = 1024, 4
+# A share of the tiles. Gathered ones take 1.6 times as long on an H200, and causal parts skip some.
+_GPU_GATHERS_BELOW = 0.4
 
 
 class _Rows(NamedTuple):
@@ -35,18 +40,74 @@ class _Rows(NamedTuple):
 class _Part(NamedTuple):
     span: slice
     keys: Keys
-    value: Array
 
 
 def backward(
-    operands: Operands, cotangents: Cotangents, options: Options, with_dbias: bool
+    operands: Operands,
+    cotangents: Cotangents,
+    options: Options,
+    with_dbias: bool,
+    is_on_gpu: bool = False,
 ) -> Gradients:
     """From the output and the residual, which may cover more keys than these: see the ring."""
     # Else XLA cuts the queries for both directions in one slow kernel, before the forward.
     query, out = lax.optimization_barrier((operands.query, cotangents.out))
     loop = BlockLoop(operands._replace(query=query), options)
     rows = _rows_of(loop, cotangents._replace(out=out))
-    parts = _parts_of(loop, rows.block)
+    if with_dbias or not VisibleTiles.pays(loop):
+        return _over_parts(loop, rows, with_dbias)
+    tiles = VisibleTiles(loop)
+    gathered = functools.partial(_over_visible_tiles, loop, rows, tiles)
+    if not is_on_gpu or tiles.is_count_known:
+        return gathered()
+    return lax.cond(
+        tiles.share() < _GPU_GATHERS_BELOW, gathered, lambda: _over_parts(loop, rows, False)
+    )
+
+
+def _over_visible_tiles(loop: BlockLoop, rows: _Rows, tiles: VisibleTiles) -> Gradients:
+    store, chunk = KeyStore(loop, rows.block, is_widened=False), tiles.chunk()
+
+    def step(totals: Any, rows: _Rows) -> tuple[Any, Array]:
+        order = tiles.order(rows.block)
+        # The last chunk is filled up with tiles past the end.
+        widths = [(0, 0)] * (order.ndim - 1) + [(0, -tiles.total % chunk)]
+        order = jnp.pad(order, widths, constant_values=tiles.total)
+
+        def add_chunk(index: Any, sums: Gradients) -> Gradients:
+            position = tiles.positions(lax.dynamic_slice_in_dim(order, index * chunk, chunk, -1))
+            block, keys = store.at(rows.block, position)
+            own = _tile_gradients(loop, rows._replace(block=block), keys, None)
+            dkey, dvalue = (
+                _add_at(sums.key, position, own.key),
+                _add_at(sums.value, position, own.value),
+            )
+            return Gradients(sums.query + own.query, dkey, dvalue)
+
+        sums = Gradients(jnp.zeros_like(rows.block.query, loop.wide), *totals)
+        chunks = 1 if tiles.is_count_known else -(-tiles.count(rows.block) // chunk)
+        sums = lax.fori_loop(0, chunks, add_chunk, sums)
+        return sums[1:3], (sums.query * loop.options.scale).astype(loop.dtype)
+
+    totals = tuple(jnp.zeros_like(x.swapaxes(-3, -2), loop.wide) for x in loop.operands[1:3])
+    (dkey, dvalue), dquery = loop.scan(step, totals, rows)
+    dkey, dvalue = (
+        x.swapaxes(-3, -2).astype(loop.dtype) for x in (dkey * loop.options.scale, dvalue)
+    )
+    return Gradients(tokens_first(dquery), dkey, dvalue)
+
+
+def _add_at(total: Array, position: Array, vectors: Array) -> Array:
+    def add(total: Array, position: Array, vectors: Array) -> Array:
+        return total.at[position].add(vectors, mode="drop")
+
+    for _ in total.shape[:-2]:
+        add = jax.vmap(add)
+    return add(total, jnp.broadcast_to(position, vectors.shape[:-1]), vectors)
+
+
+def _over_parts(loop: BlockLoop, rows: _Rows, with_dbias: bool) -> Gradients:
+    operands, options, parts = loop.operands, loop.options, _parts_of(loop, rows.block)
 
     def zeros(arrays: Any) -> Any:
         return jax.tree.map(lambda x: jnp.zeros_like(x, loop.wide), arrays)
@@ -59,7 +120,7 @@ def backward(
             sums = Gradients(dquery, dkey, dvalue, dshared)
             if with_dbias and bias is not None:
                 sums = sums._replace(bias=zeros(bias))
-            add = functools.partial(_add_tile, loop, tile, part)
+            add = functools.partial(_add_tile, loop, tile, part.keys)
             may_see = _may_see(loop, rows.block, part.span) if len(parts) > 1 else None
             sums = add(sums) if may_see is None else lax.cond(may_see, add, lambda x: x, sums)
             if part is not parts[-1]:
@@ -74,9 +135,7 @@ def backward(
         pieces = [(x * factor).swapaxes(-3, -2).astype(loop.dtype) for x in sums]
         return jnp.concatenate(pieces, -3)
 
-    totals = zeros(
-        [(keys.key, value, keys.bias if with_dbias else None) for _, keys, value in parts]
-    )
+    totals = zeros([(keys.key, keys.value, keys.bias if with_dbias else None) for _, keys in parts])
     most = QUERIES_PER_BLOCK * max(len(parts), 2) // 2
     totals, (dquery, dbias) = loop.scan(step, totals, rows, most)
     dkey, dvalue, dshared = zip(*totals, strict=True)
@@ -97,12 +156,11 @@ def _rows_of(loop: BlockLoop, cotangents: Cotangents) -> _Rows:
 
 
 def _parts_of(loop: BlockLoop, block: Block) -> list[_Part]:
-    operands, whole = loop.operands, loop.per_key(block)
+    operands, whole = loop.operands, loop.per_key(block, *loop.operands[1:3])
 
     def part(span: slice) -> _Part:
         key, value = (x[..., span, :, :].swapaxes(-3, -2) for x in (operands.key, operands.value))
-        ids, bias, mask = _cut((whole.ids, whole.bias, whole.mask), span)
-        return _Part(span, Keys(key, span.start, ids, bias, mask), value)
+        return _Part(span, Keys(key, value, span.start, *_cut(whole[3:], span)))
 
     if not isinstance(kv_len := operands.kv_len, int):
         return [part(slice(0, None))]
@@ -128,17 +186,24 @@ def _may_see(loop: BlockLoop, block: Block, span: slice) -> Array | None:
     return jnp.logical_and(reaches_back, reaches_ahead)
 
 
-def _add_tile(loop: BlockLoop, rows: _Rows, part: _Part, sums: Gradients) -> Gradients:
-    """The gradients of query and key are not yet scaled."""
-    block, keys = rows.block, part.keys
+def _add_tile(loop: BlockLoop, rows: _Rows, keys: Keys, sums: Gradients) -> Gradients:
+    own = _tile_gradients(loop, rows, keys, None if sums.bias is None else sums.bias.shape)
+    return jax.tree.map(jnp.add, sums, own)
+
+
+def _tile_gradients(
+    loop: BlockLoop, rows: _Rows, keys: Keys, bias_shape: tuple[int, ...] | None
+) -> Gradients:
+    """Those of query and key are not yet scaled."""
+    block = rows.block
     x, capped = loop.logits(block, keys)
     probs = jnp.exp(x - rows.residual)
     dvalue = loop.dot("...kgts,...kgtd->...ksd", loop.drop(block, keys, probs), rows.dout)
-    dprobs = loop.drop(block, keys, loop.dot("...kgtd,...ksd->...kgts", rows.dout, part.value))
+    dprobs = loop.drop(block, keys, loop.dot("...kgtd,...ksd->...kgts", rows.dout, keys.value))
     dx = jnp.where(probs == 0, 0, probs * (dprobs - rows.delta))  # Padding may have overflowed.
-    dbias = None if sums.bias is None else sum_to_shape(dx, sums.bias.shape)
+    dbias = None if bias_shape is None else sum_to_shape(dx, bias_shape)
     if (cap := loop.options.soft_cap) is not None:
         dx *= 1 - jnp.square(capped / cap)
     dquery = loop.dot("...kgts,...ksd->...kgtd", dx, keys.key)
     dkey = loop.dot("...kgts,...kgtd->...ksd", dx, block.query)
-    return jax.tree.map(jnp.add, sums, Gradients(dquery, dkey, dvalue, dbias))
+    return Gradients(dquery, dkey, dvalue, dbias)

@@ -17,6 +17,12 @@ from jax_fattn._problem import (
     Options,
     accumulator_dtype,
 )
+from jax_fattn._problem.mask_forms import (
+    QUERIES_PER_WORD,
+    in_blocks,
+    in_ranges,
+    unpacked,
+)
 from jax_fattn._problem.visibility import visible_keys
 
 QUERIES_PER_BLOCK = 256
@@ -29,19 +35,28 @@ class Block(NamedTuple):
     position: Array  # [t, 1]
     first_key: Array | None  # [*B, 1, 1, t, 1]. None for zero.
     end_key: Array  # One past the last, so the zeros that pad the last block see no key.
+    ranges: Array | None
     ids: Array | None
     bias: Array | None  # None too where all queries share it.
-    mask: Array | None
+    mask: Array | None  # Or its bits, with a line for 16 queries.
 
 
 class Keys(NamedTuple):
-    """Whatever differs between keys. Except in `key`, they are the last dimension."""
+    """Whatever differs between keys. Except in `key` and `value`, they are the last dimension."""
 
     key: Array  # [*B, K, s, D]
-    start: int  # The first one's position.
+    value: Array
+    # int32 [*B, K, 1, 1, s], which may share the batch and the heads. Or of a run, the first.
+    position: Array | int
     ids: Array | None
     bias: Array | None  # None too where it differs between queries.
     mask: Array | None
+
+    def positions(self, shape: tuple[int, ...]) -> Array:
+        """Those of a run get the whole shape: a GPU's softmax is slower with a shared mask."""
+        if isinstance(self.position, int):
+            return lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1) + self.position
+        return self.position
 
 
 class BlockLoop:
@@ -51,8 +66,11 @@ class BlockLoop:
         self.operands, self.options = operands, options
         self.dtype = operands.query.dtype
         self.wide = accumulator_dtype(self.dtype)
-        self.bias, self.mask = (
-            None if x is None else self.split_heads(x) for x in (operands.bias, operands.mask)
+        bits = operands.mask_bits
+        mask = operands.mask if bits is None else bits[..., : operands.kv_len]
+        self.bias, self.mask, self.ranges, self.blocks = (
+            None if x is None else self.split_heads(x)
+            for x in (operands.bias, mask, operands.key_ranges, operands.block_mask)
         )
 
     def split_heads(self, x: Array) -> Array:
@@ -87,7 +105,8 @@ class BlockLoop:
     def per_query(self) -> Block:
         operands = self.operands
         first, last = visible_keys(operands, self.options)
-        ids, sees_start = operands.segment_ids, self.options.left is None and operands.spans is None
+        ids = operands.segment_ids
+        sees_start = all(x is None for x in (self.options.left, operands.window, operands.spans))
         bias, mask = (
             x if x is not None and x.shape[-2] == operands.q_len else None
             for x in (self.bias, self.mask)
@@ -97,20 +116,26 @@ class BlockLoop:
             position=jnp.arange(operands.q_len, dtype=jnp.uint32)[:, None],
             first_key=None if sees_start else first[..., None, None, :, None],
             end_key=last[..., None, None, :, None] + 1,
+            ranges=self.ranges,
             ids=None if ids is None else ids[..., None, None, :, None],
             bias=bias,
-            mask=mask,
+            mask=mask if operands.mask_bits is None else self.mask,
         )
 
-    def per_key(self, block: Block) -> Keys:
-        ids = self.operands.segment_ids
+    def per_key(self, block: Block, key: Array, value: Array) -> Keys:
+        ids = self.operands.key_ids
         return Keys(
-            key=self.operands.key.swapaxes(-3, -2),
-            start=0,
+            key=key,
+            value=value,
+            position=0,
             ids=None if ids is None else ids[..., None, None, None, :],
             bias=self.bias if block.bias is None else None,
             mask=self.mask if block.mask is None else None,
         )
+
+    def block_size(self, most: int = QUERIES_PER_BLOCK) -> int:
+        q_len = self.operands.q_len
+        return even_share(q_len, -(-q_len // most)) if isinstance(q_len, int) else most
 
     def scan(
         self,
@@ -123,12 +148,12 @@ class BlockLoop:
         q_len = self.operands.q_len
         if isinstance(q_len, int) and q_len <= most:
             return step(carry, rows)
-        blocks = -(-q_len // most)
-        size = even_share(q_len, blocks) if isinstance(q_len, int) else most
+        blocks, size = -(-q_len // most), self.block_size(most)
 
         def cut(x: Array) -> Array:
-            x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, blocks * size - q_len), (0, 0)])
-            return jnp.moveaxis(x.reshape(*x.shape[:-2], blocks, size, x.shape[-1]), -3, 0)
+            lines = size if x.shape[-2] == q_len else size // QUERIES_PER_WORD
+            x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, blocks * lines - x.shape[-2]), (0, 0)])
+            return jnp.moveaxis(x.reshape(*x.shape[:-2], blocks, lines, x.shape[-1]), -3, 0)
 
         def join(x: Array) -> Array:
             x = jnp.moveaxis(x, 0, -3).reshape(*x.shape[1:-2], blocks * size, x.shape[-1])
@@ -140,12 +165,17 @@ class BlockLoop:
     def logits(self, block: Block, keys: Keys) -> tuple[Array, Array]:
         """The masked logits [*B, K, G, t, s], and their values before the bias and the masks."""
         x = self.dot("...kgtd,...ksd->...kgts", block.query, keys.key) * self.options.scale
-        position = lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1) + keys.start
+        position = keys.positions(x.shape)
         visible = position < block.end_key
         if block.first_key is not None:
             visible &= position >= block.first_key
         if (mask := keys.mask if block.mask is None else block.mask) is not None:
-            visible &= mask
+            visible &= mask if mask.dtype == bool else unpacked(mask, x.shape[-2])
+        if block.ranges is not None:
+            visible &= in_ranges(block.ranges, position)
+        if self.blocks is not None and (size := self.options.block_size) is not None:
+            columns = keys.positions((1,) * (x.ndim - 1) + x.shape[-1:])
+            visible &= in_blocks(self.blocks, size, block.position[:, 0], columns)
         if block.ids is not None:
             visible &= (block.ids == keys.ids) & (block.ids >= 0)
         if (cap := self.options.soft_cap) is not None:
@@ -160,7 +190,7 @@ class BlockLoop:
         if (seeds := self.operands.seeds) is None:
             return x
         seeds = self.split_heads(seeds[..., None, :])
-        columns = lax.broadcasted_iota(jnp.uint32, x.shape, x.ndim - 1) + keys.start
+        columns = keys.positions(x.shape).astype(jnp.uint32)
         words = (seeds[..., :1], seeds[..., 1:], block.position, columns)
         # Adding zero gives every word the seeds' varying axes, which the primitive insists on.
         zero = jnp.broadcast_to(seeds[..., :1] * 0, x.shape)

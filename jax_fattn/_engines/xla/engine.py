@@ -14,6 +14,7 @@ _SUPPORTED = {
     *("query", "key", "value", "bias", "mask", "q_lengths", "kv_lengths", "segment_ids", "spans"),
     *("seeds", "descale", "page_table", "scale", "left", "right", "bottom_right", "soft_cap"),
     *("dropout_rate", "shared_dropout", "reproducible", "precision"),
+    *("mask_bits", "key_ranges", "block_mask", "block_size", "kv_segment_ids", "window"),
 }
 
 
@@ -27,7 +28,9 @@ def plan(request: Request) -> Answer:
 def _run(request: Request) -> object:
     operands, options = request.operands, request.options
     if request.cotangents is not None:
-        return backward(operands, request.cotangents, options, request.with_dbias)
+        return backward(
+            operands, request.cotangents, options, request.with_dbias, bool(request.hardware)
+        )
     out, residual = plain_forward(operands, options, request.with_residual)
     return out, residual if request.with_residual else None
 

@@ -1,10 +1,16 @@
 """The forward of the XLA route: a loop over blocks of queries, in linear memory."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_fattn._engines.xla.block_loop import Block, BlockLoop, merge_heads, tokens_first
+from jax_fattn._engines.xla.block_loop import Block, BlockLoop, Keys, merge_heads, tokens_first
+from jax_fattn._engines.xla.key_store import KeyStore
+from jax_fattn._engines.xla.visible_tiles import VisibleTiles
 from jax_fattn._problem import (
     MASKED_RESIDUAL,
     Operands,
@@ -13,18 +19,30 @@ from jax_fattn._problem import (
 from jax_fattn._problem.fp8 import widened
 
 
-def _gather_pages(operands: Operands) -> Operands:
-    if (table := operands.page_table) is None:
-        return operands
-    key, value = (
-        pool[table].reshape(table.shape[0], operands.kv_len, *pool.shape[2:])
-        for pool in (operands.key, operands.value)
-    )
-    # A slot past the length may hold anything, and zero times NaN is NaN.
-    assert operands.kv_lengths is not None
-    used = jnp.arange(operands.kv_len)[None, :] < operands.kv_lengths[:, None]
-    value = jnp.where(used[..., None, None], value, 0)
-    return operands._replace(key=key, value=value, page_table=None)
+def _over_visible_keys(loop: BlockLoop, attend: Callable[[Block, Keys], Any]) -> Any:
+    """Joins what `attend` gives for each block of queries, and at least the keys that it sees."""
+    rows = loop.per_query()
+    store = KeyStore(loop, rows, is_widened=True)
+    tiles = VisibleTiles(loop) if VisibleTiles.pays(loop) else None
+
+    def with_tiles(width: int, block: Block) -> Any:
+        if tiles is None or width == tiles.total:
+            return attend(block, store.whole())
+        return attend(*store.at(block, tiles.positions(tiles.order(block)[..., :width])))
+
+    def step(_: None, block: Block) -> tuple[None, Any]:
+        if tiles is None or len(widths := tiles.widths()) == 1:
+            return None, with_tiles(0 if tiles is None else tiles.most, block)
+        # Without its own checkpoint, a branch would fill in what autodiff keeps of all the others.
+        branches = [_recomputed(functools.partial(with_tiles, width)) for width in widths]
+        index = sum((tiles.count(block) > width).astype(jnp.int32) for width in widths[:-1])
+        return None, lax.switch(index, branches, block)
+
+    return loop.scan(_recomputed(step), None, rows)[1]
+
+
+def _recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.checkpoint(function, prevent_cse=False)
 
 
 def forward(
@@ -34,17 +52,9 @@ def forward(
 
     `with_residual` only says whether the residual will be used.
     """
-    operands = _gather_pages(operands)
     loop = BlockLoop(operands, options)
-    rows = loop.per_query()
-    keys = loop.per_key(rows)
-    # Widened outside the loop, so that autodiff sums their gradients over the blocks in float32.
-    key, value, bias = jax.tree.map(
-        lambda x: x.astype(loop.wide), (keys.key, operands.value.swapaxes(-3, -2), keys.bias)
-    )
-    keys = keys._replace(key=key, bias=bias)
 
-    def step(_: None, block: Block) -> tuple[None, tuple[Array, Array]]:
+    def attend(block: Block, keys: Keys) -> tuple[Array, Array]:
         x, _capped = loop.logits(block, keys)
         # The floor keeps a query with no keys finite. Before the reduction it costs no kernel, but
         # XLA then no longer knows the softmax.
@@ -58,16 +68,15 @@ def forward(
         is_dead = total == 0 if loop.bias is None else peak < MASKED_RESIDUAL
         if with_residual:
             total = jnp.where(is_dead, 1, total)
-            out = loop.weigh(loop.drop(block, keys, weights), value) / total
+            out = loop.weigh(loop.drop(block, keys, weights), keys.value) / total
         else:
             # On a GPU, XLA has one kernel for a whole softmax, if nothing else uses its parts.
             probs = weights / jnp.maximum(total, 0.5)
-            out = loop.weigh(loop.drop(block, keys, probs), value)
+            out = loop.weigh(loop.drop(block, keys, probs), keys.value)
         out = out if loop.bias is None else jnp.where(is_dead, 0, out)
-        return None, (out.astype(loop.dtype), jnp.where(is_dead, -jnp.inf, peak + jnp.log(total)))
+        return out.astype(loop.dtype), jnp.where(is_dead, -jnp.inf, peak + jnp.log(total))
 
-    step = jax.checkpoint(step, prevent_cse=False)
-    _, (out, residual) = loop.scan(step, None, rows)
+    out, residual = _over_visible_keys(loop, attend)
     return tokens_first(out), merge_heads(residual)[..., 0]
 
 
@@ -75,9 +84,5 @@ def max_logits(operands: Operands, options: Options) -> Array:
     """Each query's greatest visible logit, [*B, N, T], with no gradient."""
     operands = lax.stop_gradient(operands if operands.descale is None else widened(operands))
     loop = BlockLoop(operands, options)
-    rows = loop.per_query()
-    keys = loop.per_key(rows)
-    _, peaks = loop.scan(
-        lambda _, block: (None, loop.logits(block, keys)[0].max(-1, keepdims=True)), None, rows
-    )
+    peaks = _over_visible_keys(loop, lambda *tile: loop.logits(*tile)[0].max(-1, keepdims=True))
     return merge_heads(peaks)[..., 0]

@@ -3,6 +3,7 @@
 #define XLA_FFI_KERNELS_COMMON_NUMBERS_H_
 
 #ifdef __CUDACC_RTC__
+using uint8_t = unsigned char;
 using uint16_t = unsigned short;
 using int32_t = int;
 using uint32_t = unsigned;
@@ -23,7 +24,7 @@ inline int64_t Clamp(int64_t value, int64_t low, int64_t high) {
 }
 
 template <typename Integer>
-Integer CeilDiv(Integer a, Integer b) {
+constexpr Integer CeilDiv(Integer a, Integer b) {
   return (a + b - 1) / b;
 }
 

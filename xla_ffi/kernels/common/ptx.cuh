@@ -55,6 +55,10 @@ INLINE void GrowRegisters() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
+// For a kernel that is launched with Start::kEarly, and the one before it.
+INLINE void LetTheNextKernelStart() { asm volatile("griddepcontrol.launch_dependents;"); }
+INLINE void WaitForTheLastKernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 // Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
 INLINE void PublishToAsyncUnits() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -129,6 +133,16 @@ INLINE void LoadClippedPanel(uint32_t panel, const TensorMap& map, int feature, 
       : "memory");
 }
 
+// Of a mask. Words past its end read as zeros.
+INLINE void LoadBits(uint32_t shared, const TensorMap& map, int key, int line, int matrix,
+                     Barrier done) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared),
+      "l"(&map), "r"(key), "r"(line), "r"(matrix), "r"(done.address())
+      : "memory");
+}
+
 INLINE void LoadBytes(uint32_t shared, const void* global, int bytes, Barrier done) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
@@ -167,6 +181,14 @@ INLINE void StoreFragment(uint32_t address, const uint32_t (&words)[4]) {
 // The reverse.
 INLINE void LoadFragment(uint32_t address, uint32_t (&words)[4]) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
+}
+
+// With each quarter transposed.
+INLINE void LoadTransposed(uint32_t address, uint32_t (&words)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(address)
                : "memory");

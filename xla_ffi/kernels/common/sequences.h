@@ -20,14 +20,28 @@ enum Side { kQuerySide = 0, kKeySide = 1 };
 
 // A side of the band that hides nothing. No sum of it and a few lengths overflows.
 inline constexpr int64_t kOpen = int64_t{1} << 40;
+// The same in 32 bits: no position added to it overflows.
+inline constexpr int kFar = 1 << 29;
+
+// A negative side misses the diagonal.
+struct Band {
+  int64_t left, right;
+};
 
 struct Sequences {
   int64_t tokens[2] = {0, 0};  // In a row, by Side.
   RowValues lengths[2];        // A dense row is one sequence. Absent lengths are full.
   RowValues spans;             // A ragged row: [per_row][Side]{start, length}, starts ascending.
   int64_t per_row = 1;
-  int64_t left = kOpen, right = kOpen;  // A negative side misses the diagonal.
+  int64_t left = kOpen, right = kOpen;
+  RowValues window;  // {left, right} in their place. A side is open from kFar on.
   bool bottom_right = false;
+
+  Band BandOf(int64_t row) const {
+    if (!window.data) return {left, right};
+    const int32_t* sides = window.data + row * window.stride;
+    return {sides[0] < kFar ? sides[0] : kOpen, sides[1] < kFar ? sides[1] : kOpen};
+  }
 
   // Always inside the row, whatever the data holds.
   Extent Get(int64_t row, int64_t index, int side) const {
@@ -58,8 +72,9 @@ struct Sequences {
     const int64_t position = token - own.start;
     if (position < 0 || position >= own.length || others == 0) return false;
     const int64_t diagonal = position + (bottom_right ? others - own.length : 0);
-    const int64_t before = side == kQuerySide ? left : right;
-    const int64_t after = side == kQuerySide ? right : left;
+    const Band band = BandOf(row);
+    const int64_t before = side == kQuerySide ? band.left : band.right;
+    const int64_t after = side == kQuerySide ? band.right : band.left;
     return diagonal - before < others && diagonal + after >= 0 && before + after >= 0;
   }
 
@@ -71,7 +86,8 @@ struct Sequences {
 
   // False only where the shapes prove that every token is live.
   bool MayHaveDeadTokens(int side) const {
-    if (spans.data || lengths[kQuerySide].data || lengths[kKeySide].data) return true;
+    if (spans.data || window.data || lengths[kQuerySide].data || lengths[kKeySide].data)
+      return true;
     return !IsLive(0, 0, side) || !IsLive(0, tokens[side] - 1, side);
   }
 };

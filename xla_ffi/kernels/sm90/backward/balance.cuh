@@ -17,7 +17,7 @@ INLINE Extent ExtentOf(const Params& p, int sequence, Side side) {
   return p.sequences.Get(sequence / per_row, sequence % per_row, side);
 }
 
-// Otherwise every sequence is taken to fill its row.
+// Otherwise every sequence is taken to fill its row, and to have the first row's band.
 INLINE bool IsSorted(const Params& p) {
   const Sequences& all = p.sequences;
   const bool has_lengths = all.lengths[kQuerySide].data || all.lengths[kKeySide].data;
@@ -62,7 +62,8 @@ INLINE Work WorkOf(const Params& p, int sequence) {
     queries = ExtentOf(p, sequence, kQuerySide).length;
     keys = queries ? ExtentOf(p, sequence, kKeySide).length : 0;
   }
-  const int64_t left = p.sequences.left, right = p.sequences.right;
+  const auto [left, right] =
+      p.sequences.BandOf(IsSorted(p) ? sequence / int(p.sequences.per_row) : 0);
   const int reach = Clamp(left + right + kKeyTile, 0, queries);
   Work work;
   work.tiles = CeilDiv(keys, kKeyTile);
@@ -166,7 +167,8 @@ INLINE Balance BalanceFor(const Params& p, int sequence) {
   const int least = CeilDiv(is_idle ? kPartSteps + 1 : 4 * kPartSteps, p.group);
   // No part is shorter than this on average, so they cannot outnumber the partials.
   const int share = Clamp(CeilDiv<int64_t>(total, p.most_partials), least, kNever);
-  if (p.sequences.right == kOpen || p.sequences.left != kOpen) {  // Causal items are never even.
+  const Band band = p.sequences.BandOf(0);
+  if (band.right == kOpen || band.left != kOpen) {  // Causal items are never even.
     all = SurveyFor(p, sequence, kNever, all.longest - all.longest / 4);
   }
   if (all.other_mean >= 2 * share) return SurveyFor(p, sequence, share, kNever).balance;

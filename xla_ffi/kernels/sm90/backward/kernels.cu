@@ -1,5 +1,5 @@
 // The three kernels of the Hopper backward. docs/hopper.md describes the design.
-// A variant defines ELEMENT, the type of the inputs, and HEAD_SIZE.
+// A variant defines ELEMENT, the type of the inputs, HEAD_SIZE and HAS_MASK.
 #include "xla_ffi/kernels/sm90/backward/dead_keys.cuh"
 #include "xla_ffi/kernels/sm90/backward/key_gradients.cuh"
 #include "xla_ffi/kernels/sm90/backward/loader.cuh"
@@ -14,12 +14,14 @@ namespace {
 // in L2.
 INLINE int PassBlock() { return gridDim.x - 1 - blockIdx.x; }
 
-// The first blocks fill the queue, which so costs no launch of its own.
+// The queue is filled meanwhile: by the first blocks, or under a mask by the kernels before this.
 template <typename T, int kHeadSize>
 INLINE void Before(const Params& p) {
   constexpr int kWarps = kPassThreads / 32;
   const int sequences = p.rows * p.sequences.per_row, schedulers = CeilDiv(sequences, kWarps);
-  if (blockIdx.x >= schedulers) return PrepareQueries<T, kHeadSize>(p, PassBlock());
+  // This kernel must not end before those, since the main one waits only for it.
+  if (kHasMask && blockIdx.x == 0) WaitForTheLastKernel();
+  if (kHasMask || blockIdx.x >= schedulers) return PrepareQueries<T, kHeadSize>(p, PassBlock());
   const int sequence = blockIdx.x * kWarps + threadIdx.x / 32;
   if (sequence < sequences) ScheduleSequence(p, sequence);
 }

@@ -123,14 +123,25 @@ class KeyGradients {
 
   INLINE uint32_t Visible(int coverage) const {
     const Step& step = shared_.steps[at_.queries.slot()];
-    const Edges edges = ReadAsWarp(step.edges);
-    if (coverage == kPart) return InsideEdges(edges);
+    uint32_t visible =
+        kHasMask && coverage == kOnlyByMask ? ~0u : InsideEdges(ReadAsWarp(step.edges));
+    if (coverage == kPart) return visible;
+    if constexpr (kHasMask) {
+      const Mask& mask = p_.mask;
+      const uint32_t address = SharedAddress(shared_.masked_steps, at_.queries.slot());
+      if (mask.bits.data) visible &= WithSetBits(address, mask.bits.lines > 1);
+      if (mask.ranges.data || mask.blocks.data) {
+        const auto place = ReadWordsAsWarp<MaskPlace>(address + sizeof(MaskedStep::bits));
+        visible &= WithAllowedKeys(mask, place);
+      }
+      if (!p_.ids.data) return visible;
+    }
     const ItemHeader& item = shared_.items[at_.keys.slot()];
     const int row = ReadAsWarp(item.row),
               first_query = ReadAsWarp(step.first_query) - row * p_.q_len;
     const int32_t* ids = p_.ids.data + row * p_.ids.stride;
-    return InsideEdges(edges) &
-           WithEqualIds(edges, ids + ReadAsWarp(item.first_key), ids + p_.kv_len + first_query);
+    return visible & WithEqualIds(ReadAsWarp(step.edges), ids + ReadAsWarp(item.first_key),
+                                  ids + p_.kv_len + first_query);
   }
 
   INLINE static void Hold(Fragments& fragments, const Tile<kKeyTile, kPanelWidth>& tile) {

@@ -5,6 +5,7 @@
 #include "xla_ffi/kernels/common/queue.h"
 #include "xla_ffi/kernels/common/sequences.h"
 #include "xla_ffi/kernels/common/tensor_map.h"
+#include "xla_ffi/kernels/sm90/jobs/params.h"
 
 namespace jax_fattn::hopper {
 
@@ -69,10 +70,14 @@ struct Params {
   char* partial_gradients;  // [partial, {dkey, dvalue}, key of the tile, feature]
   Offsets* offsets;         // [row, head, token]
   char* sum_halves[2];      // See query_sum.cuh.
+
+  // With a mask, its jobs take the place of `items` and `partials`.
+  Mask mask;
+  Jobs jobs;
 };
 
 struct MainParams {
-  TensorMap query, key, value, dout;
+  TensorMap query, key, value, dout, bits;
   Params p;
 };
 

@@ -31,11 +31,19 @@ INLINE KeyVectors PartialVectors(const Params& p, KeyResult result, int partial)
   return {all + (2 * partial + result) * kKeyTile * (kHeadSize / 8), kHeadSize / 8};
 }
 
+INLINE Partial PartialOfJob(const Params& p, const JobPart& own) {
+  const Strip strip = p.jobs.StripOf(own.index, 0);
+  const int kv_head = strip.head / p.group, row = kv_head / p.kv_heads;
+  const int first_key = strip.number * kStripTokens;
+  const int keys = Clamp(p.sequences.Get(row, 0, kKeySide).length - first_key, 0, kKeyTile);
+  return {row, kv_head % p.kv_heads, first_key, keys, own.part, own.parts};
+}
+
 // One block's job. A tile has a block for each of its parts, and each sums a share of the keys.
 template <typename T, int kHeadSize>
 INLINE void SumPartials(const Params& p, int index) {
   constexpr int kWords = kHeadSize / 8;
-  const Partial own = p.partials[index];
+  const Partial own = p.partials ? p.partials[index] : PartialOfJob(p, p.jobs.parts[index]);
   const int begin = own.keys * own.part / own.parts, end = own.keys * (own.part + 1) / own.parts;
   for (int i = 2 * kWords * begin + threadIdx.x; i < 2 * kWords * end; i += kPassThreads) {
     const int word = i % kWords, key = i / kWords / 2;

@@ -8,20 +8,18 @@
 namespace jax_fattn::hopper {
 
 // The item for the keys from `first` on, counted within a sequence, and one part of their queries.
-INLINE WorkItem ItemOf(const Params& p, const Extent& queries, const Extent& keys, int first,
-                       int part, int parts, bool ascends) {
-  // Far enough to hide nothing, near enough that no position added to it overflows.
-  constexpr int64_t kFar = 1 << 29;
-  const Sequences& band = p.sequences;
-  const int64_t left = band.left, right = band.right;
-  const int64_t diagonal = first - (band.bottom_right ? keys.length - queries.length : 0);
+INLINE WorkItem ItemOf(const Params& p, int row, const Extent& queries, const Extent& keys,
+                       int first, int part, int parts, bool ascends) {
+  const auto [left, right] = p.sequences.BandOf(row);
+  const int64_t diagonal = first - (p.sequences.bottom_right ? keys.length - queries.length : 0);
 
   WorkItem item;
   item.first_key = keys.start + first;
   item.keys = Clamp(keys.length - first, 0, kKeyTile);
   const int all_begin = Clamp(diagonal - right, 0, queries.length);
-  const int all_end =
-      item.keys ? Clamp(diagonal + item.keys + left, all_begin, queries.length) : all_begin;
+  const int all_end = item.keys && left + right >= 0
+                          ? Clamp(diagonal + item.keys + left, all_begin, queries.length)
+                          : all_begin;
   const int all_tiles = CeilDiv(all_end - all_begin, kQueryTile);
   const int begin = all_begin + all_tiles * part / parts * kQueryTile;
   const int end = min(all_begin + all_tiles * (part + 1) / parts * kQueryTile, all_end);
@@ -31,7 +29,7 @@ INLINE WorkItem ItemOf(const Params& p, const Extent& queries, const Extent& key
   item.highest = Clamp(begin - diagonal + right, -kFar, kFar);
 
   const int tiles = max(CeilDiv<int>(item.queries, kQueryTile), 1);
-  if (left != kOpen) {
+  if (left != kOpen && (4 * left < keys.length || all_end < queries.length)) {
     // Windows overlap. At step t, each is at the tile whose number is t, modulo their length.
     item.start_tile = (tiles - begin / kQueryTile % tiles) % tiles, item.tile_step = 1;
   } else if (ascends) {
@@ -76,7 +74,11 @@ INLINE void ScheduleSequence(const Params& p, int sequence) {
   const bool is_sorted = IsSorted(p);
   const int per_head = own.tiles * balance.parts, first_place = balance.items_before * p.kv_heads;
   const bool ends_queue = first_place + per_head * p.kv_heads + 2 * p.workers > count;
-  const bool has_sections = own.is_triangular && (!is_sorted || ends_queue);
+  // The items of a window start at all its places at once, and so need L2 for one head.
+  const bool fits_cache = 4 * p.sequences.BandOf(is_sorted ? row : 0).left >=
+                              3 * (is_sorted ? keys.length : p.kv_len) ||
+                          count <= 3 * p.workers;
+  const bool has_sections = own.is_triangular && fits_cache && (!is_sorted || ends_queue);
   const int section = has_sections ? max(1, 2 * p.workers / per_head) : 1;
   for (int i = Lane(); i < per_head * p.kv_heads; i += 32) {
     const int index = i % per_head, head = i / per_head, tile = index / balance.parts;
@@ -84,7 +86,7 @@ INLINE void ScheduleSequence(const Params& p, int sequence) {
         is_sorted ? first_place + PlaceOf(head, p.kv_heads, index, per_head, section)
                   : PlaceOf(row * p.kv_heads + head, p.rows * p.kv_heads, index, per_head, section);
     const auto add = [&](int position, int part, int parts, int partial) {
-      WorkItem item = ItemOf(p, queries, keys, tile * kKeyTile, part, parts,
+      WorkItem item = ItemOf(p, row, queries, keys, tile * kKeyTile, part, parts,
                              has_sections && 2 * tile >= own.tiles);
       item.row = row, item.kv_head = head, item.compares_ids = compares_ids;
       item.partial = parts > 1 ? partial : -1;

@@ -2,16 +2,18 @@
 #ifndef XLA_FFI_KERNELS_SM90_BACKWARD_SHARED_CUH_
 #define XLA_FFI_KERNELS_SM90_BACKWARD_SHARED_CUH_
 
+#include "xla_ffi/kernels/common/mask.cuh"
 #include "xla_ffi/kernels/common/ring.cuh"
 #include "xla_ffi/kernels/common/tile.cuh"
 #include "xla_ffi/kernels/sm90/backward/params.h"
 
 namespace jax_fattn::hopper {
 
+inline constexpr bool kHasMask = HAS_MASK;
 inline constexpr int kHalfTile = kKeyTile / 2;  // The keys of one warpgroup.
 
-// How much of a tile of queries sees half a tile of keys.
-enum Coverage : int { kNothing, kPart, kPartByIds, kAll };
+// How much of a tile of queries sees half a tile of keys. All parts but the last cut its edges.
+enum Coverage : int { kNothing, kPart, kPartByIds, kPartByMask, kOnlyByMask, kAll };
 
 struct alignas(16) Edges {
   int32_t lowest, highest;  // As in WorkItem, for this tile.
@@ -24,6 +26,12 @@ struct Step {
   int32_t coverage[2];
   int32_t first_query;  // Counted over all rows.
   int32_t head;
+};
+
+// What a mask adds to a step that asks it.
+struct alignas(128) MaskedStep {
+  uint16_t bits[kQueryTile / kQueriesPerWord][kKeyTile];
+  MaskPlace place;
 };
 
 struct ItemHeader {
@@ -47,6 +55,7 @@ struct Shared {
   Ring<kKeySlots> key_ring;
   Ring<kQuerySlots> query_ring;
   Ring<kDLogitsSlots> dlogits_ring;
+  MaskedStep masked_steps[kHasMask ? kQuerySlots : 1];
 };
 
 // Where one warp is in each ring.

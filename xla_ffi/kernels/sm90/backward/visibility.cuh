@@ -40,6 +40,37 @@ INLINE uint32_t WithEqualIds(const Edges& edges, const int32_t* key_ids, const i
   return visible;
 }
 
+// `address` is that of a step's bits. Each quarter of the fragment has eight keys, and its rows
+// take turns between two lines. So a lane gets 32 queries of one key in each word.
+INLINE uint32_t WithSetBits(uint32_t address, bool has_lines) {
+  const int line = has_lines ? Lane() / 16 * 2 + Lane() % 2 : 0,
+            key = FirstKeyOfWarp() + Lane() / 8 % 2 * 8;
+  uint32_t words[4];
+  LoadTransposed(address + line * sizeof(MaskedStep::bits[0]) + 2 * key, words);
+  // The product gathers two bits of each byte in the highest one.
+#pragma unroll
+  for (uint32_t& word : words) word = (word >> ColumnOfLane(0) & 0x03030303) * 0x01041040;
+  return __byte_perm(__byte_perm(words[0], words[2], 0x73), __byte_perm(words[1], words[3], 0x73),
+                     0x5410);
+}
+
+// Each lane asks about two queries and all the warp's keys, and interleaves their bits.
+INLINE uint32_t WithAllowedKeys(const Mask& mask, MaskPlace at) {
+  at.query += 2 * Lane(), at.key += FirstKeyOfWarp();
+  uint32_t own = 0, visible = 0;
+#pragma unroll 1
+  for (int odd = 0; odd < 2; ++odd, ++at.query) {
+    const auto before = [](int keys) { return BitsBelow(2 * min(max(keys, 0), 16)); };
+    own |= AllowedKeys<16>(mask, at, before) & 0x55555555 << odd;
+  }
+#pragma unroll
+  for (int j = 0; j < 8; ++j) {
+    const uint32_t pair = __shfl_sync(~0u, own, 4 * j + Lane() % 4);
+    visible |= (pair >> 2 * RowInWarp(0) & 0x00030003) << 2 * j;
+  }
+  return visible;
+}
+
 INLINE void Hide(float (&logits)[32], uint32_t visible, float hidden) {
 #pragma unroll
   for (int second = 0; second < 2; ++second) {

@@ -98,17 +98,19 @@ class Attender {
 
   // Caps and masks them too. Says whether the tile is its item's last.
   INLINE bool FinishLogits(Logits& logits) {
-    const uint32_t step = SharedAddress(shared_.steps, at_.keys.slot() * kWarpgroups + warpgroup_);
-    const int flags = ReadWordsAsWarp<int>(step);
+    const int index = at_.keys.slot() * kWarpgroups + warpgroup_;
+    const uint32_t step = SharedAddress(shared_.steps, index);
+    const auto flags = ReadWordsAsWarp<uint32_t>(step);
+    const bool is_partial = flags > kIsLast;
     Visible visible;
-    if (flags & kIsPartial) {
-      const auto edges = ReadWordsAsWarp<Edges>(step + sizeof(flags));
-      visible.SetInside(edges);
-      if (kHasIds && flags & kComparesIds) {
-        const auto tokens = ReadWordsAsWarp<Tokens>(step + sizeof(flags) + sizeof(edges));
-        visible.KeepEqualIds(p_.ids.data, tokens, edges.keys);
-      }
-    }
+#if HAS_MASK
+    const uint32_t units = SharedAddress(shared_.masked_units, (at_.items - 1) % kItemSlots);
+    if (is_partial)
+      visible.Read(p_, flags, step, units + warpgroup_ * sizeof(MaskedUnit),
+                   SharedAddress(shared_.bits, index));
+#else
+    if (is_partial) visible.Read(p_, flags, step);
+#endif
     WaitForProducts<0>(logits);
     at_.keys.Release();
     if (!kTiling.holds_query && flags & kIsLast) at_.queries.Release();
@@ -116,7 +118,7 @@ class Attender {
 #pragma unroll
       for (float& logit : logits) logit = Tanh(logit * p_.inner_scale);
     }
-    if (flags & kIsPartial) visible.HideOthers(logits);
+    if (is_partial) visible.HideOthers(logits);
     return flags & kIsLast;
   }
 
@@ -131,13 +133,17 @@ class Attender {
   INLINE void Store(const Sums& out, uint32_t item) const {
     const auto to = ReadWordsAsWarp<Destination>(DestinationAddress(item));
     const int words_of_vector = p_.value_size / 8;
+    const bool is_part = kHasMask && to.vector < 0;
+    float* const residual = is_part ? p_.partial_residual : p_.residual;
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
       const int query = QueryOfLane(second);
       const bool exists = query < to.queries;
       const Softmax::Row row = softmax_.Finish(second, p_.scale, to.sink);
-      const uint32_t vector = to.vector + query * p_.kv_heads * p_.group;
-      uint4* global = static_cast<uint4*>(p_.out) + uint64_t{vector} * words_of_vector + Lane() % 4;
+      const uint32_t vector =
+          is_part ? to.scalar + query : to.vector + query * p_.kv_heads * p_.group;
+      uint4* global = static_cast<uint4*>(is_part ? p_.partial_out : p_.out) +
+                      uint64_t{vector} * words_of_vector + Lane() % 4;
 #pragma unroll
       for (int first = 0; first < kValueSize / 8; first += 4) {
         uint32_t words[4] = {};
@@ -150,10 +156,11 @@ class Attender {
         const bool is_inside = first + 4 < kValueSize / 8 || first + Lane() % 4 < words_of_vector;
         StoreIf(exists && is_inside, global + first, words);
       }
-      StoreIf(exists && p_.residual && Lane() % 4 == 0, p_.residual + to.scalar + query,
-              row.residual);
-      if (kFindsMax)
-        StoreIf(exists && Lane() % 4 == 0, p_.max_logits + to.scalar + query, row.reference);
+      StoreIf(exists && residual && Lane() % 4 == 0, residual + to.scalar + query, row.residual);
+      if (kFindsMax) {
+        float* const max_logits = is_part ? p_.partial_max_logits : p_.max_logits;
+        StoreIf(exists && Lane() % 4 == 0, max_logits + to.scalar + query, row.reference);
+      }
     }
   }
 

@@ -16,6 +16,8 @@ inline constexpr int kHelpingRegisters = kWarpgroups == 3 ? 32 : 504 - 2 * kAtte
 extern "C" __global__ void __launch_bounds__(128 * (kWarpgroups + 1), 1)
     hopper_forward_main(const __grid_constant__ MainParams params) {
   static_assert(sizeof(Shared) <= kSharedBytes);
+  if (kHasMask) WaitForTheLastKernel();
+  if (kHasMask && params.p.lists.Fastest() != params.p.way) return;
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   constexpr int kAttendingWarps = 4 * kWarpgroups;
@@ -24,6 +26,9 @@ extern "C" __global__ void __launch_bounds__(128 * (kWarpgroups + 1), 1)
     shared.query_ring.Init(kWarpgroups, kAttendingWarps);
     shared.key_ring.Init(kWarpgroups, kAttendingWarps);
     shared.value_ring.Init(1, kAttendingWarps);
+#if HAS_MASK
+    shared.list_ring.Init(32, kWarpgroups);
+#endif
   }
   PublishToAsyncUnits();
   __syncthreads();
@@ -38,7 +43,8 @@ extern "C" __global__ void __launch_bounds__(128 * (kWarpgroups + 1), 1)
       if (Lane() < kWarpgroups) Loader(params, shared).Run();
     } else if (helper == 1) {
       Schedule(params.p, shared);
-    } else if (params.p.order) {
+    } else if (kHasMask ? params.p.sequences.lengths[kQuerySide].data != nullptr
+                        : params.p.order != nullptr) {
       ClearDeadQueries(params.p, (helper - 2) * gridDim.x + blockIdx.x, 2 * gridDim.x);
     }
   }

@@ -5,15 +5,16 @@
 #include "xla_ffi/kernels/common/queue.h"
 #include "xla_ffi/kernels/common/sequences.h"
 #include "xla_ffi/kernels/common/tensor_map.h"
+#include "xla_ffi/kernels/sm90/jobs/params.h"
 
 namespace jax_fattn::hopper::forward {
 
 // A unit is what one warpgroup attends at a time: this many queries of one head. An item has a unit
 // for each warpgroup, all of one key/value head.
-inline constexpr int kUnitQueries = 64;
+inline constexpr int kUnitQueries = kStripTokens;
 
 inline constexpr int kSharedBytes = 227 << 10;
-inline constexpr int kPrepareThreads = 1024;
+inline constexpr int kPrepareThreads = 1024, kMergeThreads = 256;
 
 struct Tiling {
   int warpgroups;
@@ -21,6 +22,8 @@ struct Tiling {
   int query_slots, key_slots, value_slots;
   bool holds_query;  // In registers.
 };
+
+constexpr int BitColumns(int keys) { return CeilDiv(keys, 32) * 32; }
 
 // A sequence that has queries, at its place in the queue.
 struct alignas(32) Queued {
@@ -32,7 +35,9 @@ struct alignas(32) Queued {
 
 struct Params {
   Sequences sequences;
-  RowValues ids;      // [row, token]. Only equal ones attend, and negative ones never.
+  // [row, token], or with a mask [row, {keys, queries}]. Only equal ones attend, and no negative
+  // ones.
+  RowValues ids;
   int32_t* is_mixed;  // [row], beside ids: its spans do not keep them apart.
   int32_t rows, kv_heads, group, q_len, kv_len, value_size;
   int32_t warpgroups;
@@ -47,6 +52,14 @@ struct Params {
 
   WorkQueue* queue;  // Null if the items are so few that they are dealt out in advance.
   Queued* order;     // Has 32 spare entries.
+
+  // With a mask, its jobs are the items.
+  Mask mask;
+  JobLists lists;
+  int32_t way;
+  // The results of the parts of split jobs, by [partial, unit, query]. They count no sink.
+  void* partial_out;
+  float *partial_residual, *partial_max_logits;
 
   int ItemsPerHead(int queries) const {
     return CeilDiv<uint32_t>(CeilDiv(queries, kUnitQueries) * group, warpgroups);
@@ -63,8 +76,13 @@ struct SpanParams {
   int32_t* seen;      // [row, 2 capacity], as scratch.
 };
 
+struct MergeParams {
+  Params p;
+  bool is_half;
+};
+
 struct MainParams {
-  TensorMap query, key, value;
+  TensorMap query, key, value, bits;
   Params p;
 };
 

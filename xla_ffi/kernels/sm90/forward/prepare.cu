@@ -1,4 +1,6 @@
-// The kernels that fill the forward's queue where only the device knows the lengths.
+// The small kernels around the forward. Two fill its queue where only the device knows the lengths,
+// and one merges what a mask's split jobs have left.
+#include "xla_ffi/kernels/sm90/forward/merge.cuh"
 #include "xla_ffi/kernels/sm90/forward/order.cuh"
 #include "xla_ffi/kernels/sm90/forward/spans.cuh"
 
@@ -12,6 +14,12 @@ extern "C" __global__ void __launch_bounds__(kPrepareThreads)
 extern "C" __global__ void __launch_bounds__(kPrepareThreads)
     hopper_forward_order(const __grid_constant__ Params p) {
   OrderSequences(p);
+}
+
+extern "C" __global__ void __launch_bounds__(kMergeThreads)
+    hopper_forward_merge(const __grid_constant__ MergeParams params) {
+  params.is_half ? MergeParts<Float16>(params.p, blockIdx.x)
+                 : MergeParts<BFloat16>(params.p, blockIdx.x);
 }
 
 }  // namespace jax_fattn::hopper::forward

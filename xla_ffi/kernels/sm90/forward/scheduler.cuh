@@ -4,7 +4,7 @@
 #define XLA_FFI_KERNELS_SM90_FORWARD_SCHEDULER_CUH_
 
 #include "xla_ffi/kernels/common/queue.cuh"
-#include "xla_ffi/kernels/sm90/forward/shared.cuh"
+#include "xla_ffi/kernels/sm90/forward/lister.cuh"
 
 namespace jax_fattn::hopper::forward {
 
@@ -20,48 +20,135 @@ INLINE Queued FindSequence(const Params& p, int index, int& place) {
 }
 
 INLINE HeadAndTile Locate(const Params& p, const Queued& sequence, int index, uint32_t tiles) {
-  // Causal tiles differ in length. With a few in a section for each block, one that finishes a long
-  // tile takes a short one.
-  const bool is_triangular = p.sequences.right != kOpen && p.sequences.left >= sequence.keys / 4;
-  const int section = is_triangular ? CeilDiv(3 * gridDim.x, tiles) : 1;
-  const int heads = p.order ? p.kv_heads : p.rows * p.kv_heads;
-  return AtPlace(index - sequence.first_item, heads, tiles, section);
+  const int heads = p.order ? p.kv_heads : p.rows * p.kv_heads, place = index - sequence.first_item;
+  const Band band = p.sequences.BandOf(sequence.row);
+  const bool is_triangular = band.right != kOpen && band.left >= sequence.keys / 4;
+  if (!is_triangular) return AtPlace(place, heads, tiles, 1);
+  // Causal tiles differ in length. With a few in the last section for each block, one that finishes
+  // a long tile takes a short one. The earlier sections keep their keys and values in L2.
+  constexpr uint32_t kCachedKeys = (12 << 20) / (2 * (kHeadSize + kValueSize));
+  const int last = min(CeilDiv(3 * gridDim.x, tiles), uint32_t(heads)), earlier = heads - last;
+  if (place < earlier * tiles)
+    return AtPlace(place, earlier, tiles, Clamp(kCachedKeys / (sequence.keys + 1), 1, last));
+  const auto [head, tile] = AtPlace(place - earlier * tiles, last, tiles, last);
+  return {earlier + head, tile};
 }
 
-INLINE Unit UnitOf(const Params& p, const Queued& sequence, int index) {
+// Of the sequence's keys, it looks only at those from `from` to `to`.
+INLINE Unit UnitOf(const Params& p, const Queued& sequence, const Strip& strip, int from, int to) {
+  const int position = strip.number * kUnitQueries;
+  const bool exists = strip.exists && position < sequence.queries;
+  const int queries = exists ? min(sequence.queries - position, kUnitQueries) : 0;
+
+  const int heads = p.kv_heads * p.group, row = uint32_t(strip.head) / heads;
+  const Band band = p.sequences.BandOf(row);
+  const int diagonal = position + (p.sequences.bottom_right ? sequence.keys - sequence.queries : 0);
+  const int lowest = diagonal - int(Clamp(band.left, -kFar, kFar));
+  const int highest = diagonal + int(Clamp(band.right, -kFar, kFar));
+  int begin = min(__reduce_min_sync(~0u, exists ? max(lowest, from) : kFar), sequence.keys);
+  // Steps then cut cells only where they cut every lane's columns alike.
+  if (kHasMask) begin &= ~15;
+  const int end =
+      min(__reduce_max_sync(~0u, exists ? highest + queries : 0), min(to, sequence.keys));
+
+  Unit unit;
+  const int token = sequence.first_query + position, key = sequence.first_key + begin;
+  unit.head = strip.head - row * heads, unit.kv_head = uint32_t(unit.head) / p.group;
+  unit.first_query = row * p.q_len + token;
+  unit.first_key = row * p.kv_len + key, unit.keys = max(end - begin, 0);
+  const int ids = row * int(p.ids.stride);
+  unit.query_ids = kHasIds && sequence.compares_ids ? ids + (kHasMask ? p.kv_len : 0) + token : -1;
+  unit.key_ids = ids + key;
+  unit.lowest = exists ? lowest - begin : -kFar, unit.highest = exists ? highest - begin : kFar;
+  unit.destination = {unit.first_query * heads + unit.head, strip.head * p.q_len + token, queries,
+                      p.sinks ? p.sinks[strip.head] : -Infinity()};
+  return unit;
+}
+
+#if HAS_MASK
+
+INLINE int CountItems(const Params& p) { return p.queue->count; }
+
+INLINE void Describe(const Params& p, int index, Shared& shared, MaskedUnit* masked) {
+  const Jobs& jobs = p.lists.ways[p.way];
+  const Job job = jobs.ordered[index];
+  const Strip strip = jobs.StripOf(job.index, Lane());
+  const int row = uint32_t(strip.head) / (p.kv_heads * p.group), shift = p.mask.cell_shift;
+  const int queries = p.sequences.Get(row, 0, kQuerySide).length,
+            keys = p.sequences.Get(row, 0, kKeySide).length;
+  const Queued sequence{0, 0, row, 0, queries, 0, keys, p.ids.data != nullptr};
+  Unit unit = UnitOf(p, sequence, strip, job.begin << shift, job.end << shift);
+  if (job.partial >= 0) {
+    unit.destination = {-1, (job.partial * kWarpgroups + Lane()) * kUnitQueries,
+                        unit.destination.queries, -Infinity()};
+  }
+  if (Lane() >= kWarpgroups) return;
+  const Mask& mask = p.mask;
+  shared.units[Lane()] = unit;
+  const int query = strip.number * kUnitQueries;
+  masked[Lane()] = {unit.lowest,
+                    unit.highest,
+                    unit.keys,
+                    {unit.query_ids, unit.destination.queries, unit.key_ids},
+                    {query, unit.first_key - row * p.kv_len, mask.ranges.IndexOf(strip.head),
+                     mask.blocks.IndexOf(strip.head)},
+                    mask.cells.IndexOf(strip.head),
+                    mask.bits.IndexOf(strip.head),
+                    mask.bits.lines > 1 ? query / kQueriesPerWord : 0};
+}
+
+class Publisher {
+ public:
+  INLINE explicit Publisher(Shared& shared) : shared_(shared), lists_(shared.list_ring) {}
+
+  INLINE void Publish(const Params& p, int index, Barrier full) {
+    MaskedUnit* const units = shared_.masked_units[items_++ % kItemSlots];
+    Describe(p, index, shared_, units);
+    if (Lane() < kWarpgroups) full.ArriveExpecting(0);
+    __syncwarp();
+    Lister(p.mask, shared_, units).Run(lists_);
+  }
+
+ private:
+  Shared& shared_;
+  Cursor<kListSlots> lists_;
+  uint32_t items_ = 0;
+};
+
+#else
+
+INLINE int CountItems(const Params& p) { return p.order ? p.queue->count : p.items; }
+
+INLINE void Describe(const Params& p, int index, int& place, Shared& shared) {
+  const Queued sequence = p.order ? FindSequence(p, index, place) : WholeRows(p);
   const auto [heads_before, tile] = Locate(p, sequence, index, p.ItemsPerHead(sequence.queries));
-  const int row = sequence.row + uint32_t(heads_before) / p.kv_heads;
   // The heads of a group are neighbours, since they see the same keys. The last units come first,
   // which leaves any idle warpgroup to the shortest item.
   const int units = CeilDiv(sequence.queries, kUnitQueries) * p.group;
   const int number = units - (tile + 1) * kWarpgroups + Lane();
   const bool exists = Lane() < kWarpgroups && number >= 0;
   const uint32_t inside = exists ? number : 0;
-  const int position = inside / p.group * kUnitQueries;
-  const int queries = exists ? min(sequence.queries - position, kUnitQueries) : 0;
-
-  // Far enough to hide nothing, near enough that no position added to it overflows.
-  constexpr int kFar = 1 << 29;
-  const Sequences& band = p.sequences;
-  const int diagonal = position + (band.bottom_right ? sequence.keys - sequence.queries : 0);
-  const int lowest = diagonal - int(Clamp(band.left, -kFar, kFar));
-  const int highest = diagonal + int(Clamp(band.right, -kFar, kFar));
-  const int begin = min(__reduce_min_sync(~0u, exists ? max(lowest, 0) : kFar), sequence.keys);
-  const int end = min(__reduce_max_sync(~0u, exists ? highest + queries : 0), sequence.keys);
-
-  Unit unit;
-  unit.kv_head = uint32_t(heads_before) % p.kv_heads;
-  unit.first_key = row * p.kv_len + sequence.first_key + begin, unit.keys = max(end - begin, 0);
-  unit.to_ids = kHasIds && sequence.compares_ids ? row * (int(p.ids.stride) - p.q_len) : -1;
-  unit.head = unit.kv_head * p.group + inside % p.group;
-  const int heads = p.kv_heads * p.group, token = sequence.first_query + position;
-  unit.first_query = row * p.q_len + token;
-  unit.lowest = exists ? lowest - begin : -kFar, unit.highest = exists ? highest - begin : kFar;
-  const int head_of_all = row * heads + unit.head;
-  unit.destination = {unit.first_query * heads + unit.head, head_of_all * p.q_len + token, queries,
-                      p.sinks ? p.sinks[head_of_all] : -Infinity()};
-  return unit;
+  const int first_head = (sequence.row * p.kv_heads + heads_before) * p.group;
+  const Strip strip{int(first_head + inside % p.group), int(inside / p.group), exists};
+  const Unit unit = UnitOf(p, sequence, strip, 0, sequence.keys);
+  if (Lane() < kWarpgroups) shared.units[Lane()] = unit;
 }
+
+class Publisher {
+ public:
+  INLINE explicit Publisher(Shared& shared) : shared_(shared) {}
+
+  INLINE void Publish(const Params& p, int index, Barrier full) {
+    Describe(p, index, place_, shared_);
+    if (Lane() < kWarpgroups) full.ArriveExpecting(0);
+  }
+
+ private:
+  Shared& shared_;
+  int place_ = 0;
+};
+
+#endif
 
 // With no queue, the waves run back and forth, so the block with one's longest has the next's
 // shortest.
@@ -71,16 +158,16 @@ INLINE int NextIndex(const Params& p, uint32_t index) {
 
 INLINE void Schedule(const Params& p, Shared& shared) {
   Cursor<1> at(shared.unit_ring);
-  const int count = p.order ? p.queue->count : p.items;
-  for (int index = blockIdx.x, place = 0;; index = NextIndex(p, index)) {
-    Unit unit{{0, 0, -1}};
-    if (index < count)
-      unit = UnitOf(p, p.order ? FindSequence(p, index, place) : WholeRows(p), index);
-    if (Lane() < kWarpgroups) shared.units[Lane()] = unit, at.full().ArriveExpecting(0);
-    if (index >= count) return;
+  Publisher publisher(shared);
+  const int count = CountItems(p);
+  for (int index = blockIdx.x; index < count; index = NextIndex(p, index)) {
+    publisher.Publish(p, index, at.full());
     at.Advance();
     at.WaitUntilEmpty();
   }
+  if (Lane() >= kWarpgroups) return;
+  shared.units[Lane()] = {{0, 0, -1}};
+  at.full().ArriveExpecting(0);
 }
 
 }  // namespace jax_fattn::hopper::forward

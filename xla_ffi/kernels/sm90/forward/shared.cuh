@@ -2,6 +2,7 @@
 #ifndef XLA_FFI_KERNELS_SM90_FORWARD_SHARED_CUH_
 #define XLA_FFI_KERNELS_SM90_FORWARD_SHARED_CUH_
 
+#include "xla_ffi/kernels/common/mask.cuh"
 #include "xla_ffi/kernels/common/ring.cuh"
 #include "xla_ffi/kernels/common/tile.cuh"
 #include "xla_ffi/kernels/sm90/forward/params.h"
@@ -10,14 +11,16 @@ namespace jax_fattn::hopper::forward {
 
 using Element = ELEMENT;
 inline constexpr int kHeadSize = HEAD_SIZE, kValueSize = VALUE_SIZE;  // Multiples of 16.
-inline constexpr bool kHasCap = HAS_CAP, kHasIds = HAS_IDS, kFindsMax = FINDS_MAX;
+inline constexpr bool kHasCap = HAS_CAP, kFindsMax = FINDS_MAX;
+inline constexpr bool kHasMask = HAS_MASK, kHasIds = HAS_IDS || HAS_MASK;
 inline constexpr Tiling kTiling = {WARPGROUPS, KEY_TILE,    QUERY_SLOTS,
                                    KEY_SLOTS,  VALUE_SLOTS, HOLDS_QUERY};
 inline constexpr int kWarpgroups = kTiling.warpgroups, kKeyTile = kTiling.keys;
+static_assert(kKeyTile <= 128, "a lane's keys must fit the bits of a word");
 
 // Where a unit's results go.
 struct alignas(16) Destination {
-  int32_t vector;   // In `out`, of its first query.
+  int32_t vector;   // In `out`, of its first query. Negative for a part, which has only `scalar`.
   int32_t scalar;   // In the residual.
   int32_t queries;  // Negative when the queue is empty.
   float sink;
@@ -28,16 +31,29 @@ struct Unit {
   Destination destination;
   int32_t head, first_query;
   int32_t lowest, highest;  // Bounds on a visible key's index less its query's, both from 0.
+  int32_t query_ids;        // Its first query's place among the ids. Negative if none are compared.
   // The same in all units of the item.
-  int32_t kv_head, first_key, keys;
-  int32_t to_ids;  // From a token to its id. Negative if they need not be compared.
+  int32_t kv_head, first_key, keys, key_ids;
 };
 
-enum StepFlags { kIsLast = 1, kIsPartial = 2, kComparesIds = 4 };
+// A step with any flag but the first is partial.
+enum StepFlags : uint32_t {
+  kIsLast = 1,
+  kCutsEdges = 2,
+  kComparesIds = 4,
+  kAsksMask = 8,
+  kHidesStretch = 16,  // And the next bits: the stretch lies in an empty cell.
+};
+// The aligned stretches of 64 keys that a tile can touch, since it starts at a multiple of 16.
+inline constexpr int kStretches = CeilDiv(kKeyTile - 16, kStripTokens) + 1;
 
 struct Edges {
   int32_t lowest, highest;  // As in Unit, for this tile.
   int32_t keys;
+
+  INLINE bool Cut(int queries) const {
+    return keys < kKeyTile || lowest + queries > 1 || highest < kKeyTile - 1;
+  }
 };
 
 // Places among the ids.
@@ -45,12 +61,41 @@ struct Tokens {
   int32_t first_query, queries, first_key;
 };
 
+#if HAS_MASK
+
+// What the warps share of a unit for as long as it runs, all as of its first key.
+struct MaskedUnit {
+  int32_t lowest, highest, keys;
+  Tokens tokens;
+  MaskPlace place;
+  int32_t cells, bits;  // The indices of its head's matrices.
+  int32_t bits_line;
+};
+inline constexpr int kItemSlots = 8, kListSlots = 2;
+static_assert(kTiling.query_slots + 3 <= kItemSlots);
+
+// One tile of keys. As the lister gives it, it has a byte of flags for each unit, and then these.
+enum ListFlags : uint32_t { kEndsBatch = 1 << 24, kLeads = 1 << 25 };
+struct alignas(8) Step {
+  uint32_t flags;
+  int32_t offset;
+};
+
+// They are read 32 keys at a time.
+struct alignas(128) StepBits {
+  uint16_t words[kUnitQueries / kQueriesPerWord][BitColumns(kKeyTile)];
+};
+
+#else
+
 // One tile of keys, as one unit sees it. These are the list that the warpgroups walk.
 struct alignas(16) Step {
-  int32_t flags;
+  uint32_t flags;
   Edges edges;
   Tokens tokens;  // Only where ids are compared.
 };
+
+#endif
 
 // A warpgroup stores an item's results after it has freed the next one's queries.
 inline constexpr int kDestinationSlots = 4;
@@ -67,6 +112,12 @@ struct Shared {
   Unit units[kWarpgroups];
   Destination destinations[kDestinationSlots * kWarpgroups];
   Step steps[kTiling.key_slots * kWarpgroups];
+#if HAS_MASK
+  Ring<kListSlots> list_ring;
+  Step lists[kListSlots][32];
+  MaskedUnit masked_units[kItemSlots][kWarpgroups];
+  StepBits bits[kTiling.key_slots * kWarpgroups];
+#endif
 };
 
 // Where one warp is in each ring of tiles.

@@ -12,20 +12,69 @@ inline constexpr int kLaneKeys = kKeyTile / 4;
 
 INLINE int QueryOfLane(int second) { return threadIdx.x / 32 % 4 * 16 + RowInWarp(second); }
 
+// A bit for each of the lane's columns, in each of its two rows.
 class Visible {
-  static constexpr int kWords = (kLaneKeys + 31) / 32;
-
  public:
-  INLINE void SetInside(const Edges& edges) {
+#if HAS_MASK
+
+  // `step` is the address of a partial one, `unit` that of its MaskedUnit, and `bits` of its bits.
+  INLINE void Read(const Params& p, uint32_t flags, uint32_t step, uint32_t unit, uint32_t bits) {
+    const Mask& mask = p.mask;
+    bits_[0] = bits_[1] = ~0u;
+    const bool asks = flags & kAsksMask, asks_keys = asks && (mask.ranges.data || mask.blocks.data);
+    if (asks && mask.bits.data) SetToBits(bits, mask.bits.lines > 1);
+    if (!(flags & ~(kAsksMask | kIsLast)) && !asks_keys) return;
+
+    const int offset = ReadWordsAsWarp<int>(step + sizeof(flags));
+    if (flags & (kCutsEdges | kComparesIds)) {
+      const auto [lowest, highest, keys] = ReadWordsAsWarp<Edges>(unit);
+      const Edges edges{lowest - offset, highest - offset, min(keys - offset, kKeyTile)};
+      KeepInside(edges);
+      if (flags & kComparesIds) {
+        auto tokens = ReadWordsAsWarp<Tokens>(unit + sizeof(Edges));
+        tokens.first_key += offset;
+        KeepEqualIds(p.ids.data, tokens, edges.keys);
+      }
+    }
+    const uint32_t place = unit + sizeof(Edges) + sizeof(Tokens);
+    if (flags >= kHidesStretch) {
+      HideStretches(flags / kHidesStretch, ReadWordsAsWarp<int>(place + sizeof(int)) + offset);
+    }
+    if (asks_keys) KeepAllowed(mask, ReadWordsAsWarp<MaskPlace>(place), offset);
+  }
+
+#else
+
+  // `step` is the address of a partial one.
+  INLINE void Read(const Params& p, uint32_t flags, uint32_t step) {
+    const auto edges = ReadWordsAsWarp<Edges>(step + sizeof(flags));
+    bits_[0] = bits_[1] = ~0u;
+    KeepInside(edges);
+    if (kHasIds && flags & kComparesIds) {
+      const auto tokens = ReadWordsAsWarp<Tokens>(step + sizeof(flags) + sizeof(edges));
+      KeepEqualIds(p.ids.data, tokens, edges.keys);
+    }
+  }
+
+#endif
+
+  INLINE void HideOthers(Logits& logits) const {
+#pragma unroll
+    for (int second = 0; second < 2; ++second) {
+#pragma unroll
+      for (int j = 0; j < kLaneKeys; ++j) {
+        if (!(bits_[second] >> j & 1)) logits[ElementOf(second, j)] = -Infinity();
+      }
+    }
+  }
+
+ private:
+  INLINE void KeepInside(const Edges& edges) {
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
       const int begin = QueryOfLane(second) + edges.lowest;
       const int end = min(QueryOfLane(second) + edges.highest + 1, edges.keys);
-#pragma unroll
-      for (int word = 0; word < kWords; ++word) {
-        bits_[second][word] =
-            ColumnsBefore<128>(end - 128 * word) & ~ColumnsBefore<128>(begin - 128 * word);
-      }
+      bits_[second] &= ColumnsBefore<128>(end) & ~ColumnsBefore<128>(begin);
     }
   }
 
@@ -37,31 +86,51 @@ class Visible {
       own[second] = query < tokens.queries ? __ldg(ids + tokens.first_query + query) : -1;
     }
     const int32_t* key_ids = ids + tokens.first_key + ColumnOfLane(0);
-#pragma unroll
-    for (int word = 0; word < kWords; ++word) {
-      uint32_t equal[2] = {};
-      // In small batches, since the products in flight have most of the registers.
+    uint32_t equal[2] = {};
+    // In small batches, since the products in flight have most of the registers.
 #pragma unroll 4
-      for (int j = 32 * word; j < min(32 * word + 32, kLaneKeys); ++j) {
-        const int id = ColumnOfLane(j) < keys ? __ldg(key_ids + j / 2 * 8 + j % 2) : -1;
-        equal[0] |= uint32_t{id == own[0]} << j % 32, equal[1] |= uint32_t{id == own[1]} << j % 32;
-      }
-      bits_[0][word] &= own[0] < 0 ? 0 : equal[0], bits_[1][word] &= own[1] < 0 ? 0 : equal[1];
+    for (int j = 0; j < kLaneKeys; ++j) {
+      const int id = ColumnOfLane(j) < keys ? __ldg(key_ids + j / 2 * 8 + j % 2) : -1;
+      equal[0] |= uint32_t{id == own[0]} << j, equal[1] |= uint32_t{id == own[1]} << j;
     }
+    bits_[0] &= own[0] < 0 ? 0 : equal[0], bits_[1] &= own[1] < 0 ? 0 : equal[1];
   }
 
-  INLINE void HideOthers(Logits& logits) const {
-#pragma unroll
-    for (int second = 0; second < 2; ++second) {
-#pragma unroll
-      for (int j = 0; j < kLaneKeys; ++j) {
-        if (!(bits_[second][j / 32] >> j % 32 & 1)) logits[ElementOf(second, j)] = -Infinity();
-      }
-    }
+  // A lane has sixteen columns in each stretch.
+  INLINE void HideStretches(uint32_t stretches, uint32_t first_key) {
+    const uint32_t low = (stretches & 1) * 0xffff + (stretches & 2) * 0x7fff8000;
+    const uint32_t hidden =
+        __funnelshift_r(low, stretches / 4 * 0xffff, first_key % kStripTokens / 4);
+    bits_[0] &= ~hidden, bits_[1] &= ~hidden;
   }
 
- private:
-  uint32_t bits_[2][kWords];
+  INLINE void KeepAllowed(const Mask& mask, MaskPlace at, int offset) {
+    at.query += QueryOfLane(0), at.key += offset;
+#pragma unroll
+    for (int second = 0; second < 2; ++second, at.query += 8)
+      bits_[second] &= AllowedKeys<kKeyTile>(mask, at, [](int n) { return ColumnsBefore<128>(n); });
+  }
+
+  // A warp's sixteen queries share one line of words. Every row of a fragment reads the same eight
+  // keys, so a lane gets the words of its two columns, in which its rows are eight bits apart.
+  INLINE void SetToBits(uint32_t address, bool has_lines) {
+    address += (has_lines ? threadIdx.x / 32 % 4 * 2 * BitColumns(kKeyTile) : 0) + Lane() / 8 * 16;
+    uint32_t bytes[4] = {};  // For each 32 keys, a byte of the first row and one of the second.
+#pragma unroll
+    for (int i = 0; i < CeilDiv(kKeyTile, 32); ++i) {
+      uint32_t words[4], spread = 0;
+      LoadFragment(address + 64 * i, words);
+#pragma unroll
+      for (int j = 0; j < 4; ++j)
+        spread |= __funnelshift_r(words[j], words[j], RowInWarp(0) - 2 * j) & 0x01010101 << 2 * j;
+      bytes[i] = spread | spread >> 15;
+    }
+    const uint32_t low = __byte_perm(bytes[0], bytes[1], 0x5140),
+                   high = __byte_perm(bytes[2], bytes[3], 0x5140);
+    bits_[0] = __byte_perm(low, high, 0x5410), bits_[1] = __byte_perm(low, high, 0x7632);
+  }
+
+  uint32_t bits_[2];
 };
 
 }  // namespace jax_fattn::hopper::forward

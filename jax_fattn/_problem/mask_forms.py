@@ -1,0 +1,102 @@
+"""The forms of a mask: as bits, and as the array of pairs that any of them stands for."""
+
+import functools
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_fattn._problem import Operands, Options, resize
+
+QUERIES_PER_WORD = 16
+_KEY_ALIGNMENT = 8  # Kernels copy 16 bytes at a time.
+_AFFORDABLE_PAIRS = 2**30  # In one device's mask. cuDNN gets two bytes for each.
+
+
+def index_along(axis: int, size: int, rank: int) -> Array:
+    """int32, and of size 1 along every other axis."""
+    shape = [1] * rank
+    shape[axis] = size
+    return lax.broadcasted_iota(jnp.int32, shape, axis % rank)
+
+
+def powers_of_two(dtype: Any, axis: int, rank: int) -> np.ndarray:
+    """All that the dtype holds, along a negative axis. A constant, since an iota costs a kernel."""
+    bits = (1 << np.arange(np.iinfo(dtype).bits)).astype(dtype)
+    return bits.reshape((1,) * (rank + axis) + (-1,) + (1,) * (-1 - axis))
+
+
+def with_mask_as_bits(operands: Operands) -> Operands:
+    """One fused pass, also over an expression of indices. A key mask gets one line of words."""
+    if (mask := operands.mask) is None:
+        return operands
+    *leading, queries, keys = mask.shape
+    mask = resize(mask, -1, keys + -keys % _KEY_ALIGNMENT)
+    if queries == 1:
+        bits = jnp.where(mask, jnp.uint16(0xFFFF), jnp.uint16(0))
+    else:
+        # With wider words, or words along the keys, XLA's kernel is up to eight times as slow.
+        mask = resize(mask, -2, queries + -queries % QUERIES_PER_WORD)
+        mask = mask.reshape(*leading, -1, QUERIES_PER_WORD, mask.shape[-1])
+        bits = jnp.where(mask, powers_of_two(np.uint16, -2, mask.ndim), 0).sum(-2, dtype=jnp.uint16)
+    return operands._replace(mask=None, mask_bits=bits)
+
+
+def unpacked(bits: Array, queries: int) -> Array:
+    mask = bits[..., None, :] & powers_of_two(np.uint16, -2, bits.ndim + 1) != 0
+    return mask.reshape(*bits.shape[:-2], -1, bits.shape[-1])[..., :queries, :]
+
+
+def in_ranges(ranges: Array, key: Array) -> Array:
+    """Of ranges [..., t, 2 ranges] and indices [..., 1, s]."""
+    bounds = [ranges[..., i : i + 1] for i in range(ranges.shape[-1])]
+    inside = ((key >= start) & (key < end) for start, end in zip(bounds[::2], bounds[1::2]))  # noqa: B905
+    return functools.reduce(jnp.logical_or, inside)
+
+
+def in_blocks(blocks: Array, size: tuple[int, int], query: Array, key: Array) -> Array:
+    """Of indices [t] and [..., 1, s]."""
+    if blocks.shape[-2] != 1:
+        blocks = jnp.take(blocks, query // size[0], -2, mode="clip")
+    return jnp.take_along_axis(blocks, key // size[1], -1, mode="clip")
+
+
+def spelled_out(operands: Operands, options: Options) -> tuple[Operands, Options]:
+    """The same problem with no other form of mask than `mask`."""
+    if (bits := operands.mask_bits) is not None:
+        mask = unpacked(bits[..., : operands.kv_len], operands.q_len)
+        operands = operands._replace(mask=mask, mask_bits=None)
+    if not operands.needs_spelling_out:
+        return operands, options
+    key = index_along(-1, operands.kv_len, operands.query.ndim)
+    masks = [] if operands.mask is None else [operands.mask]
+    if operands.key_ranges is not None:
+        masks.append(in_ranges(operands.key_ranges, key))
+    if (window := operands.window) is not None:
+        ahead = key - index_along(-2, operands.q_len, key.ndim)
+        masks.append((ahead >= -window[..., :1]) & (ahead <= window[..., 1:]))
+    if operands.block_mask is not None and options.block_size is not None:
+        query = jnp.arange(operands.q_len, dtype=jnp.int32)
+        masks.append(in_blocks(operands.block_mask, options.block_size, query, key))
+    if operands.kv_segment_ids is not None and operands.segment_ids is not None:
+        ids = operands.segment_ids[..., None, :, None]
+        masks.append((ids == operands.kv_segment_ids[..., None, None, :]) & (ids >= 0))
+        operands = operands._replace(segment_ids=None, kv_segment_ids=None)
+    mask = functools.reduce(jnp.logical_and, masks)
+    operands = operands._replace(
+        mask=mask, mask_form=None, key_ranges=None, block_mask=None, window=None
+    )
+    return operands, options.replace(block_size=None)
+
+
+def is_affordable_as_pairs(operands: Operands, mapped_dims: int, devices: int) -> bool:
+    """Mapped dimensions do not count: with dropout, both directions must get one engine."""
+    if not operands.needs_spelling_out or not operands.is_static:
+        return True
+    forms = (x for name, x in operands.shareable().items() if name != "bias" and x is not None)
+    shapes = [x.shape[:-2] for x in forms]
+    shapes += [] if operands.kv_segment_ids is None else [(*operands.batch, 1)]
+    matrices = math.prod(jnp.broadcast_shapes(*shapes)[mapped_dims:])
+    return -(-matrices // devices) * operands.q_len * operands.kv_len <= _AFFORDABLE_PAIRS

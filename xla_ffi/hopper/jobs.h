@@ -1,0 +1,27 @@
+// The host's part in the queue of a masked call.
+#ifndef XLA_FFI_HOPPER_JOBS_H_
+#define XLA_FFI_HOPPER_JOBS_H_
+
+#include "xla_ffi/kernels/sm90/jobs/params.h"
+#include "xla_ffi/runtime/arena.h"
+#include "xla_ffi/runtime/compiler.h"
+#include "xla_ffi/runtime/device.h"
+
+namespace jax_fattn::hopper {
+
+inline Variant JobsVariant() { return {"xla_ffi/kernels/sm90/jobs/kernels.cu", "sm_90a", {}}; }
+
+inline void LayOut(Jobs& jobs, Arena& arena) {
+  jobs.queue = arena.Take<JobQueue>(1);
+  jobs.surveyed = arena.Take<Job>(jobs.Count());
+  jobs.ordered = arena.Take<Job>(jobs.Count() + jobs.most_partials);
+  jobs.ranks = arena.Take<JobRank>(jobs.Count());
+  jobs.parts = arena.Take<JobPart>(jobs.most_partials);
+}
+
+// The next kernel may start early.
+void FillQueues(const Mask& mask, const JobLists& lists, Stream stream);
+
+}  // namespace jax_fattn::hopper
+
+#endif  // XLA_FFI_HOPPER_JOBS_H_
