@@ -26,7 +26,7 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "filter",
         nargs="?",
-        default="^(?!engines|few queries)",
+        default="^(?!engines|few queries|mask costs)",
         help="a regular expression for race names. 'group:masks' is a group, and 'group:' all",
     )
     add("--peers", nargs="*", choices=PEERS, default=DEFAULT_PEERS, help="only these peers")
@@ -136,6 +136,9 @@ def main() -> int:
         (arguments.out / "tables.md").write_text(report.tables(races))
         chart.draw(races, arguments.out / "chart.png")
         print(f"Wrote tables.md and chart.png to {arguments.out}.")
+    density = {n: r for n, r in races.items() if "costs, density" in n and "failure" not in r}
+    if density:
+        chart.draw_density(density, arguments.out / "density.png")
     return any("failure" in race for race in races.values())
 
 

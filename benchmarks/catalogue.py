@@ -9,6 +9,7 @@ from benchmarks.engines import engine_races
 from benchmarks.few_queries import few_query_races
 from benchmarks.first_call import FirstCallRace
 from benchmarks.forward_engines import forward_engine_races
+from benchmarks.mask_costs import mask_cost_races
 from benchmarks.race import Race
 
 
@@ -22,6 +23,7 @@ def all_races(rows_module: str, peers: Collection[str]) -> list[Race]:
         *engine_races(),
         *forward_engine_races(),
         *few_query_races(),
+        *mask_cost_races(),
         FirstCallRace(),
         DecoderRace(),
     ]

@@ -40,14 +40,15 @@ def ours(w: Workload, x: Inputs, **options: Any) -> Array:
             local_window_size=w.window,
             **options,
         )
+    if w.mask and "block_mask" in x:
+        options |= {"mask": None, "block_mask": x["block_mask"], "block_size": w.mask.grain}
     return jax_fattn.attention(
-        **_as_for_jax_nn(w, x),
         causal_alignment="bottom_right" if w.is_bottom_right else "top_left",
         segment_ids=x.get("ids"),
         dropout_rate=w.dropout,
         dropout_rng=x.get("rng"),
         reproducible=w.reproducible,
-        **options,
+        **_as_for_jax_nn(w, x) | options,
     )
 
 

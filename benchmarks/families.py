@@ -1,7 +1,8 @@
-"""Rows around the dense ones, for `--rows benchmarks.families`: no result may hang on a shape."""
+"""Rows around the benchmark's, for `--rows benchmarks.families`: no result may hang on a shape."""
 
 from dataclasses import replace
 
+from benchmarks import masks
 from benchmarks.rows import LLAMA
 from benchmarks.workloads import Workload
 
@@ -31,5 +32,12 @@ GROUPS = {
         Workload("vit", 256, 197, (12, 12), (64, 64)),
         Workload("cross_128", 1, 512, (24, 24), (128, 128), cross_queries=32768),
         Workload("cross_64", 2, 512, (10, 10), (64, 64), cross_queries=32768),
+    ],
+    "other masks": [
+        Workload("prefix_64", 8, 2048, (12, 12), (64, 64), mask=masks.prefix(200, 1200)),
+        Workload("images_28_4", 3, 5120, (28, 4), (128, 128), mask=masks.images(512, 3, 729)),
+        Workload("frames_390", 1, 15616, (12, 12), (128, 128), mask=masks.frames(390)),
+        Workload("answers_96", 4, 3072, (16, 2), (96, 96), mask=masks.answers(500, 300)),
+        Workload("blocks_64", 1, 16384, (24, 24), (64, 64), mask=masks.blocks(256, 0.25)),
     ],
 }

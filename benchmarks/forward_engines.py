@@ -40,6 +40,9 @@ def forward_engine_races() -> Iterator[Race]:
         yield _race(f"{queries} new tokens", shape, size, layout="cache", new_tokens=queries)
         if queries > 1:
             yield _race(f"{queries} cross queries", shape, size, cross_queries=queries)
+        if queries in (4, 56):
+            window = {"layout": "cache", "new_tokens": queries, "window": (shape[1] // 4, 0)}
+            yield _race(f"{queries} new tokens in a window", shape, size, **window)
 
 
 def _race(family: str, shape: tuple[int, int, int, int], size: int, **options: Any) -> Race:

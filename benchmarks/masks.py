@@ -26,12 +26,16 @@ class Mask:
     def tables(self, shape: Shape) -> Tables:
         return self.draw_tables(np.random.default_rng(1), shape)
 
-    def array(self, shape: Shape) -> Array:
+    def squares(self, shape: Shape) -> Array:
+        """One value for each square of the grain."""
         sizes = self._sizes(shape)
         tables = {name: jnp.asarray(table) for name, table in self.tables(shape).items()}
         rows, heads, queries, keys = jnp.ix_(*map(jnp.arange, sizes))
         squares = self.rule(tables, rows, heads, queries * self.grain, keys * self.grain)
-        return jnp.broadcast_to(squares, sizes).repeat(self.grain, 2).repeat(self.grain, 3)
+        return jnp.broadcast_to(squares, sizes)
+
+    def array(self, shape: Shape) -> Array:
+        return self.squares(shape).repeat(self.grain, 2).repeat(self.grain, 3)
 
     def pairs(self, shape: Shape) -> float:
         """The visible pairs in all rows, for the mean head."""

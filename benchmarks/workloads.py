@@ -127,6 +127,8 @@ class Workload:
             inputs["rng"] = jax.random.key(0)
         if self.mask:
             inputs["mask"] = self.mask.array(self.mask_shape)
+        if self.mask and self.mask.grain > 1:
+            inputs["block_mask"] = self.mask.squares(self.mask_shape)
         if self.layout == "padded":
             inputs["dout"] = without_padding(inputs["dout"], inputs["lengths"])
         return inputs
