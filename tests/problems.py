@@ -30,7 +30,7 @@ class Case(case.Case):
     def compare(self, step, arrays, data, cotangents):
         assert self.mismatches(step, arrays, data, cotangents) == []
 
-    def check(self, route, is_default=False):
+    def check(self, route):
         route.forget_calls()
         arrays, data, cotangents = self.inputs()
         train = jax.jit(lambda *x: self.train(*x), static_argnums=3)
@@ -38,7 +38,7 @@ class Case(case.Case):
         def step(arrays):
             inputs = jax.block_until_ready(jax.device_put((arrays, data, cotangents)))
             route.poison()
-            return train(*inputs, None if is_default else route.implementation)
+            return train(*inputs, route.implementation)
 
         self.compare(step, arrays, data, cotangents)
         route.assert_ran("forward", "backward")

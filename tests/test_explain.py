@@ -130,6 +130,12 @@ def test_a_constant_mask_is_read(mask, options, is_band, has_branches):
     assert ("stablehlo.case" in lowered("cudnn")) == has_branches
 
 
+def test_a_rewrite_names_the_engine_of_a_problem_with_too_little_structure():
+    found = explain(**LARGE, segment_ids=_I // 300, device="B200")
+    assert found.backward_engine == "cudnn"
+    assert any("backward is xla" in text for text in found.rewrites)
+
+
 def test_a_bias_that_is_not_trained():
     bias = jax.ShapeDtypeStruct((256, 256), jnp.bfloat16)
     call = abstract() | {"bias": bias, "reproducible": True}

@@ -33,8 +33,11 @@ def _fastest(request: Request) -> Answer:
     ours = hopper.plan(request)
     if isinstance(ours, Plan) and ours.is_preferred:
         return ours
-    is_masked = request.operands.has_any_mask or request.operands.needs_spelling_out
-    if request.hardware == ANY_GPU and request.is_backward and not is_masked:
+    if (
+        request.hardware == ANY_GPU
+        and request.is_backward
+        and not request.operands.is_a_bias_to_cudnn
+    ):
         request = request.replace(prefers_hopper=_is_faster_on_hopper(request))
     theirs = _ENGINES["cudnn"](request)
     if isinstance(theirs, Plan):

@@ -100,6 +100,11 @@ class Operands(NamedTuple):
         return self.mask is not None or self.mask_bits is not None or self.has_compact_mask
 
     @property
+    def is_a_bias_to_cudnn(self) -> bool:
+        """Whether it has a mask in any form, or a traced window."""
+        return self.has_any_mask or self.window is not None
+
+    @property
     def key_ids(self) -> Array | None:
         return self.segment_ids if self.kv_segment_ids is None else self.kv_segment_ids
 

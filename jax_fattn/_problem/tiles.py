@@ -16,7 +16,7 @@ from jax_fattn._problem import Operands, Options
 from jax_fattn._problem.mask_forms import QUERIES_PER_WORD, index_along, with_mask_as_bits
 from jax_fattn._problem.visibility import visible_keys
 
-_FAR = 2**31 - 1
+_INT32_MAX = 2**31 - 1
 
 
 class Tiles(NamedTuple):
@@ -60,12 +60,12 @@ def _in_groups(x: Array, size: int, axis: int, neutral: int) -> Array:
     return x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :])
 
 
-def _least(x: Array, size: int, axis: int) -> Array:
-    return _in_groups(x, size, axis, _FAR).min(axis)
+def _least(x: Array, size: int) -> Array:
+    return _in_groups(x, size, -1, _INT32_MAX).min(-1)
 
 
-def _greatest(x: Array, size: int, axis: int) -> Array:
-    return _in_groups(x, size, axis, -_FAR).max(axis)
+def _greatest(x: Array, size: int) -> Array:
+    return _in_groups(x, size, -1, -_INT32_MAX).max(-1)
 
 
 def _union(x: Array, axes: tuple[int, ...]) -> Array:
@@ -84,9 +84,9 @@ def _by_intervals(operands: Operands, options: Options, rows: int, columns: int)
     is_live = starts < ends
     # What any query of a tile sees, and what all do. Stacked, they take one kernel.
     bounds = jnp.stack(
-        [jnp.where(is_live, starts, _FAR), jnp.where(is_live, -ends, 0), -starts, ends]
+        [jnp.where(is_live, starts, _INT32_MAX), jnp.where(is_live, -ends, 0), -starts, ends]
     )
-    any_start, less_any_end, less_all_start, all_end = _least(bounds, rows, -1)[..., None]
+    any_start, less_any_end, less_all_start, all_end = _least(bounds, rows)[..., None]
 
     begin = index_along(-1, -(-operands.kv_len // columns), any_start.ndim) * columns
     end = jnp.minimum(begin + columns, operands.kv_len)
@@ -127,8 +127,8 @@ def _by_ids(query_ids: Array, key_ids: Array, rows: int, columns: int) -> Tiles:
         # A bit for each id tells apart most tiles whose ids do not ascend.
         bit = jnp.uint32(1) << (ids.astype(jnp.uint32) * jnp.uint32(0x9E3779B1) >> 27)
         bits = _union(_in_groups(jnp.where(ids < 0, 0, bit), size, -1, 0), (-1,))
-        low, high = _least(jnp.where(ids < 0, _FAR, ids), size, -1), _greatest(ids, size, -1)
-        return low, high, bits, _least(ids, size, -1) == high
+        low, high = _least(jnp.where(ids < 0, _INT32_MAX, ids), size), _greatest(ids, size)
+        return low, high, bits, _least(ids, size) == high
 
     q_low, q_high, q_bits, q_is_one = (x[..., None, :, None] for x in summary(query_ids, rows))
     k_low, k_high, k_bits, k_is_one = (x[..., None, None, :] for x in summary(key_ids, columns))

@@ -31,7 +31,7 @@ def plan(request: Request) -> Answer:
     if sizes == (padded, padded):
         return Plan("hopper", run, is_preferred=_is_faster(request))
     rewrite = f"for gradients, head sizes {sizes[0]} and {sizes[1]} are padded to {padded}"
-    return Plan("hopper", run, (rewrite,), is_preferred=_skips_more(operands))
+    return Plan("hopper", run, (rewrite,), is_preferred=operands.is_a_bias_to_cudnn)
 
 
 def _own_limits(request: Request) -> Iterator[Finding]:
@@ -43,15 +43,10 @@ def _own_limits(request: Request) -> Iterator[Finding]:
         )
 
 
-def _skips_more(operands: Operands) -> bool:
-    """Than cuDNN, which would get a bias."""
-    return operands.has_any_mask or operands.window is not None
-
-
 def _is_faster(request: Request) -> bool:
     """Than cuDNN. Each multiprocessor needs a few items: tiles of keys, or parts of long ones."""
     operands = request.operands
-    if _skips_more(operands):
+    if operands.is_a_bias_to_cudnn:
         return True
     heads = math.prod(operands.batch) * operands.kv_heads / request.site.devices
     parts = min(max(operands.q_len // 1024, 1), operands.q_heads // operands.kv_heads)

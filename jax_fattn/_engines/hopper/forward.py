@@ -20,19 +20,9 @@ from jax_fattn._problem import Results, resize
 from jax_fattn._problem.visibility import with_band_in_window
 
 _SUPPORTED = {
-    *(
-        "query",
-        "key",
-        "value",
-        "q_lengths",
-        "kv_lengths",
-        "segment_ids",
-        "spans",
-        "sinks",
-        "window",
-    ),
+    *("query", "key", "value", "q_lengths", "kv_lengths", "segment_ids", "spans", "sinks"),
     *("scale", "left", "right", "bottom_right", "soft_cap", "return_max_logits"),
-    *("reproducible", "precision", *MASKS),
+    *("reproducible", "precision", "window", *MASKS),
 }
 _ALIGNMENT = 8  # Elements. The TMA's strides are multiples of 16 bytes.
 _SPLIT_FROM_KEYS = 1536  # As in xla_ffi/hopper/forward.cc.

@@ -156,7 +156,7 @@ def _rows_of(loop: BlockLoop, cotangents: Cotangents) -> _Rows:
 
 
 def _parts_of(loop: BlockLoop, block: Block) -> list[_Part]:
-    operands, whole = loop.operands, loop.per_key(block, *loop.operands[1:3])
+    operands, whole = loop.operands, loop.per_key(block)
 
     def part(span: slice) -> _Part:
         key, value = (x[..., span, :, :].swapaxes(-3, -2) for x in (operands.key, operands.value))

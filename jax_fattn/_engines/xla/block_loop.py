@@ -122,11 +122,12 @@ class BlockLoop:
             mask=mask if operands.mask_bits is None else self.mask,
         )
 
-    def per_key(self, block: Block, key: Array, value: Array) -> Keys:
+    def per_key(self, block: Block) -> Keys:
+        """With key and value as they are stored, which the caller lays out."""
         ids = self.operands.key_ids
         return Keys(
-            key=key,
-            value=value,
+            key=self.operands.key,
+            value=self.operands.value,
             position=0,
             ids=None if ids is None else ids[..., None, None, None, :],
             bias=self.bias if block.bias is None else None,

@@ -25,16 +25,18 @@ def _over_visible_keys(loop: BlockLoop, attend: Callable[[Block, Keys], Any]) ->
     store = KeyStore(loop, rows, is_widened=True)
     tiles = VisibleTiles(loop) if VisibleTiles.pays(loop) else None
 
-    def with_tiles(width: int, block: Block) -> Any:
-        if tiles is None or width == tiles.total:
+    def with_tiles(tiles: VisibleTiles, width: int, block: Block) -> Any:
+        if width == tiles.total:
             return attend(block, store.whole())
         return attend(*store.at(block, tiles.positions(tiles.order(block)[..., :width])))
 
     def step(_: None, block: Block) -> tuple[None, Any]:
-        if tiles is None or len(widths := tiles.widths()) == 1:
-            return None, with_tiles(0 if tiles is None else tiles.most, block)
+        if tiles is None:
+            return None, attend(block, store.whole())
+        if len(widths := tiles.widths()) == 1:
+            return None, with_tiles(tiles, widths[0], block)
         # Without its own checkpoint, a branch would fill in what autodiff keeps of all the others.
-        branches = [_recomputed(functools.partial(with_tiles, width)) for width in widths]
+        branches = [_recomputed(functools.partial(with_tiles, tiles, width)) for width in widths]
         index = sum((tiles.count(block) > width).astype(jnp.int32) for width in widths[:-1])
         return None, lax.switch(index, branches, block)
 

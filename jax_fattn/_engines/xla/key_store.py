@@ -13,7 +13,7 @@ class KeyStore:
     def __init__(self, loop: BlockLoop, rows: Block, is_widened: bool):
         self.operands, self.wide = loop.operands, loop.wide
         self.is_widened = is_widened
-        self.keys = loop.per_key(rows, self.operands.key, self.operands.value)
+        self.keys = loop.per_key(rows)
         # One block reads each key once at most, so it must not pay for a copy of them all.
         q_len = self.operands.q_len
         self.is_prepared = not isinstance(q_len, int) or q_len > QUERIES_PER_BLOCK
