@@ -6,6 +6,7 @@ import pathlib
 import platform
 import re
 import sys
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ import jax_fattn
 from jax_fattn._check import thorough
 from jax_fattn._check.problems import problems as all_problems
 from jax_fattn._ffi import hardware, native
+from jax_fattn._problem import Implementation
 from jax_fattn._problem.reference import Reference
 
 
@@ -25,20 +27,26 @@ def _loaded_libraries() -> list[str]:
     return sorted(set(re.findall(r"/\S*/lib(?:cuda|cudnn|nvrtc)\.so\S*", text)))
 
 
-def _check_attention(gpu: hardware.Hardware | None) -> list[str]:
+def _check_attention(
+    gpu: hardware.Hardware | None, implementation: Implementation = None
+) -> list[str]:
     """What is wrong with a small forward and backward."""
     rng = np.random.default_rng(0)
     query, key, value, dout = (
         rng.normal(size=(2, 200, heads, 64)).astype(jnp.bfloat16) for heads in (4, 2, 2, 4)
     )
-    explanation = jax_fattn.explain(query, key, value, is_causal=True)
+    options: dict[str, Any] = {"is_causal": True, "implementation": implementation}
+    explanation = jax_fattn.explain(query, key, value, **options)
+    if implementation and explanation.reasons:
+        print(f"{implementation} cannot run:", *explanation.reasons)
+        return []
     print(f"route: {explanation.forward_engine} then {explanation.backward_engine}")
     if gpu is not None and explanation.reasons:
         return list(explanation.reasons)
 
     @jax.jit
     def train(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-        out, pullback = jax.vjp(lambda *x: jax_fattn.attention(*x, is_causal=True), *arrays)
+        out, pullback = jax.vjp(lambda *x: jax_fattn.attention(*x, **options), *arrays)
         return out, *pullback(dout)
 
     try:
@@ -49,10 +57,14 @@ def _check_attention(gpu: hardware.Hardware | None) -> list[str]:
         print(f"plan: {problem}, on engine {engine}")
     reference = Reference(query, key, value, dout, visible=np.tri(200, dtype=bool))
     named = dict(zip(("out", "dquery", "dkey", "dvalue"), results, strict=True))
-    return [
+    faults = [
         f'{mismatch}. Use implementation="xla", and report this output as a bug.'
         for mismatch in reference.mismatches(named, jnp.bfloat16)
     ]
+    # A Hopper needs cuDNN too, for what our own kernels do not take.
+    return faults + (
+        _check_attention(gpu, "cudnn") if explanation.backward_engine == "hopper" else []
+    )
 
 
 def _parse(argv: list[str] | None) -> argparse.Namespace:

@@ -24,14 +24,26 @@ def hopper_backward_bytes(
     kv_heads: int,
     group: int,
     head_size: int,
+    value_size: int,
     spans: int,
     has_lengths: bool,
     has_ids: bool,
     has_mask: bool,
+    is_ordered: bool,
     /,
 ) -> int | None: ...
+def hopper_key_tile(head_size: int, value_size: int, /) -> int: ...
 def has_nvrtc() -> bool: ...
-def hopper_backward_variants() -> list[Variant]: ...
+def hopper_backward_variant(
+    is_half: bool,
+    head_size: int,
+    value_size: int,
+    has_mask: bool,
+    has_cap: bool,
+    is_ordered: bool,
+    recentres: bool,
+    /,
+) -> Variant: ...
 def hopper_prepare_variant() -> Variant: ...
 def hopper_jobs_variant() -> Variant: ...
 def hopper_forward_variant(

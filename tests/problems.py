@@ -18,13 +18,7 @@ class Case(case.Case):
     @property
     def features(self):
         """Those that some route lacks."""
-        used = {
-            "bias": self.bias is not None,
-            "cap": self.cap,
-            "dropout": self.dropout,
-            "reproducible": self.reproducible,
-            "wide heads": max(self.sizes) > 128,
-        }
+        used = {"bias": self.bias is not None, "dropout": self.dropout}
         return {name for name, is_used in used.items() if is_used}
 
     def compare(self, step, arrays, data, cotangents):

@@ -24,17 +24,21 @@ def packed(rows):
     return abstract(rows, 128) | {"segment_ids": jax.ShapeDtypeStruct((rows, 128), jnp.int32)}
 
 
+FEW = abstract(rows=32, tokens=512) | {"query": abstract(rows=32, tokens=63)["query"]}
+
+
 @pytest.mark.parametrize(
     ("changes", "engine"),
     [
         ({}, "hopper"),
         ({"segment_ids": jax.ShapeDtypeStruct((2, 16384), jnp.int32)}, "hopper"),
         ({"implementation": "cudnn"}, "cudnn"),
-        ({"logits_soft_cap": 30.0}, "cudnn"),
-        (abstract(tokens=128), "cudnn"),
-        (abstract(tokens=128) | {"implementation": "hopper"}, "hopper"),
-        (abstract(tokens=16384, size=72), "cudnn"),
-        (abstract(tokens=16384, size=72) | {"implementation": "hopper"}, "hopper"),
+        ({"logits_soft_cap": 30.0, "reproducible": True}, "hopper"),
+        (abstract(tokens=40, size=200), "hopper"),
+        (FEW | {"implementation": "hopper"}, "hopper"),
+        (FEW, "cudnn"),
+        (FEW | {"reproducible": True}, "hopper"),
+        (FEW | {"query": abstract(rows=32, tokens=64)["query"]}, "hopper"),
         ({"key_value_seq_lengths": [9, 9000]}, "hopper"),
         (packed(rows=4096), "hopper"),
         ({"device": "B200"}, "cudnn"),
@@ -62,10 +66,8 @@ def test_our_own_kernels_take_ids_with_no_branch(rows):
 
 REFUSED = {
     "bias": ({"bias": np.ones((256, 256), np.float32)}, "not take bias"),
-    "cap": ({"logits_soft_cap": 9.0}, "not take logits_soft_cap"),
     "dropout": ({"dropout_rate": 0.1, "dropout_rng": np.uint32([0, 1])}, "not take dropout_rate"),
-    "reproducible": ({"reproducible": True}, "not take reproducible=True"),
-    "wide heads": (abstract(size=136), "up to 128, and these are 136"),
+    "wide heads": (abstract(size=264), "up to 256, and these are 264"),
     "many sequences": (
         abstract(1, 2**17) | {"segment_ids": np.zeros((1, 2**17), np.int32), "max_segments": 2**17},
         "so many sequences",

@@ -21,7 +21,7 @@ from tests import stand_in
 from tests.helpers import abstract, normal
 from tests.random_cases import random_case, within_reach_of_hopper
 
-LARGE = abstract(rows=8, tokens=1024, heads=8, size=128)
+LARGE = abstract(rows=16, tokens=1024, heads=8, size=128)
 X = LARGE["query"]
 
 
@@ -89,16 +89,21 @@ def test_an_unknown_device(device):
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_a_sharded_call_is_judged_by_its_shards(axis_type):
     sharding = jax.NamedSharding(mesh_of(axis_type), P("x"))
-    sharded = abstract(rows=8, tokens=1024, heads=8, size=128, sharding=sharding)
-    found = [explain(**call, device="H100") for call in (LARGE, sharded)]
+    sharded = abstract(rows=16, tokens=1024, heads=8, size=128, sharding=sharding)["query"]
+
+    def explained(x):
+        query = jax.ShapeDtypeStruct((x.shape[0], 2, 8, 128), x.dtype, sharding=x.sharding)
+        return explain(query, x, x, device="H100")
+
+    found = [explained(X), explained(sharded)]
 
     @jax.shard_map(mesh=sharding.mesh, in_specs=P("x"), out_specs=P("x"))
     def on_each_shard(x):
-        found.append(explain(x, x, x, device="H100"))
+        found.append(explain(x[:, :2], x, x, device="H100"))
         return x
 
-    jax.eval_shape(on_each_shard, sharded["query"])
-    assert [x.backward_engine for x in found] == ["hopper", "cudnn", "cudnn"]
+    jax.eval_shape(on_each_shard, sharded)
+    assert [x.forward_engine for x in found] == ["hopper", "cudnn", "cudnn"]
 
 
 _I = np.arange(1024)
@@ -151,8 +156,9 @@ def test_a_bias_that_is_not_trained():
         assert found == explain(**call, bias_gradient=1 in argnums, device="B200")
 
 
+# With so few queries, the forward is our own only where a device has all the rows of X.
 def layer(x, implementation=None):
-    return attention(x, x, x, is_causal=True, implementation=implementation)
+    return x + attention(x[..., :2, :, :], x, x, implementation=implementation)[..., :1, :, :]
 
 
 LINE = inspect.getsourcelines(layer)[1] + 1
@@ -167,39 +173,40 @@ def constrained(x):
 
 
 JITTED = jax.jit(layer)
+WHOLE, PART, FROZEN = ("hopper", "cudnn"), ("cudnn", "cudnn"), ("hopper", None)
 TRANSFORMED = {
-    "plain": (layer, ["hopper"]),
-    "twice": (lambda x: layer(layer(x)[:1]), ["hopper", "cudnn"]),
-    "one jit twice": (lambda x: JITTED(JITTED(x)), ["hopper"] * 2),
+    "plain": (layer, [WHOLE]),
+    "twice": (lambda x: layer(layer(x)[:1]), [WHOLE, PART]),
+    "one jit twice": (lambda x: JITTED(JITTED(x)), [WHOLE] * 2),
     "one jit, frozen once": (
         lambda x: JITTED(jax.lax.stop_gradient(x)) * JITTED(x),
-        [None, "hopper"],
+        [FROZEN, WHOLE],
     ),
-    "one jit, mapped once": (lambda x: JITTED(x[0]) + jax.vmap(JITTED)(x)[0], ["cudnn", "hopper"]),
+    "one jit, mapped once": (lambda x: JITTED(x[0]) + jax.vmap(JITTED)(x)[0], [PART, WHOLE]),
     "cond": (
         lambda x: jax.lax.cond(x.any(), lambda: layer(x).sum(), lambda: layer(x[:1]).sum()),
-        ["hopper", "cudnn"],
+        [WHOLE, PART],
     ),
-    "vmap": (jax.vmap(layer), ["hopper"]),
-    "scan": (lambda x: jax.lax.scan(lambda x, _: (layer(x), None), x, length=3)[0], ["hopper"]),
-    "checkpoint": (lambda x: jax.checkpoint(layer)(jax.checkpoint(layer)(x)), ["hopper"] * 2),
-    "frozen": (lambda x: x * layer(jax.lax.stop_gradient(x)), [None]),
-    "shard_map": (lambda x: in_shard_map(layer, P("x"))(x), ["cudnn"]),
-    "constraint": (constrained, ["cudnn"]),
+    "vmap": (jax.vmap(layer), [WHOLE]),
+    "scan": (lambda x: jax.lax.scan(lambda x, _: (layer(x), None), x, length=3)[0], [WHOLE]),
+    "checkpoint": (lambda x: jax.checkpoint(layer)(jax.checkpoint(layer)(x)), [WHOLE] * 2),
+    "frozen": (lambda x: x * layer(jax.lax.stop_gradient(x)), [FROZEN]),
+    "shard_map": (lambda x: in_shard_map(layer, P("x"))(x), [PART]),
+    "constraint": (constrained, [PART]),
 }
 
 
 @pytest.mark.parametrize("name", TRANSFORMED)
 def test_calls_under_transformations(name):
-    function, backwards = TRANSFORMED[name]
+    function, expected = TRANSFORMED[name]
     train = jax.jit(jax.value_and_grad(lambda x: function(x).sum()))
     with stand_in.active():
         lowered = engines_in(train.lower(X).as_text())  # So JAX has traced it before.
         found = explain_calls(train, X, device="H100")
-    assert engines(*found) == [("hopper", engine) for engine in backwards]
-    assert lowered == [{"hopper"}, set(backwards) - {None}]
+    assert engines(*found) == expected
+    assert lowered == [set(direction) - {None} for direction in zip(*expected, strict=True)]
     assert {(x.file, x.line) for x in found} == {(__file__, LINE)}
-    assert str(found[0]).startswith(f"{__file__}:{LINE}: forward: hopper")
+    assert str(found[0]).startswith(f"{__file__}:{LINE}: forward: {expected[0][0]}")
 
 
 def test_calls_from_every_entry_point_in_order():
@@ -226,7 +233,7 @@ def test_calls_from_every_entry_point_in_order():
             ("xla", "xla"),
             ("hopper", "hopper"),
             ("cudnn", None),
-            ("hopper", "cudnn"),
+            ("hopper", "hopper"),
             ("xla", "xla"),
         ]
         assert {x.file for x in found} == {__file__} and "float32" in found[-1].reasons[0]

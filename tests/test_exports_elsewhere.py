@@ -56,7 +56,12 @@ FAULTS = [
     ("segment ids", 100, (9, 29, 0), {"queries": 16, "train": True, "segment_ids": [0, 1] * 8}),
     ("ragged GPU", 89, (9, 29, 0), RAGGED),
     ("ragged cuDNN", 90, (9, 17, 0), RAGGED),
-    ("Hopper head pairs", 90, (9, 18, 1), {"train": True, "sizes": (160, 128)}),
+    (
+        "Hopper head pairs",
+        90,
+        (9, 18, 1),
+        {"train": True, "sizes": (160, 128), "implementation": "cudnn"},
+    ),
     (
         "Blackwell head size 256 masks",
         100,

@@ -49,7 +49,8 @@ def test_query_key_and_value_are_not_copied(options):
         return out, pullback(dout)
 
     text = jax.jit(train).lower(query, key, value, dout).compile().as_text()
-    assert "backward_v1" in text and ("hopper_forward" in text) == (hardware.local_gpu().arch == 90)
+    target = "hopper_{}" if hardware.local_gpu().arch == 90 else "{}_v1"
+    assert target.format("forward") in text and target.format("backward") in text
     assert large_copies(text, value.size) == []
 
 

@@ -1,4 +1,4 @@
-"""Our own forward: what it takes beyond the backward, each of its tilings, and its promises."""
+"""Our own forward: hard problems, each of its tilings, and its promises."""
 
 import contextlib
 import dataclasses
@@ -16,7 +16,6 @@ import jax_fattn
 from jax_fattn._engines.hopper import forward
 from jax_fattn._engines.hopper.tilings import tilings
 from tests import stand_in
-from tests.cases import CASES
 from tests.helpers import abstract, count_ops, normal
 from tests.problems import Case, packing
 from tests.routes import HOPPER, HOPPER_STAND_IN, on
@@ -65,8 +64,7 @@ def late_peaks(arrays):
 
 LONG = {"lengths": (400, 700), "heads": (3, 1)}
 RUNS = np.arange(4100) // 3
-ONLY_FORWARD = [
-    *(x for x in CASES if x.features and x.features <= {"cap", "wide heads", "reproducible"}),
+HARD = [
     *(
         Case(f"window {window}", lengths=(300, 333), window=window, **options)
         for window, options in [
@@ -98,15 +96,15 @@ LARGE = [
 ]
 
 
-@pytest.mark.parametrize("case", [x for x in ONLY_FORWARD if not x.features], ids=str)
+@pytest.mark.parametrize("case", HARD, ids=str)
 @on(HOPPER_STAND_IN)
-def test_the_lowering_of_what_only_the_forward_takes(case, route):
+def test_the_lowering_of_hard_forwards(case, route):
     check(case, route)
 
 
-@pytest.mark.parametrize("problem", ONLY_FORWARD + LARGE, ids=str)
+@pytest.mark.parametrize("problem", HARD + LARGE, ids=str)
 @on(HOPPER)
-def test_what_only_the_forward_takes(problem, route):
+def test_hard_forwards(problem, route):
     check(problem, route)
 
 

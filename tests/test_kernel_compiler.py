@@ -29,11 +29,21 @@ FORWARDS = [
     ]
     for tiling in tilings(*sizes, has_mask=options[2])
 ]
+BACKWARDS = [
+    # For each budget of registers, the sizes that fill it: plain, and with either set of options.
+    _native.hopper_backward_variant(is_half, *sizes, has_mask, has_cap, has_mask, not has_cap)
+    for sizes in [(64, 64), (96, 96), (112, 112), (128, 128), (192, 128), (256, 256)]
+    for is_half, has_mask, has_cap in [
+        (False, False, False),
+        (True, True, False),
+        (False, True, True),
+    ]
+]
 VARIANTS = [
     *FORWARDS,
     _native.hopper_prepare_variant(),
     _native.hopper_jobs_variant(),
-    *_native.hopper_backward_variants(),
+    *BACKWARDS,
     *map(_native.variant_around_cudnn, (80, 100, 120)),
 ]
 
@@ -45,9 +55,9 @@ def spills_among_the_products(cubin, folder):
         "nvidia/cu13/bin/nvdisasm"
     )
     code = subprocess.check_output([tool, "-c", folder / "kernel.cubin"], text=True)
-    return re.findall(
-        r"\b(?:LDL|STL)\b", code[code.index("HGMMA") : code.rindex("WARPGROUP.DEPBAR")]
-    )
+    roles = (x for x in code.split("USETMAXREG") if "HGMMA" in x)
+    loops = (x[x.index("HGMMA") : x.rindex("WARPGROUP.DEPBAR")] for x in roles)
+    return re.findall(r"\b(?:LDL|STL)\b", "".join(loops))
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=lambda x: str(x).split("kernels/")[1])
@@ -57,9 +67,7 @@ def test_every_variant_compiles_and_no_main_loop_spills(variant, tmp_path):
     # C75xx are ptxas's notes that it serialized wgmma, or ignored setmaxnreg.
     assert not re.search(r"warning|C75\d\d", log), log
     spills = dict(re.findall(r"properties for (\w+)\n.*?(\d+) bytes spill stores", log))
-    # This kernel's few spills are in its scheduler, which one warp runs once.
-    spills.pop("hopper_backward_before", None)
-    if "hopper_forward_main" in spills or "HAS_MASK=1" in str(variant):
+    if "hopper_forward_main" in spills or "hopper_backward_main" in spills:
         assert spills_among_the_products(cubin, tmp_path) == []
     else:
         assert set(spills.values()) == {"0"}, log

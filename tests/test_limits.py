@@ -263,11 +263,11 @@ def test_an_unknown_gpu_gets_every_workaround_and_no_assumption():
     ],
 )
 def test_errors_and_warnings_name_the_limit_the_gpu_and_the_remedy(hardware, message):
-    (x,) = normal((1, 8, 1, 192))
+    x, bias = normal((1, 8, 1, 192), (8, 8))  # Our own kernels would take it with no bias.
 
     def gradient(implementation):
         return jax.grad(
-            lambda x: jax_fattn.attention(x, x, x, implementation=implementation).sum()
+            lambda x: jax_fattn.attention(x, x, x, bias, implementation=implementation).sum()
         )(x)
 
     with stand_in.active(hardware):
@@ -313,6 +313,7 @@ def test_explain_says_how_few_queries_are_packed(shape, options, forward, backwa
     query = jax.ShapeDtypeStruct((rows, queries, 32, 128), jnp.bfloat16)
     key = jax.ShapeDtypeStruct((rows, keys, 8, 128), jnp.bfloat16)
     for device, expected in (("H100", [forward, backward]), ("B200", [])):
-        rewrites = jax_fattn.explain(query, key, key, device=device, **options).rewrites
+        call = {"device": device, "implementation": "cudnn", **options}
+        rewrites = jax_fattn.explain(query, key, key, **call).rewrites
         found = [text.split("packed as ")[1] for text in rewrites if "packed as" in text]
         assert found == list(dict.fromkeys(filter(None, expected)))

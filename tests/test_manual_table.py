@@ -22,8 +22,8 @@ each_row = pytest.mark.parametrize(
 def documented_call(code):
     options = eval(f"dict({code})", {"np": np, "jax": jax})
     size, v_size = options.pop("sizes", (64, 64))
-    rows, dtype = options.pop("rows", 2), jnp.dtype(options.pop("dtype", "bfloat16"))
-    arrays = normal(*[(rows, 256, 4, n) for n in (size, size, v_size)], dtype=dtype)
+    dtype = jnp.dtype(options.pop("dtype", "bfloat16"))
+    arrays = normal(*[(2, 256, 4, n) for n in (size, size, v_size)], dtype=dtype)
     return dict(zip(("query", "key", "value"), arrays, strict=True)) | options
 
 

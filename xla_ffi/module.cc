@@ -92,15 +92,25 @@ NB_MODULE(_native, module) {
              });
   module.def("hopper_backward_bytes",
              [](int64_t rows, int64_t q_len, int64_t kv_len, int64_t kv_heads, int64_t group,
-                int64_t head_size, int64_t spans, bool has_lengths, bool has_ids, bool has_mask) {
-               const hopper::Shape shape{rows,      q_len, kv_len,      kv_heads, group,
-                                         head_size, spans, has_lengths, has_ids,  has_mask};
+                int head_size, int value_size, int64_t spans, bool has_lengths, bool has_ids,
+                bool has_mask, bool is_ordered) {
+               const hopper::Shape shape{
+                   rows,  q_len,       kv_len,  kv_heads, group,     {head_size, value_size},
+                   spans, has_lengths, has_ids, has_mask, is_ordered};
                return shape.RowsPerLaunch() ? std::optional(shape.WorkspaceBytes()) : std::nullopt;
              });
+  module.def("hopper_key_tile", [](int head_size, int value_size) {
+    return hopper::Sizes{head_size, value_size}.key_tile();
+  });
 
   module.def("has_nvrtc", HasNvrtc);
   nb::class_<Variant>(module, "Variant").def("__str__", &Variant::Name);
-  module.def("hopper_backward_variants", hopper::CoveringVariants);
+  module.def(
+      "hopper_backward_variant", [](bool is_half, int64_t head_size, int64_t value_size,
+                                    bool has_mask, bool has_cap, bool is_ordered, bool recentres) {
+        return hopper::BackwardVariant({is_half ? Type::kF16 : Type::kBF16, head_size, value_size,
+                                        has_mask, has_cap, is_ordered, recentres});
+      });
   module.def("hopper_prepare_variant", hopper::forward::PrepareVariant);
   module.def("hopper_jobs_variant", hopper::JobsVariant);
   module.def("hopper_forward_variant",

@@ -120,6 +120,12 @@ class Results(NamedTuple):
     max_logits: Array | None = None  # [*B, N, T]
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Unknown:
+    """Says of a share that other keys hold the rest of the weight, as in a ring."""
+
+
 class Cotangents(NamedTuple):
     """What the backward needs beside the operands."""
 
@@ -127,6 +133,12 @@ class Cotangents(NamedTuple):
     residual: Array  # [*B, N, T]; -inf where a query sees no key
     dout: Array
     dresidual: Array | None = None
+    # [*B, N, T]: the weight that a sink leaves to the keys. None if they have all of it.
+    share: Array | Unknown | None = None
+
+    def knows_row_sums(self, soft_cap: float | None) -> bool:
+        """Those of the logits' gradient, by which an engine can correct dquery."""
+        return soft_cap is None and not isinstance(self.share, Unknown)
 
 
 class Gradients(NamedTuple):

@@ -75,20 +75,25 @@ def _attend_backward(
     if dresidual is not None:
         dresidual = jnp.where(is_inert, 0, dresidual)  # Often NaN there, from arithmetic on inf.
 
-    dsinks = None
+    dsinks, share = None, None
     if sinks is not None:
         weight = jnp.where(
             is_inert, 0, jnp.exp(sinks.reshape(*[1] * (total.ndim - 2), -1, 1) - total)
         )
         dtotal = -(out.astype(total.dtype) * dout.astype(total.dtype)).sum(-1).swapaxes(-2, -1)
         dtotal = dtotal if dresidual is None else dtotal + dresidual
+        dtotal = jnp.where(is_dead, 0, dtotal)  # Padding may hold NaN.
         dsinks = (weight * dtotal).sum((*range(total.ndim - 2), -1)).astype(sinks.dtype)
+        share = jnp.where(is_inert, 0, 1 - weight).astype(total.dtype)
         # This far above the keys' own, all their weights are zero, and no kernel meets infinity.
         residual = jnp.where(is_dead, residual, jnp.minimum(total, 2 * abs(residual) + 1e4))
 
     options = options.replace(return_max_logits=False)
     grads = primitives.backward(
-        operands, Cotangents(out, residual, dout, dresidual), options, wants_dbias is not None
+        operands,
+        Cotangents(out, residual, dout, dresidual, share),
+        options,
+        wants_dbias is not None,
     )
     return Operands(*grads), dsinks
 

@@ -9,7 +9,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_fattn._engines.xla.engine import plain_forward
-from jax_fattn._problem import Cotangents, Operands, Options, accumulator_dtype
+from jax_fattn._problem import Cotangents, Operands, Options, Unknown, accumulator_dtype
 from jax_fattn._problem.merging import merge_wide
 from jax_fattn._transforms import primitives
 from jax_fattn._transforms.gradients import CHECKPOINT_NAME, reverse_mode_only
@@ -45,7 +45,7 @@ def _forward_block(query: Array, keys: Any, options: Options, kv_length: Array |
 
 def _backward_block(queries: Any, keys: Any, options: Options, kv_length: Array | None) -> Any:
     query, out, residual, dout = queries
-    cotangents = Cotangents(out, residual[..., 0].swapaxes(-2, -1), dout)
+    cotangents = Cotangents(out, residual[..., 0].swapaxes(-2, -1), dout, share=Unknown())
     grads = primitives.backward(_operands(query, keys, kv_length), cotangents, options, False)
     return _widen((grads.query, (grads.key, grads.value)))
 

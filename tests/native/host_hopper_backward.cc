@@ -15,11 +15,13 @@ class Head {
       : call_(call), shape_(call.shape()), row_(row), kv_head_(kv_head) {}
 
   void Run() {
+    const auto [size, value_size] = shape_.sizes;
     for (int64_t j = 0; j < shape_.kv_len; ++j) {
-      keys_.push_back(Get(call_.key, KeyAt(j))), values_.push_back(Get(call_.value, KeyAt(j)));
+      keys_.push_back(Get(call_.key, KeyAt(j), size));
+      values_.push_back(Get(call_.value, KeyAt(j), value_size));
     }
-    const Floats zeros(shape_.head_size);
-    dkeys_ = dvalues_ = std::vector<Floats>(shape_.kv_len, zeros);
+    const Floats zeros(size);
+    dkeys_.assign(shape_.kv_len, zeros), dvalues_.assign(shape_.kv_len, Floats(value_size));
     for (int64_t head = kv_head_ * call_.group; head < (kv_head_ + 1) * call_.group; ++head) {
       for (int64_t i = 0; i < shape_.q_len; ++i) Put(call_.dquery, QueryAt(head, i), zeros, 1);
       for (int64_t index = 0; index < call_.sequences.per_row; ++index) {
@@ -41,8 +43,8 @@ class Head {
   }
   int64_t KeyAt(int64_t j) const { return (row_ * shape_.kv_len + j) * call_.kv_heads + kv_head_; }
 
-  Floats Get(const void* data, int64_t vector) const {
-    Floats x(shape_.head_size);
+  Floats Get(const void* data, int64_t vector, int size) const {
+    Floats x(size);
     for (size_t d = 0; d < x.size(); ++d) {
       x[d] = Load(data, vector * x.size() + d, call_.configuration.type);
     }
@@ -55,24 +57,51 @@ class Head {
     }
   }
 
+  // A wrong one would hang the kernel, or let its bits vary.
+  void CheckTurn(int64_t head, int query, int key) const {
+    const auto line = [&](const auto& all, int i) {
+      return all.Line(all.IndexOf(row_ * Heads() + head), i);
+    };
+    const int tile = shape_.sizes.key_tile(), cell = query >> call_.mask.cell_shift;
+    if (key % 7) return;  // A sample, to save time.
+    const auto has_cell = [&](int first_key) {
+      return line(call_.mask.cells, first_key / kStripTokens)[cell / 32].some >> cell % 32 & 1;
+    };
+    int earlier = 0;
+    for (int first = 0; first + tile <= key; first += tile)
+      earlier += has_cell(first) || has_cell(first + tile - 1);
+    if (line(call_.turns, key / tile)[cell] != earlier) throw std::runtime_error("a wrong turn");
+  }
+
   void AddQuery(int64_t head, int64_t position, const Extent& queries, const Extent& keys) {
     const int64_t i = queries.start + position, at = QueryAt(head, i);
     const int64_t scalar = (row_ * Heads() + head) * shape_.q_len + i;
     const float residual = call_.residual[call_.has_residual_by_token ? at : scalar];
-    const Floats query = Get(call_.query, at), dout = Get(call_.dout, at);
-    const float delta =
-        Dot(dout, Get(call_.out, at)) - (call_.dresidual ? call_.dresidual[scalar] : 0);
+    const auto [size, value_size] = shape_.sizes;
+    const Floats query = Get(call_.query, at, size), dout = Get(call_.dout, at, value_size);
+    const float product = Dot(dout, Get(call_.out, at, value_size));
+    const float dresidual = call_.dresidual ? call_.dresidual[scalar] : 0;
     const Extent seen = InBand(call_.sequences, row_, position, queries, keys);
     const int32_t* ids = call_.ids.data + row_ * call_.ids.stride;
-    Floats dquery(query.size());
+    Floats dquery(size), centre(size);
+    float dlogits = 0;
     for (int64_t j = seen.start; j < seen.start + seen.length; ++j) {
       const bool ids_agree = !call_.ids.data || ids[j] == ids[shape_.kv_len + i];
       if (!IsUnmasked(call_.mask, kKeySide, row_ * Heads() + head, i, j, ids_agree)) continue;
-      const float prob = std::exp(call_.scale * Dot(query, keys_[j]) - residual);
-      const float dlogit = prob * (Dot(dout, values_[j]) - delta);
+      if (call_.configuration.is_ordered && call_.mask.cells.data) CheckTurn(head, i, j);
+      const float logit = call_.scale * Dot(query, keys_[j]), cap = call_.soft_cap;
+      const float capped = cap ? std::tanh(logit / cap) : 0;
+      const float prob = std::exp((cap ? cap * capped : logit) - residual);
+      const float dlogit =
+          prob * (Dot(dout, values_[j]) - product + dresidual) * (1 - capped * capped);
       AddScaled(dvalues_[j], prob, dout);
       AddScaled(dkeys_[j], dlogit, query);
       AddScaled(dquery, dlogit, keys_[j]);
+      AddScaled(centre, prob, keys_[j]), dlogits += dlogit;
+    }
+    if (call_.configuration.recentres && residual != -INFINITY) {
+      const float share = call_.shares ? call_.shares[scalar] : 1;
+      AddScaled(dquery, (1 - share) * product + share * dresidual - dlogits, centre);
     }
     Put(call_.dquery, at, dquery, call_.scale);
   }

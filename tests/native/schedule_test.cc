@@ -18,6 +18,7 @@ struct Limits {
   bool bottom_right = false;
 };
 
+template <int kKeyTile = 128, bool kIsOrdered = false>
 class Schedule {
  public:
   // `extents` holds the lengths of all queries and then of all keys, or else spans.
@@ -37,7 +38,8 @@ class Schedule {
     }
     p_.workers = workers, p_.most_partials = shape.MostPartials();
     p_.queue = &queue_, p_.items = items_.data(), p_.partials = partials_.data();
-    for (int i = 0; i < shape.sequences(); ++i) HostWarp::Run([&] { ScheduleSequence(p_, i); });
+    for (int i = 0; i < shape.sequences(); ++i)
+      HostWarp::Run([&] { ScheduleSequence<kKeyTile, kIsOrdered>(p_, i); });
     EXPECT(queue_.next == 0 && queue_.partials <= p_.most_partials);
     EXPECT(queue_.count <= shape.MostTiles() + shape.MostPartials());
     for (int i = 0; i < int(items_.size()); ++i) EXPECT((items_[i].row >= 0) == (i < queue_.count));
@@ -108,6 +110,26 @@ class Schedule {
     for (const Ranges& ranges : seen) EXPECT(ranges.empty());
   }
 
+  // Goes through the queue in order, as one worker would. Each step's turn must have come just
+  // then: so it waits only for earlier items, and for all that add to its queries.
+  void CheckTurns() const {
+    std::map<std::tuple<int, int, int>, int> additions;
+    std::vector<int> tile_of_query(p_.rows * p_.q_len, -1);
+    for (const WorkItem& item : items_) {
+      const int tile = NumberOfTile<kKeyTile>(p_, item.row, item.first_key);
+      for (int offset = 0; offset < item.queries; offset += kQueryTile) {
+        const int first = item.first_query + offset;
+        EXPECT(TurnInBand<kKeyTile>(tile, item.lowest + offset) ==
+               additions[std::tuple(item.row, item.kv_head, first)]++);
+        for (int i = 0; i < min(item.queries - offset, kQueryTile); ++i) {
+          int& known = tile_of_query[item.row * p_.q_len + first + i];
+          EXPECT(known < 0 || known == first);
+          known = first;
+        }
+      }
+    }
+  }
+
   // The steps of the busiest worker, over those of the mean one.
   double Imbalance() const {
     std::priority_queue<int64_t, std::vector<int64_t>, std::greater<>> ends;
@@ -129,16 +151,23 @@ class Schedule {
   Params p_{};
 };
 
-void RandomProblemsAreCoveredOnce() {
+template <int kKeyTile, bool kIsOrdered>
+void RandomProblemsAreCoveredOnce(int trials) {
   std::mt19937 random(0);
   const auto below = [&](int end) -> int { return random() % end; };
   const auto spread = [&](int most) { return 1 + below(1 + (most - 1) / (1 << below(5))); };
   int split = 0;
-  for (int trial = 0; trial < 1500; ++trial) {
+  for (int trial = 0; trial < trials; ++trial) {
     const int layout = below(3), kv_len = spread(5000), q_len = below(2) ? kv_len : spread(5000);
-    const Shape shape{
-        spread(6),   q_len, kv_len, spread(8), spread(16), 64, layout == 2 ? spread(200) : 0,
-        layout == 1, false};
+    const Shape shape{spread(6),
+                      q_len,
+                      kv_len,
+                      spread(8),
+                      spread(16),
+                      kKeyTile == 64 ? Sizes{256, 256} : Sizes{64, 64},
+                      layout == 2 ? spread(200) : 0,
+                      layout == 1,
+                      false};
     const Limits band{below(2) ? kOpen : spread(3000) - 60,
                       below(2) ? kOpen : below(2) * (spread(500) - 60), below(2) == 1};
     std::vector<int32_t> extents;
@@ -153,33 +182,50 @@ void RandomProblemsAreCoveredOnce() {
         query += queries + below(2) * 9, key += keys + below(2) * 9;
       }
     }
-    const Schedule schedule(shape, band, extents, below(4) ? 132 : spread(144));
+    const Schedule<kKeyTile, kIsOrdered> schedule(shape, band, extents,
+                                                  below(4) ? 132 : spread(144));
     schedule.CheckPartials(), schedule.CheckCoverage();
+    if (kIsOrdered) schedule.CheckTurns();
     split += schedule.partials() > 0;
   }
-  EXPECT(split > 300);
+  EXPECT(split > trials / 5);
 }
 
 void FewOrSkewedTilesKeepAllWorkersBusy() {
   const Limits causal{kOpen, 0};
   for (const Limits& band : {Limits{}, causal}) {
-    EXPECT(Schedule({1, 8192, 8192, 1, 8, 128, 0, false, false}, band, {}).Imbalance() < 1.25);
-    EXPECT(Schedule({3, 3000, 3000, 4, 2, 128, 0, false, false}, band, {}).Imbalance() < 1.15);
+    EXPECT(Schedule<>({1, 8192, 8192, 1, 8, {128, 128}, 0, false, false}, band, {}).Imbalance() <
+           1.25);
+    EXPECT(Schedule<>({3, 3000, 3000, 4, 2, {128, 128}, 0, false, false}, band, {}).Imbalance() <
+           1.15);
     const std::vector<int32_t> lengths = {90, 6000, 300, 7, 90, 6000, 300, 7};
-    EXPECT(Schedule({4, 6000, 6000, 1, 8, 128, 0, true, false}, band, lengths).Imbalance() < 1.25);
-    EXPECT(Schedule({1, 8192, 8192, 2, 2, 128, 0, false, false}, band, {}).Imbalance() < 1.25);
+    EXPECT(
+        Schedule<>({4, 6000, 6000, 1, 8, {128, 128}, 0, true, false}, band, lengths).Imbalance() <
+        1.25);
+    EXPECT(Schedule<>({1, 8192, 8192, 2, 2, {128, 128}, 0, false, false}, band, {}).Imbalance() <
+           1.25);
   }
   for (const int group : {1, 4}) {
-    const Shape two_rows{2, 4352, 4352, 4, group, 128, 0, true, false};
-    EXPECT(Schedule(two_rows, {}, {4352, 100, 4352, 100}).Imbalance() < 1.1);
+    const Shape two_rows{2, 4352, 4352, 4, group, {128, 128}, 0, true, false};
+    EXPECT(Schedule<>(two_rows, {}, {4352, 100, 4352, 100}).Imbalance() < 1.1);
   }
-  EXPECT(Schedule({2, 8192, 8192, 8, 4, 128, 0, false, false}, causal, {}).partials() == 0);
+  for (const int heads : {1, 10, 24}) {
+    EXPECT(
+        Schedule<>({1, 1 << 17, 128 * (heads > 1 ? 4 : 1), heads, 1, {128, 128}, 0, false, false},
+                   {}, {})
+            .Imbalance() < 1.1);
+  }
+  EXPECT(Schedule<>({2, 8192, 8192, 8, 4, {128, 128}, 0, false, false}, causal, {}).partials() ==
+         0);
 }
 
 }  // namespace
 }  // namespace jax_fattn::hopper
 
 int main() {
-  jax_fattn::hopper::RandomProblemsAreCoveredOnce();
+  jax_fattn::hopper::RandomProblemsAreCoveredOnce<128, false>(1500);
+  jax_fattn::hopper::RandomProblemsAreCoveredOnce<128, true>(1000);
+  jax_fattn::hopper::RandomProblemsAreCoveredOnce<64, false>(300);
+  jax_fattn::hopper::RandomProblemsAreCoveredOnce<64, true>(300);
   jax_fattn::hopper::FewOrSkewedTilesKeepAllWorkersBusy();
 }

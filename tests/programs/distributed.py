@@ -33,5 +33,4 @@ with stand_in.active(), jax.set_mesh(mesh):
         for result, whole in zip(compiled(*placed), expected, strict=True):
             (shard,) = result.addressable_shards
             assert_close(shard.data, whole[shard.index])
-    assert {call.split()[0] for call in stand_in.hopper_calls()} == {"forward"}
-    assert {plan.split()[0] for plan in stand_in.plans()} == {"backward"}
+    assert {call.split()[0] for call in stand_in.hopper_calls()} == {"forward", "backward"}

@@ -35,15 +35,19 @@ def paged(lengths):
 
 
 @jax.jit
-def beyond_the_backward(query, key, lengths):
-    """Another tiling for each size, with every option of our forward."""
+def wide_heads(query, key, lengths):
+    """Other tilings and divisions for each size, with every option of our kernels."""
     ids = np.arange(query.shape[1]) // 50 % np.array([[99], [3], [2]])
-    options = {"logits_soft_cap": 9.0, "sinks": np.ones(8), "return_max_logits": True}
-    options |= {"local_window_size": (-3, 150), "implementation": "hopper"}
-    wide = [jnp.concatenate([x, x[..., 8:]], -1) for x in (query, key)]
+    options = {"sinks": np.ones(8), "return_max_logits": True, "local_window_size": (-3, 150)}
+
+    def train(**more):
+        attend = functools.partial(jax_fattn.attention, implementation="hopper", **options, **more)
+        return with_gradients(lambda *arrays: attend(*arrays)[0])
+
+    wide = [jnp.concatenate([x, x[..., :56]], -1) for x in (query, key)]
     return [
-        jax_fattn.attention(*wide, key, key_value_seq_lengths=lengths, **options),
-        jax_fattn.attention(query, key, wide[1], segment_ids=ids, **options),
+        train(key_value_seq_lengths=lengths, reproducible=True)(*wide, key),
+        train(segment_ids=ids, logits_soft_cap=9.0)(*wide, wide[1]),
     ]
 
 
@@ -60,6 +64,7 @@ def masked(query, key, lengths):
         "segment_ids": index // 200,
         "kv_segment_ids": index // 150,
         "query_seq_lengths": lengths,
+        "reproducible": True,
     }
     long = jnp.tile(key[:1], (1, 5, 1, 1))
     ends = np.where(np.arange(1665) == 3, 9999, 70)
@@ -81,7 +86,7 @@ def main(engine, size):
     if engine == "cudnn":
         paged(lengths)
     else:
-        jax.block_until_ready(beyond_the_backward(query, key, lengths))
+        jax.block_until_ready(wide_heads(query, key, lengths))
         jax.block_until_ready(masked(query, key, lengths))
         # Each block takes several items in turn.
         (many,) = normal((4, 400, 36, size))

@@ -13,7 +13,12 @@ inline Type DecodeType(const Frame& frame) {
   return frame.Attribute<std::string_view>("dtype") == Name(Type::kF16) ? Type::kF16 : Type::kBF16;
 }
 
-// What both directions begin with: query, key and value, the scale and the band.
+inline float* FloatsIn(const ffi::AnyBuffer& buffer) {
+  Require(buffer.element_type() == ffi::DataType::F32, "an array of scalars is not float32");
+  return static_cast<float*>(buffer.untyped_data());
+}
+
+// What both directions begin with: query, key and value, the scale, the cap and the band.
 // A query is shown as [*batch, kv_heads, group, tokens, features].
 template <typename EitherCall>
 void DecodeProblem(const Frame& frame, EitherCall& call) {
@@ -27,6 +32,7 @@ void DecodeProblem(const Frame& frame, EitherCall& call) {
   call.sequences.tokens[kKeySide] = FromEnd(key, 2);
   call.rows = key.element_count() / (call.kv_heads * FromEnd(key, 2) * FromEnd(key, 1));
   call.scale = frame.Attribute<double>("scale");
+  call.soft_cap = frame.Attribute<double>("soft_cap");
   DecodeBand(frame, kOpen, call.sequences);
   call.query = Bytes(query), call.key = Bytes(key), call.value = Bytes(frame.Operand(2));
 }
@@ -49,7 +55,13 @@ inline forward::Configuration DecodeForwardConfiguration(const Frame& frame) {
 }
 
 inline Configuration DecodeBackwardConfiguration(const Frame& frame) {
-  return {DecodeType(frame), frame.Attribute<int64_t>("head_size"), HasMask(frame)};
+  return {DecodeType(frame),
+          frame.Attribute<int64_t>("head_size"),
+          frame.Attribute<int64_t>("value_size"),
+          HasMask(frame),
+          frame.Attribute<double>("soft_cap") > 0,
+          frame.Attribute<bool>("reproducible"),
+          frame.Attribute<bool>("recentres")};
 }
 
 // Operands: query, key, value, and those that are named.
@@ -58,25 +70,21 @@ inline forward::Call DecodeForward(const Frame& frame) {
   forward::Call call{};
   call.configuration = DecodeForwardConfiguration(frame);
   DecodeProblem(frame, call);
-  call.soft_cap = frame.Attribute<double>("soft_cap");
   call.capacity = frame.Attribute<int64_t>("capacity");
   frame.ForNamedOperands(3, [&](std::string_view name, const ffi::AnyBuffer& buffer) {
     if (name == "sinks") {
-      call.sinks = static_cast<float*>(buffer.untyped_data());
+      call.sinks = FloatsIn(buffer);
     } else if (name == "ids") {
       call.ids = PerRow(buffer, call.rows);
     } else if (!DecodeMask(frame, name, buffer, call.mask)) {
       Require(DecodeExtents(name, buffer, call.rows, call.sequences), "an unknown operand");
     }
   });
-  const auto floats = [&](size_t index) {
-    return static_cast<float*>(frame.Result(index).untyped_data());
-  };
   const size_t results = frame.results.size();
   Require(call.IsCountable(), "a device's share has over 2**30 vectors. Split the call");
   call.out = Bytes(frame.Result(0));
-  if (call.configuration.finds_max) call.max_logits = floats(results - 1);
-  if (results > 1u + call.configuration.finds_max) call.residual = floats(1);
+  if (call.configuration.finds_max) call.max_logits = FloatsIn(frame.Result(results - 1));
+  if (results > 1u + call.configuration.finds_max) call.residual = FloatsIn(frame.Result(1));
   return call;
 }
 
@@ -87,10 +95,14 @@ inline Call DecodeBackward(const Frame& frame) {
   call.configuration = DecodeBackwardConfiguration(frame);
   DecodeProblem(frame, call);
   call.out = Bytes(frame.Operand(3)), call.dout = Bytes(frame.Operand(5));
-  call.residual = static_cast<float*>(frame.Operand(4).untyped_data());
+  call.residual = FloatsIn(frame.Operand(4));
   frame.ForNamedOperands(6, [&](std::string_view name, const ffi::AnyBuffer& buffer) {
     if (name == "dresidual") {
-      call.dresidual = static_cast<float*>(buffer.untyped_data());
+      call.dresidual = FloatsIn(buffer);
+    } else if (name == "shares") {
+      call.shares = FloatsIn(buffer);
+    } else if (name == "turns") {
+      DecodeMatrices(buffer, frame.Operand(0), call.turns);
     } else if (name == "ids") {
       call.ids = PerRow(buffer, call.rows);
     } else if (!DecodeMask(frame, name, buffer, call.mask)) {

@@ -136,11 +136,11 @@ Call Decode(Target target, const Frame& frame) {
 
 std::optional<hopper::Call> ForHopper(const Call& call, const Frame& frame) {
   const Problem& p = call.problem;
-  const bool is_plain = !call.addends[0].data && p.soft_cap == 0 && p.dropout_rate == 0 &&
-                        !p.deterministic && p.qk_dim == p.v_dim;
+  const bool is_plain =
+      !call.addends[0].data && p.soft_cap == 0 && p.dropout_rate == 0 && !p.deterministic;
   if (!p.is_backward || !is_plain || !frame.Attribute<bool>("prefers_hopper")) return std::nullopt;
   hopper::Call own{};
-  own.configuration = {p.type, p.qk_dim};
+  own.configuration = {p.type, p.qk_dim, p.v_dim};
   own.rows = call.rows, own.kv_heads = call.kv_heads, own.group = call.group;
   own.sequences = call.sequences, own.ids = call.ids, own.scale = p.scale;
   own.query = call.query, own.key = call.key, own.value = call.value;

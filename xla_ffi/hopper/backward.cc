@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "xla_ffi/hopper/soft_cap.h"
 #include "xla_ffi/hopper/tensor_maps.h"
 #include "xla_ffi/runtime/kernels.h"
 
@@ -10,49 +11,60 @@ namespace {
 
 std::atomic<int64_t> calls_run = 0;
 
+// See query_sum.cuh. An odd count of tokens leaves the last without a pair.
+void PlaceChunks(const Sizes& sizes, Params& p) {
+  const int64_t place_bytes = 2 * sizes.head, token_bytes = p.heads() * place_bytes;
+  const int64_t lines = place_bytes / kLineBytes;
+  p.is_paired = place_bytes % kLineBytes == 0 && p.rows * p.q_len % 2 == 0;
+  for (int chunk = 0; chunk < sizes.chunks_in_place(); ++chunk) {
+    p.chunk_offsets[0][chunk] = p.is_paired
+                                    ? chunk / lines * token_bytes + chunk % lines * kLineBytes
+                                    : chunk * kChunkBytes;
+    p.chunk_offsets[1][chunk] = p.chunk_offsets[0][chunk] + 8 * token_bytes;
+  }
+}
+
 Params ParamsOf(const Call& call, void* workspace) {
   const Shape shape = call.shape();
   Params p{};
   p.sequences = call.sequences, p.ids = call.ids, p.mask = call.mask;
   p.has_dead_keys = call.sequences.MayHaveDeadTokens(kKeySide);
-  p.rows = call.rows, p.kv_heads = call.kv_heads, p.group = call.group;
-  p.q_len = shape.q_len, p.kv_len = shape.kv_len;
-  p.scale = call.scale;
+  p.turns = call.turns;
+  p.scale = call.scale, p.soft_cap = call.soft_cap;
+  p.inner_scale = InnerScale(call.scale, call.soft_cap);
   p.workers = DeviceMultiprocessors();
-  p.out = call.out, p.dout = call.dout;
-  p.residual = call.residual, p.dresidual = call.dresidual;
+  p.centre_blocks = call.configuration.recentres *
+                    std::min<int64_t>(shape.sequences() * call.kv_heads, 2 * p.workers);
+  p.key = call.key, p.out = call.out, p.dout = call.dout;
+  p.residual = call.residual, p.dresidual = call.dresidual, p.shares = call.shares;
   p.has_residual_by_token = call.has_residual_by_token;
   p.dquery = call.dquery, p.dkey = call.dkey, p.dvalue = call.dvalue;
-  shape.LayOutWorkspace(workspace, p);
+  shape.LayOutWorkspace(workspace, shape.MostPartials(), p);
+  PlaceChunks(shape.sizes, p);
   return p;
 }
 
 void Launch(const Call& call, const Module& kernels, void* workspace, Stream stream) {
   const Shape shape = call.shape();
+  const Sizes sizes = shape.sizes;
   const Params p = ParamsOf(call, workspace);
-  const int64_t q_heads = call.kv_heads * call.group;
-  const auto of_queries = [&](char* data) {
-    return Vectors{data, call.rows, p.q_len, q_heads, shape.head_size}.Map(kQueryTile);
+  const auto of_queries = [&](char* data, int size) {
+    return Vectors{data, p.rows, p.q_len, p.heads(), size}.ClippedMap(kQueryTile);
   };
-  const auto of_keys = [&](char* data) {
-    return Vectors{data, call.rows, p.kv_len, p.kv_heads, shape.head_size}.Map(kKeyTile);
+  const auto of_keys = [&](char* data, int size) {
+    return Vectors{data, p.rows, p.kv_len, p.kv_heads, size}.ClippedMap(sizes.key_tile());
   };
-  const MainParams main{of_queries(call.query),
-                        of_keys(call.key),
-                        of_keys(call.value),
-                        of_queries(call.dout),
-                        BitsMap(p.mask.bits, kKeyTile),
-                        p};
-  const int64_t pass_blocks = CeilDiv<int64_t>(call.rows * p.q_len, PassTokens(shape.head_size)) *
-                              CeilDiv<int64_t>(q_heads, kPassHeads);
+  const MainParams main{of_queries(call.query, sizes.head),     of_keys(call.key, sizes.head),
+                        of_keys(call.value, sizes.value),       of_queries(call.dout, sizes.value),
+                        BitsMap(p.mask.bits, sizes.key_tile()), p};
   const int64_t schedulers =
       shape.has_mask ? 0 : CeilDiv<int64_t>(shape.sequences(), kPassThreads / 32);
 
   if (shape.has_mask) FillQueues(p.mask, {{p.jobs, {}}, 1}, stream);
-  kernels.Launch("hopper_backward_before", schedulers + pass_blocks, kPassThreads, 0, &p,
-                 shape.has_mask ? Start::kEarly : Start::kInTurn);
-  kernels.Launch("hopper_backward_main", p.workers, kMainThreads, kMainSharedBytes, &main);
-  kernels.Launch("hopper_backward_after", p.most_partials + pass_blocks, kPassThreads, 0, &p);
+  kernels.Launch("hopper_backward_before", schedulers + p.centre_blocks + p.pass_blocks,
+                 kPassThreads, 0, &p, shape.has_mask ? Start::kEarly : Start::kInTurn);
+  kernels.Launch("hopper_backward_main", p.workers, sizes.main_threads(), kMainSharedBytes, &main);
+  kernels.Launch("hopper_backward_after", p.most_partials + p.pass_blocks, kPassThreads, 0, &p);
 }
 
 }  // namespace

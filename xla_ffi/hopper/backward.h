@@ -6,31 +6,24 @@
 #include <vector>
 
 #include "xla_ffi/hopper/call.h"
-#include "xla_ffi/runtime/compiler.h"
+#include "xla_ffi/hopper/macros.h"
 #include "xla_ffi/runtime/workspace.h"
 
 namespace jax_fattn::hopper {
 
 inline constexpr int kArchitecture = 90;
 
-inline Variant BackwardVariant(const Configuration& configuration) {
+inline Variant BackwardVariant(const Configuration& c) {
   return {"xla_ffi/kernels/sm90/backward/kernels.cu",
           "sm_90a",
-          {configuration.type == Type::kF16 ? "ELEMENT=Float16" : "ELEMENT=BFloat16",
-           "HEAD_SIZE=" + std::to_string(configuration.head_size),
-           "HAS_MASK=" + std::to_string(configuration.has_mask)}};
+          {ElementMacro(c.type), Macro("HEAD_SIZE", c.head_size), Macro("VALUE_SIZE", c.value_size),
+           Macro("HAS_MASK", c.has_mask), Macro("HAS_CAP", c.has_cap),
+           Macro("IS_ORDERED", c.is_ordered), Macro("RECENTRES", c.recentres)}};
 }
 
 inline std::vector<Variant> VariantsOf(const Configuration& configuration) {
   if (configuration.has_mask) return {BackwardVariant(configuration), JobsVariant()};
   return {BackwardVariant(configuration)};
-}
-
-// Between them, these take every path through the kernels' sources.
-inline std::vector<Variant> CoveringVariants() {
-  return {BackwardVariant({Type::kBF16, 64}),      BackwardVariant({Type::kBF16, 128}),
-          BackwardVariant({Type::kF16, 64}),       BackwardVariant({Type::kF16, 128}),
-          BackwardVariant({Type::kF16, 64, true}), BackwardVariant({Type::kBF16, 128, true})};
 }
 
 // Writes all of the gradients, with zeros for tokens that take no part. The call must be supported.

@@ -13,11 +13,14 @@ namespace jax_fattn::hopper {
 // What tells one compiled kernel from another.
 struct Configuration {
   Type type;
-  int64_t head_size;
-  bool has_mask = false;
+  int64_t head_size, value_size;
+  bool has_mask = false, has_cap = false;
+  bool is_ordered = false;  // Equal calls give equal bits.
+  bool recentres = false;   // For a residual of these keys alone, or one that comes with shares.
 
   bool Exists() const {
-    return (type == Type::kF16 || type == Type::kBF16) && (head_size == 64 || head_size == 128);
+    const auto fits = [](int64_t size) { return size > 0 && size <= 256 && size % 8 == 0; };
+    return (type == Type::kF16 || type == Type::kBF16) && fits(head_size) && fits(value_size);
   }
 };
 
@@ -27,11 +30,12 @@ struct Call {
   Sequences sequences;
   RowValues ids;
   Mask mask;
-  double scale;
+  Matrices<int32_t> turns;
+  double scale, soft_cap;
 
   // [row, token, head, feature]
   char *query, *key, *value, *out, *dout, *dquery, *dkey, *dvalue;
-  const float *residual, *dresidual;  // As in Params.
+  const float *residual, *dresidual, *shares;  // As in Params.
   bool has_residual_by_token;
 
   Shape shape() const {
@@ -40,11 +44,12 @@ struct Call {
             sequences.tokens[kKeySide],
             kv_heads,
             group,
-            configuration.head_size,
+            {int(configuration.head_size), int(configuration.value_size)},
             sequences.spans.data ? sequences.per_row : 0,
             sequences.lengths[kQuerySide].data || sequences.lengths[kKeySide].data,
             ids.data != nullptr,
-            configuration.has_mask};
+            configuration.has_mask,
+            configuration.is_ordered};
   }
 
   bool IsSupported() const { return configuration.Exists() && shape().RowsPerLaunch() > 0; }
@@ -53,18 +58,18 @@ struct Call {
   std::vector<Call> Launches() const {
     std::vector<Call> launches;
     const Shape all = shape();
-    const int64_t most = all.RowsPerLaunch(), vector_bytes = 2 * all.head_size;
+    const int64_t most = all.RowsPerLaunch();
     for (int64_t first = 0; first < rows; first += most) {
       Call& part = launches.emplace_back(*this);
       part.rows = std::min(most, rows - first);
       const int64_t queries = first * all.q_len * kv_heads * group,
                     keys = first * all.kv_len * kv_heads;
-      for (char** data : {&part.query, &part.out, &part.dout, &part.dquery})
-        *data += queries * vector_bytes;
-      for (char** data : {&part.key, &part.value, &part.dkey, &part.dvalue})
-        *data += keys * vector_bytes;
-      part.residual += queries;
-      if (dresidual) part.dresidual += queries;
+      for (char** data : {&part.query, &part.dquery}) *data += queries * 2 * all.sizes.head;
+      for (char** data : {&part.out, &part.dout}) *data += queries * 2 * all.sizes.value;
+      for (char** data : {&part.key, &part.dkey}) *data += keys * 2 * all.sizes.head;
+      for (char** data : {&part.value, &part.dvalue}) *data += keys * 2 * all.sizes.value;
+      for (const float** data : {&part.residual, &part.dresidual, &part.shares})
+        *data += *data ? queries : 0;
       Sequences& extents = part.sequences;
       for (RowValues* values :
            {&extents.lengths[0], &extents.lengths[1], &extents.spans, &extents.window, &part.ids}) {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cfloat>
 
 #include "xla_ffi/hopper/forward_jobs.h"
+#include "xla_ffi/hopper/soft_cap.h"
 #include "xla_ffi/hopper/tensor_maps.h"
 #include "xla_ffi/runtime/kernels.h"
 
@@ -25,8 +25,7 @@ Params ParamsOf(const Call& call) {
   p.warpgroups = call.configuration.ways[0].tiling.warpgroups;
   p.items = p.rows * p.kv_heads * p.ItemsPerHead(p.q_len);
   p.scale = call.configuration.has_cap ? call.soft_cap : call.scale;
-  p.inner_scale =
-      call.configuration.has_cap ? std::min<double>(call.scale / call.soft_cap, FLT_MAX) : 0;
+  p.inner_scale = InnerScale(call.scale, call.soft_cap);
   p.sinks = call.sinks, p.out = call.out, p.residual = call.residual,
   p.max_logits = call.max_logits;
   return p;

@@ -11,10 +11,12 @@
 namespace jax_fattn::hopper {
 
 struct Shape {
-  int64_t rows, q_len, kv_len, kv_heads, group, head_size;
+  int64_t rows, q_len, kv_len, kv_heads, group;
+  Sizes sizes;
   int64_t spans;  // In a row. A dense row has none.
   bool has_lengths, has_ids;
   bool has_mask = false;  // Then the rows are dense, and ids are a part of the mask.
+  bool is_ordered = false;
 
   int64_t sequences() const { return rows * std::max<int64_t>(spans, 1); }
 
@@ -38,64 +40,95 @@ struct Shape {
     constexpr int64_t kMaxCount = 1 << 28, kMaxSpansBesideIds = 1 << 16;
     const int64_t most_sequences = has_ids ? kMaxSpansBesideIds : kMaxSortedSequences;
     const bool fits_queue = spans ? sequences() <= most_sequences : !has_ids || has_mask;
-    return fits_queue && std::max({rows * q_len, rows * kv_len, MostTiles() * group}) <= kMaxCount;
+    return fits_queue &&
+           std::max({rows * q_len, rows * kv_len, MostTiles() * group, PassBlocks()}) <= kMaxCount;
   }
 
   // Each sequence may end in a partly filled tile.
-  int64_t MostTiles() const { return (rows * (kv_len / kKeyTile) + sequences()) * kv_heads; }
+  int64_t MostTiles() const {
+    return (rows * (kv_len / sizes.key_tile()) + sequences()) * kv_heads;
+  }
 
+  int64_t PassBlocks() const {
+    const int64_t blocks = CeilDiv<int64_t>(rows * q_len, sizes.pass_tokens()) *
+                           CeilDiv<int64_t>(kv_heads * group, kPassHeads);
+    return CeilDiv<int64_t>(blocks, 16) * 16;
+  }
+
+  int64_t PartialBytes() const { return sizes.key_tile() * 2 * (sizes.head + sizes.value); }
+
+  // Those that keep the workspace under cuDNN's. That has a float32 dquery, and the gradients of
+  // key and value for each head of a group.
   int64_t MostPartials() const {
     constexpr int64_t kWorkers = 132, kItemsPerWorker = 4;
-    const int64_t tiles = rows * kv_len * kv_heads / kKeyTile;
+    const int64_t tiles = rows * kv_len * kv_heads / sizes.key_tile();
     // Enough tiles of known lengths leave only the last wave to split.
     const bool is_plenty =
         !spans && !has_lengths && !has_mask && tiles >= kItemsPerWorker * kWorkers;
-    // With these the workspace is still under cuDNN's, which keeps each head of a group apart.
-    const int64_t affordable = group == 1 ? std::min(tiles / 3, kWorkers) : tiles * group * 4 / 3;
-    return std::min(affordable, (is_plenty ? 1 : has_mask ? 2 : kItemsPerWorker) * kWorkers);
+    Params p{};
+    const int64_t spare = rows * q_len * kv_heads * group * (4 * sizes.head + 4) -
+                          int64_t(LayOutWorkspace(nullptr, 0, p));
+    constexpr int64_t kListedBytes = 128;  // More than a part takes in the queue.
+    const int64_t affordable =
+        (spare + (group > 1) * tiles * group * PartialBytes()) / (PartialBytes() + kListedBytes);
+    // More would outweigh the rest of an ungrouped call's workspace.
+    const bool is_light = group == 1 && q_len <= kv_len;
+    const int64_t per_worker = is_plenty || is_light ? 1 : has_mask ? 2 : kItemsPerWorker;
+    return Clamp(affordable, 0, per_worker * kWorkers);
   }
 
   Jobs JobsOf(const Params& p) const {
     Jobs jobs{};
     jobs.heads = rows * kv_heads, jobs.group = group;
-    jobs.strips = CeilDiv<int64_t>(kv_len, kStripTokens), jobs.width = kKeyTile / kStripTokens;
+    jobs.strips = CeilDiv<int64_t>(kv_len, kStripTokens);
+    jobs.width = sizes.key_tile() / kStripTokens;
     (p.mask.differs_within_group ? jobs.in_series : jobs.at_each_step) = group;
     jobs.step_tokens = kQueryTile;
     jobs.least_steps = 8, jobs.most_partials = p.most_partials;
     jobs.section = std::max(2 * p.workers / jobs.PerHead(), 1);
+    jobs.keeps_order = is_ordered;
+    if (is_ordered) {
+      const int64_t causal_steps = q_len / kQueryTile * group / 2;
+      jobs.section = std::max(jobs.section, OrderedSection(p.workers, causal_steps));
+    }
     jobs.lead = 1.1;  // More would mix more heads than L2 holds.
     return jobs;
   }
 
   // Points `p` into the workspace, and returns the size of that.
-  size_t LayOutWorkspace(void* workspace, Params& p) const {
+  size_t LayOutWorkspace(void* workspace, int64_t partials, Params& p) const {
     Arena arena(workspace);
-    const int64_t tokens = rows * q_len, heads = kv_heads * group, vector_bytes = 2 * head_size;
-    p.most_partials = MostPartials();
+    p.rows = rows, p.kv_heads = kv_heads, p.group = group, p.q_len = q_len, p.kv_len = kv_len;
+    p.most_partials = partials, p.pass_blocks = PassBlocks();
     if (has_mask) {
       LayOut(p.jobs = JobsOf(p), arena);
       p.queue = reinterpret_cast<WorkQueue*>(p.jobs.queue);
     } else {
       p.queue = arena.Take<WorkQueue>(1);
-      p.items = arena.Take<WorkItem>(MostTiles() + p.most_partials);
-      p.partials = arena.Take<Partial>(p.most_partials);
+      p.items = arena.Take<WorkItem>(MostTiles() + partials);
+      p.partials = arena.Take<Partial>(partials);
     }
-    p.partial_gradients = arena.Take<char>(p.most_partials * 2 * kKeyTile * vector_bytes);
-    p.offsets = arena.Take<Offsets>(tokens * heads);
-    const int64_t half_bytes = (tokens + tokens % 2) * heads * vector_bytes;
-    // The sum holds whole pairs of tokens, for which an odd dquery is too short.
-    p.sum_halves[0] = tokens % 2 ? arena.Take<char>(half_bytes) : static_cast<char*>(p.dquery);
-    p.sum_halves[1] = arena.Take<char>(half_bytes);
+    p.partial_gradients = arena.Take<char>(partials * PartialBytes());
+    p.centres = arena.Take<char>(sequences() * kv_heads * 2 * sizes.head);
+    p.found_huge = arena.Take<uint8_t>(p.pass_blocks);
+    const int64_t queries = p.PlaceOfQuery(p.heads(), 0);
+    p.offsets = arena.Take<Offsets>(queries);
+    p.residuals = arena.Take<float>(queries + kQueryTile);  // Read in whole tiles.
+    p.excesses = arena.Take<float>(queries);
+    p.additions = arena.Take<int32_t>(is_ordered * queries);
+    const int chunks = sizes.chunks() - sizes.chunks_in_place();
+    p.sums = arena.Take<char>(queries * chunks * kChunkBytes);
     return arena.bytes();
   }
 
-  // For every launch. The last may have fewer rows and yet need more, as an odd count of tokens
-  // does.
+  // For every launch. The last may have fewer rows and yet more partials.
   size_t WorkspaceBytes() const {
-    Params unused{};
-    const int64_t most = RowsPerLaunch(), last = (rows - 1) % most + 1;
-    return std::max(WithRows(most).LayOutWorkspace(nullptr, unused),
-                    WithRows(last).LayOutWorkspace(nullptr, unused));
+    const auto bytes = [&](int64_t count) {
+      Params unused{};
+      return WithRows(count).LayOutWorkspace(nullptr, WithRows(count).MostPartials(), unused);
+    };
+    const int64_t most = RowsPerLaunch();
+    return std::max(bytes(most), bytes((rows - 1) % most + 1));
   }
 };
 

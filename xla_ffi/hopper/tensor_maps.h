@@ -2,8 +2,6 @@
 #ifndef XLA_FFI_HOPPER_TENSOR_MAPS_H_
 #define XLA_FFI_HOPPER_TENSOR_MAPS_H_
 
-#include <initializer_list>
-
 #include "xla_ffi/kernels/common/mask.h"
 #include "xla_ffi/kernels/common/tensor_map.h"
 #include "xla_ffi/runtime/driver.h"
@@ -29,35 +27,19 @@ struct Vectors {
   char* data;
   int64_t rows, tokens, heads, size;
 
-  int64_t token_bytes() const { return 2 * size * heads; }
-
-  // For Tile::Load.
-  TensorMap Map(int tile) const {
-    return Encode(tile, {{tokens, token_bytes()}, {rows, tokens * token_bytes()}});
-  }
-
   // For Tile::LoadClipped. The TMA clips only at the end of an axis. So the tokens get three: one
   // that a load overruns by what it does not want, one that says where its tokens end, and one that
   // cancels the first's length by wrapping around 2^64. Moving the base back instead would fault:
   // the TMA touches the base for whatever it clips.
   TensorMap ClippedMap(int tile) const {
     constexpr int64_t kWrap = (uint64_t{1} << 63) / (kClippedTokens / 2);
-    return Encode(tile, {{kClippedTokens, token_bytes()},
-                         {rows * tokens + 1, token_bytes()},
-                         {kClippedTokens + 1, kWrap - token_bytes()}});
-  }
-
- private:
-  struct Axis {
-    int64_t length, bytes;
-  };
-
-  TensorMap Encode(int tile, std::initializer_list<Axis> of_tokens) const {
-    cuuint64_t dims[5] = {uint64_t(size), uint64_t(heads)}, strides[4] = {uint64_t(2 * size)};
-    int rank = 2;
-    for (const Axis& axis : of_tokens) strides[rank - 1] = axis.bytes, dims[rank++] = axis.length;
+    const uint64_t token_bytes = 2 * size * heads;
+    const cuuint64_t dims[] = {uint64_t(size), uint64_t(heads), kClippedTokens,
+                               uint64_t(rows * tokens + 1), kClippedTokens + 1};
+    const cuuint64_t strides[] = {uint64_t(2 * size), token_bytes, token_bytes,
+                                  kWrap - token_bytes};
     const cuuint32_t box[] = {kPanelWidth, 1, uint32_t(tile), 1, 1};
-    return MapOf(data, rank, dims, strides, box, CU_TENSOR_MAP_SWIZZLE_128B);
+    return MapOf(data, 5, dims, strides, box, CU_TENSOR_MAP_SWIZZLE_128B);
   }
 };
 

@@ -63,7 +63,7 @@ class Packing:
     def plan(self, request: Request, plan_part: Planner) -> Plan | None:
         if request.cotangents is None:
             return self._plan_forward(request, plan_part)
-        out, residual, dout, dresidual = request.cotangents
+        out, residual, dout, dresidual, _ = request.cotangents
         cotangents = Cotangents(
             self.pack(out),
             self._pack_scalars(residual),

@@ -30,7 +30,7 @@ class HeadsAsRows:
         return self._collect(out, 1), None if residual is None else self._collect(residual, 0)
 
     def backward(self, cotangents: Cotangents, dbias_shape: tuple[int, ...] | None) -> Gradients:
-        out, residual, dout, _ = cotangents
+        out, residual, dout = cotangents[:3]
         dealt = Cotangents(self._deal(out, 1), self._deal(residual, 0), self._deal(dout, 1))
         return Gradients(*(self._collect(x, 1) for x in self.call.backward(dealt, dbias_shape)[:3]))
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fattn._engines.hopper.common import attributes, limits
+from jax_fattn._engines.hopper.common import aligned, attributes, limits, rewrites
 from jax_fattn._engines.hopper.masks import MASKS, differs_within_group, mask_arguments
 from jax_fattn._engines.hopper.tilings import MULTIPROCESSORS, Tiling, step_time, tilings_for
 from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal, Request
@@ -24,24 +24,18 @@ _SUPPORTED = {
     *("scale", "left", "right", "bottom_right", "soft_cap", "return_max_logits"),
     *("reproducible", "precision", "window", *MASKS),
 }
-_ALIGNMENT = 8  # Elements. The TMA's strides are multiples of 16 bytes.
 _SPLIT_FROM_KEYS = 1536  # As in xla_ffi/hopper/forward.cc.
 
 
 def plan(request: Request) -> Answer:
     if findings := request.beyond(_SUPPORTED) or list(_own_limits(request)):
         return Refusal(tuple(findings))
-    sizes = request.operands.query.shape[-1], request.operands.value.shape[-1]
-    rewrites: tuple[str, ...] = ()
-    if any(size % _ALIGNMENT for size in sizes):
-        rewrites = (f"head sizes {sizes[0]} and {sizes[1]} are padded to multiples of 8",)
-    return Plan(
-        "hopper", functools.partial(_run, request), rewrites, is_preferred=_is_faster(request)
-    )
+    run = functools.partial(_run, request)
+    return Plan("hopper", run, rewrites(request.operands), is_preferred=_is_faster(request))
 
 
 def _own_limits(request: Request) -> Iterator[Finding]:
-    yield from limits(request, widest=256)
+    yield from limits(request)
     operands = request.operands
     if not operands.is_static:
         return
@@ -105,10 +99,10 @@ def _row_bytes(request: Request, layouts: Layouts, tilings: list[Tiling]) -> int
 
 def _run(request: Request) -> Results:
     given, options = with_band_in_window(request.operands, request.options)
-    query, key, value = (resize(x, -1, x.shape[-1] + -x.shape[-1] % _ALIGNMENT) for x in given[:3])
-    layouts = Layouts(given._replace(query=query, key=key, value=value), request.site)
+    layouts = Layouts(aligned(given), request.site)
+    query, _, value = layouts.operands[:3]
     has_ids, heads = given.segment_ids is not None, (*given.batch, layouts.kv_heads, layouts.group)
-    mask, tilings = mask_arguments(layouts, options, is_backward=False), tilings_for(request)
+    mask, tilings = mask_arguments(layouts, options), tilings_for(request)
     named = layouts.row_values(ids_by_side=given.has_any_mask) + mask.named
     if given.sinks is not None:
         named.append(
@@ -120,8 +114,6 @@ def _run(request: Request) -> Results:
     results = [Layout(layouts.split(out_shape), query.dtype, layouts.order(1, 4))]
     results += [scalars] * (request.with_residual + options.return_max_logits)
     configuration = {
-        "value_size": np.int64(value.shape[-1]),
-        "soft_cap": np.float64(options.soft_cap or 0),
         "capacity": np.int64(_sequences(request) if has_ids else 0),
         "finds_max": options.return_max_logits,
         "ways": tuple(int(n) for x in tilings for n in (*x, step_time(request, x))),
@@ -129,7 +121,12 @@ def _run(request: Request) -> Results:
     }
     workspace = layouts.workspace_by_row(_row_bytes(request, layouts, tilings))
     out, *rest = layouts.call(
-        HOPPER_FORWARD, [], named, results, attributes(query, options) | configuration, workspace
+        HOPPER_FORWARD,
+        [],
+        named,
+        results,
+        attributes(layouts.operands, options) | configuration,
+        workspace,
     )
     rest = [x.reshape(*given.batch, given.q_heads, given.q_len) for x in rest]
     return Results(

@@ -29,11 +29,13 @@ def differs_within_group(operands: Operands) -> bool:
     return has_heads and operands.q_heads > operands.kv_heads
 
 
-def mask_arguments(layouts: Layouts, options: Options, is_backward: bool) -> MaskArguments:
-    """The forward holds strips of queries, and the backward strips of keys."""
+def mask_arguments(
+    layouts: Layouts, options: Options, key_tile: int | None = None
+) -> MaskArguments:
+    """The forward holds strips of queries. The backward holds keys, and says how many."""
     if not layouts.operands.has_any_mask:
         return MaskArguments([], {})
-    operands = with_mask_as_bits(layouts.operands)
+    operands, is_backward = with_mask_as_bits(layouts.operands), key_tile is not None
     passing = operands.q_len if is_backward else operands.kv_len
     shift = max(((passing - 1) // _MOST_CELLS).bit_length(), _STRIP_SHIFT)
     tile = (1 << _STRIP_SHIFT, 1 << shift)[:: -1 if is_backward else 1]
@@ -41,6 +43,8 @@ def mask_arguments(layouts: Layouts, options: Options, is_backward: bool) -> Mas
     cells = _as_words([x.mT if is_backward else x for x in tiles])
 
     arrays = {"cells": cells, "bits": operands.mask_bits, "ranges": operands.key_ranges}
+    if key_tile is not None and options.reproducible:
+        arrays["turns"] = _turns(tiles.some.mT, key_tile >> _STRIP_SHIFT)
     attributes = {"cell_shift": np.int64(shift)}
     if (blocks := operands.block_mask) is not None and (size := options.block_size) is not None:
         # The cells say all there is to say of blocks that they divide.
@@ -50,6 +54,13 @@ def mask_arguments(layouts: Layouts, options: Options, is_backward: bool) -> Mas
             attributes |= {"block_rows": np.int64(size[0]), "block_columns": np.int64(size[1])}
     named = [(name, layouts.like_logits(x)) for name, x in arrays.items() if x is not None]
     return MaskArguments(named, attributes)
+
+
+def _turns(cells: Array, strips: int) -> Array:
+    """For each tile of so many strips, and each cell: how many earlier tiles have that cell."""
+    *leading, count, width = cells.shape
+    visits = resize(cells, -2, count + -count % strips).reshape(*leading, -1, strips, width).any(-2)
+    return jnp.cumsum(visits, -2, dtype=jnp.int32) - visits
 
 
 def _as_words(planes: list[Array]) -> Array:

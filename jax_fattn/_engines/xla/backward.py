@@ -21,6 +21,7 @@ from jax_fattn._engines.xla.block_loop import (
     merge_heads,
     tokens_first,
 )
+from jax_fattn._engines.xla.centres import centres, restored, with_centred_keys
 from jax_fattn._engines.xla.key_store import KeyStore
 from jax_fattn._engines.xla.visible_tiles import VisibleTiles
 from jax_fattn._problem import Cotangents, Gradients, Operands, Options, sum_to_shape
@@ -40,6 +41,7 @@ class _Rows(NamedTuple):
 class _Part(NamedTuple):
     span: slice
     keys: Keys
+    centred: Array  # The key that dquery is made of.
 
 
 def backward(
@@ -53,20 +55,35 @@ def backward(
     # Else XLA cuts the queries for both directions in one slow kernel, before the forward.
     query, out = lax.optimization_barrier((operands.query, cotangents.out))
     loop = BlockLoop(operands._replace(query=query), options)
-    rows = _rows_of(loop, cotangents._replace(out=out))
+    cotangents = cotangents._replace(out=out)
+    rows = _rows_of(loop, cotangents)
+    is_narrow = loop.dtype.itemsize == 2
+    if not (is_narrow and operands.is_static and cotangents.knows_row_sums(options.soft_cap)):
+        return _gradients(loop, loop, rows, with_dbias, is_on_gpu)
+    of_query, of_key = centres(loop)
+    grads = _gradients(loop, with_centred_keys(loop, of_key), rows, with_dbias, is_on_gpu)
+    return grads._replace(query=restored(loop, grads.query, of_query, cotangents))
+
+
+def _gradients(
+    loop: BlockLoop, centred: BlockLoop, rows: _Rows, with_dbias: bool, is_on_gpu: bool
+) -> Gradients:
+    """`centred` has the keys that dquery is made of."""
+    in_parts = functools.partial(_over_parts, loop, centred, rows, with_dbias)
     if with_dbias or not VisibleTiles.pays(loop):
-        return _over_parts(loop, rows, with_dbias)
+        return in_parts()
     tiles = VisibleTiles(loop)
-    gathered = functools.partial(_over_visible_tiles, loop, rows, tiles)
+    gathered = functools.partial(_over_visible_tiles, loop, centred, rows, tiles)
     if not is_on_gpu or tiles.is_count_known:
         return gathered()
-    return lax.cond(
-        tiles.share() < _GPU_GATHERS_BELOW, gathered, lambda: _over_parts(loop, rows, False)
-    )
+    return lax.cond(tiles.share() < _GPU_GATHERS_BELOW, gathered, in_parts)
 
 
-def _over_visible_tiles(loop: BlockLoop, rows: _Rows, tiles: VisibleTiles) -> Gradients:
-    store, chunk = KeyStore(loop, rows.block, is_widened=False), tiles.chunk()
+def _over_visible_tiles(
+    loop: BlockLoop, centred: BlockLoop, rows: _Rows, tiles: VisibleTiles
+) -> Gradients:
+    store, centred_store = (KeyStore(x, rows.block, is_widened=False) for x in (loop, centred))
+    chunk = tiles.chunk()
 
     def step(totals: Any, rows: _Rows) -> tuple[Any, Array]:
         order = tiles.order(rows.block)
@@ -77,7 +94,8 @@ def _over_visible_tiles(loop: BlockLoop, rows: _Rows, tiles: VisibleTiles) -> Gr
         def add_chunk(index: Any, sums: Gradients) -> Gradients:
             position = tiles.positions(lax.dynamic_slice_in_dim(order, index * chunk, chunk, -1))
             block, keys = store.at(rows.block, position)
-            own = _tile_gradients(loop, rows._replace(block=block), keys, None)
+            key = keys.key if centred is loop else centred_store.at(rows.block, position)[1].key
+            own = _tile_gradients(loop, rows._replace(block=block), keys, key, None)
             dkey, dvalue = (
                 _add_at(sums.key, position, own.key),
                 _add_at(sums.value, position, own.value),
@@ -106,8 +124,8 @@ def _add_at(total: Array, position: Array, vectors: Array) -> Array:
     return add(total, jnp.broadcast_to(position, vectors.shape[:-1]), vectors)
 
 
-def _over_parts(loop: BlockLoop, rows: _Rows, with_dbias: bool) -> Gradients:
-    operands, options, parts = loop.operands, loop.options, _parts_of(loop, rows.block)
+def _over_parts(loop: BlockLoop, centred: BlockLoop, rows: _Rows, with_dbias: bool) -> Gradients:
+    operands, options, parts = loop.operands, loop.options, _parts_of(loop, centred, rows.block)
 
     def zeros(arrays: Any) -> Any:
         return jax.tree.map(lambda x: jnp.zeros_like(x, loop.wide), arrays)
@@ -120,7 +138,7 @@ def _over_parts(loop: BlockLoop, rows: _Rows, with_dbias: bool) -> Gradients:
             sums = Gradients(dquery, dkey, dvalue, dshared)
             if with_dbias and bias is not None:
                 sums = sums._replace(bias=zeros(bias))
-            add = functools.partial(_add_tile, loop, tile, part.keys)
+            add = functools.partial(_add_tile, loop, tile, part)
             may_see = _may_see(loop, rows.block, part.span) if len(parts) > 1 else None
             sums = add(sums) if may_see is None else lax.cond(may_see, add, lambda x: x, sums)
             if part is not parts[-1]:
@@ -135,7 +153,9 @@ def _over_parts(loop: BlockLoop, rows: _Rows, with_dbias: bool) -> Gradients:
         pieces = [(x * factor).swapaxes(-3, -2).astype(loop.dtype) for x in sums]
         return jnp.concatenate(pieces, -3)
 
-    totals = zeros([(keys.key, keys.value, keys.bias if with_dbias else None) for _, keys in parts])
+    totals = zeros(
+        [(keys.key, keys.value, keys.bias if with_dbias else None) for _, keys, _ in parts]
+    )
     most = QUERIES_PER_BLOCK * max(len(parts), 2) // 2
     totals, (dquery, dbias) = loop.scan(step, totals, rows, most)
     dkey, dvalue, dshared = zip(*totals, strict=True)
@@ -155,12 +175,13 @@ def _rows_of(loop: BlockLoop, cotangents: Cotangents) -> _Rows:
     return _Rows(loop.per_query(), dout, delta, jnp.where(residual == -jnp.inf, jnp.inf, residual))
 
 
-def _parts_of(loop: BlockLoop, block: Block) -> list[_Part]:
+def _parts_of(loop: BlockLoop, centred: BlockLoop, block: Block) -> list[_Part]:
     operands, whole = loop.operands, loop.per_key(block)
 
     def part(span: slice) -> _Part:
-        key, value = (x[..., span, :, :].swapaxes(-3, -2) for x in (operands.key, operands.value))
-        return _Part(span, Keys(key, value, span.start, *_cut(whole[3:], span)))
+        stored = (operands.key, operands.value, centred.operands.key)
+        key, value, centred_key = (x[..., span, :, :].swapaxes(-3, -2) for x in stored)
+        return _Part(span, Keys(key, value, span.start, *_cut(whole[3:], span)), centred_key)
 
     if not isinstance(kv_len := operands.kv_len, int):
         return [part(slice(0, None))]
@@ -186,13 +207,15 @@ def _may_see(loop: BlockLoop, block: Block, span: slice) -> Array | None:
     return jnp.logical_and(reaches_back, reaches_ahead)
 
 
-def _add_tile(loop: BlockLoop, rows: _Rows, keys: Keys, sums: Gradients) -> Gradients:
-    own = _tile_gradients(loop, rows, keys, None if sums.bias is None else sums.bias.shape)
+def _add_tile(loop: BlockLoop, rows: _Rows, part: _Part, sums: Gradients) -> Gradients:
+    own = _tile_gradients(
+        loop, rows, part.keys, part.centred, None if sums.bias is None else sums.bias.shape
+    )
     return jax.tree.map(jnp.add, sums, own)
 
 
 def _tile_gradients(
-    loop: BlockLoop, rows: _Rows, keys: Keys, bias_shape: tuple[int, ...] | None
+    loop: BlockLoop, rows: _Rows, keys: Keys, centred: Array, bias_shape: tuple[int, ...] | None
 ) -> Gradients:
     """Those of query and key are not yet scaled."""
     block = rows.block
@@ -204,6 +227,6 @@ def _tile_gradients(
     dbias = None if bias_shape is None else sum_to_shape(dx, bias_shape)
     if (cap := loop.options.soft_cap) is not None:
         dx *= 1 - jnp.square(capped / cap)
-    dquery = loop.dot("...kgts,...ksd->...kgtd", dx, keys.key)
+    dquery = loop.dot("...kgts,...ksd->...kgtd", dx, centred)
     dkey = loop.dot("...kgts,...kgtd->...ksd", dx, block.query)
     return Gradients(dquery, dkey, dvalue, dbias)

@@ -3,7 +3,7 @@
 #ifndef XLA_FFI_KERNELS_COMMON_ACCUMULATOR_CUH_
 #define XLA_FFI_KERNELS_COMMON_ACCUMULATOR_CUH_
 
-#include "xla_ffi/kernels/common/warp.cuh"
+#include "xla_ffi/kernels/common/ptx.cuh"
 
 namespace jax_fattn {
 
@@ -31,6 +31,26 @@ INLINE void TransposeInQuad(uint32_t (&words)[4]) {
       words[low] = is_upper ? got : words[low];
       words[low + bit] = is_upper ? words[low + bit] : got;
     }
+  }
+}
+
+// Scales and narrows one of the lane's rows, into a vector of `words` times 16 bytes. That may be
+// one word narrower than the result.
+template <typename T, int kCount>
+INLINE void StoreRow(const float (&result)[kCount], int second, float factor, uint4* vector,
+                     bool exists, int words) {
+  constexpr int kWords = kCount / 4;
+#pragma unroll
+  for (int first = 0; first < kWords; first += 4) {
+    uint32_t pairs[4] = {};
+#pragma unroll
+    for (int i = 0; i < 4 && first + i < kWords; ++i) {
+      const int element = ElementOf(second, 2 * (first + i));
+      pairs[i] = Pack<T>(result[element] * factor, result[element + 1] * factor);
+    }
+    TransposeInQuad(pairs);
+    const bool is_inside = first + 4 < kWords || first + Lane() % 4 < words;
+    StoreIf(exists && is_inside, vector + Lane() % 4 + first, pairs);
   }
 }
 

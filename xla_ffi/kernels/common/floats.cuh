@@ -28,6 +28,11 @@ INLINE float Tanh(float x) {
   return x;
 }
 
+INLINE float MinOrNan(float x, float y) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
 template <typename T>
 INLINE uint32_t Pack(float low, float high) {
   uint32_t word;

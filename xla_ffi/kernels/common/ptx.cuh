@@ -39,6 +39,13 @@ INLINE Value ReadAsWarp(const Value& shared) {
   return ReadWordsAsWarp<Value>(SharedAddress(&shared));
 }
 
+// The compiler would put off a plain load until its value is needed.
+INLINE float LoadNow(const float* global) {
+  float value;
+  asm volatile("ld.global.f32 %0, [%1];" : "=f"(value) : "l"(global));
+  return value;
+}
+
 INLINE bool IsElectedLane() {
   uint32_t is_elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(is_elected));
@@ -112,17 +119,7 @@ class Barrier {
 
 INLINE void Prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-// Tokens past the end of the row read as zeros.
-INLINE void LoadPanel(uint32_t panel, const TensorMap& map, int feature, int head, int token,
-                      int row, Barrier done) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(panel),
-      "l"(&map), "r"(feature), "r"(head), "r"(token), "r"(row), "r"(done.address())
-      : "memory");
-}
-
-// From a clipped map. Tokens past `count` read as zeros.
+// Tokens past `count` read as zeros.
 INLINE void LoadClippedPanel(uint32_t panel, const TensorMap& map, int feature, int head, int first,
                              int count, Barrier done) {
   asm volatile(
@@ -131,6 +128,14 @@ INLINE void LoadClippedPanel(uint32_t panel, const TensorMap& map, int feature, 
       "l"(&map), "r"(feature), "r"(head), "r"(kClippedTokens - count), "r"(first + count),
       "r"(kClippedTokens), "r"(done.address())
       : "memory");
+}
+
+// Into L2.
+INLINE void PrefetchClippedPanel(const TensorMap& map, int feature, int head, int first,
+                                 int count) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+               "r"(feature), "r"(head), "r"(kClippedTokens - count), "r"(first + count),
+               "r"(kClippedTokens));
 }
 
 // Of a mask. Words past its end read as zeros.
@@ -151,10 +156,31 @@ INLINE void LoadBytes(uint32_t shared, const void* global, int bytes, Barrier do
       : "memory");
 }
 
+// A counter that orders the writes of different blocks. The increment lands after every write that
+// this thread has waited for.
+INLINE void Increment(int32_t* global) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(global) : "memory");
+}
+
+INLINE int Acquire(const int32_t* global) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(global) : "memory");
+  return value;
+}
+
+// Into L2.
+INLINE void PrefetchBytes(const void* global, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+}
+
 INLINE void AddFour(float4* global, float a, float b, float c, float d) {
   asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(global), "f"(a),
                "f"(b), "f"(c), "f"(d)
                : "memory");
+}
+
+INLINE void AddOne(float* global, float value) {
+  asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(global), "f"(value) : "memory");
 }
 
 // Predicated, for the same reason as in ReadWordsAsWarp.

@@ -7,8 +7,8 @@
 
 namespace jax_fattn {
 
-INLINE int TakeIndex(WorkQueue* queue) {
-  return gridDim.x + Uniform(Lane() == 0 ? atomicAdd(&queue->next, 1) : 0);
+INLINE int TakeIndex(WorkQueue* queue, int dealt = gridDim.x) {
+  return dealt + Uniform(Lane() == 0 ? atomicAdd(&queue->next, 1) : 0);
 }
 
 }  // namespace jax_fattn

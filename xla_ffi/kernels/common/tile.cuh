@@ -23,17 +23,17 @@ class Tile {
     return {RowAddress(row, panel), kPanelBytes};
   }
 
-  INLINE void Load(const TensorMap& map, int head, int token, int row, Barrier done) const {
-#pragma unroll
-    for (int i = 0; i < kPanels; ++i)
-      LoadPanel(RowAddress(0, i), map, i * kPanelWidth, head, token, row, done);
-  }
-
   INLINE void LoadClipped(const TensorMap& map, int head, int first, int count,
                           Barrier done) const {
 #pragma unroll
     for (int i = 0; i < kPanels; ++i)
       LoadClippedPanel(RowAddress(0, i), map, i * kPanelWidth, head, first, count, done);
+  }
+
+  INLINE static void PrefetchClipped(const TensorMap& map, int head, int first, int count) {
+#pragma unroll
+    for (int i = 0; i < kPanels; ++i)
+      PrefetchClippedPanel(map, i * kPanelWidth, head, first, count);
   }
 
   // This lane's address for the `step`-th 16 x 16 fragment of the 16 rows from `row` on.

@@ -56,6 +56,7 @@ struct Work {
   bool is_triangular;
 };
 
+template <int kKeyTile>
 INLINE Work WorkOf(const Params& p, int sequence) {
   int queries = p.q_len, keys = p.kv_len;
   if (IsSorted(p)) {
@@ -69,8 +70,9 @@ INLINE Work WorkOf(const Params& p, int sequence) {
   work.tiles = CeilDiv(keys, kKeyTile);
   work.longest = CeilDiv(reach, kQueryTile);
   work.is_triangular = right != kOpen && 4 * left >= keys;
-  work.mean =
-      work.is_triangular ? work.longest - min(work.longest, 2 * work.tiles) / 2 : work.longest;
+  work.mean = work.is_triangular
+                  ? work.longest - min(work.longest, kKeyTile / kQueryTile * work.tiles) / 2
+                  : work.longest;
   return work;
 }
 
@@ -100,8 +102,9 @@ struct Survey {
 };
 
 // Sequences go in the order of their longest items. An item is long from `long_from` on.
+template <int kKeyTile>
 INLINE Survey SurveyFor(const Params& p, int sequence, int share, int long_from) {
-  const Work own = WorkOf(p, sequence);
+  const Work own = WorkOf<kKeyTile>(p, sequence);
   const int own_parts = PartsOf(own, share), own_rank = own.longest / own_parts;
   Survey all{{own_parts, 0, 0, 0, 0}, 0, 0, 0, 0};
   Balance& sums = all.balance;
@@ -122,7 +125,7 @@ INLINE Survey SurveyFor(const Params& p, int sequence, int share, int long_from)
     return all;
   }
   ForUsedSequences(p, [&](int other) {
-    const Work work = WorkOf(p, other);
+    const Work work = WorkOf<kKeyTile>(p, other);
     if (work.tiles == 0) return;
     const int parts = PartsOf(work, share), rank = parts > 1 ? work.longest / parts : work.longest;
     add(work, parts, 1, rank > own_rank || (rank == own_rank && other < sequence));
@@ -137,9 +140,8 @@ INLINE Survey SurveyFor(const Params& p, int sequence, int share, int long_from)
 
 // The long items head the queue, and end in waves. Each lane times one way to split the last.
 INLINE Balance SplitLastWave(const Params& p, const Survey& all) {
-  static_assert(kMostParts == 32);
   const int long_items = all.long_items * p.kv_heads, size = long_items % p.workers;
-  const int parts = Lane() + 1;
+  const int stride = CeilDiv(p.workers, max(size, 1) * kMostParts), parts = 1 + Lane() * stride;
   const int64_t steps =
       int64_t{CeilDiv(all.longest, parts)} * p.group + (parts > 1 ? kPartSteps : kItemSteps);
   // To end before the other items do would gain nothing.
@@ -149,14 +151,16 @@ INLINE Balance SplitLastWave(const Params& p, const Survey& all) {
   const bool has_room = parts == 1 || size * parts <= p.most_partials;
   const int time = has_room ? Clamp(wave > others ? wave : others, 0, kLargestInt) : kLargestInt;
   Balance balance = all.balance;
-  balance.wave_parts = __ffs(__ballot_sync(~0u, time == __reduce_min_sync(~0u, time)));
+  balance.wave_parts =
+      __reduce_min_sync(~0u, time == __reduce_min_sync(~0u, time) ? parts : kLargestInt);
   if (balance.wave_parts > 1) balance.wave_begin = long_items - size, balance.wave_size = size;
   return balance;
 }
 
+template <int kKeyTile>
 INLINE Balance BalanceFor(const Params& p, int sequence) {
   constexpr int kNever = kLargestInt / 2;
-  Survey all = SurveyFor(p, sequence, kNever, kNever);
+  Survey all = SurveyFor<kKeyTile>(p, sequence, kNever, kNever);
   if (all.total == 0 || p.most_partials == 0) return all.balance;
   // Where no item is long beside a worker's load, another pass over the sequences would not pay.
   const int64_t total = all.total * p.kv_heads;
@@ -169,9 +173,9 @@ INLINE Balance BalanceFor(const Params& p, int sequence) {
   const int share = Clamp(CeilDiv<int64_t>(total, p.most_partials), least, kNever);
   const Band band = p.sequences.BandOf(0);
   if (band.right == kOpen || band.left != kOpen) {  // Causal items are never even.
-    all = SurveyFor(p, sequence, kNever, all.longest - all.longest / 4);
+    all = SurveyFor<kKeyTile>(p, sequence, kNever, all.longest - all.longest / 4);
   }
-  if (all.other_mean >= 2 * share) return SurveyFor(p, sequence, share, kNever).balance;
+  if (all.other_mean >= 2 * share) return SurveyFor<kKeyTile>(p, sequence, share, kNever).balance;
   return SplitLastWave(p, all);
 }
 

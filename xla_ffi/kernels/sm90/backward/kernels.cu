@@ -1,89 +1,93 @@
-// The three kernels of the Hopper backward. docs/hopper.md describes the design.
-// A variant defines ELEMENT, the type of the inputs, HEAD_SIZE and HAS_MASK.
+// The three kernels of the Hopper backward. docs/hopper.md describes the design, and variant.cuh
+// names a variant's macros.
 #include "xla_ffi/kernels/sm90/backward/dead_keys.cuh"
 #include "xla_ffi/kernels/sm90/backward/key_gradients.cuh"
 #include "xla_ffi/kernels/sm90/backward/loader.cuh"
 #include "xla_ffi/kernels/sm90/backward/passes.cuh"
-#include "xla_ffi/kernels/sm90/backward/query_gradients.cuh"
-#include "xla_ffi/kernels/sm90/backward/schedule.cuh"
+#include "xla_ffi/kernels/sm90/backward/turns.cuh"
 
 namespace jax_fattn::hopper {
 namespace {
+
+constexpr int kKeyWarps = 8, kQueryWarps = kDivision == kKeysOnly ? 0 : 4;
 
 // The passes go from the last row to the first, and so start with what the kernel before them left
 // in L2.
 INLINE int PassBlock() { return gridDim.x - 1 - blockIdx.x; }
 
-// The queue is filled meanwhile: by the first blocks, or under a mask by the kernels before this.
-template <typename T, int kHeadSize>
-INLINE void Before(const Params& p) {
-  constexpr int kWarps = kPassThreads / 32;
-  const int sequences = p.rows * p.sequences.per_row, schedulers = CeilDiv(sequences, kWarps);
-  // This kernel must not end before those, since the main one waits only for it.
-  if (kHasMask && blockIdx.x == 0) WaitForTheLastKernel();
-  if (kHasMask || blockIdx.x >= schedulers) return PrepareQueries<T, kHeadSize>(p, PassBlock());
-  const int sequence = blockIdx.x * kWarps + threadIdx.x / 32;
-  if (sequence < sequences) ScheduleSequence(p, sequence);
-}
-
-// Blocks never wait for each other, and inside one every role counts the steps that the loader
-// announces. So no input can make it hang.
-template <typename T, int kHeadSize>
-INLINE void Main(const MainParams& params) {
-  static_assert(sizeof(Shared<kHeadSize>) <= kMainSharedBytes);
-  extern __shared__ __align__(1024) char memory[];
-  auto& shared = *reinterpret_cast<Shared<kHeadSize>*>(memory);
+INLINE void SetUp(Shared& shared) {
   if (threadIdx.x == 0) {
-    constexpr int kKeyWarps = 8, kQueryWarps = 4;
-    shared.key_ring.Init(1, kKeyWarps + kQueryWarps);
-    shared.query_ring.Init(1, kKeyWarps + kQueryWarps);
-    shared.dlogits_ring.Init(kKeyWarps, kQueryWarps);
+    constexpr int kAdding = kQueryWarps ? kQueryWarps : kKeyWarps;
+    shared.key_ring.Init(1, kKeyWarps + kQueryWarps + kIsOrdered);
+    shared.query_ring.Init(1, kKeyWarps + kIsOrdered);
+    shared.dlogits_ring.Init(kKeyTile / 16, kAdding);
+    if (kIsOrdered) shared.turn_ring.Init(1, 1), shared.added_ring.Init(kAdding, 1);
   }
-  if (const int kind = threadIdx.x / 64, term = threadIdx.x % 8; kind < 2) {
-    const float weight = term / kTermsPerOffset == kind ? 0.5f : 0;
+  if (const int kind = threadIdx.x / 64, term = threadIdx.x % 8; kind <= kNoOffset) {
+    const float weight = kind != kNoOffset && term / kTermsPerOffset == kind ? 0.5f : 0;
     shared.selectors[kind][threadIdx.x / 8 % 8].terms[term] = Pack<BFloat16>(weight, 0);
   }
+  for (int i = threadIdx.x; i < sizeof(shared.ones) / 4; i += blockDim.x)
+    shared.ones[i] = Pack<Element>(1, 1);
   PublishToAsyncUnits();
-  __syncthreads();
-
-  // The four warpgroups' registers add up to the 512 that a multiprocessor has for each lane.
-  const int warp = Uniform(threadIdx.x / 32);
-  if (warp < 8) {
-    GrowRegisters<208>();
-    KeyGradients<T, kHeadSize>(params.p, shared, warp / 4).Run();
-  } else if (warp < 12) {
-    ShrinkRegisters<64>();
-    QueryGradients<T, kHeadSize>(params.p, shared).Run();
-  } else {
-    ShrinkRegisters<32>();
-    if (warp == 12) {
-      Loader<kHeadSize>(params, shared).Run();
-    } else if (params.p.has_dead_keys) {
-      ZeroDeadKeys<kHeadSize>(params.p, (warp - 13) * gridDim.x + blockIdx.x, 3 * gridDim.x);
-    }
-  }
 }
 
-template <typename T, int kHeadSize>
-INLINE void After(const Params& p) {
-  if (blockIdx.x >= p.most_partials) return FinishQueries<T, kHeadSize>(p, PassBlock());
-  if (blockIdx.x < p.queue->partials) SumPartials<T, kHeadSize>(p, blockIdx.x);
+INLINE void Help(const MainParams& params, Shared& shared, int helper) {
+  if (helper == 0) return Loader(params, shared).Run();
+  if (kIsOrdered)
+    helper == 1 ? AwaitTurns(params.p, shared) : PassTurns(params.p, shared, helper == 3);
+  if (params.p.has_dead_keys)
+    ZeroDeadKeys(params.p, (helper - 1) * gridDim.x + blockIdx.x, 3 * gridDim.x);
 }
 
 }  // namespace
 
 #define KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
 
+// The queue is filled meanwhile: by the first blocks, or under a mask by the kernels before this.
 KERNEL(kPassThreads, 4) hopper_backward_before(const __grid_constant__ Params p) {
-  Before<ELEMENT, HEAD_SIZE>(p);
+  // This kernel must not end before those, since the main one waits only for it.
+  if (kHasMask && blockIdx.x == 0) WaitForTheLastKernel();
+  const int block = PassBlock(), centre_block = block - p.pass_blocks;
+  if (centre_block < 0) return PrepareQueries(p, block);
+  if (kRecentres && centre_block < p.centre_blocks) return FindCentres(p, centre_block);
+  const int sequence = blockIdx.x * (kPassThreads / 32) + threadIdx.x / 32;
+  if (!kHasMask && sequence < p.rows * p.sequences.per_row)
+    ScheduleSequence<kKeyTile, kIsOrdered>(p, sequence);
 }
 
-KERNEL(kMainThreads, 1) hopper_backward_main(const __grid_constant__ MainParams params) {
-  Main<ELEMENT, HEAD_SIZE>(params);
+// Inside a block, every role counts the steps that the loader announces. Blocks wait for each other
+// only as turns.cuh describes. So no input can make it hang.
+KERNEL(kSizes.main_threads(), 1) hopper_backward_main(const __grid_constant__ MainParams params) {
+  static_assert(sizeof(Shared) <= kMainSharedBytes);
+  extern __shared__ __align__(1024) char memory[];
+  auto& shared = *reinterpret_cast<Shared*>(memory);
+  const Params& p = params.p;
+  SetUp(shared);
+  const bool has_huge = Uniform(HasHugeResiduals(p));  // It is a barrier too.
+
+  const int warp = Uniform(threadIdx.x / 32);
+  if (warp < kKeyWarps) {
+    GrowRegisters<kKeyRegisters>();
+    if constexpr (kDivision != kAllApart) {
+      KeyGradients<true, true>(p, shared, warp / 4, has_huge).Run();
+    } else if (warp < 4) {
+      KeyGradients<false, true>(p, shared, 0, has_huge).Run();
+    } else {
+      KeyGradients<true, false>(p, shared, 0, has_huge).Run();
+    }
+  } else if (warp < kKeyWarps + kQueryWarps) {
+    ShrinkRegisters<kQueryWarps ? kQueryRegisters : kHelperRegisters>();
+    QueryGradients(p, shared).Run();
+  } else {
+    ShrinkRegisters<kHelperRegisters>();
+    Help(params, shared, warp - kKeyWarps - kQueryWarps);
+  }
 }
 
 KERNEL(kPassThreads, 4) hopper_backward_after(const __grid_constant__ Params p) {
-  After<ELEMENT, HEAD_SIZE>(p);
+  if (blockIdx.x >= p.most_partials) return FinishQueries(p, PassBlock());
+  if (blockIdx.x < p.queue->partials) SumPartials(p, blockIdx.x);
 }
 
 }  // namespace jax_fattn::hopper

@@ -1,193 +1,258 @@
-// A warpgroup that owns half a tile of keys. It keeps their dkey and dvalue in registers while all
+// A warpgroup that owns 64 keys. It keeps their dkey, their dvalue or both in registers while all
 // the queries of all the group's heads pass by, and hands on the gradient of the logits.
 // Its logits are transposed, with a row for each key, so they feed the next product from registers.
 #ifndef XLA_FFI_KERNELS_SM90_BACKWARD_KEY_GRADIENTS_CUH_
 #define XLA_FFI_KERNELS_SM90_BACKWARD_KEY_GRADIENTS_CUH_
 
 #include "xla_ffi/kernels/sm90/backward/partials.cuh"
-#include "xla_ffi/kernels/sm90/backward/visibility.cuh"
+#include "xla_ffi/kernels/sm90/backward/probabilities.cuh"
+#include "xla_ffi/kernels/sm90/backward/query_gradients.cuh"
 
 namespace jax_fattn::hopper {
 
-template <typename T, int kHeadSize>
+template <bool kOwnsDKey, bool kOwnsDValue>
 class KeyGradients {
-  using Memory = Shared<kHeadSize>;
-  using Logits = float[kQueryTile / 2];
-  using Fragments = uint32_t[kQueryTile / 16][4];
-  using Gradient = float[kHeadSize / 2];
-  // Small heads leave registers for the keys and values, and for a second tile of logits.
-  static constexpr bool kIsRoomy = kHeadSize == kPanelWidth;
+  using DKey = float[kHeadSize / 2];
+  using DValue = float[kValueSize / 2];
+  // Where a step's two warpgroups meet, if one has dvalue and the other dkey.
+  static constexpr int kFirstBarrier = 1, kBothThreads = 256;
 
  public:
-  INLINE KeyGradients(const Params& p, Memory& shared, int half)
-      : p_(p), shared_(shared), half_(half), at_(shared) {}
+  INLINE KeyGradients(const Params& p, Shared& shared, int half, bool has_huge)
+      : p_(p),
+        shared_(shared),
+        half_(half),
+        has_huge_(has_huge),
+        at_(shared),
+        query_gradients_(p, shared, half) {}
 
   INLINE void Run() {
     while (true) {
       at_.keys.WaitUntilFull();
-      int steps = ReadAsWarp(shared_.items[at_.keys.slot()].steps);
+      const int steps = ReadAsWarp(shared_.items[KeySlot()].steps);
       if (steps < 0) return;
-      if constexpr (kIsRoomy) {
-        Hold(key_, shared_.key[at_.keys.slot()]), Hold(value_, shared_.value[at_.keys.slot()]);
+      if constexpr (kHoldsKeys) {
+        Hold(key_, shared_.key[KeySlot()]), Hold(value_, shared_.value[KeySlot()]);
       }
-      Gradient dkey = {}, dvalue = {};
-      for (; steps > 0; --steps) {
-        at_.queries.WaitUntilFull();
-        const int coverage = ReadAsWarp(shared_.steps[at_.queries.slot()].coverage[half_]);
-        if (coverage == kNothing) {
-          at_.dlogits.WaitUntilEmpty();
-          at_.dlogits.full().ArriveAsWarp();
-        } else {
-          RunStep(coverage, dkey, dvalue);
-        }
-        at_.dlogits.Advance();
-        at_.queries.Release();
+      if (kOwnsDKey) PutOnesBesideKeys(shared_.key[KeySlot()], FirstKeyOfWarp());
+      DKey dkey = {};
+      DValue dvalue = {};
+      // A step's dquery is made a step later, when the other half has long been handed on.
+      constexpr int kDelay = kDivision == kKeysOnly;
+      for (int left = steps; left > -kDelay; --left) {
+        if (left > 0) RunOrSkipStep(dkey, dvalue);
+        if (kDelay && left < steps) query_gradients_.RunStep(/*frees_keys=*/false);
       }
-      const ItemHeader item = ReadAsWarp(shared_.items[at_.keys.slot()]);
+      const ItemHeader item = ReadAsWarp(shared_.items[KeySlot()]);
       at_.keys.Release();
-      Store(dkey, p_.scale, kDKey, item);
-      Store(dvalue, 1, kDValue, item);
+      if (kOwnsDKey) Store<kHeadWords>(dkey, p_.scale, kDKey, item);
+      if (kOwnsDValue) Store<kValueWords>(dvalue, 1, kDValue, item);
       // Without this, the compiler takes the loop for divergent and forgoes uniform registers.
       __syncwarp();
     }
   }
 
  private:
-  // The gradients of large heads take 128 registers, which leaves room for one float32 tile.
-  INLINE void RunStep(int coverage, Gradient& dkey, Gradient& dvalue) {
-    const int slot = at_.queries.slot();
-    const int key_slot = Memory::kKeySlots > 1 ? at_.keys.slot() : 0;
-    const Operand key = shared_.key[key_slot].From(half_ * kHalfTile);
-    const Operand value = shared_.value[key_slot].From(half_ * kHalfTile);
-    const Operand query = shared_.query[slot].From(0), dout = shared_.dout[slot].From(0);
+  INLINE int KeySlot() const { return kSlots.keys > 1 ? at_.keys.slot() : 0; }
+  INLINE Operand Queries() const { return shared_.query[at_.queries.slot()].From(0); }
+  INLINE Operand DOut() const { return shared_.dout[at_.queries.slot()].From(0); }
 
+  INLINE void RunOrSkipStep(DKey& dkey, DValue& dvalue) {
+    at_.queries.WaitUntilFull();
+    const int coverage = ReadAsWarp(at_.step().coverage[half_]);
+    if constexpr (!kOwnsDKey) {
+      RunValueStep(coverage, dvalue);
+    } else if constexpr (!kOwnsDValue) {
+      RunKeyStep(coverage, dkey);
+    } else if (coverage != kNothing) {
+      kHasTwoTiles ? RunStep(coverage, dkey, dvalue) : RunNarrowStep(coverage, dkey, dvalue);
+    } else {
+      at_.dlogits.WaitUntilEmpty();
+      at_.dlogits.full().ArriveAsWarp();
+    }
+    at_.dlogits.Advance(), ++at_.steps;
+    at_.queries.Release();
+  }
+
+  // All its arithmetic comes at once, while the other warpgroup multiplies.
+  INLINE void RunStep(int coverage, DKey& dkey, DValue& dvalue) {
     Logits logits, dprobs;
-    DotProducts(logits, key, query, slot, kResidual);
-    if (kIsRoomy) DotProducts(dprobs, value, dout, slot, kDelta);
-    const bool is_masked = coverage != kAll;
-    const uint32_t visible = is_masked ? Visible(coverage) : ~0u;
-    WaitForProducts<kIsRoomy>(logits);
-    if (is_masked) Hide(logits, visible, -Infinity());
-    const float log2_scale = p_.scale * kLog2E;
-    Fragments probs;
-#pragma unroll
-    for (int i = 0; i < kQueryTile / 2; i += 2) {
-      probs[i / 8][i / 2 % 4] =
-          Pack<T>(Exp2(logits[i] * log2_scale), Exp2(logits[i + 1] * log2_scale));
-    }
-
-    kIsRoomy ? BeginProducts() : DotProducts(dprobs, value, dout, slot, kDelta);
-    AddProduct(dvalue, probs, dout);
-    WaitForProducts<1>(dprobs);
-    // Padding can make it infinite, and zero times that is NaN.
-    if (is_masked) Hide(dprobs, visible, 0);
-    Fragments dlogits;
-#pragma unroll
-    for (int i = 0; i < kQueryTile / 2; i += 2) {
-      const float2 pair = Unpack<T>(probs[i / 8][i / 2 % 4]);
-      dlogits[i / 8][i / 2 % 4] = Pack<T>(pair.x * dprobs[i], pair.y * dprobs[i + 1]);
-    }
-
-    BeginProducts();
-    AddProduct(dkey, dlogits, query);
-    HandOn(dlogits);
+    StartLogits(logits), StartDProbs(dprobs);
+    Fragments probs, slopes, dlogits;
+    const Visible visible = Weigh</*kPending=*/1>(coverage, logits, probs, slopes);
+    WaitForProducts<0>(dprobs);
+    kHasCap ? Differentiate(slopes, dprobs, visible, dlogits)
+            : Differentiate(logits, dprobs, visible, dlogits);
+    at_.dlogits.WaitUntilEmpty();
+    PutInSlot(dlogits);
+    BeginProducts(), AddProduct(dvalue, probs, DOut()), AddProduct(dkey, dlogits, Queries());
+    HandOn();
     WaitForProducts<0>(dkey, dvalue);
   }
 
-  INLINE static void AddProduct(Gradient& sum, const Fragments& weights, const Operand& vectors) {
+  // With registers for one float32 tile only.
+  INLINE void RunNarrowStep(int coverage, DKey& dkey, DValue& dvalue) {
+    Logits logits, dprobs;
+    StartLogits(logits);
+    Fragments probs, slopes, dlogits;
+    const Visible visible = Weigh(coverage, logits, probs, slopes);
+    if constexpr (kHasCap) {  // The slopes take the registers that dprobs needs.
+      BeginProducts(), AddProduct(dvalue, probs, DOut());
+      WaitForProducts<0>(dvalue);
+      StartDProbs(dprobs);
+    } else {
+      StartDProbs(dprobs), AddProduct(dvalue, probs, DOut());
+    }
+    WaitForProducts<!kHasCap>(dprobs);
+    Differentiate(slopes, dprobs, visible, dlogits);
+    at_.dlogits.WaitUntilEmpty();
+    AddToDKey(dlogits, dkey);
+    WaitForProducts<0>(dkey, dvalue);
+  }
+
+  // The slopes pass through the slot that then takes the logits' gradient.
+  INLINE void RunValueStep(int coverage, DValue& dvalue) {
+    Logits logits;
+    StartLogits(logits);
+    Fragments probs, slopes;
+    Weigh(coverage, logits, probs, slopes);
+    BeginProducts(), AddProduct(dvalue, probs, DOut());
+    at_.dlogits.WaitUntilEmpty();
+    PutInSlot(slopes);
+    ArriveAt(kFirstBarrier + at_.dlogits.slot(), kBothThreads);
+    WaitForProducts<0>(dvalue);
+  }
+
+  INLINE void RunKeyStep(int coverage, DKey& dkey) {
+    Logits dprobs;
+    StartDProbs(dprobs);
+    const Visible visible(p_, shared_, at_, coverage);
+    WaitForProducts<0>(dprobs);
+    SyncAt(kFirstBarrier + at_.dlogits.slot(), kBothThreads);
+    Fragments slopes, dlogits;
+    Hold(slopes, shared_.dlogits[at_.dlogits.slot()]);
+    Differentiate(slopes, dprobs, visible, dlogits);
+    AddToDKey(dlogits, dkey);
+    WaitForProducts<0>(dkey);
+  }
+
+  // The logits are still being multiplied, and so many products after them.
+  template <int kPending = 0>
+  INLINE Visible Weigh(int coverage, Logits& logits, Fragments& probs, Fragments& slopes) const {
+    if constexpr (kHasCap) {
+      const Residuals residuals(p_, at_.step());
+      const Visible visible(p_, shared_, at_, coverage);
+      WaitForProducts<kPending>(logits);
+      ExponentiateCapped(p_, logits, residuals, probs, slopes);
+      visible.ZeroOthers(probs, slopes);
+      return visible;
+    } else {
+      const Visible visible(p_, shared_, at_, coverage);
+      WaitForProducts<kPending>(logits);
+      if (has_huge_) SubtractResiduals(logits, p_.scale, Residuals(p_, at_.step()));
+      visible.HideOthers(logits, -Infinity());
+      Exponentiate(logits, has_huge_ ? kLog2E : p_.scale * kLog2E, probs);
+      memcpy(slopes, probs, sizeof(probs));
+      return visible;
+    }
+  }
+
+  template <int kCount>
+  INLINE static void AddProduct(float (&sum)[kCount], const Fragments& weights,
+                                const Operand& vectors) {
 #pragma unroll
-    for (int i = 0; i < kQueryTile / 16; ++i)
-      Multiply<T, kByRows>(sum, weights[i], vectors.Rows(i));
+    for (int i = 0; i < kQueryTile / 16; ++i) {
+      if constexpr (kCount <= 96) {
+        Multiply<Element, kByRows>(sum, weights[i], vectors.Rows(i));
+      } else {  // An instruction must fit the registers that a thread was launched with.
+        Multiply<Element, kByRows>(*reinterpret_cast<float (*)[64]>(sum), weights[i],
+                                   vectors.Rows(i));
+        Multiply<Element, kByRows>(*reinterpret_cast<float (*)[kCount - 64]>(sum + 64), weights[i],
+                                   vectors.Rows(i, /*panel=*/2));
+      }
+    }
     CommitProducts();
+  }
+
+  INLINE void StartLogits(Logits& logits) const {
+    StartDots<!kHasCap>(logits, key_, shared_.key[KeySlot()], Queries(),
+                        has_huge_ ? kNoOffset : kResidual);
+  }
+
+  INLINE void StartDProbs(Logits& dprobs) const {
+    StartDots<true>(dprobs, value_, shared_.value[KeySlot()], DOut(), kDelta);
   }
 
   // Starts each query's column at its offset, by one more product. That reads the offsets once,
   // where every warp would load them for itself, and shared memory's bandwidth is what bounds the
   // kernel.
-  INLINE void DotProducts(Logits& result, const Operand& keys, const Operand& queries, int slot,
-                          OffsetKind kind) const {
+  template <bool kHasOffset, int kChunks, typename Keys>
+  INLINE void StartDots(Logits& result, const uint32_t (&held)[kChunks][4], const Keys& keys,
+                        const Operand& queries, OffsetKind kind) const {
     BeginProducts();
-    SetFromRecords(result, SharedAddress(shared_.selectors, kind),
-                   SharedAddress(shared_.offsets, slot));
+    if (kHasOffset) {
+      SetFromRecords(result, SharedAddress(shared_.selectors, kind),
+                     SharedAddress(shared_.offsets, at_.queries.slot()));
+    }
+    const Operand own = keys.From(half_ * kHalfTile);
 #pragma unroll
-    for (int i = 0; i < kHeadSize / 16; ++i) {
-      if constexpr (kIsRoomy) {
-        Multiply<T, kByColumns>(result, kind == kResidual ? key_[i] : value_[i],
-                                queries.Columns(i));
+    for (int i = 0; i < kChunks; ++i) {
+      const bool adds = kHasOffset || i > 0;
+      if constexpr (kHoldsKeys) {
+        Multiply<Element, kByColumns>(result, held[i], queries.Columns(i), adds);
       } else {
-        Multiply<T, kByColumns>(result, keys.Columns(i), queries.Columns(i));
+        Multiply<Element, kByColumns>(result, own.Columns(i), queries.Columns(i), adds);
       }
     }
     CommitProducts();
   }
 
-  INLINE uint32_t Visible(int coverage) const {
-    const Step& step = shared_.steps[at_.queries.slot()];
-    uint32_t visible =
-        kHasMask && coverage == kOnlyByMask ? ~0u : InsideEdges(ReadAsWarp(step.edges));
-    if (coverage == kPart) return visible;
-    if constexpr (kHasMask) {
-      const Mask& mask = p_.mask;
-      const uint32_t address = SharedAddress(shared_.masked_steps, at_.queries.slot());
-      if (mask.bits.data) visible &= WithSetBits(address, mask.bits.lines > 1);
-      if (mask.ranges.data || mask.blocks.data) {
-        const auto place = ReadWordsAsWarp<MaskPlace>(address + sizeof(MaskedStep::bits));
-        visible &= WithAllowedKeys(mask, place);
-      }
-      if (!p_.ids.data) return visible;
-    }
-    const ItemHeader& item = shared_.items[at_.keys.slot()];
-    const int row = ReadAsWarp(item.row),
-              first_query = ReadAsWarp(step.first_query) - row * p_.q_len;
-    const int32_t* ids = p_.ids.data + row * p_.ids.stride;
-    return visible & WithEqualIds(ReadAsWarp(step.edges), ids + ReadAsWarp(item.first_key),
-                                  ids + p_.kv_len + first_query);
-  }
-
-  INLINE static void Hold(Fragments& fragments, const Tile<kKeyTile, kPanelWidth>& tile) {
+  template <int kChunks, typename Keys>
+  INLINE static void Hold(uint32_t (&fragments)[kChunks][4], const Keys& tile) {
 #pragma unroll
-    for (int i = 0; i < kPanelWidth / 16; ++i)
+    for (int i = 0; i < kChunks; ++i)
       LoadFragment(tile.FragmentAddress(FirstKeyOfWarp(), i), fragments[i]);
   }
 
-  INLINE void HandOn(const Fragments& dlogits) {
+  INLINE void PutInSlot(const Fragments& fragments) const {
     const auto tile = shared_.dlogits[at_.dlogits.slot()];
-    at_.dlogits.WaitUntilEmpty();
 #pragma unroll
     for (int i = 0; i < kQueryTile / 16; ++i)
-      StoreFragment(tile.FragmentAddress(FirstKeyOfWarp(), i), dlogits[i]);
+      StoreFragment(tile.FragmentAddress(FirstKeyOfWarp(), i), fragments[i]);
+  }
+
+  INLINE void HandOn() const {
     PublishToAsyncUnits();
     at_.dlogits.full().ArriveAsWarp();
   }
 
-  INLINE void Store(const Gradient& gradient, float factor, KeyResult result,
+  // The stores land while the product is issued, unless a warpgroup like this one waits for them.
+  INLINE void AddToDKey(const Fragments& dlogits, DKey& dkey) const {
+    PutInSlot(dlogits);
+    if (kDivision == kKeysOnly) HandOn();
+    BeginProducts(), AddProduct(dkey, dlogits, Queries());
+    if (kDivision != kKeysOnly) HandOn();
+  }
+
+  template <int kWords, int kCount>
+  INLINE void Store(const float (&gradient)[kCount], float factor, KeyResult result,
                     const ItemHeader& item) const {
-    const KeyVectors vectors = item.partial < 0
-                                   ? FinalVectors<kHeadSize>(p_, result, item)
-                                   : PartialVectors<kHeadSize>(p_, result, item.partial);
+    const KeyVectors vectors = item.partial < 0 ? FinalVectors(p_, result, item)
+                                                : PartialVectors(p_, result, item.partial);
 #pragma unroll
-    for (int lower = 0; lower < 2; ++lower) {
-      const int key = KeyOfLane(lower);
-      uint4* vector = vectors.Of(key);
-#pragma unroll
-      for (int first = 0; first < kHeadSize / 8; first += 4) {
-        uint32_t words[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int element = (first + i) * 4 + 2 * lower;
-          words[i] = Pack<T>(gradient[element] * factor, gradient[element + 1] * factor);
-        }
-        TransposeInQuad(words);
-        if (key < item.keys) vector[first + Lane() % 4] = {words[0], words[1], words[2], words[3]};
-      }
+    for (int second = 0; second < 2; ++second) {
+      const int key = KeyOfLane(second);
+      StoreRow<Element>(gradient, second, factor, vectors.Of(key), key < item.keys, kWords);
     }
   }
 
   const Params& p_;
-  Memory& shared_;
+  Shared& shared_;
   const int half_;
-  Cursors<kHeadSize> at_;
-  Fragments key_, value_;
+  const bool has_huge_;
+  Cursors at_;
+  QueryGradients query_gradients_;
+  uint32_t key_[kHeadSize / 16][4], value_[kValueSize / 16][4];
 };
 
 }  // namespace jax_fattn::hopper

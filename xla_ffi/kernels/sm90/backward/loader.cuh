@@ -16,9 +16,7 @@ INLINE Coverage CoverageOf(const Edges& edges, int first_key, bool compares_ids)
   return is_full && least >= edges.lowest && last_key <= edges.highest ? kAll : kPart;
 }
 
-template <int kHeadSize>
 class Loader {
-  using Memory = Shared<kHeadSize>;
   struct Halves {
     Coverage first, second;
   };
@@ -28,12 +26,14 @@ class Loader {
   };
 
  public:
-  INLINE Loader(const MainParams& params, Memory& shared)
+  INLINE Loader(const MainParams& params, Shared& shared)
       : params_(params), p_(params.p), shared_(shared), at_(shared) {}
 
   INLINE void Run() {
     const int count = Uniform(p_.queue->count);
-    for (int index = blockIdx.x; index < count; index = TakeIndex(p_.queue))
+    // Others may wait for an ordered item, so none is kept for a block that may not be running.
+    const auto next = [&] { return TakeIndex(p_.queue, /*dealt=*/kIsOrdered ? 0 : gridDim.x); };
+    for (int index = kIsOrdered ? next() : blockIdx.x; index < count; index = next())
       kHasMask ? Load(p_.jobs.ordered[index]) : Load(p_.items[index]);
     at_.keys.WaitUntilEmpty();
     if (IsElectedLane()) {
@@ -46,18 +46,24 @@ class Loader {
   INLINE void Load(const WorkItem item) {
     const int tiles = Uniform(CeilDiv(item.queries, kQueryTile));
     if (tiles == 0) LoadKeys(item, 0);
-    for (int done = 0, tile = item.start_tile; done < tiles; ++done) {
-      for (int member = 0; member < p_.group; ++member) {
-        const Edges edges = EdgesOf(item, tile);
-        LoadQueries(item, tile, item.kv_head * p_.group + member,
-                    {CoverageOf(edges, 0, item.compares_ids),
-                     CoverageOf(edges, kHalfTile, item.compares_ids)},
-                    {});
-        // Second, because the previous item holds on to its keys for longer than to its queries.
-        if (done == 0 && member == 0) LoadKeys(item, tiles * p_.group);
+    if (tiles > 0) PrefetchKeys(item);
+    const int together = kIsOrdered && item.is_in_series ? 1 : p_.group;
+    // The tiles wrap around, so each round of heads starts at the same one.
+    for (int first = 0, tile = item.start_tile; first < (kIsOrdered ? p_.group : 1);
+         first += together) {
+      for (int done = 0; done < tiles; ++done) {
+        for (int member = first; member < first + together; ++member) {
+          const Edges edges = EdgesOf(item, tile);
+          LoadQueries(item, tile, item.kv_head * p_.group + member,
+                      {CoverageOf(edges, 0, item.compares_ids),
+                       CoverageOf(edges, kHalfTile, item.compares_ids)},
+                      {});
+          // Second, because the previous item holds on to its keys for longer than to its queries.
+          if (done == 0 && member == 0) LoadKeys(item, tiles * p_.group);
+        }
+        tile += item.tile_step;
+        tile = tile < 0 ? tiles - 1 : tile == tiles ? 0 : tile;
       }
-      tile += item.tile_step;
-      tile = tile < 0 ? tiles - 1 : tile == tiles ? 0 : tile;
     }
   }
 
@@ -67,10 +73,11 @@ class Loader {
     const int shift = p_.mask.cell_shift - kStripShift, begin = job.begin << shift;
     const int last_tiles = CeilDiv(item.queries, kQueryTile);
     const int end = item.keys ? min(job.end << shift, last_tiles) : 0;
-    // A sparse mask's jobs meet in L2 only if they want few heads' queries at a time.
-    const bool is_sparse = Uniform(p_.jobs.queue->is_sparse);
-    const int in_series = is_sparse ? p_.group : p_.jobs.in_series;
-    const int at_each_step = is_sparse ? 1 : p_.jobs.at_each_step;
+    // Jobs that drift apart, or must keep apart, meet in L2 only if they want few heads at a time.
+    const bool is_narrow = 4 * int64_t{p_.jobs.queue->most_steps} < int64_t{last_tiles} * p_.group;
+    const bool is_in_series = Uniform(p_.jobs.queue->is_sparse || (kIsOrdered && is_narrow));
+    const int in_series = is_in_series ? p_.group : p_.jobs.in_series;
+    const int at_each_step = is_in_series ? 1 : p_.jobs.at_each_step;
     const auto walk_of = [&](int member, int from) {
       return Walk(p_.mask, strip.head + member, strip.number, from, end);
     };
@@ -79,12 +86,15 @@ class Loader {
     for (int member = 0; member < p_.jobs.in_series; ++member)
       steps += walk_of(member, begin).CountTiles() * p_.jobs.at_each_step;
     if (steps == 0) return LoadKeys(item, 0);
+    PrefetchKeys(item);
 
     // For the same reason, they go in the orders that schedule.cuh gives to a band.
     const int tiles = CeilDiv<uint32_t>(steps, p_.group);
     const bool is_dense = 8 * tiles >= 7 * (end - begin);
     int start = begin, direction = 1;
-    if (is_dense && end == last_tiles) {
+    if (kIsOrdered) {
+      start = end - 1, direction = -1;
+    } else if (is_dense && end == last_tiles) {
       if (2 * job.steps >= p_.jobs.queue->most_steps) start = end - 1, direction = -1;
     } else if (is_dense || (2 * tiles <= end - begin &&
                             4 * walk_of(0, end - tiles).CountTiles() >= 3 * tiles)) {
@@ -102,7 +112,7 @@ class Loader {
   INLINE void LoadWalk(const WorkItem& item, const Walk& walk, int tile, int direction, int member,
                        int members, int& steps) {
     const int head = item.kv_head * p_.group + member;
-    const int of_all = item.row * p_.kv_heads * p_.group + head;
+    const int of_all = item.row * p_.heads() + head;
     const Mask& mask = p_.mask;
     const Indices indices{mask.bits.IndexOf(of_all), mask.ranges.IndexOf(of_all),
                           mask.blocks.IndexOf(of_all)};
@@ -153,18 +163,27 @@ class Loader {
             item.keys};
   }
 
+  // A lone slot is free only when the previous item ends, and all products then wait for it.
+  INLINE void PrefetchKeys(const WorkItem& item) const {
+    if (kSlots.keys > 1 || !IsElectedLane()) return;
+    const int first = item.row * p_.kv_len + item.first_key;
+    shared_.key[0].PrefetchClipped(params_.key, item.kv_head, first, item.keys);
+    shared_.value[0].PrefetchClipped(params_.value, item.kv_head, first, item.keys);
+  }
+
+  // Clipping keeps out what lies past a sequence, which may be NaN that no zero weight would hide.
   INLINE void LoadKeys(const WorkItem& item, int steps) {
     const int slot = at_.keys.slot();
     at_.keys.WaitUntilEmpty();
     if (IsElectedLane()) {
       shared_.items[slot] = {steps,          item.row,  item.kv_head,
                              item.first_key, item.keys, item.partial};
-      at_.keys.full().ArriveExpecting(steps ? 2 * shared_.key.kSlotBytes : 0);
+      Barrier full = at_.keys.full();
+      full.ArriveExpecting(steps ? shared_.key.kSlotBytes + shared_.value.kSlotBytes : 0);
       if (steps) {
-        shared_.key[slot].Load(params_.key, item.kv_head, item.first_key, item.row,
-                               at_.keys.full());
-        shared_.value[slot].Load(params_.value, item.kv_head, item.first_key, item.row,
-                                 at_.keys.full());
+        const int first = item.row * p_.kv_len + item.first_key;
+        shared_.key[slot].LoadClipped(params_.key, item.kv_head, first, item.keys, full);
+        shared_.value[slot].LoadClipped(params_.value, item.kv_head, first, item.keys, full);
       }
     }
     at_.keys.Advance();
@@ -173,7 +192,7 @@ class Loader {
   INLINE void LoadQueries(const WorkItem& item, int tile, int head, const Halves& halves,
                           const Indices& indices) {
     const int slot = at_.queries.slot(), token = item.first_query + tile * kQueryTile;
-    const int head_of_all = item.row * p_.kv_heads * p_.group + head;
+    const int first = item.row * p_.q_len + token;
     const Edges edges = EdgesOf(item, tile);
     const auto asks = [](Coverage half) { return half == kPartByMask || half == kOnlyByMask; };
     const bool asks_mask = kHasMask && (asks(halves.first) || asks(halves.second));
@@ -181,30 +200,30 @@ class Loader {
     Barrier full = at_.queries.full();
     at_.queries.WaitUntilEmpty();
     if (IsElectedLane()) {
-      shared_.steps[slot] = {
-          edges, {halves.first, halves.second}, item.row * p_.q_len + token, head};
+      at_.step() = {edges, {halves.first, halves.second}, first, head};
       if (asks_mask)
         shared_.masked_steps[slot].place = {token, item.first_key, indices.ranges, indices.blocks};
       // The columns of absent queries get stale offsets, and are masked.
-      full.ArriveExpecting(2 * shared_.query.kSlotBytes + edges.queries * sizeof(Offsets) +
-                           has_bits * sizeof(MaskedStep::bits));
-      LoadBytes(SharedAddress(shared_.offsets, slot),
-                p_.offsets + int64_t{head_of_all} * p_.q_len + token,
+      full.ArriveExpecting(shared_.query.kSlotBytes + shared_.dout.kSlotBytes +
+                           edges.queries * sizeof(Offsets) + has_bits * sizeof(MaskedStep::bits));
+      const int64_t place = p_.PlaceOfQuery(head, first);
+      LoadBytes(SharedAddress(shared_.offsets, slot), p_.offsets + place,
                 edges.queries * sizeof(Offsets), full);
-      shared_.query[slot].Load(params_.query, head, token, item.row, full);
-      shared_.dout[slot].Load(params_.dout, head, token, item.row, full);
+      if (kHasCap) PrefetchBytes(p_.residuals + (place & ~3), kQueryTile * sizeof(float));
+      shared_.query[slot].LoadClipped(params_.query, head, first, edges.queries, full);
+      shared_.dout[slot].LoadClipped(params_.dout, head, first, edges.queries, full);
       if (has_bits) {
         LoadBits(SharedAddress(shared_.masked_steps, slot), params_.bits, item.first_key,
                  p_.mask.bits.lines > 1 ? token / kQueriesPerWord : 0, indices.bits, full);
       }
     }
-    at_.queries.Advance();
+    at_.queries.Advance(), ++at_.steps;
   }
 
   const MainParams& params_;
   const Params& p_;
-  Memory& shared_;
-  Cursors<kHeadSize> at_;
+  Shared& shared_;
+  Cursors at_;
 };
 
 }  // namespace jax_fattn::hopper

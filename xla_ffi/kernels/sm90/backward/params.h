@@ -4,21 +4,12 @@
 
 #include "xla_ffi/kernels/common/queue.h"
 #include "xla_ffi/kernels/common/sequences.h"
-#include "xla_ffi/kernels/common/tensor_map.h"
+#include "xla_ffi/kernels/sm90/backward/sizes.h"
 #include "xla_ffi/kernels/sm90/jobs/params.h"
 
 namespace jax_fattn::hopper {
 
-inline constexpr int kKeyTile = 128;
-inline constexpr int kQueryTile = 64;
-
-inline constexpr int kMainThreads = 512;
 inline constexpr int kMainSharedBytes = 227 << 10;
-
-// The passes before and after the main kernel give each thread 8 features of a few heads.
-inline constexpr int kPassThreads = 256;
-inline constexpr int kPassHeads = 4;
-constexpr int PassTokens(int head_size) { return kPassThreads * 8 / head_size; }
 
 // Sequences are sorted by comparing each with all others.
 inline constexpr int kMaxSortedSequences = 8192;
@@ -30,8 +21,9 @@ struct alignas(16) WorkItem {
   int32_t first_query, queries;
   int32_t lowest, highest;        // Bounds on a visible key's index less its query's, both from 0.
   int32_t start_tile, tile_step;  // The order of the query tiles, which wraps around.
-  int32_t compares_ids;           // Its sequence holds more than one segment id.
-  int32_t partial;                // Where a part puts its gradients. Negative for a whole tile.
+  uint16_t compares_ids;          // Its sequence holds more than one segment id.
+  uint16_t is_in_series;  // The heads of its group come one after another, not all at each tile.
+  int32_t partial;        // Where a part puts its gradients. Negative for a whole tile.
 };
 
 // Whose share of dkey and dvalue a partial holds. The parts of a tile have consecutive partials.
@@ -46,34 +38,61 @@ struct Partial {
 struct alignas(16) Offsets {
   uint16_t terms[8];
 };
-enum OffsetKind { kResidual, kDelta };
+enum OffsetKind { kResidual, kDelta, kNoOffset };
 inline constexpr int kTermsPerOffset = 3;
+
+// The heads whose items take turns in an ordered queue. An item then starts a few steps after the
+// one that it must follow, and seldom waits.
+inline int OrderedSection(int workers, int64_t item_steps) {
+  constexpr int kLagSteps = 3;
+  return 1 + kLagSteps * workers / (item_steps + 1);
+}
 
 struct Params {
   Sequences sequences;
   RowValues ids;  // [row, {keys, queries}, token]. Within a sequence, only equal ones attend.
   int32_t rows, kv_heads, group, q_len, kv_len;
-  int32_t workers;  // Blocks of the main kernel.
+  int32_t workers;                     // Blocks of the main kernel.
+  int32_t pass_blocks, centre_blocks;  // The first is a multiple of 16.
   int32_t most_partials;
-  float scale;
+  float scale, soft_cap, inner_scale;  // The last is the first over the second.
   bool has_dead_keys;
 
-  const void *out, *dout;
-  const float *residual, *dresidual;  // [row, head, token]. The second may be null.
-  bool has_residual_by_token;         // It is [row, token, head] instead.
+  const void *key, *out, *dout;
+  // [row, head, token]. The last two may be null. A share is what a sink leaves to the keys.
+  const float *residual, *dresidual, *shares;
+  bool has_residual_by_token;  // It is [row, token, head] instead.
   void *dquery, *dkey, *dvalue;
 
   // The workspace.
   WorkQueue* queue;
   WorkItem* items;
   Partial* partials;
-  char* partial_gradients;  // [partial, {dkey, dvalue}, key of the tile, feature]
-  Offsets* offsets;         // [row, head, token]
-  char* sum_halves[2];      // See query_sum.cuh.
+  char* partial_gradients;  // [partial, key of the tile, {dkey, dvalue}]
+  char* sums;               // See query_sum.cuh.
+  char* centres;            // [sequence, key/value head, feature]
+  uint8_t* found_huge;      // [block of a pass]: some residual is too large for `offsets`.
+  // One for each query, at PlaceOfQuery.
+  Offsets* offsets;
+  float* residuals;    // Infinite for a query with no keys.
+  float* excesses;     // The sum of its logits' gradient, less what that should be.
+  int32_t* additions;  // To the tile that starts here.
+
+  // Of the sum's chunks that lie in dquery: for a token, and for the one that is eight later.
+  bool is_paired;
+  int64_t chunk_offsets[2][8];
 
   // With a mask, its jobs take the place of `items` and `partials`.
   Mask mask;
   Jobs jobs;
+  Matrices<int32_t> turns;  // [tile of keys, cell]: the earlier tiles that have this cell.
+
+  int heads() const { return kv_heads * group; }
+  int padded_tokens() const { return (rows * q_len + 3) & ~3; }
+  // The token is counted over all rows.
+  int64_t PlaceOfQuery(int head, int token) const {
+    return int64_t{head} * padded_tokens() + token;
+  }
 };
 
 struct MainParams {

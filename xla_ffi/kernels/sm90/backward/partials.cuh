@@ -2,8 +2,7 @@
 #ifndef XLA_FFI_KERNELS_SM90_BACKWARD_PARTIALS_CUH_
 #define XLA_FFI_KERNELS_SM90_BACKWARD_PARTIALS_CUH_
 
-#include "xla_ffi/kernels/common/ptx.cuh"
-#include "xla_ffi/kernels/sm90/backward/params.h"
+#include "xla_ffi/kernels/sm90/backward/words.cuh"
 
 namespace jax_fattn::hopper {
 
@@ -17,18 +16,19 @@ struct KeyVectors {
   INLINE uint4* Of(int key) const { return first + int64_t{key} * stride; }
 };
 
-template <int kHeadSize, typename Item>
+template <typename Item>
 INLINE KeyVectors FinalVectors(const Params& p, KeyResult result, const Item& item) {
   const int64_t token = item.row * p.kv_len + item.first_key;
+  const int words = result == kDKey ? kHeadWords : kValueWords;
   uint4* all = static_cast<uint4*>(result == kDKey ? p.dkey : p.dvalue);
-  return {all + (token * p.kv_heads + item.kv_head) * (kHeadSize / 8),
-          p.kv_heads * (kHeadSize / 8)};
+  return {all + (token * p.kv_heads + item.kv_head) * words, p.kv_heads * words};
 }
 
-template <int kHeadSize>
+inline constexpr int kPartialWords = kHeadWords + kValueWords;  // Of one key.
+
 INLINE KeyVectors PartialVectors(const Params& p, KeyResult result, int partial) {
   uint4* all = reinterpret_cast<uint4*>(p.partial_gradients);
-  return {all + (2 * partial + result) * kKeyTile * (kHeadSize / 8), kHeadSize / 8};
+  return {all + partial * kKeyTile * kPartialWords + result * kHeadWords, kPartialWords};
 }
 
 INLINE Partial PartialOfJob(const Params& p, const JobPart& own) {
@@ -40,29 +40,21 @@ INLINE Partial PartialOfJob(const Params& p, const JobPart& own) {
 }
 
 // One block's job. A tile has a block for each of its parts, and each sums a share of the keys.
-template <typename T, int kHeadSize>
 INLINE void SumPartials(const Params& p, int index) {
-  constexpr int kWords = kHeadSize / 8;
-  const Partial own = p.partials ? p.partials[index] : PartialOfJob(p, p.jobs.parts[index]);
-  const int begin = own.keys * own.part / own.parts, end = own.keys * (own.part + 1) / own.parts;
-  for (int i = 2 * kWords * begin + threadIdx.x; i < 2 * kWords * end; i += kPassThreads) {
-    const int word = i % kWords, key = i / kWords / 2;
-    const KeyResult result = i / kWords % 2 ? kDValue : kDKey;
-    float2 sums[4] = {};
+  const Partial own = kHasMask ? PartialOfJob(p, p.jobs.parts[index]) : p.partials[index];
+  const int words = own.keys * kPartialWords, end = words * (own.part + 1) / own.parts;
+  for (int i = words * own.part / own.parts + threadIdx.x; i < end; i += kPassThreads) {
+    const KeyResult result = i % kPartialWords < kHeadWords ? kDKey : kDValue;
+    const int key = i / kPartialWords, word = i % kPartialWords - result * kHeadWords;
+    float sums[8] = {};
 #pragma unroll 4
     for (int part = 0; part < own.parts; ++part) {
-      const uint4 x =
-          __ldcs(PartialVectors<kHeadSize>(p, result, index - own.part + part).Of(key) + word);
-      const uint32_t pairs[] = {x.x, x.y, x.z, x.w};
+      float features[8];
+      Widen(__ldcs(PartialVectors(p, result, index - own.part + part).Of(key) + word), features);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const float2 pair = Unpack<T>(pairs[j]);
-        sums[j].x += pair.x, sums[j].y += pair.y;
-      }
+      for (int j = 0; j < 8; ++j) sums[j] += features[j];
     }
-    const auto packed = [&](int j) { return Pack<T>(sums[j].x, sums[j].y); };
-    FinalVectors<kHeadSize>(p, result, own).Of(key)[word] = {packed(0), packed(1), packed(2),
-                                                             packed(3)};
+    FinalVectors(p, result, own).Of(key)[word] = Narrow(sums);
   }
 }
 

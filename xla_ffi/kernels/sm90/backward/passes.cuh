@@ -2,20 +2,22 @@
 #ifndef XLA_FFI_KERNELS_SM90_BACKWARD_PASSES_CUH_
 #define XLA_FFI_KERNELS_SM90_BACKWARD_PASSES_CUH_
 
+#include "xla_ffi/kernels/sm90/backward/centres.cuh"
 #include "xla_ffi/kernels/sm90/backward/query_sum.cuh"
 
 namespace jax_fattn::hopper {
 
-// A thread's eight features of one token, in kPassHeads heads. Both tokens of a pair are in one
-// warp.
-template <int kHeadSize>
-struct Share {
-  static constexpr int kLanes = kHeadSize / 8;
+// Beyond this, the tensor cores' rounding of a residual would show in the probabilities.
+inline constexpr float kHugeResidual = 1024;
 
-  INLINE Share(const Params& p, int block) : heads(p.kv_heads * p.group), q_len(p.q_len) {
+// A thread's eight features of one token, in kPassHeads heads.
+struct Portion {
+  static constexpr int kLanes = kSizes.pass_lanes();
+
+  INLINE Portion(const Params& p, int block) : heads(p.heads()), q_len(p.q_len) {
     const int head_blocks = CeilDiv(heads, kPassHeads);
     first_head = block % head_blocks * kPassHeads;
-    token = block / head_blocks * PassTokens(kHeadSize) + threadIdx.x / kLanes;
+    token = block / head_blocks * kSizes.pass_tokens() + threadIdx.x / kLanes;
     row = token / q_len, position = token % q_len;
     exists = row < p.rows;
     // The main kernel leaves the padding of a dense row alone.
@@ -29,22 +31,11 @@ struct Share {
   INLINE int64_t HeadsFirst(int i) const {
     return (int64_t{row} * heads + first_head + i) * q_len + position;
   }
-  // In units of eight features.
-  INLINE int64_t Vector(int i) const { return TokensFirst(i) * kLanes + lane; }
 
   const int heads, q_len, lane = threadIdx.x % kLanes;
   int token, row, position, first_head;
   bool exists, is_used;
 };
-
-template <typename T>
-INLINE float Dot(const uint4& a, const uint4& b) {
-  const auto pair = [](uint32_t x, uint32_t y) {
-    const float2 u = Unpack<T>(x), v = Unpack<T>(y);
-    return u.x * v.x + u.y * v.y;
-  };
-  return pair(a.x, b.x) + pair(a.y, b.y) + pair(a.z, b.z) + pair(a.w, b.w);
-}
 
 INLINE void Split(float x, uint16_t* terms) {
   if (isinf(x)) x = copysignf(kLargestFloat, x);  // Its remainder would be NaN.
@@ -55,67 +46,122 @@ INLINE void Split(float x, uint16_t* terms) {
   }
 }
 
-// Computes the offsets, and zeroes the sum of dquery.
-template <typename T, int kHeadSize>
-INLINE void PrepareQueries(const Params& p, int block) {
-  const Share<kHeadSize> share(p, block);
-  uint4 out[kPassHeads] = {}, dout[kPassHeads] = {};
-  float residual[kPassHeads] = {}, dresidual[kPassHeads] = {};
-  const bool is_pair_used = __shfl_xor_sync(~0u, share.is_used, share.kLanes) | share.is_used;
-#pragma unroll
-  for (int i = 0; i < kPassHeads; ++i) {
-    if (!share.Uses(i)) continue;
-    out[i] = __ldcs(static_cast<const uint4*>(p.out) + share.Vector(i));
-    dout[i] = __ldg(static_cast<const uint4*>(p.dout) + share.Vector(i));
-    residual[i] =
-        __ldg(p.residual + (p.has_residual_by_token ? share.TokensFirst(i) : share.HeadsFirst(i)));
-    if (p.dresidual) dresidual[i] = __ldg(p.dresidual + share.HeadsFirst(i));
-  }
-#pragma unroll
-  for (int i = 0; i < kPassHeads; ++i) {
-    float delta = Dot<T>(out[i], dout[i]);
-#pragma unroll
-    for (int bit = 1; bit < share.kLanes; bit *= 2) delta += __shfl_xor_sync(~0u, delta, bit);
-    if (is_pair_used && share.HasHead(i)) {
-      for (char* half : p.sum_halves) reinterpret_cast<uint4*>(half)[share.Vector(i)] = {};
-    }
-    if (!share.Uses(i) || share.lane != 0) continue;
-    Offsets offsets = {};
-    // A query with no keys gets probabilities of zero, where -inf less -inf would give NaN.
-    Split(residual[i] == -Infinity() ? -kLargestFloat : -residual[i] / p.scale,
-          offsets.terms + kResidual * kTermsPerOffset);
-    Split(dresidual[i] - delta, offsets.terms + kDelta * kTermsPerOffset);
-    p.offsets[share.HeadsFirst(i)] = offsets;
-  }
+struct QueryScalars {
+  float residual, dresidual, share;
+};
+
+// `product` is that of out and dout.
+INLINE void PutScalars(const Params& p, int64_t place, const QueryScalars& own, float product) {
+  // A query with no keys gets probabilities of zero, where -inf less -inf would give NaN.
+  const bool is_dead = own.residual == -Infinity();
+  const float residual = is_dead ? Infinity() : own.residual;
+  Offsets offsets = {};
+  Split(-residual / p.scale, offsets.terms + kResidual * kTermsPerOffset);
+  Split(own.dresidual - product, offsets.terms + kDelta * kTermsPerOffset);
+  p.offsets[place] = offsets, p.residuals[place] = residual;
+  if (kRecentres)
+    p.excesses[place] = is_dead ? 0 : (own.share - 1) * product - own.share * own.dresidual;
+  if (kIsOrdered) p.additions[place] = 0;
 }
 
-// Scales the sum of dquery, puts its features in order and narrows it.
-template <typename T, int kHeadSize>
+// Computes the offsets, and zeroes the sum of dquery.
+INLINE void PrepareQueries(const Params& p, int block) {
+  const Portion own(p, block);
+  uint4 out[kPassHeads] = {}, dout[kPassHeads] = {};
+#pragma unroll
+  for (int i = 0; i < kPassHeads; ++i) {
+    if (!own.Uses(i) || own.lane >= kValueWords) continue;
+    const int64_t word = own.TokensFirst(i) * kValueWords + own.lane;
+    out[i] = __ldcs(static_cast<const uint4*>(p.out) + word);
+    dout[i] = __ldg(static_cast<const uint4*>(p.dout) + word);
+  }
+  // Each of a token's first lanes speaks for one head.
+  static_assert(Portion::kLanes >= kPassHeads);
+  const bool speaks = own.lane < kPassHeads && own.Uses(own.lane);
+  QueryScalars scalars{0, 0, 1};
+  if (speaks) {
+    const int64_t index = own.HeadsFirst(own.lane);
+    scalars.residual =
+        __ldg(p.residual + (p.has_residual_by_token ? own.TokensFirst(own.lane) : index));
+    if (p.dresidual) scalars.dresidual = __ldg(p.dresidual + index);
+    if (p.shares) scalars.share = __ldg(p.shares + index);
+  }
+  float product = 0;
+#pragma unroll
+  for (int i = 0; i < kPassHeads; ++i) {
+    const QuerySum sum(p, own.token, own.first_head + i, own.lane % 4);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int chunk = (own.lane + half * own.kLanes) / 4;
+      if (own.Uses(i) && chunk < kSizes.chunks()) *sum.Chunk(chunk) = {};
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kPassHeads; ++i) {
+    const float of_head = SumOfGroup<Portion::kLanes>(Dot(out[i], dout[i]));
+    if (own.lane == i) product = of_head;
+  }
+  if (speaks) PutScalars(p, p.PlaceOfQuery(own.first_head + own.lane, own.token), scalars, product);
+  const float size = fabsf(scalars.residual);
+  const bool found_huge = __syncthreads_or(size > kHugeResidual && size < Infinity());
+  if (threadIdx.x == 0) p.found_huge[block] = found_huge;
+}
+
+// For all threads of the main kernel.
+INLINE bool HasHugeResiduals(const Params& p) {
+  uint32_t found = 0;
+  for (int i = threadIdx.x; i < p.pass_blocks / 16; i += blockDim.x) {
+    const uint4 word = __ldcg(reinterpret_cast<const uint4*>(p.found_huge) + i);
+    found |= word.x | word.y | word.z | word.w;
+  }
+  return __syncthreads_or(found);
+}
+
+// Puts the features of the sum of dquery in order, then corrects, scales and narrows them.
 INLINE void FinishQueries(const Params& p, int block) {
-  const Share<kHeadSize> share(p, block);
-  const bool is_odd = share.lane % 2;
+  const Portion own(p, block);
+  const bool is_odd = own.lane % 2;
   float4 sums[kPassHeads][2] = {};
 #pragma unroll
   for (int i = 0; i < kPassHeads; ++i) {
-    if (!share.Uses(i)) continue;
-    const QuerySum<kHeadSize> sum(p, share.token, share.first_head + i, is_odd);
-    const float4* chunk = sum.Chunk(share.lane / 2);
+    if (!own.Uses(i) || own.lane / 2 >= kSizes.chunks()) continue;
+    const float4* chunk = QuerySum(p, own.token, own.first_head + i, is_odd).Chunk(own.lane / 2);
     sums[i][0] = __ldcs(chunk), sums[i][1] = __ldcs(chunk + 2);
   }
-  __syncwarp();  // The results overwrite what other lanes have just read.
+  float own_excess = 0;
+  if (kRecentres && own.lane < kPassHeads && own.Uses(own.lane)) {
+    own_excess = __ldcs(p.excesses + p.PlaceOfQuery(own.first_head + own.lane, own.token));
+    if (p.shares && own_excess != 0) own_excess *= __ldg(p.shares + own.HeadsFirst(own.lane));
+  }
+  const int sequence =
+      kRecentres && own.is_used ? p.sequences.IndexAt(own.row, own.position, kQuerySide) : 0;
+  uint4 centres[kPassHeads] = {};
 #pragma unroll
   for (int i = 0; i < kPassHeads; ++i) {
-    uint32_t words[4];
+    if (!kRecentres || !own.Uses(i) || own.lane >= kHeadWords) continue;
+    const int kv_head = uint32_t(own.first_head + i) / p.group;
+    centres[i] = __ldg(CentreOf(p, own.row, sequence, kv_head) + own.lane);
+  }
+  // The results overwrite what the other token of the pair has just read.
+  Portion::kLanes < 32 ? __syncwarp() : __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kPassHeads; ++i) {
+    float features[8];
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       const float4 x = sums[i][j];
-      const uint32_t first = Pack<T>(x.x * p.scale, x.y * p.scale),
-                     last = Pack<T>(x.z * p.scale, x.w * p.scale);
-      const uint32_t got = __shfl_xor_sync(~0u, is_odd ? first : last, 1);
-      words[2 * j] = is_odd ? got : first, words[2 * j + 1] = is_odd ? last : got;
+      const float got[] = {__shfl_xor_sync(~0u, is_odd ? x.x : x.z, 1),
+                           __shfl_xor_sync(~0u, is_odd ? x.y : x.w, 1)};
+      features[4 * j] = is_odd ? got[0] : x.x, features[4 * j + 1] = is_odd ? got[1] : x.y;
+      features[4 * j + 2] = is_odd ? x.z : got[0], features[4 * j + 3] = is_odd ? x.w : got[1];
     }
-    if (share.exists && share.HasHead(i))
-      static_cast<uint4*>(p.dquery)[share.Vector(i)] = {words[0], words[1], words[2], words[3]};
+    const float excess = kRecentres ? __shfl_sync(~0u, own_excess, i, own.kLanes) : 0;
+    if (!own.exists || !own.HasHead(i) || own.lane >= kHeadWords) continue;
+    float centre[8];
+    Widen(excess != 0 ? centres[i] : uint4{}, centre);  // A spare sequence has none.
+#pragma unroll
+    for (int j = 0; j < 8; ++j) features[j] = (features[j] - excess * centre[j]) * p.scale;
+    static_cast<uint4*>(p.dquery)[own.TokensFirst(i) * kHeadWords + own.lane] = Narrow(features);
   }
 }
 

@@ -1,22 +1,49 @@
-// The warpgroup that multiplies the gradient of the logits by the keys, and adds that to dquery.
-// With it, the other two never wait for each other, and one of the three keeps the tensor cores
-// busy.
+// Multiplies the gradient of the logits by the keys, and adds that to dquery. As a warpgroup of its
+// own it keeps the other two from waiting for each other, and the tensor cores busy.
 #ifndef XLA_FFI_KERNELS_SM90_BACKWARD_QUERY_GRADIENTS_CUH_
 #define XLA_FFI_KERNELS_SM90_BACKWARD_QUERY_GRADIENTS_CUH_
 
+#include "xla_ffi/kernels/common/accumulator.cuh"
 #include "xla_ffi/kernels/sm90/backward/query_sum.cuh"
 #include "xla_ffi/kernels/sm90/backward/shared.cuh"
 
 namespace jax_fattn::hopper {
 
-template <typename T, int kHeadSize>
+// Eight more features, all ones, make the same product sum each query's row. They lie in the keys'
+// last panel if that has room.
+inline constexpr bool kHasOnesBesideKeys = kRecentres && kHeadSize % kPanelWidth;
+
+INLINE void PutOnesBesideKeys(const Tile<kKeyTile, kHeadSize>& keys, int first_key) {
+  if (!kHasOnesBesideKeys) return;
+  const uint32_t ones = Pack<Element>(1, 1);
+  StoreFragment(keys.FragmentAddress(first_key, kHeadSize / 16), {ones, ones, ones, ones});
+  PublishToAsyncUnits();
+}
+
 class QueryGradients {
-  using Memory = Shared<kHeadSize>;
-  using Panel = float[kPanelWidth / 2];
-  static constexpr int kPanels = kHeadSize / kPanelWidth;
+  // The features are made in pieces, as wide as the registers allow.
+  static constexpr bool kIsWhole =
+      kDivision == kQueriesApart && kHeadSize < 128 && kHeadSize / 2 + 32 <= kQueryRegisters;
+  static constexpr int kPieceWidth = kIsWhole ? kHeadSize : kPanelWidth;
+  static constexpr int kPieces = CeilDiv(kHeadSize, kPieceWidth);
+
+  template <int kIndex>
+  struct Piece {
+    static constexpr bool kIsLast = kIndex == kPieces - 1, kHasOnes = kRecentres && kIsLast;
+    static constexpr int kWidth = kIsLast ? kHeadSize - kIndex * kPieceWidth : kPieceWidth;
+    float sums[kWidth / 2 + 4 * kHasOnes];
+  };
+
+  // Where a lane's first row goes.
+  struct Target {
+    QuerySum sum;
+    int head, token, queries_left;
+  };
 
  public:
-  INLINE QueryGradients(const Params& p, Memory& shared) : p_(p), shared_(shared), at_(shared) {}
+  // Two warpgroups that share the work take the pieces by turns.
+  INLINE QueryGradients(const Params& p, Shared& shared, int sharer = 0)
+      : p_(p), shared_(shared), sharer_(sharer), at_(shared) {}
 
   INLINE void Run() {
     while (true) {
@@ -24,69 +51,117 @@ class QueryGradients {
       int steps = ReadAsWarp(shared_.items[at_.keys.slot()].steps);
       if (steps < 0) return;
       if (steps == 0) at_.keys.Release();
-      for (; steps > 0; --steps) RunStep(/*is_last=*/steps == 1);
+      for (; steps > 0; --steps) RunStep(/*frees_keys=*/steps == 1);
+    }
+  }
+
+  INLINE void RunStep(bool frees_keys) {
+    at_.dlogits.WaitUntilFull();
+    const Step& step = at_.step();
+    // Some query of every step sees one half or the other.
+    [[maybe_unused]] const int halves =
+        (ReadAsWarp(step.coverage[0]) != kNothing) + 2 * (ReadAsWarp(step.coverage[1]) != kNothing);
+    const int query = threadIdx.x / 32 % 4 * 16 + RowInWarp(0);
+    const int token = ReadAsWarp(step.first_query) + query, head = ReadAsWarp(step.head);
+    const Target target{QuerySum(p_, token, head, Lane() % 4), head, token,
+                        ReadAsWarp(step.edges.queries) - query};
+    if constexpr (kDivision == kAllApart) {
+      Piece<0> first;
+      StartProduct<kKeyTile>(first, 0);
+      RunOverlapped(first, target, frees_keys);
+    } else {
+      RunPieces<0>(halves, target, frees_keys);
+    }
+    ++at_.steps;
+    if constexpr (kIsOrdered) {
+      at_.added.full().ArriveAsWarp();
+      at_.turns.Advance(), at_.added.Advance();
     }
   }
 
  private:
-  INLINE void RunStep(bool is_last) {
-    at_.queries.WaitUntilFull();
-    const Step& step = shared_.steps[at_.queries.slot()];
-    // Some query of every step sees one half or the other.
-    const bool has_first = ReadAsWarp(step.coverage[0]), has_second = ReadAsWarp(step.coverage[1]);
-    const int query = threadIdx.x / 32 % 4 * 16 + Lane() / 4,
-              queries_left = ReadAsWarp(step.edges.queries) - query;
-    const QuerySum<kHeadSize> sum(p_, ReadAsWarp(step.first_query) + query, ReadAsWarp(step.head),
-                                  Lane() % 4);
-    at_.queries.Release();
-
-    at_.dlogits.WaitUntilFull();
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      Panel dquery;
-      if (has_first && has_second) {
-        Product<kKeyTile>(dquery, 0, panel);
+  template <int kIndex>
+  INLINE void RunPieces(int halves, const Target& target, bool frees_keys) {
+    Piece<kIndex> piece;
+    if (kDivision != kKeysOnly || (kIndex + at_.steps + sharer_) % 2 == 0) {
+      if (halves == 3) {
+        StartProduct<kKeyTile>(piece, 0), WaitForProducts<0>(piece.sums);
       } else {
-        Product<kHalfTile>(dquery, has_first ? 0 : kHalfTile, panel);
+        StartProduct<kHalfTile>(piece, halves == 1 ? 0 : kHalfTile), WaitForProducts<0>(piece.sums);
       }
-      if (panel == kPanels - 1) {
-        at_.dlogits.Release();
-        if (is_last) at_.keys.Release();
-      }
-      Add(dquery, panel, sum, queries_left);
+      if (piece.kIsLast) Release(frees_keys);
+      Add(piece, target);
+    } else if (piece.kIsLast) {
+      Release(frees_keys);
+      if (kIsOrdered) at_.turns.WaitUntilFull();  // Else it could count for two steps in one slot.
+    }
+    if constexpr (kIndex + 1 < kPieces) RunPieces<kIndex + 1>(halves, target, frees_keys);
+  }
+
+  // With 64 keys the additions take longer than the products, so each piece's hide the next
+  // product.
+  template <int kIndex>
+  INLINE void RunOverlapped(Piece<kIndex>& piece, const Target& target, bool frees_keys) {
+    WaitForProducts<0>(piece.sums);
+    if constexpr (kIndex + 1 < kPieces) {
+      Piece<kIndex + 1> next;
+      StartProduct<kKeyTile>(next, 0);
+      Add(piece, target);
+      RunOverlapped(next, target, frees_keys);
+    } else {
+      Release(frees_keys);
+      Add(piece, target);
     }
   }
 
-  template <int kKeys>
-  INLINE void Product(Panel& dquery, int first_key, int panel) const {
+  INLINE void Release(bool frees_keys) {
+    at_.dlogits.Release();
+    if (frees_keys) at_.keys.Release();
+  }
+
+  template <int kKeys, int kIndex>
+  INLINE void StartProduct(Piece<kIndex>& piece, int first_key) const {
     const Operand dlogits = shared_.dlogits[at_.dlogits.slot()].From(first_key);
-    const Operand key = shared_.key[at_.keys.slot()].From(first_key, panel);
+    const Operand keys = shared_.key[kSlots.keys > 1 ? at_.keys.slot() : 0].From(first_key, kIndex);
+    const Operand with_ones = keys.Beside(SharedAddress(shared_.ones));
     BeginProducts();
 #pragma unroll
-    for (int i = 0; i < kKeys / 16; ++i)
-      Multiply<T, kByRows>(dquery, dlogits.Rows(i), key.Rows(i), /*adds=*/i > 0);
+    for (int i = 0; i < kKeys / 16; ++i) {
+      const uint64_t features =
+          piece.kHasOnes && !kHasOnesBesideKeys ? with_ones.RowsBeside(i) : keys.Rows(i);
+      Multiply<Element, kByRows>(piece.sums, dlogits.Rows(i), features, /*adds=*/i > 0);
+    }
     CommitProducts();
-    WaitForProducts<0>(dquery);
   }
 
   // Adding from registers beats a bulk reduction, which would pass through shared memory twice.
-  INLINE static void Add(const Panel& dquery, int panel, const QuerySum<kHeadSize>& sum,
-                         int queries_left) {
-    constexpr int kChunks = kPanelWidth / kChunkWidth;
+  template <int kIndex>
+  INLINE void Add(const Piece<kIndex>& piece, const Target& target) const {
+    constexpr int kWidth = Piece<kIndex>::kWidth, kFirstChunk = kIndex * kPieceWidth / kChunkWidth;
+    if (kIsOrdered) at_.turns.WaitUntilFull();
 #pragma unroll
-    for (int lower = 0; lower < 2; ++lower) {
-      if (queries_left <= 8 * lower) break;
+    for (int second = 0; second < 2; ++second) {
+      if (target.queries_left <= 8 * second) break;
 #pragma unroll
-      for (int i = 0; i < kChunks; ++i) {
-        const float* x = &dquery[i * 8 + 2 * lower];
-        AddFour(sum.Chunk(panel * kChunks + i, /*pairs_on=*/4 * lower), x[0], x[1], x[4], x[5]);
+      for (int i = 0; i < kWidth / kChunkWidth; ++i) {
+        const float* x = &piece.sums[i * 8 + 2 * second];
+        AddFour(target.sum.Chunk(kFirstChunk + i, second), x[0], x[1], x[4], x[5]);
       }
+    }
+    if constexpr (Piece<kIndex>::kHasOnes) {
+      // Both of a row's equal sums are read, since ptxas serializes a product with unused results.
+      const float* x = &piece.sums[kWidth / 2];
+      const int second = Lane() % 4;
+      const float sum = second ? fmaxf(x[2], x[3]) : fmaxf(x[0], x[1]);
+      if (second < 2 && 8 * second < target.queries_left)
+        AddOne(p_.excesses + p_.PlaceOfQuery(target.head, target.token + 8 * second), sum);
     }
   }
 
   const Params& p_;
-  Memory& shared_;
-  Cursors<kHeadSize> at_;
+  Shared& shared_;
+  const int sharer_;
+  Cursors at_;
 };
 
 }  // namespace jax_fattn::hopper

@@ -8,6 +8,7 @@
 namespace jax_fattn::hopper {
 
 // The item for the keys from `first` on, counted within a sequence, and one part of their queries.
+template <int kKeyTile, bool kIsOrdered>
 INLINE WorkItem ItemOf(const Params& p, int row, const Extent& queries, const Extent& keys,
                        int first, int part, int parts, bool ascends) {
   const auto [left, right] = p.sequences.BandOf(row);
@@ -16,10 +17,12 @@ INLINE WorkItem ItemOf(const Params& p, int row, const Extent& queries, const Ex
   WorkItem item;
   item.first_key = keys.start + first;
   item.keys = Clamp(keys.length - first, 0, kKeyTile);
-  const int all_begin = Clamp(diagonal - right, 0, queries.length);
+  const int seen_from = Clamp(diagonal - right, 0, queries.length);
   const int all_end = item.keys && left + right >= 0
-                          ? Clamp(diagonal + item.keys + left, all_begin, queries.length)
-                          : all_begin;
+                          ? Clamp(diagonal + item.keys + left, seen_from, queries.length)
+                          : seen_from;
+  // Items that take turns must cut the queries alike.
+  const int all_begin = kIsOrdered && all_end > seen_from ? seen_from & -kQueryTile : seen_from;
   const int all_tiles = CeilDiv(all_end - all_begin, kQueryTile);
   const int begin = all_begin + all_tiles * part / parts * kQueryTile;
   const int end = min(all_begin + all_tiles * (part + 1) / parts * kQueryTile, all_end);
@@ -29,7 +32,12 @@ INLINE WorkItem ItemOf(const Params& p, int row, const Extent& queries, const Ex
   item.highest = Clamp(begin - diagonal + right, -kFar, kFar);
 
   const int tiles = max(CeilDiv<int>(item.queries, kQueryTile), 1);
-  if (left != kOpen && (4 * left < keys.length || all_end < queries.length)) {
+  const bool is_narrow = left != kOpen && 4 * left < keys.length;
+  item.is_in_series = kIsOrdered && is_narrow;
+  if (kIsOrdered) {
+    // So an item reaches each tile after the one before it: in a window, two steps after.
+    item.start_tile = tiles - 1, item.tile_step = -1;
+  } else if (is_narrow || (left != kOpen && all_end < queries.length)) {
     // Windows overlap. At step t, each is at the tile whose number is t, modulo their length.
     item.start_tile = (tiles - begin / kQueryTile % tiles) % tiles, item.tile_step = 1;
   } else if (ascends) {
@@ -40,6 +48,20 @@ INLINE WorkItem ItemOf(const Params& p, int row, const Extent& queries, const Ex
     item.start_tile = tiles - 1, item.tile_step = -1;
   }
   return item;
+}
+
+// Within its sequence.
+template <int kKeyTile>
+INLINE int NumberOfTile(const Params& p, int row, int first_key) {
+  const int sequence = p.sequences.IndexAt(row, first_key, kKeySide);
+  return (first_key - p.sequences.Get(row, sequence, kKeySide).start) / kKeyTile;
+}
+
+// How many earlier tiles of keys visit a tile of queries, whose first sees from key `lowest` of
+// this tile on.
+template <int kKeyTile>
+INLINE int TurnInBand(int tile, int lowest) {
+  return min(tile, CeilDiv(max(-lowest, 0), kKeyTile));
 }
 
 // Whether any two of a sequence's tokens differ in their ids.
@@ -55,10 +77,11 @@ INLINE bool HasSeveralIds(const Params& p, int row, const Extent& queries, const
 }
 
 // One warp's job.
+template <int kKeyTile, bool kIsOrdered>
 INLINE void ScheduleSequence(const Params& p, int sequence) {
-  const Work own = WorkOf(p, sequence);
+  const Work own = WorkOf<kKeyTile>(p, sequence);
   if (own.tiles == 0 && sequence > 0) return;
-  const Balance balance = BalanceFor(p, sequence);
+  const Balance balance = BalanceFor<kKeyTile>(p, sequence);
   const int count = balance.items * p.kv_heads;
   if (sequence == 0 && Lane() == 0) {
     *p.queue = {0, count + balance.added_by_wave(),
@@ -79,15 +102,17 @@ INLINE void ScheduleSequence(const Params& p, int sequence) {
                               3 * (is_sorted ? keys.length : p.kv_len) ||
                           count <= 3 * p.workers;
   const bool has_sections = own.is_triangular && fits_cache && (!is_sorted || ends_queue);
-  const int section = has_sections ? max(1, 2 * p.workers / per_head) : 1;
+  const int least_section =
+      kIsOrdered ? OrderedSection(p.workers, int64_t{own.mean / balance.parts} * p.group) : 1;
+  const int section = max(least_section, has_sections ? 2 * p.workers / per_head : 1);
   for (int i = Lane(); i < per_head * p.kv_heads; i += 32) {
     const int index = i % per_head, head = i / per_head, tile = index / balance.parts;
     const int place =
         is_sorted ? first_place + PlaceOf(head, p.kv_heads, index, per_head, section)
                   : PlaceOf(row * p.kv_heads + head, p.rows * p.kv_heads, index, per_head, section);
     const auto add = [&](int position, int part, int parts, int partial) {
-      WorkItem item = ItemOf(p, row, queries, keys, tile * kKeyTile, part, parts,
-                             has_sections && 2 * tile >= own.tiles);
+      WorkItem item = ItemOf<kKeyTile, kIsOrdered>(p, row, queries, keys, tile * kKeyTile, part,
+                                                   parts, has_sections && 2 * tile >= own.tiles);
       item.row = row, item.kv_head = head, item.compares_ids = compares_ids;
       item.partial = parts > 1 ? partial : -1;
       p.items[position] = item;
@@ -95,8 +120,11 @@ INLINE void ScheduleSequence(const Params& p, int sequence) {
     };
     const int in_wave = place - balance.wave_begin;
     if (in_wave >= 0 && in_wave < balance.wave_size) {
-      for (int part = 0, parts = balance.wave_parts; part < parts; ++part)
-        add(place + part * balance.wave_size, part, parts, in_wave * parts + part);
+      for (int part = 0, parts = balance.wave_parts; part < parts; ++part) {
+        const int partial = in_wave * parts + part;
+        add(kIsOrdered ? balance.wave_begin + partial : place + part * balance.wave_size, part,
+            parts, partial);
+      }
     } else {
       add(place + (in_wave < 0 ? 0 : balance.added_by_wave()), index % balance.parts, balance.parts,
           balance.partials_before * p.kv_heads + i);

@@ -1,16 +1,15 @@
-// The main kernel's shared memory: three rings of slots through which its warps hand on work.
+// The main kernel's shared memory: rings of slots through which its warps hand on work.
 #ifndef XLA_FFI_KERNELS_SM90_BACKWARD_SHARED_CUH_
 #define XLA_FFI_KERNELS_SM90_BACKWARD_SHARED_CUH_
 
 #include "xla_ffi/kernels/common/mask.cuh"
 #include "xla_ffi/kernels/common/ring.cuh"
 #include "xla_ffi/kernels/common/tile.cuh"
-#include "xla_ffi/kernels/sm90/backward/params.h"
+#include "xla_ffi/kernels/sm90/backward/variant.cuh"
 
 namespace jax_fattn::hopper {
 
-inline constexpr bool kHasMask = HAS_MASK;
-inline constexpr int kHalfTile = kKeyTile / 2;  // The keys of one warpgroup.
+inline constexpr int kHalfTile = 64;  // The keys of one warpgroup. A tile has one or two halves.
 
 // How much of a tile of queries sees half a tile of keys. All parts but the last cut its edges.
 enum Coverage : int { kNothing, kPart, kPartByIds, kPartByMask, kOnlyByMask, kAll };
@@ -39,34 +38,57 @@ struct ItemHeader {
   int32_t row, kv_head, first_key, keys, partial;
 };
 
-template <int kHeadSize>
-struct Shared {
-  static constexpr int kKeySlots = kHeadSize == 64 ? 2 : 1;
-  static constexpr int kQuerySlots = kHeadSize == 64 ? 5 : 3;
-  static constexpr int kDLogitsSlots = kHeadSize == 64 ? 4 : 3;
+// As many as fit, by the panels of a key and a value.
+struct Slots {
+  int keys, queries, dlogits;
+};
+inline constexpr Slots kSlotsByPanels[] = {{},        {},        {2, 5, 4}, {1, 4, 3}, {1, 3, 3},
+                                           {1, 2, 3}, {1, 3, 3}, {1, 2, 3}, {1, 2, 3}};
+inline constexpr Slots kSlots = kSlotsByPanels[kSizes.panels()];
+inline constexpr int kTurnSlots = 4;
+// A step is read until its dquery is made, so no barrier of its own guards it.
+inline constexpr int kStepSlots = 16;
+static_assert(kSlots.queries + kSlots.dlogits < kStepSlots);
 
-  Tiles<kKeySlots, kKeyTile, kHeadSize> key, value;
-  Tiles<kQuerySlots, kQueryTile, kHeadSize> query, dout;
-  Tiles<kDLogitsSlots, kKeyTile, kQueryTile> dlogits;
-  Offsets offsets[kQuerySlots][kQueryTile];
-  Offsets selectors[2][8];  // One half for the terms of the residual, or for those of delta.
-  Step steps[kQuerySlots];
-  ItemHeader items[kKeySlots];
-  Ring<kKeySlots> key_ring;
-  Ring<kQuerySlots> query_ring;
-  Ring<kDLogitsSlots> dlogits_ring;
-  MaskedStep masked_steps[kHasMask ? kQuerySlots : 1];
+struct Shared {
+  Tiles<kSlots.keys, kKeyTile, kHeadSize> key;
+  Tiles<kSlots.keys, kKeyTile, kValueSize> value;
+  Tiles<kSlots.queries, kQueryTile, kHeadSize> query;
+  Tiles<kSlots.queries, kQueryTile, kValueSize> dout;
+  Tiles<kSlots.dlogits, kKeyTile, kQueryTile> dlogits;
+  uint32_t ones[16 * kRowBytes / 4];  // A panel for keys that leave no room in their own.
+  Offsets offsets[kSlots.queries][kQueryTile];
+  Offsets selectors[3][8];  // One half for the terms of each OffsetKind.
+  Step steps[kStepSlots];
+  ItemHeader items[kSlots.keys];
+  Ring<kSlots.keys> key_ring;
+  Ring<kSlots.queries> query_ring;
+  Ring<kSlots.dlogits> dlogits_ring;
+  Ring<kTurnSlots> turn_ring, added_ring;
+  int64_t turn_places[kTurnSlots];
+  MaskedStep masked_steps[kHasMask ? kSlots.queries : 1];
 };
 
 // Where one warp is in each ring.
-template <int kHeadSize>
 struct Cursors {
-  INLINE explicit Cursors(Shared<kHeadSize>& shared)
-      : keys(shared.key_ring), queries(shared.query_ring), dlogits(shared.dlogits_ring) {}
+  INLINE explicit Cursors(Shared& shared)
+      : keys(shared.key_ring),
+        queries(shared.query_ring),
+        dlogits(shared.dlogits_ring),
+        turns(shared.turn_ring),
+        added(shared.added_ring),
+        shared_(shared) {}
 
-  Cursor<Shared<kHeadSize>::kKeySlots> keys;
-  Cursor<Shared<kHeadSize>::kQuerySlots> queries;
-  Cursor<Shared<kHeadSize>::kDLogitsSlots> dlogits;
+  INLINE Step& step() const { return shared_.steps[steps % kStepSlots]; }
+
+  Cursor<kSlots.keys> keys;
+  Cursor<kSlots.queries> queries;
+  Cursor<kSlots.dlogits> dlogits;
+  Cursor<kTurnSlots> turns, added;
+  uint32_t steps = 0;  // Done.
+
+ private:
+  Shared& shared_;
 };
 
 }  // namespace jax_fattn::hopper

@@ -10,8 +10,13 @@
 
 namespace jax_fattn::hopper {
 
-// The two warpgroups' eight warps have sixteen keys each.
-INLINE int FirstKeyOfWarp() { return threadIdx.x / 32 % 8 * 16; }
+using Logits = float[kQueryTile / 2];
+using Fragments = uint32_t[kQueryTile / 16][4];  // The same, narrowed for a product.
+
+// The word that holds an even element and the next.
+INLINE uint32_t& WordOf(Fragments& x, int element) { return x[element / 8][element / 2 % 4]; }
+
+INLINE int FirstKeyOfWarp() { return threadIdx.x / 32 % (kKeyTile / 16) * 16; }
 INLINE int KeyOfLane(int second) { return FirstKeyOfWarp() + RowInWarp(second); }
 
 INLINE uint32_t InsideEdges(const Edges& edges) {
@@ -71,15 +76,65 @@ INLINE uint32_t WithAllowedKeys(const Mask& mask, MaskPlace at) {
   return visible;
 }
 
-INLINE void Hide(float (&logits)[32], uint32_t visible, float hidden) {
+class Visible {
+ public:
+  // In the current step.
+  INLINE Visible(const Params& p, const Shared& shared, const Cursors& at, int coverage)
+      : is_partial_(coverage != kAll), bits_(is_partial_ ? Read(p, shared, at, coverage) : ~0u) {}
+
+  INLINE void HideOthers(Logits& logits, float hidden) const {
+    if (!is_partial_) return;
 #pragma unroll
-  for (int second = 0; second < 2; ++second) {
+    for (int second = 0; second < 2; ++second) {
 #pragma unroll
-    for (int j = 0; j < 16; ++j) {
-      if (!(visible >> (16 * second + j) & 1)) logits[ElementOf(second, j)] = hidden;
+      for (int j = 0; j < 16; ++j) {
+        if (!Has(second, j)) logits[ElementOf(second, j)] = hidden;
+      }
     }
   }
-}
+
+  INLINE void ZeroOthers(Fragments& a, Fragments& b) const {
+    if (!is_partial_) return;
+#pragma unroll
+    for (int second = 0; second < 2; ++second) {
+#pragma unroll
+      for (int j = 0; j < 16; j += 2) {
+        const uint32_t kept = (Has(second, j) ? 0xffff : 0) | (Has(second, j + 1) ? 0xffff0000 : 0);
+        WordOf(a, ElementOf(second, j)) &= kept, WordOf(b, ElementOf(second, j)) &= kept;
+      }
+    }
+  }
+
+ private:
+  INLINE bool Has(int second, int j) const { return bits_ >> (16 * second + j) & 1; }
+
+  INLINE static uint32_t Read(const Params& p, const Shared& shared, const Cursors& at,
+                              int coverage) {
+    const Step& step = at.step();
+    uint32_t visible =
+        kHasMask && coverage == kOnlyByMask ? ~0u : InsideEdges(ReadAsWarp(step.edges));
+    if (coverage == kPart) return visible;
+    if constexpr (kHasMask) {
+      const Mask& mask = p.mask;
+      const uint32_t address = SharedAddress(shared.masked_steps, at.queries.slot());
+      if (mask.bits.data) visible &= WithSetBits(address, mask.bits.lines > 1);
+      if (mask.ranges.data || mask.blocks.data) {
+        const auto place = ReadWordsAsWarp<MaskPlace>(address + sizeof(MaskedStep::bits));
+        visible &= WithAllowedKeys(mask, place);
+      }
+      if (!p.ids.data) return visible;
+    }
+    const ItemHeader& item = shared.items[at.keys.slot()];
+    const int row = ReadAsWarp(item.row),
+              first_query = ReadAsWarp(step.first_query) - row * p.q_len;
+    const int32_t* ids = p.ids.data + row * p.ids.stride;
+    return visible & WithEqualIds(ReadAsWarp(step.edges), ids + ReadAsWarp(item.first_key),
+                                  ids + p.kv_len + first_query);
+  }
+
+  const bool is_partial_;
+  const uint32_t bits_;
+};
 
 }  // namespace jax_fattn::hopper
 

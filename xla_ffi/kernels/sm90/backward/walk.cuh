@@ -12,7 +12,7 @@ class Walk {
  public:
   INLINE Walk(const Mask& mask, int head, int strip, int begin, int end)
       : strip_(mask.cells.Line(mask.cells.IndexOf(head), strip)),
-        to_second_(strip + 1 < mask.cells.lines ? mask.cells.width : 0),
+        to_second_(kKeyTile > kHalfTile && strip + 1 < mask.cells.lines ? mask.cells.width : 0),
         shift_(mask.cell_shift - kStripShift),
         begin_(begin),
         end_(end) {}

@@ -142,20 +142,9 @@ class Attender {
       const Softmax::Row row = softmax_.Finish(second, p_.scale, to.sink);
       const uint32_t vector =
           is_part ? to.scalar + query : to.vector + query * p_.kv_heads * p_.group;
-      uint4* global = static_cast<uint4*>(is_part ? p_.partial_out : p_.out) +
-                      uint64_t{vector} * words_of_vector + Lane() % 4;
-#pragma unroll
-      for (int first = 0; first < kValueSize / 8; first += 4) {
-        uint32_t words[4] = {};
-#pragma unroll
-        for (int i = 0; i < 4 && first + i < kValueSize / 8; ++i) {
-          const int element = ElementOf(second, 2 * (first + i));
-          words[i] = Pack<Element>(out[element] * row.factor, out[element + 1] * row.factor);
-        }
-        TransposeInQuad(words);
-        const bool is_inside = first + 4 < kValueSize / 8 || first + Lane() % 4 < words_of_vector;
-        StoreIf(exists && is_inside, global + first, words);
-      }
+      uint4* const all = static_cast<uint4*>(is_part ? p_.partial_out : p_.out);
+      StoreRow<Element>(out, second, row.factor, all + uint64_t{vector} * words_of_vector, exists,
+                        words_of_vector);
       StoreIf(exists && residual && Lane() % 4 == 0, residual + to.scalar + query, row.residual);
       if (kFindsMax) {
         float* const max_logits = is_part ? p_.partial_max_logits : p_.max_logits;

@@ -28,6 +28,15 @@ class JobSorter {
 
   INLINE void Run() {
     Measure();
+    const int count = jobs_.keeps_order ? PutInOrder() : PutByRank();
+    __syncthreads();
+    const float time = fmaxf(load_, longest_part_) * jobs_.step_time;
+    if (threadIdx.x == 0)
+      *jobs_.queue = {{0, count, shared_.partials}, most_steps_, time, is_sparse_};
+  }
+
+ private:
+  INLINE int PutByRank() const {
     ForEachJob([&](const Job& job, int parts) {
       const int rank = RankOf(job, parts), place = Reserve(rank, parts);
       if (parts) jobs_.ranks[job.index] = {rank, place};
@@ -41,13 +50,26 @@ class JobSorter {
       const auto [rank, place] = jobs_.ranks[job.index];
       Put(job, parts, shared_.places[rank] + place);
     });
-    __syncthreads();
-    const float time = fmaxf(load_, longest_part_) * jobs_.step_time;
-    if (threadIdx.x == 0)
-      *jobs_.queue = {{0, count, shared_.partials}, most_steps_, time, is_sparse_};
+    return count;
   }
 
- private:
+  INLINE int PutInOrder() const {
+    int count = 0;
+    for (int i = threadIdx.x; i - int(threadIdx.x) < count_; i += kOrderThreads) {
+      const auto [head, strip] =
+          AtPlace(min(i, count_ - 1), jobs_.heads, jobs_.PerHead(), jobs_.section);
+      const Job job = jobs_.surveyed[head * jobs_.PerHead() + strip];
+      const int parts = i < count_ ? PartsOf(job) : 0, place = SumBeforeThread(parts, count);
+      if (parts) Put(job, parts, place);
+    }
+    return count;
+  }
+
+  INLINE int PartsOf(const Job& job) const {
+    const int most = max(min(job.end - job.begin, kMostParts), 1);
+    return job.steps < 2 * share_ ? 1 : min(job.steps / share_, most);
+  }
+
   INLINE void Measure() {
     shared_.places[threadIdx.x] = 0;
     if (threadIdx.x == 0) shared_.partials = 0;
@@ -85,8 +107,7 @@ class JobSorter {
   INLINE void ForEachJob(const Visit& visit) const {
     for (int i = threadIdx.x; i - Lane() < count_; i += kOrderThreads) {
       const Job job = jobs_.surveyed[min(i, count_ - 1)];
-      const int most = max(min(job.end - job.begin, kMostParts), 1);
-      visit(job, i >= count_ ? 0 : job.steps < 2 * share_ ? 1 : min(job.steps / share_, most));
+      visit(job, i < count_ ? PartsOf(job) : 0);
     }
   }
 

@@ -52,6 +52,7 @@ struct Jobs {
   int32_t section = 1;                 // Heads whose jobs run together.
   float lead = 2;  // A job starts at least this many times its length before the end.
   float step_time = 1;
+  bool keeps_order = false;  // A head's jobs stay in the order of their strips.
 
   JobQueue* queue;
   Job *surveyed, *ordered;

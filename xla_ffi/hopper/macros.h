@@ -1,0 +1,22 @@
+// The macros that tell a kernel's source which variant to be.
+#ifndef XLA_FFI_HOPPER_MACROS_H_
+#define XLA_FFI_HOPPER_MACROS_H_
+
+#include <string>
+
+#include "xla_ffi/runtime/compiler.h"
+#include "xla_ffi/runtime/types.h"
+
+namespace jax_fattn::hopper {
+
+inline std::string Macro(const std::string& name, int64_t value) {
+  return name + "=" + std::to_string(value);
+}
+
+inline std::string ElementMacro(Type type) {
+  return type == Type::kF16 ? "ELEMENT=Float16" : "ELEMENT=BFloat16";
+}
+
+}  // namespace jax_fattn::hopper
+
+#endif  // XLA_FFI_HOPPER_MACROS_H_

@@ -1,0 +1,17 @@
+// Both directions must round a capped logit alike.
+#ifndef XLA_FFI_HOPPER_SOFT_CAP_H_
+#define XLA_FFI_HOPPER_SOFT_CAP_H_
+
+#include <algorithm>
+#include <cfloat>
+
+namespace jax_fattn::hopper {
+
+// What multiplies a dot product inside the tanh.
+inline float InnerScale(double scale, double soft_cap) {
+  return soft_cap > 0 ? std::min<double>(scale / soft_cap, FLT_MAX) : 0;
+}
+
+}  // namespace jax_fattn::hopper
+
+#endif  // XLA_FFI_HOPPER_SOFT_CAP_H_

@@ -1,0 +1,93 @@
+// A step's arithmetic between its products: from dot products to probabilities, and on to the
+// gradient of the logits.
+#ifndef XLA_FFI_KERNELS_SM90_BACKWARD_PROBABILITIES_CUH_
+#define XLA_FFI_KERNELS_SM90_BACKWARD_PROBABILITIES_CUH_
+
+#include "xla_ffi/kernels/sm90/backward/visibility.cuh"
+
+namespace jax_fattn::hopper {
+
+// Those of a tile's queries. Each lane loads two, and passes them round.
+class Residuals {
+ public:
+  INLINE Residuals(const Params& p, const Step& step) {
+    const float* own = p.residuals +
+                       p.PlaceOfQuery(ReadAsWarp(step.head), ReadAsWarp(step.first_query)) +
+                       2 * Lane();
+    own_[0] = LoadNow(own), own_[1] = LoadNow(own + 1);
+  }
+
+  INLINE float Of(int element) const {
+    return __shfl_sync(~0u, own_[element % 2], element / 4 * 4 + Lane() % 4);
+  }
+
+ private:
+  float own_[2];
+};
+
+// Rounded as the forward rounds its greatest logit, which so cancels however large it is. After
+// another engine's forward, the bound at least keeps the probability finite.
+INLINE float LessResidual(float unscaled, float scale, float residual) {
+  return MinOrNan(__fmul_rn(unscaled, scale) - residual, 0);
+}
+
+INLINE void SubtractResiduals(Logits& logits, float scale, const Residuals& residuals) {
+#pragma unroll
+  for (int j = 0; j < kQueryTile / 4; ++j) {
+    const float residual = residuals.Of(ElementOf(0, j));
+#pragma unroll
+    for (int second = 0; second < 2; ++second) {
+      float& logit = logits[ElementOf(second, j)];
+      logit = LessResidual(logit, scale, residual);
+    }
+  }
+}
+
+// Leaves the probabilities in `logits` too.
+INLINE void Exponentiate(Logits& logits, float log2_scale, Fragments& probs) {
+#pragma unroll
+  for (int i = 0; i < kQueryTile / 2; i += 2) {
+    logits[i] = Exp2(logits[i] * log2_scale), logits[i + 1] = Exp2(logits[i + 1] * log2_scale);
+    WordOf(probs, i) = Pack<Element>(logits[i], logits[i + 1]);
+  }
+}
+
+// A slope is a probability times the cap's derivative.
+INLINE void ExponentiateCapped(const Params& p, const Logits& dots, const Residuals& residuals,
+                               Fragments& probs, Fragments& slopes) {
+#pragma unroll
+  for (int first = 0; first < kQueryTile / 2; first += 4) {
+    const float of_query[] = {residuals.Of(first), residuals.Of(first + 1)};
+#pragma unroll
+    for (int i = first; i < first + 4; i += 2) {
+      float prob[2], slope[2];
+#pragma unroll
+      for (int odd = 0; odd < 2; ++odd) {
+        const float capped = Tanh(dots[i + odd] * p.inner_scale);
+        prob[odd] = Exp2(LessResidual(capped, p.soft_cap, of_query[odd]) * kLog2E);
+        slope[odd] = prob[odd] * fmaf(-capped, capped, 1);
+      }
+      WordOf(probs, i) = Pack<Element>(prob[0], prob[1]);
+      WordOf(slopes, i) = Pack<Element>(slope[0], slope[1]);
+    }
+  }
+}
+
+INLINE float2 PairOf(const Logits& x, int i) { return {x[i], x[i + 1]}; }
+INLINE float2 PairOf(const Fragments& x, int i) { return Unpack<Element>(x[i / 8][i / 2 % 4]); }
+
+// `dprobs` have had delta subtracted.
+template <typename Slopes>
+INLINE void Differentiate(const Slopes& slopes, Logits& dprobs, const Visible& visible,
+                          Fragments& dlogits) {
+  visible.HideOthers(dprobs, 0);  // They can be infinite, and zero times that is NaN.
+#pragma unroll
+  for (int i = 0; i < kQueryTile / 2; i += 2) {
+    const float2 pair = PairOf(slopes, i);
+    WordOf(dlogits, i) = Pack<Element>(pair.x * dprobs[i], pair.y * dprobs[i + 1]);
+  }
+}
+
+}  // namespace jax_fattn::hopper
+
+#endif  // XLA_FFI_KERNELS_SM90_BACKWARD_PROBABILITIES_CUH_

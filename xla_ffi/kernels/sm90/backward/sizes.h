@@ -1,0 +1,49 @@
+// What follows from the two head sizes, for the host and the kernels of the Hopper backward.
+#ifndef XLA_FFI_KERNELS_SM90_BACKWARD_SIZES_H_
+#define XLA_FFI_KERNELS_SM90_BACKWARD_SIZES_H_
+
+#include "xla_ffi/kernels/common/tensor_map.h"
+
+namespace jax_fattn::hopper {
+
+inline constexpr int kQueryTile = 64;
+inline constexpr int kChunkWidth = 16;  // Features that are multiplied, and summed, together.
+inline constexpr int kChunkBytes = kChunkWidth * sizeof(float), kLineBytes = 2 * kChunkBytes;
+inline constexpr int kPassThreads = 256, kPassHeads = 4;
+
+// Which warpgroup makes which gradient. Those of keys and values stay in registers.
+enum Division {
+  kQueriesApart,  // Two have 64 keys each, and a third makes dquery.
+  kKeysOnly,      // Those two leave no registers for a third, and share dquery.
+  kAllApart,      // For 64 keys in all, one has dvalue, one dkey and one dquery.
+};
+
+struct Sizes {
+  int head, value;  // Multiples of 8.
+
+  static constexpr int Padded(int size) { return CeilDiv(size, kChunkWidth) * kChunkWidth; }
+  constexpr int features() const { return Padded(head) + Padded(value); }
+  constexpr int panels() const { return CeilDiv(head, kPanelWidth) + CeilDiv(value, kPanelWidth); }
+
+  constexpr Division division() const {
+    return panels() > 5 ? kAllApart : features() > 256 ? kKeysOnly : kQueriesApart;
+  }
+  constexpr int key_tile() const { return division() == kAllApart ? 64 : 128; }
+  constexpr int main_threads() const { return division() == kKeysOnly ? 384 : 512; }
+
+  // Of a query's float32 sum, and those of them that fit its place in dquery in whole sectors.
+  constexpr int chunks() const { return CeilDiv(head, kChunkWidth); }
+  constexpr int chunks_in_place() const { return head / kChunkWidth / 2; }
+
+  // A pass gives each thread eight features of a few heads.
+  constexpr int pass_lanes() const {
+    int lanes = kPassHeads;
+    while (8 * lanes < head || 8 * lanes < value) lanes *= 2;
+    return lanes;
+  }
+  constexpr int pass_tokens() const { return kPassThreads / pass_lanes(); }
+};
+
+}  // namespace jax_fattn::hopper
+
+#endif  // XLA_FFI_KERNELS_SM90_BACKWARD_SIZES_H_

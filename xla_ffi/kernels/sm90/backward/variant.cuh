@@ -1,0 +1,41 @@
+// A variant of the Hopper backward, from its macros.
+#ifndef XLA_FFI_KERNELS_SM90_BACKWARD_VARIANT_CUH_
+#define XLA_FFI_KERNELS_SM90_BACKWARD_VARIANT_CUH_
+
+#include "xla_ffi/kernels/common/ptx.cuh"
+#include "xla_ffi/kernels/sm90/backward/params.h"
+
+namespace jax_fattn::hopper {
+
+using Element = ELEMENT;
+inline constexpr Sizes kSizes = {HEAD_SIZE, VALUE_SIZE};
+inline constexpr bool kHasMask = HAS_MASK, kHasCap = HAS_CAP;
+inline constexpr bool kIsOrdered = IS_ORDERED;  // See turns.cuh.
+inline constexpr bool kRecentres = RECENTRES;   // See centres.cuh.
+
+// As they are multiplied. The TMA fills them up with zeros.
+inline constexpr int kHeadSize = Sizes::Padded(kSizes.head);
+inline constexpr int kValueSize = Sizes::Padded(kSizes.value);
+inline constexpr int kHeadWords = kSizes.head / 8, kValueWords = kSizes.value / 8;  // Of 16 bytes.
+inline constexpr Division kDivision = kSizes.division();
+inline constexpr int kKeyTile = kSizes.key_tile();
+
+// Spare registers go to a second tile of logits, then to the keys and values themselves.
+inline constexpr bool kHasTwoTiles = kSizes.features() <= (kHeadSize > 96 ? 160 : 192);
+inline constexpr bool kHoldsKeys = kSizes.features() <= 128;
+
+// A wider dquery is made in fewer pieces if the keys' warpgroups leave it room.
+constexpr int KeyRegisters() {
+  if (kDivision != kQueriesApart) return kDivision == kKeysOnly ? 240 : 192;
+  if (kSizes.features() > (kHasCap ? 192 : 224) || kHoldsKeys || kHeadSize <= 64) return 208;
+  return kHeadSize <= 96 ? 200 : 192;
+}
+
+// They add up to what the block was launched with.
+inline constexpr int kKeyRegisters = KeyRegisters();
+inline constexpr int kHelperRegisters = kDivision == kQueriesApart ? 32 : 24;
+inline constexpr int kQueryRegisters = 512 - kHelperRegisters - 2 * kKeyRegisters;
+
+}  // namespace jax_fattn::hopper
+
+#endif  // XLA_FFI_KERNELS_SM90_BACKWARD_VARIANT_CUH_

@@ -1,0 +1,41 @@
+// Eight features in 16 bytes, as the passes around the main kernel handle them.
+#ifndef XLA_FFI_KERNELS_SM90_BACKWARD_WORDS_CUH_
+#define XLA_FFI_KERNELS_SM90_BACKWARD_WORDS_CUH_
+
+#include "xla_ffi/kernels/sm90/backward/variant.cuh"
+
+namespace jax_fattn::hopper {
+
+INLINE void Widen(const uint4& word, float (&features)[8]) {
+  const uint32_t pairs[] = {word.x, word.y, word.z, word.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = Unpack<Element>(pairs[i]);
+    features[2 * i] = pair.x, features[2 * i + 1] = pair.y;
+  }
+}
+
+INLINE uint4 Narrow(const float (&x)[8]) {
+  return {Pack<Element>(x[0], x[1]), Pack<Element>(x[2], x[3]), Pack<Element>(x[4], x[5]),
+          Pack<Element>(x[6], x[7])};
+}
+
+INLINE float Dot(const uint4& a, const uint4& b) {
+  float x[8], y[8], sum = 0;
+  Widen(a, x), Widen(b, y);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) sum += x[i] * y[i];
+  return sum;
+}
+
+// Over each kLanes neighbours.
+template <int kLanes>
+INLINE float SumOfGroup(float value) {
+#pragma unroll
+  for (int bit = 1; bit < kLanes; bit *= 2) value += __shfl_xor_sync(~0u, value, bit);
+  return value;
+}
+
+}  // namespace jax_fattn::hopper
+
+#endif  // XLA_FFI_KERNELS_SM90_BACKWARD_WORDS_CUH_
