@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from benchmarks import masks
+from benchmarks.rows import GROUPS as ROWS
 from benchmarks.rows import LLAMA
 from benchmarks.workloads import Workload
 
@@ -32,6 +33,17 @@ GROUPS = {
         Workload("vit", 256, 197, (12, 12), (64, 64)),
         Workload("cross_128", 1, 512, (24, 24), (128, 128), cross_queries=32768),
         Workload("cross_64", 2, 512, (10, 10), (64, 64), cross_queries=32768),
+        _of_length(2048, 32, causal=False),
+        _of_length(4096, 80, causal=True),
+        _of_length(4096, 96, causal=False),
+        Workload(
+            "gemma", 2, 8192, (16, 8), (256, 256), causal=True, window=(4095, 0), soft_cap=50.0
+        ),
+    ],
+    "reproducible": [
+        replace(w, name=f"{w.name}_again", reproducible=True)
+        for w in ROWS["dense"]
+        if w.name in ("dit", "gpt2", "mla", "head256", "window", "packed")
     ],
     "other masks": [
         Workload("prefix_64", 8, 2048, (12, 12), (64, 64), mask=masks.prefix(200, 1200)),
