@@ -74,22 +74,36 @@ OFFSET = [
 ]
 
 
-@pytest.mark.parametrize("case", OFFSET, ids=str)
-@on(PLAIN, BLOCKWISE, HOPPER)
-def test_keys_that_share_an_offset(case, route):
-    """In norm. The greatest error lies with the first few queries, and would hide the others'."""
+def gradients_and_reference(case, route):
     arrays, data, cotangents = case.inputs()
     found = jax.jit(functools.partial(case.train, implementation=route.implementation))(
         arrays, data, cotangents
     )
-    reference = Reference(
+    return found, Reference(
         **arrays, dout=cotangents[0], dresidual=cotangents[1], visible=case.visible(data)
     )
+
+
+@pytest.mark.parametrize("case", OFFSET, ids=str)
+@on(PLAIN, BLOCKWISE, HOPPER)
+def test_keys_that_share_an_offset(case, route):
+    """In norm. The greatest error lies with the first few queries, and would hide the others'."""
+    found, reference = gradients_and_reference(case, route)
     exact, naive = reference.compute(), reference.compute(case.dtype)
     for name in ("dquery", "dkey", "dvalue"):
         ours, theirs = (np.linalg.norm(np.float64(x[name]) - exact[name]) for x in (found, naive))
         assert ours <= 2 * theirs, name
     route.assert_ran("forward", "backward")
+
+
+@pytest.mark.parametrize("deviations", [(6, 0), (3, 3), (20, 1), (10, 10)], ids=str)
+@on(PLAIN)
+def test_autodiff_is_within_one_rounding_whatever_the_offsets(deviations, route):
+    case = dataclasses.replace(SHARED, batch=(1,), edit=offsets(*deviations))
+    found, reference = gradients_and_reference(case, route)
+    exact = reference.compute()["dquery"]
+    error = np.linalg.norm(np.float64(found["dquery"]) - exact)
+    assert error <= float(jnp.finfo(case.dtype).eps) * np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize("deviation", [30, 1000, 30000, 1e15])

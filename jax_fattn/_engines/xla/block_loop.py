@@ -86,8 +86,12 @@ class BlockLoop:
         precision = self.options.precision
         return jnp.einsum(spec, a, b, preferred_element_type=self.wide, precision=precision)
 
-    def weigh(self, weights: Array, value: Array) -> Array:
-        """Autodiff would round the weights' cotangent, before the softmax's cancels most of it."""
+    def weigh(self, weights: Array, value: Array, total: Array) -> Array:
+        """`weights @ value / total`, differentiated as if the weights were divided first.
+
+        The weights' cotangent and the total's then come from one unrounded product. They nearly
+        cancel, and whatever they leave is multiplied by any offset that the keys share.
+        """
         spec = "...kgts,...ksd->...kgtd"
         # The rules outlive this trace, so they must not hold `self` and its arrays.
         dtype, wide = self.dtype, self.wide
@@ -96,11 +100,15 @@ class BlockLoop:
         )
 
         @jax.custom_jvp
-        def narrow(weights: Array, value: Array) -> Array:
-            return product(weights.astype(dtype), value.astype(dtype))
+        def narrow(weights: Array, value: Array, total: Array) -> Array:
+            return product(weights.astype(dtype), value.astype(dtype)) / total
 
-        narrow.defjvp(lambda x, dx: (narrow(*x), product(dx[0], x[1]) + product(x[0], dx[1])))
-        return narrow(weights, value)
+        def unrounded(weights: Array, value: Array, total: Array) -> Array:
+            # The cotangent of a hidden key's weight may have overflowed.
+            return product(jnp.where(weights == 0, 0, weights / total), value)
+
+        narrow.defjvp(lambda x, dx: (narrow(*x), jax.jvp(unrounded, x, dx)[1]))
+        return narrow(weights, value, total)
 
     def per_query(self) -> Block:
         operands = self.operands

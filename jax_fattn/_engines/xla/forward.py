@@ -52,7 +52,7 @@ def forward(
 ) -> tuple[Array, Array]:
     """The output and the residual [*B, N, T], in plain JAX that can be differentiated any way.
 
-    `with_residual` only says whether the residual will be used.
+    `with_residual=False` promises that neither the residual nor any derivative will be used.
     """
     loop = BlockLoop(operands, options)
 
@@ -70,11 +70,11 @@ def forward(
         is_dead = total == 0 if loop.bias is None else peak < MASKED_RESIDUAL
         if with_residual:
             total = jnp.where(is_dead, 1, total)
-            out = loop.weigh(loop.drop(block, keys, weights), keys.value) / total
+            out = loop.weigh(loop.drop(block, keys, weights), keys.value, total)
         else:
             # On a GPU, XLA has one kernel for a whole softmax, if nothing else uses its parts.
             probs = weights / jnp.maximum(total, 0.5)
-            out = loop.weigh(loop.drop(block, keys, probs), keys.value)
+            out = loop.dot("...kgts,...ksd->...kgtd", loop.drop(block, keys, probs), keys.value)
         out = out if loop.bias is None else jnp.where(is_dead, 0, out)
         return out.astype(loop.dtype), jnp.where(is_dead, -jnp.inf, peak + jnp.log(total))
 
