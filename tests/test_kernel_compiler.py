@@ -39,6 +39,11 @@ BACKWARDS = [
         (False, True, True),
     ]
 ]
+BACKWARDS += [
+    # With a mask, in no fixed order.
+    _native.hopper_backward_variant(is_half, size, size, True, False, False, True)
+    for is_half, size in [(True, 64), (False, 128)]
+]
 VARIANTS = [
     *FORWARDS,
     _native.hopper_prepare_variant(),
@@ -60,17 +65,30 @@ def spills_among_the_products(cubin, folder):
     return re.findall(r"\b(?:LDL|STL)\b", "".join(loops))
 
 
-@pytest.mark.parametrize("variant", VARIANTS, ids=lambda x: str(x).split("kernels/")[1])
-def test_every_variant_compiles_and_no_main_loop_spills(variant, tmp_path):
+def cubin_and_spills(variant):
     load_nvrtc()
     cubin, log = _native.compile(variant)
     # C75xx are ptxas's notes that it serialized wgmma, or ignored setmaxnreg.
     assert not re.search(r"warning|C75\d\d", log), log
-    spills = dict(re.findall(r"properties for (\w+)\n.*?(\d+) bytes spill stores", log))
+    return cubin, dict(re.findall(r"properties for (\w+)\n.*?(\d+) bytes spill stores", log))
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda x: str(x).split("kernels/")[1])
+def test_every_variant_compiles_and_no_main_loop_spills(variant, tmp_path):
+    cubin, spills = cubin_and_spills(variant)
     if "hopper_forward_main" in spills or "hopper_backward_main" in spills:
         assert spills_among_the_products(cubin, tmp_path) == []
     else:
-        assert set(spills.values()) == {"0"}, log
+        assert set(spills.values()) == {"0"}, spills
+
+
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("is_half", [False, True])
+def test_the_usual_backward_spills_in_none_of_its_warps(is_half, size):
+    """The first kernel may: its few spills are in its scheduler, which one warp runs once."""
+    variant = _native.hopper_backward_variant(is_half, size, size, False, False, False, True)
+    _, spills = cubin_and_spills(variant)
+    assert spills["hopper_backward_main"] == spills["hopper_backward_after"] == "0"
 
 
 def compile_in_a_process(cache, **environment):
