@@ -9,7 +9,8 @@ namespace jax_fattn {
 // Block b starts with item b, and takes later ones with TakeIndex.
 struct WorkQueue {
   int32_t next, count;
-  int32_t partials;  // Results of items that were split.
+  int32_t partials;   // Results of items that were split.
+  int32_t front = 0;  // A step that some block has lately taken.
 };
 
 // The place of an item among those of `heads` heads with `tiles` tiles each. Heads go in sections,

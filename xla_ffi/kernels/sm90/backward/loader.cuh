@@ -48,9 +48,12 @@ class Loader {
     if (tiles == 0) LoadKeys(item, 0);
     if (tiles > 0) PrefetchKeys(item);
     const int together = kIsOrdered && item.is_in_series ? 1 : p_.group;
+    // Blocks drift apart on long items, until L2 no longer holds the queries between them. So such
+    // an item starts where another block has got to.
+    const bool joins = !kIsOrdered && item.joins_others;
+    const int start = joins ? min(Uniform(__ldcg(&p_.queue->front)), tiles - 1) : item.start_tile;
     // The tiles wrap around, so each round of heads starts at the same one.
-    for (int first = 0, tile = item.start_tile; first < (kIsOrdered ? p_.group : 1);
-         first += together) {
+    for (int first = 0, tile = start; first < (kIsOrdered ? p_.group : 1); first += together) {
       for (int done = 0; done < tiles; ++done) {
         for (int member = first; member < first + together; ++member) {
           const Edges edges = EdgesOf(item, tile);
@@ -61,6 +64,7 @@ class Loader {
           // Second, because the previous item holds on to its keys for longer than to its queries.
           if (done == 0 && member == 0) LoadKeys(item, tiles * p_.group);
         }
+        if (joins && tile % 16 == 0) __stcg(&p_.queue->front, tile);
         tile += item.tile_step;
         tile = tile < 0 ? tiles - 1 : tile == tiles ? 0 : tile;
       }

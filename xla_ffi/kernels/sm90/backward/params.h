@@ -22,8 +22,9 @@ struct alignas(16) WorkItem {
   int32_t lowest, highest;        // Bounds on a visible key's index less its query's, both from 0.
   int32_t start_tile, tile_step;  // The order of the query tiles, which wraps around.
   uint16_t compares_ids;          // Its sequence holds more than one segment id.
-  uint16_t is_in_series;  // The heads of its group come one after another, not all at each tile.
-  int32_t partial;        // Where a part puts its gradients. Negative for a whole tile.
+  uint8_t joins_others;           // It may start at any tile instead.
+  uint8_t is_in_series;  // The heads of its group come one after another, not all at each tile.
+  int32_t partial;       // Where a part puts its gradients. Negative for a whole tile.
 };
 
 // Whose share of dkey and dvalue a partial holds. The parts of a tile have consecutive partials.

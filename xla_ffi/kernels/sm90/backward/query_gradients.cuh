@@ -27,9 +27,14 @@ class QueryGradients {
   static constexpr int kPieceWidth = kIsWhole ? kHeadSize : kPanelWidth;
   static constexpr int kPieces = CeilDiv(kHeadSize, kPieceWidth);
 
+  // Of two warpgroups that share three pieces, the one with a single piece has time for the ones.
+  static constexpr int kPieceWithOnes =
+      kPieces - 1 - (kDivision != kQueriesApart && kPieces > 2 && !kHasOnesBesideKeys);
+
   template <int kIndex>
   struct Piece {
-    static constexpr bool kIsLast = kIndex == kPieces - 1, kHasOnes = kRecentres && kIsLast;
+    static constexpr bool kIsLast = kIndex == kPieces - 1;
+    static constexpr bool kHasOnes = kRecentres && kIndex == kPieceWithOnes;
     static constexpr int kWidth = kIsLast ? kHeadSize - kIndex * kPieceWidth : kPieceWidth;
     float sums[kWidth / 2 + 4 * kHasOnes];
   };

@@ -34,6 +34,9 @@ INLINE WorkItem ItemOf(const Params& p, int row, const Extent& queries, const Ex
   const int tiles = max(CeilDiv<int>(item.queries, kQueryTile), 1);
   const bool is_narrow = left != kOpen && 4 * left < keys.length;
   item.is_in_series = kIsOrdered && is_narrow;
+  constexpr int kDriftingSteps = 512;
+  item.joins_others =
+      left == kOpen && right == kOpen && parts == 1 && tiles > kDriftingSteps / p.group;
   if (kIsOrdered) {
     // So an item reaches each tile after the one before it: in a window, two steps after.
     item.start_tile = tiles - 1, item.tile_step = -1;
