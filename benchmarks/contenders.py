@@ -35,9 +35,12 @@ def ours(w: Workload, x: Inputs, **options: Any) -> Array:
     options |= {"logits_soft_cap": w.soft_cap, "sinks": x.get("sinks")}
     if w.page_size:
         return jax_fattn.paged_attention(
-            *(x[name] for name in (*_ARRAYS, "page_table", "lengths")),
+            *(x.get(name) for name in (*_ARRAYS, "page_table", "lengths")),  # type: ignore[arg-type]
             query_seq_lengths=x.get("query_lengths"),
+            cu_seqlens_q=x.get("bounds"),
+            value_head_size=w.sizes[1] if w.shares_pool else None,
             local_window_size=w.window,
+            reproducible=w.reproducible,
             **options,
         )
     if w.mask and "block_mask" in x:
@@ -104,11 +107,12 @@ def _flash_attention_3_on_cache(w: Workload, x: Inputs, splits: int) -> Array:
     """It takes no query lengths, so each run of rows with equally many queries is a call."""
     import flash_attn3_jax as fa3
 
-    parts, start = [], 0
+    parts, start, bounds = [], 0, [0, *itertools.accumulate(w.query_lengths().tolist())]
     for queries, run in itertools.groupby(w.query_lengths().tolist()):
         rows = slice(start, start := start + len(list(run)))
+        query = x["query"][slice(bounds[rows.start], bounds[rows.stop]) if w.is_flat else rows]
         out = fa3.flash_mha_with_kvcache(
-            x["query"][rows, :queries],
+            query.reshape(-1, queries, *query.shape[1:]) if w.is_flat else query[:, :queries],
             *(x[name] if w.page_size else x[name][rows] for name in ("key", "value")),
             cache_seqlens=x["lengths"][rows],
             page_table=x["page_table"][rows] if w.page_size else None,
@@ -116,7 +120,8 @@ def _flash_attention_3_on_cache(w: Workload, x: Inputs, splits: int) -> Array:
             window_size=w.window or (-1, -1),
             num_splits=splits if queries <= 64 else 1,  # Many queries fill the GPU unsplit.
         )
-        parts.append(jnp.pad(out, [(0, 0), (0, w.queries - queries), (0, 0), (0, 0)]))
+        padding = [(0, 0), (0, w.queries - queries), (0, 0), (0, 0)]
+        parts.append(out.reshape(-1, *out.shape[2:]) if w.is_flat else jnp.pad(out, padding))
     return jnp.concatenate(parts)
 
 

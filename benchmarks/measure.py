@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 Call = Callable[[], Any]
 
-_SAMPLE_SECONDS = 0.01
+SAMPLE_SECONDS = 0.01
 _WARM_UP_SECONDS = 0.15
 
 
@@ -27,13 +27,15 @@ def seconds(call: Call, repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def interleaved_seconds(calls: Mapping[str, Call], rounds: int) -> dict[str, list[float]]:
+def interleaved_seconds(
+    calls: Mapping[str, Call], rounds: int, sample_seconds: float = SAMPLE_SECONDS
+) -> dict[str, list[float]]:
     """A sample for each round. A loaded GPU throttles, so each round has its own order."""
     # Raises the clocks, and outlasts the kernels that other processes had already queued.
     warm_until = time.perf_counter() + _WARM_UP_SECONDS
     while time.perf_counter() < warm_until:
         seconds(next(iter(calls.values())))
-    repeats = {name: math.ceil(_SAMPLE_SECONDS / seconds(call)) for name, call in calls.items()}
+    repeats = {name: math.ceil(sample_seconds / seconds(call)) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
     shuffler = random.Random(0)
     for _ in range(rounds):

@@ -36,6 +36,7 @@ class Peer:
 def _features(w: Workload) -> list[str]:
     features = {
         "pages": w.page_size,
+        "shared pool": w.shares_pool,
         "cache": w.layout == "cache",
         "bottom-right alignment": w.is_bottom_right,
         "padding": w.layout == "padded",

@@ -35,6 +35,7 @@ class Race:
     bytes_read: float | None = None
     # Calls in one program. Alone, a call under 0.2 ms would measure Python's dispatch.
     copies: int = 1
+    sample_seconds: float = measure.SAMPLE_SECONDS
     tolerance: float | None = 0.03  # Of the relative error's norm. None compares nothing.
     compared: Callable[[Any, Any], Any] = lambda inputs, results: results
     lowering_context: Callable[[str], Any] = contextlib.nullcontext  # Gets the entrant's name.
@@ -66,7 +67,7 @@ class Race:
         calls = {name: program.call for name, program in programs.items()}
         flops = self.flops() if self.flops else None
         with conditions.exclusive_gpu():
-            samples = measure.interleaved_seconds(calls, conditions.rounds)
+            samples = measure.interleaved_seconds(calls, conditions.rounds, self.sample_seconds)
             kernels = {n: measure.kernel_seconds(c) for n, c in calls.items() if conditions.profile}
         for name, record in records.items():
             ms = 1e3 / programs[name].copies

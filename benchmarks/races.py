@@ -23,6 +23,9 @@ def row_races(groups: Mapping[str, list[Workload]], peers: Collection[str]) -> I
         for w in rows:
             for training in (False,) if w.layout == "cache" else (False, True):
                 race = race_with_peers(w, peers, training)
+                if w.layout == "cache":
+                    # These differ by less than the 0.5 ms that a slow host takes to start a sample.
+                    race.sample_seconds *= 5
                 yield dataclasses.replace(race, labels={"group": group, **w.describe()})
 
 

@@ -13,6 +13,7 @@ _paged = functools.partial(Workload, heads=(32, 8), sizes=(128, 128), layout="ca
 
 LLAMA = Workload("llama", 2, 8192, (32, 8), (128, 128), causal=True)
 DECODE = Workload("decode", 32, 8192, (32, 8), (128, 128), layout="cache")
+_MIXED = _paged("mixed", 64, 8192, new_tokens=(1024,) * 2 + (1,) * 62, shortest=2048)
 
 GROUPS = {
     "dense": [
@@ -51,9 +52,11 @@ GROUPS = {
         _paged("decode_skewed", 64, 32768, lognormal=(7.3, 1.2)),
         _paged("decode_window", 128, 8192, window=(1023, 0)),
         _paged("speculative", 32, 8192, new_tokens=4, shortest=4096),
-        _paged("mixed", 64, 8192, new_tokens=(1024,) * 2 + (1,) * 62, shortest=2048),
-        _paged("mla_decode", 64, 8192, heads=(16, 1), sizes=(576, 512), page_size=64),
-        # Dense, since `paged_attention` takes no FP8.
-        replace(DECODE, name="decode_fp8", batch=64, dtype=jnp.float8_e4m3fn),
+        _MIXED,
+        replace(_MIXED, name="mixed_flat", is_flat=True),
+        _paged(
+            "mla_decode", 64, 8192, heads=(16, 1), sizes=(576, 512), page_size=64, shares_pool=True
+        ),
+        _paged("decode_fp8", 64, 8192, dtype=jnp.float8_e4m3fn),
     ],
 }

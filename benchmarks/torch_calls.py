@@ -36,6 +36,8 @@ def flash_attention_4(w: Workload, x: Tensors) -> Attend:
     elif w.layout != "full":
         options["seqused_q"], options["seqused_k"] = x.get("query_lengths"), x["lengths"]
         options["page_table"] = x.get("page_table")
+        if w.is_flat:
+            options["cu_seqlens_q"], options["max_seqlen_q"] = x["bounds"], w.queries
     function = flash_attn_func if w.layout == "full" else flash_attn_varlen_func
 
     def attend(trained: Tensors) -> Tensor:
@@ -43,7 +45,7 @@ def flash_attention_4(w: Workload, x: Tensors) -> Attend:
         if w.layout == "packed":
             arrays = [array.flatten(0, 1) for array in arrays]
         out, _ = function(*arrays, learnable_sink=trained.get("sinks"), **options)
-        return out.view(w.batch, w.queries, w.heads[0], w.sizes[1])
+        return out if w.is_flat else out.view(w.batch, w.queries, w.heads[0], w.sizes[1])
 
     return attend
 

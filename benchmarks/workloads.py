@@ -33,12 +33,14 @@ class Workload:
     dropout: float = 0.0
     reproducible: bool = False
     mask: Mask | None = None
-    dtype: Any = jnp.bfloat16
+    dtype: Any = jnp.bfloat16  # An FP8 cache has a bfloat16 query.
     # A cache is attended by each row's newest tokens, causally, and is not trained.
     layout: Literal["full", "packed", "padded", "cache"] = "full"
     cross_queries: int | None = None  # Of a full row that has no band, if not `tokens`.
     new_tokens: int | tuple[int, ...] = 1  # Of every row of a cache, or of each.
     page_size: int | None = None
+    is_flat: bool = False  # The queries over pages lie end to end.
+    shares_pool: bool = False  # A paged value is the start of its key.
     shortest: int | None = None  # Lengths are uniform from this up to `tokens`.
     lognormal: tuple[float, float] | None = None  # Or are drawn with this mean and deviation.
     is_skewed: bool = False  # Or the first sequence fills its row, and all others are short.
@@ -52,6 +54,8 @@ class Workload:
             raise ValueError(f"{self.name}: cross-attention must hide no keys, to count pairs.")
         if self.layout != "cache" and (self.page_size or self.new_tokens != 1):
             raise ValueError(f"{self.name}: only a cache has pages and new tokens.")
+        if (self.is_flat or self.shares_pool) and not self.page_size:
+            raise ValueError(f"{self.name}: flat queries and a shared pool need a page_size.")
 
     @property
     def queries(self) -> int:
@@ -107,17 +111,22 @@ class Workload:
         (q_heads, kv_heads), (size, v_size) = self.heads, self.sizes
         integers = self._integers()
         keys = (self._pool_pages(), self.page_size) if self.page_size else (self.batch, self.tokens)
-        shapes = {
+        shapes: dict[str, tuple[int, ...]] = {
             "query": (self.batch, self.queries, q_heads, size),
             "key": (*keys, kv_heads, size),
             "value": (*keys, kv_heads, v_size),
         }
+        if self.is_flat:
+            shapes["query"] = (int(self.query_lengths().sum()), q_heads, size)
+        if self.shares_pool:
+            del shapes["value"]
         if self.layout != "cache":
             shapes["dout"] = (self.batch, self.queries, q_heads, v_size)
         if self.bias:
             shapes["bias"] = (1, q_heads, self.tokens, self.tokens)
+        dtypes = {"query": jnp.bfloat16} if self.is_fp8 and self.layout == "cache" else {}
         inputs = {
-            name: _normal(seed, shape, self.dtype)
+            name: _normal(seed, shape, dtypes.get(name, self.dtype))
             for seed, (name, shape) in enumerate(shapes.items())
         }
         inputs |= {name: jnp.asarray(x, jnp.int32) for name, x in integers.items()}
@@ -142,7 +151,9 @@ class Workload:
             ids = np.repeat(np.arange(len(lengths)), lengths).reshape(self.batch, -1)
             return {"ids": ids, "bounds": bounds, "starts": bounds[ids] % self.tokens}
         integers = {"lengths": lengths}
-        if self.layout == "padded" or isinstance(self.new_tokens, tuple):
+        if self.is_flat:
+            integers["bounds"] = np.cumsum([0, *self.query_lengths()])
+        elif self.layout == "padded" or isinstance(self.new_tokens, tuple):
             integers["query_lengths"] = self.query_lengths()
         if self.page_size:
             is_used = np.arange(0, self.tokens, self.page_size) < lengths[:, None]
@@ -182,7 +193,8 @@ class Workload:
         """Of the keys and values that some query sees."""
         reach = self.window[0] + self.query_lengths() if self.window else self.tokens
         keys = int(np.minimum(self.lengths(), reach).sum())
-        return keys * self.heads[1] * sum(self.sizes) * jnp.dtype(self.dtype).itemsize
+        features = self.sizes[0] if self.shares_pool else sum(self.sizes)
+        return keys * self.heads[1] * features * jnp.dtype(self.dtype).itemsize
 
     def describe(self) -> dict[str, str]:
         """The row's cells in the manual's tables."""
@@ -194,7 +206,9 @@ class Workload:
             f"{len(lengths)} documents of {span}": self.layout == "packed",
             f"{span} keys": self.layout in ("padded", "cache") or self.cross_queries,
             f"{self.query_lengths().sum():,} live queries": isinstance(self.new_tokens, tuple),
+            "flat": self.is_flat,
             f"pages of {self.page_size}": self.page_size,
+            "one pool": self.shares_pool,
             f"window {self.window}": self.window,
             f"soft cap {self.soft_cap or 0:g}": self.soft_cap,
             "bias": self.bias,

@@ -15,7 +15,7 @@ from jax_fattn._engines.hopper import backward, forward
 from jax_fattn._ffi import hardware
 from tests import stand_in
 
-HOPPER_LACKS = {"bias", "dropout", "many sequences", "pages"}
+HOPPER_LACKS = {"bias", "dropout", "many sequences"}
 
 
 def _count_hopper_calls():

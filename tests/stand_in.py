@@ -25,7 +25,7 @@ SOURCES = [
     "xla_ffi/runtime/disposal.cc",
     *(
         f"tests/native/host_{name}.cc"
-        for name in ("hopper_backward", "hopper_forward", "plan", "runtime")
+        for name in ("hopper_backward", "hopper_forward", "hopper_serving", "plan", "runtime")
     ),
 ]
 H100 = hardware.Hardware("a stand-in H100", 90, (9, 19, 0))

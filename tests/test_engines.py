@@ -78,7 +78,7 @@ REFUSED = {
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_the_hopper_engine_refuses_by_name(name):
-    assert set(REFUSED) | {"pages"} >= HOPPER_LACKS
+    assert set(REFUSED) >= HOPPER_LACKS
     changes, message = REFUSED[name]
     call = abstract() | changes
     x, _, _ = (call.pop(name) for name in ("query", "key", "value"))
@@ -86,10 +86,19 @@ def test_the_hopper_engine_refuses_by_name(name):
         lowered_gradient(x, implementation="hopper", **call)
 
 
-def test_the_hopper_engine_refuses_pages():
-    (x,) = normal((1, 16, 2, 64))
-    with stand_in.active(), pytest.raises(jax_fattn.UnsupportedError, match="not take page_table"):
-        jax_fattn.paged_attention(x, x, x, [[0]], [16], implementation="hopper")
+@pytest.mark.parametrize(
+    ("size", "stored", "message"),
+    [
+        (20, jnp.bfloat16, "multiples of 8, and these are 20.*Pad the heads"),
+        (72, jnp.float8_e4m3fn, "multiples of 16"),
+        (320, jnp.bfloat16, "up to 256, or of 384 or 512"),
+    ],
+)
+def test_the_hopper_engine_refuses_pools_by_their_heads(size, stored, message):
+    (x,) = normal((1, 16, 2, size))
+    pool = x.astype(stored)
+    with stand_in.active(), pytest.raises(jax_fattn.UnsupportedError, match=message):
+        jax_fattn.paged_attention(x, pool, pool, [[0]], [16], implementation="hopper")
 
 
 def test_the_hopper_engine_refuses_other_devices_and_exports():

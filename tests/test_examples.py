@@ -6,10 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from examples import gpt2
+from examples import gpt2, serve_gpt2
 from jax_fattn._ffi import hardware
+from jax_fattn.flax import make_attention_fn
 from tests.helpers import ROOT, run_python
-from tests.routes import CUDNN, on
+from tests.routes import CUDNN, HOPPER, on
 
 
 def test_quickstart():
@@ -58,15 +59,57 @@ def test_gpt2_from_the_command_line():
     assert printed == "One, two, three, four, five,\n"
 
 
-@on(CUDNN)
+@on(CUDNN, HOPPER)
 @pytest.mark.slow
 def test_gpt2_decodes_on_the_fused_path(route):
     parameters, prompt = gpt2.random_parameters(), jnp.arange(100, 140)
     models = [
-        gpt2.GPT2(dtype=jnp.bfloat16),
+        gpt2.GPT2(make_attention_fn(implementation=route.implementation), jnp.bfloat16),
         gpt2.GPT2(nn.dot_product_attention, jnp.bfloat16),
         gpt2.GPT2(nn.dot_product_attention),
     ]
     ours, stock, exact = (np.float32(gpt2.generate(m, parameters, prompt, 0)[1]) for m in models)
     assert np.abs(ours - exact).max() <= 2 * np.abs(stock - exact).max()
+    route.assert_ran("forward")
+
+
+def greedy_margins(parameters, prompts, texts):
+    """How far each new token's logit is below the best, with plain attention in float32."""
+    longest = max(map(len, texts))
+    tokens = np.array([text + [0] * (longest - len(text)) for text in texts])
+    with jax.default_matmul_precision("highest"):
+        plain = jax.jit(gpt2.GPT2(nn.dot_product_attention).apply)
+        logits = np.asarray(plain({"params": parameters}, tokens, np.arange(longest)[None]))
+    return [
+        row[i - 1].max() - row[i - 1, text[i]]
+        for row, prompt, text in zip(logits, prompts, texts, strict=True)
+        for i in range(len(prompt), len(text))
+    ]
+
+
+def served_margins(dtype, parameters):
+    # More requests than run at once, and prompts that take several steps.
+    rng = np.random.default_rng(0)
+    prompts = [rng.integers(0, 5000, size).tolist() for size in (3, 70, 1, 33, 16, 5)]
+    with jax.numpy_rank_promotion("allow"):
+        texts = dict(serve_gpt2.serve(dtype, jax.device_put(parameters), prompts, 6))
+        return greedy_margins(parameters, prompts, [texts[i] for i in range(len(prompts))])
+
+
+def test_the_server_gives_the_greedy_tokens_of_plain_attention():
+    assert served_margins(jnp.float32, gpt2.pretrained_parameters()) == [0] * 36
+    assert serve_gpt2.step._cache_size() == 1
+
+
+def test_the_server_from_the_command_line():
+    arguments = "-m", "examples.serve_gpt2", "One, two, three,", "--tokens", 4, "--check"
+    printed = run_python(*arguments, JAX_PLATFORMS="cpu")
+    assert printed == "0: 'One, two, three, four, five,'\n   the same as with plain attention\n"
+
+
+@on(HOPPER)
+@pytest.mark.slow
+def test_the_server_on_our_kernels(route):
+    """The best logits are about 4, so two that are rounded to bfloat16 can swap within 2/32."""
+    assert max(served_margins(jnp.bfloat16, gpt2.random_parameters())) <= 2 / 32
     route.assert_ran("forward")

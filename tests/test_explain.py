@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import inspect
+import math
 import re
 import warnings
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,7 @@ from jax.sharding import AxisType
 import jax_fattn
 import jax_fattn.flax
 from jax_fattn import attention, explain, explain_calls
+from jax_fattn._engines.hopper import forward
 from jax_fattn._ffi.hardware import named_gpu
 from tests import stand_in
 from tests.helpers import abstract, normal
@@ -86,8 +89,19 @@ def test_an_unknown_device(device):
         explain(**LARGE, device=device)
 
 
+@pytest.fixture
+def choice_by_rows():
+    """Makes the forward's engine show how many rows a request has on each device."""
+
+    def has_all_rows(request):
+        return math.prod(request.operands.batch) >= X.shape[0] * request.site.devices
+
+    with mock.patch.object(forward, "_is_faster", has_all_rows):
+        yield
+
+
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_a_sharded_call_is_judged_by_its_shards(axis_type):
+def test_a_sharded_call_is_judged_by_its_shards(axis_type, choice_by_rows):
     sharding = jax.NamedSharding(mesh_of(axis_type), P("x"))
     sharded = abstract(rows=16, tokens=1024, heads=8, size=128, sharding=sharding)["query"]
 
@@ -156,7 +170,7 @@ def test_a_bias_that_is_not_trained():
         assert found == explain(**call, bias_gradient=1 in argnums, device="B200")
 
 
-# With so few queries, the forward is our own only where a device has all the rows of X.
+# Under `choice_by_rows`, the forward is our own only where a device has all the rows of X.
 def layer(x, implementation=None):
     return x + attention(x[..., :2, :, :], x, x, implementation=implementation)[..., :1, :, :]
 
@@ -197,7 +211,7 @@ TRANSFORMED = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMED)
-def test_calls_under_transformations(name):
+def test_calls_under_transformations(name, choice_by_rows):
     function, expected = TRANSFORMED[name]
     train = jax.jit(jax.value_and_grad(lambda x: function(x).sum()))
     with stand_in.active():
@@ -232,7 +246,7 @@ def test_calls_from_every_entry_point_in_order():
         assert engines(*found) == [
             ("xla", "xla"),
             ("hopper", "hopper"),
-            ("cudnn", None),
+            ("hopper", None),
             ("hopper", "hopper"),
             ("xla", "xla"),
         ]

@@ -257,17 +257,19 @@ def test_no_head_size_that_is_a_multiple_of_8_is_copied(size):
 
 
 @pytest.mark.parametrize(
-    ("rows", "queries", "keys", "group", "engine"),
+    ("rows", "queries", "keys", "group", "target"),
     [
-        (1, 65, 8192, 1, "hopper"),
-        (1, 64, 8192, 1, "cudnn"),  # It splits the keys.
-        (16, 2, 8192, 1, "hopper"),
-        (16, 1, 256, 1, "cudnn"),
-        (16, 32, 8192, 4, "cudnn"),  # It packs the group.
-        (1, 56, 8192, 4, "hopper"),
-        (1, 16, 16, 4, "hopper"),
+        (1, 257, 8192, 1, "hopper_forward"),
+        (1, 64, 8192, 1, "hopper_serving"),  # It splits the keys.
+        (32, 64, 8192, 1, "hopper_forward"),
+        (16, 1, 8192, 1, "hopper_serving"),
+        (16, 1, 256, 1, "hopper_forward"),
+        (16, 4, 256, 4, "hopper_serving"),  # It packs the group.
+        (16, 32, 8192, 4, "hopper_forward"),
+        (1, 16, 16, 4, "hopper_forward"),
     ],
 )
-def test_few_queries_go_to_the_engine_that_was_measured_faster(rows, queries, keys, group, engine):
+def test_few_queries_go_to_the_kernel_that_was_measured_faster(rows, queries, keys, group, target):
     arrays = abstract(rows, keys, heads=8) | {"query": abstract(rows, queries, 8 * group)["query"]}
-    assert jax_fattn.explain(**arrays, device="H100").forward_engine == engine
+    with stand_in.active():
+        assert target in jax.jit(jax_fattn.attention).lower(**arrays).as_text()

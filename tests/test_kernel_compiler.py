@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from jax_fattn import _native
+from jax_fattn._engines.hopper.serving_tilings import Cache, tiling_for
 from jax_fattn._engines.hopper.tilings import tilings
 from tests.helpers import run_python
 from tests.programs.compile_kernels import load_nvrtc
@@ -44,7 +45,28 @@ BACKWARDS += [
     _native.hopper_backward_variant(is_half, size, size, True, False, False, True)
     for is_half, size in [(True, 64), (False, 128)]
 ]
+SERVING = [
+    # Each tiling, with the sizes that leave it the least room.
+    _native.hopper_serving_variants(
+        dtype, stored or dtype, *sizes, has_cap, shares_pool, tiling_for(cache, has_one_unit=True)
+    )
+    for dtype, stored, sizes, has_cap, shares_pool in [
+        ("bfloat16", None, (64, 64), True, False),
+        ("bfloat16", None, (128, 128), False, False),
+        ("float16", None, (192, 128), True, False),
+        ("bfloat16", None, (256, 256), True, False),
+        ("bfloat16", None, (576, 512), True, True),
+        ("float16", None, (576, 512), False, False),
+        ("bfloat16", "float8_e4m3fn", (64, 64), True, False),
+        ("bfloat16", "float8_e4m3fn", (128, 128), False, False),
+        ("float16", "float8_e5m2", (256, 256), True, False),
+        ("bfloat16", "float8_e4m3fn", (576, 512), False, True),
+    ]
+    for cache in [Cache(*sizes, is_fp8=bool(stored), shares_pool=shares_pool)]
+]
 VARIANTS = [
+    SERVING[0][0],
+    *(main for _, main in SERVING),
     *FORWARDS,
     _native.hopper_prepare_variant(),
     _native.hopper_jobs_variant(),
@@ -76,7 +98,7 @@ def cubin_and_spills(variant):
 @pytest.mark.parametrize("variant", VARIANTS, ids=lambda x: str(x).split("kernels/")[1])
 def test_every_variant_compiles_and_no_main_loop_spills(variant, tmp_path):
     cubin, spills = cubin_and_spills(variant)
-    if "hopper_forward_main" in spills or "hopper_backward_main" in spills:
+    if any(kernel.endswith("_main") for kernel in spills):
         assert spills_among_the_products(cubin, tmp_path) == []
     else:
         assert set(spills.values()) == {"0"}, spills

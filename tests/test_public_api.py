@@ -20,7 +20,9 @@ SIGNATURES = {
     "return_residual=False, return_max_logits=False",
     "paged_attention": "query, key_pages, value_pages, page_table, key_value_seq_lengths, *, "
     "is_causal=True, query_seq_lengths=None, scale=None, local_window_size=None, "
-    "logits_soft_cap=None, sinks=None, implementation=None, return_residual=False",
+    "logits_soft_cap=None, sinks=None, implementation=None, return_residual=False, "
+    "cu_seqlens_q=None, descale=None, value_head_size=None, new_token_mask=None, "
+    "reproducible=False",
     "context_parallel_attention": "query, key, value, *, axis_name, strategy='ring', scale=None, "
     "is_causal=False, local_window_size=None, logits_soft_cap=None, implementation=None, "
     "segment_ids=None, sinks=None, dropout_rate=0.0, dropout_rng=None",

@@ -13,7 +13,17 @@ from jax_fattn._problem.reference import Reference
 from tests.cases import SEQUENCES
 from tests.helpers import assert_close, normal, with_gradients
 from tests.problems import Case
-from tests.routes import CUDNN, HOPPER, STAND_IN, cudnn_routes, fused_routes, gpu_routes, on, uses
+from tests.routes import (
+    CUDNN,
+    HOPPER,
+    HOPPER_STAND_IN,
+    STAND_IN,
+    cudnn_routes,
+    fused_routes,
+    gpu_routes,
+    on,
+    uses,
+)
 
 fused = functools.partial(jax_fattn.attention, implementation="cudnn")
 
@@ -74,9 +84,10 @@ def test_float32_cross_attention_falls_back_with_one_warning():
     assert len(warned) == 1
 
 
-@cudnn_routes
+@on(STAND_IN, HOPPER_STAND_IN, CUDNN, HOPPER)
 def test_head_size_512_trains_with_a_fused_forward(route):
-    case = Case("512", sizes=(512, 512), causal=True)
+    # Of such wide heads, our own kernels leave some sizes to cuDNN.
+    case = Case("512", sizes=(512, 512 if route.is_hopper else 448), causal=True)
     arrays, data, cotangents = case.inputs()
     step = jax.jit(lambda arrays: case.train(arrays, data, cotangents, None))
     with pytest.warns(jax_fattn.FallbackWarning, match="up to 256"):

@@ -15,9 +15,11 @@ from tests.problems import Case
 from tests.routes import (
     BLOCKWISE,
     CUDNN,
+    HOPPER,
     PLAIN,
     STAND_IN,
     cudnn_routes,
+    fused_routes,
     on,
 )
 
@@ -87,10 +89,12 @@ def test_paged_in_plain_jax(route):
     test_paged(route, *PAGED[4])
 
 
-@cudnn_routes
+@fused_routes
 def test_page_ids_outside_the_pool(route):
     query, pool = normal((2, 1, 2, 64), (4, 16, 2, 64))
-    attend = functools.partial(jax_fattn.paged_attention, query, pool, pool)
+    attend = functools.partial(
+        jax_fattn.paged_attention, query, pool, pool, implementation=route.implementation
+    )
     table, lengths = np.array([[-7, 2], [1, 10**9]]), np.array([32, 999])
     with pytest.raises(ValueError, match=r"page_table\[0, 0\] is -7.*4 pages"):
         attend(table, lengths)
@@ -120,7 +124,7 @@ def test_vmap_of_paged_attention(route, pool_axis):
 
 
 @pytest.mark.large
-@on(CUDNN)
+@on(CUDNN, HOPPER)
 def test_a_pool_of_more_than_two_billion_elements_is_not_copied(route):
     pool = jax.random.normal(jax.random.key(0), (2**17 + 64, 16, 8, 128), jnp.bfloat16)
     table = (len(pool) - 1 - 2 * np.arange(64)).reshape(2, 32)
@@ -128,7 +132,9 @@ def test_a_pool_of_more_than_two_billion_elements_is_not_copied(route):
     for tokens in (1, 4):
         (query,) = normal((2, tokens, 32, 128))
         attend = jax.jit(
-            lambda q, pool: jax_fattn.paged_attention(q, pool, pool, wide_table, [512, 300])
+            lambda q, pool: jax_fattn.paged_attention(
+                q, pool, pool, wide_table, [512, 300], implementation=route.implementation
+            )
         )
         assert attend.lower(query, pool).compile().memory_analysis().temp_size_in_bytes < 8 << 20
         dense = jnp.stack([pool[page] for page in table.ravel()]).reshape(2, 512, 8, 128)

@@ -23,7 +23,8 @@ from tests.helpers import (
     with_gradients,
 )
 from tests.problems import Case, packing
-from tests.routes import BLOCKWISE, HOPPER_STAND_IN, PLAIN, STAND_IN, on, stand_ins, uses
+from tests.routes import BLOCKWISE, HOPPER_STAND_IN, PLAIN, STAND_IN, on, stand_ins
+from tests.server_steps import ServerStep
 
 SMALL = {"batch": (8,), "lengths": (32, 32), "heads": (8, 4), "sizes": (16, 8)}
 IDS = packing(*np.random.default_rng(0).integers(0, 11, (8, 3)), tokens=32)
@@ -264,7 +265,7 @@ def test_shards_have_dropout_masks_of_their_own(route, kind):
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
-@pytest.mark.parametrize("call", ["vmap", "ragged", pytest.param("paged", marks=uses("pages"))])
+@pytest.mark.parametrize("call", ["vmap", "ragged", "paged"])
 @on(BLOCKWISE, STAND_IN, HOPPER_STAND_IN)
 def test_other_calls_need_no_gather(route, call, kind):
     arrays = normal(*[(4, 32, 4, 16)] * 3)
@@ -289,6 +290,67 @@ def test_other_calls_need_no_gather(route, call, kind):
         assert_close(compiled(*placed), expected)
     assert not any(count_ops(compiled, "all-gather", "all-to-all").values())
     assert all("heads=2/2" in plan for plan in route.plans())
+
+
+SERVED = [(3, 600), (1, 40), (0, 0), (2, 333)] * 2
+EVERY_OPTION = {"heads": (8, 4), "sizes": (16, 16), "window": (99, 0), "sinks": True}
+FP8 = {"stored": jnp.float8_e4m3fn, "traces_window": True}
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        ServerStep("flat", SERVED, **EVERY_OPTION),
+        ServerStep("flat, FP8", SERVED, **EVERY_OPTION, **FP8, drafts=2, reproducible=True),
+        ServerStep("padded", SERVED, "padded", **EVERY_OPTION, shares_pool=True),
+        ServerStep("padded, FP8", SERVED, "padded", **EVERY_OPTION, **FP8, drafts=3),
+        ServerStep("dense, FP8", SERVED, "dense", **EVERY_OPTION, **FP8),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@on(BLOCKWISE, STAND_IN, HOPPER_STAND_IN)
+def test_a_server_step_needs_no_gather(route, step, kind):
+    if route is STAND_IN and not step.fits_cudnn:
+        pytest.skip("cuDNN does not take it")
+    # XLA's partitioner splits a custom call's operands alike, and a pool has no rows to split.
+    is_split = step.form == "dense" or kind == "explicit" or not route.is_fused
+    rows = "batch" if is_split and step.form != "flat" else None
+    specs = {"query": P(None, "heads") if step.form == "flat" else P(rows, None, "heads")}
+    specs |= dict.fromkeys(("key_pages", "value_pages"), P(None, None, "heads"))
+    specs |= dict.fromkeys(("key", "value"), TOKENS) | {"sinks": P("heads")}
+    specs |= dict.fromkeys(("descale", "local_window_size"), P())
+    traced = step.arguments(step.draw(), unseen=0.0)
+    expected = jax.jit(step.attend, static_argnums=1)(traced, "xla")[0]
+    with jax.set_mesh(make_mesh(kind)):
+        placed = {name: jax.device_put(x, specs.get(name, P(rows))) for name, x in traced.items()}
+        compiled = jax.jit(lambda x: step.attend(x, route.implementation)).lower(placed).compile()
+        assert_close(compiled(placed)[0], expected)
+    assert not any(count_ops(compiled, "all-gather", "all-to-all").values())
+    assert all("heads=4/2" in plan for plan in route.plans())
+    assert not (rows and route.is_hopper) or all("batch=2" in plan for plan in route.plans())
+
+
+@on(BLOCKWISE, HOPPER_STAND_IN)
+def test_replicas_with_pools_and_flat_queries_of_their_own(route):
+    query, pool = normal((4 * 6, 4, 16), (4 * 3, 16, 2, 16))
+    table, lengths = np.tile([[2, 0], [1, -1]], (4, 1)), np.arange(8) + np.tile([20, 6], 4)
+    bounds = np.array([0, 1, 6, 0, 0, 2, 0, 6, 6, 0, 3, 4])
+
+    def attend(implementation, query, pool, table, lengths, bounds):
+        options = {"cu_seqlens_q": bounds, "implementation": implementation}
+        return jax_fattn.paged_attention(query, pool, pool, table, lengths, **options)
+
+    arrays = query, pool, table, lengths, bounds
+    shares = zip(*(np.split(x, 4) for x in arrays), strict=True)
+    expected = np.concatenate([attend("xla", *share) for share in shares])
+    specs = P("batch", "heads"), TOKENS, *[P("batch")] * 3
+    with jax.set_mesh(make_mesh("auto")):
+        local = functools.partial(attend, route.implementation)
+        sharded = jax.jit(jax.shard_map(local, in_specs=specs, out_specs=specs[0]))
+        compiled = sharded.lower(*(placed := jax.device_put(arrays, specs))).compile()
+        assert_close(compiled(*placed), expected)
+    assert not any(count_ops(compiled, "all-gather", "all-to-all").values())
 
 
 def test_wide_segment_ids_with_a_sharded_sequence():

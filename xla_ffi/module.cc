@@ -17,6 +17,7 @@
 #include "xla_ffi/hopper/backward.h"
 #include "xla_ffi/hopper/forward.h"
 #include "xla_ffi/hopper/forward_jobs.h"
+#include "xla_ffi/hopper/serving.h"
 #include "xla_ffi/runtime/disposal.h"
 #include "xla_ffi/runtime/kernels.h"
 
@@ -74,8 +75,13 @@ NB_MODULE(_native, module) {
   });
   module.def("ffi_version", [] { return std::tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR); });
   module.def("cudnn_version", cudnn::CudnnVersion);
-  module.def("hopper_calls",
-             [] { return std::tuple(hopper::forward::CallsRun(), hopper::CallsRun()); });
+  module.def("hopper_calls", [] {
+    return std::tuple(hopper::forward::CallsRun() + hopper::serving::CallsRun(),
+                      hopper::CallsRun());
+  });
+  module.def("hopper_serving_calls", hopper::serving::CallsRun);
+  module.def("hopper_serving_bytes", hopper::serving::WorkspaceBytes);
+  module.def("hopper_fixed_partials", hopper::serving::FixedPartials);
   module.def("hopper_forward_row_bytes", [](int64_t sequences, bool has_ids) {
     return hopper::forward::Scratch(nullptr, 1, sequences, has_ids).bytes;
   });
@@ -125,6 +131,17 @@ NB_MODULE(_native, module) {
                                                     finds_max,
                                                     {}},
                                                    TilingOf(t));
+             });
+  module.def("hopper_serving_variants",
+             [](std::string type, std::string stored, int64_t head_size, int64_t value_size,
+                bool has_cap, bool shares_pool, std::array<int, 6> t) {
+               return hopper::serving::VariantsOf({NarrowTypeNamed(type),
+                                                   NarrowTypeNamed(stored),
+                                                   head_size,
+                                                   value_size,
+                                                   has_cap,
+                                                   shares_pool,
+                                                   {t[0], t[1], t[2], t[3], t[4], t[5]}});
              });
   module.def("variant_around_cudnn", cudnn::KernelsAroundCudnn);
   module.def("compile", [](const Variant& variant) {

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_fattn._api import pitfalls
-from jax_fattn._problem import FP8_DTYPES, accumulator_dtype
+from jax_fattn._problem import FP8_DTYPES, Operands, accumulator_dtype
 from jax_fattn._problem.visibility import search_rows
 from jax_fattn._transforms.meshes import spec_of, varying_axes, without_types
 
@@ -113,14 +113,21 @@ def window(x: Any) -> tuple[int | None, int | None]:
 
 
 def query_key_value(
-    query: Any, key: Any, value: Any, names: tuple[str, str, str] = ("query", "key", "value")
+    query: Any,
+    key: Any,
+    value: Any,
+    names: tuple[str, str, str] = ("query", "key", "value"),
+    takes_fp8_cache: bool = False,
 ) -> tuple[Array, Array, Array]:
     """Checks types, and the heads and features of arrays that end in [tokens, heads, features]."""
     arrays = [jnp.asarray(as_array(n, x)) for n, x in zip(names, (query, key, value), strict=True)]
     query, key, value = arrays
     shapes = ", ".join(f"{name} {x.shape}" for name, x in zip(names, arrays, strict=True))
-    if not query.dtype == key.dtype == value.dtype:
-        dtypes = ", ".join(f"{name} is {x.dtype}" for name, x in zip(names, arrays, strict=True))
+    dtypes = ", ".join(f"{name} is {x.dtype}" for name, x in zip(names, arrays, strict=True))
+    if takes_fp8_cache and query.dtype != key.dtype == value.dtype and key.dtype in FP8_DTYPES:
+        if query.dtype not in (jnp.bfloat16, jnp.float16):
+            raise TypeError(f"An FP8 cache needs a bfloat16 or float16 query, but {dtypes}.")
+    elif not query.dtype == key.dtype == value.dtype:
         raise TypeError(
             f"The inputs must have one dtype, but {dtypes}. A float32 rotary embedding or norm "
             "often promotes some of them: cast those back."
@@ -148,7 +155,7 @@ def query_key_value(
 
 def refuse_fp8(function: str, query: Array) -> None:
     if query.dtype in FP8_DTYPES:
-        raise TypeError(f"{function} takes no FP8, and query is {query.dtype}. Cast to bfloat16.")
+        raise TypeError(f"{function} takes no FP8 query ({query.dtype}). Cast it to bfloat16.")
 
 
 def fit_rank(name: str, x: Any, shape: tuple[int, ...], meaning: str) -> Any:
@@ -280,22 +287,51 @@ def soft_cap(x: Any, dtype: Any) -> float | None:
     return cap if cap * float(limits.tiny) < float(limits.eps) else None
 
 
-def descale(x: Any, dtype: Any, batch: tuple[int, ...]) -> Array | None:
+def with_descale(operands: Operands, x: Any) -> Operands:
+    dtype, kv_heads = operands.key.dtype, operands.kv_heads
     if dtype not in FP8_DTYPES:
         if x is not None:
             raise ValueError(f"descale is for FP8 inputs, but they are {dtype}. Leave it out.")
-        return None
+        return operands
     x = (1.0, 1.0, 1.0) if x is None else x
-    factors = list(x) if isinstance(x, list | tuple) or np.ndim(x) == 1 else []
-    if len(factors) != 3 or any(np.size(as_array("descale", factor)) != 1 for factor in factors):
+    given = list(x) if isinstance(x, list | tuple) or np.ndim(x) == 1 else []
+    is_cache = operands.query.dtype != dtype
+    arrays = [as_array("descale", factor) for factor in given]
+    if len(given) != 3 or not all(
+        factor.size == 1 or (is_cache and i > 0 and factor.shape == (kv_heads,))
+        for i, factor in enumerate(arrays)
+    ):
+        hint = f" The last two may each be [{kv_heads}], one for each key/value head." * is_cache
         raise ValueError(
-            f"descale must be three scalars, for query, key and value, but is {x!r:.60}."
+            f"descale must be three scalars, for query, key and value, but is {x!r:.60}.{hint}"
         )
-    for factor in factors:
+    for factor in given:
         if isinstance(factor, float):
             _factor("descale", factor, dtype, "Pass the factors that restore the stored values.")
-    stacked = jnp.stack([jnp.asarray(factor, jnp.float32).reshape(()) for factor in factors])
-    return jnp.broadcast_to(stacked, (*batch, 3))
+    query, key, value = (jnp.asarray(factor, jnp.float32).reshape(-1) for factor in arrays)
+    if not is_cache:
+        all_three = jnp.concatenate([query, key, value])
+        return operands._replace(descale=jnp.broadcast_to(all_three, (*operands.batch, 3)))
+    by_head = jnp.stack(jnp.broadcast_arrays(query * key, value), -1)[:, None]
+    shape = (*operands.sequences, kv_heads, operands.q_heads // max(kv_heads, 1), 2)
+    factors = jnp.broadcast_to(by_head, shape).reshape(*operands.sequences, operands.q_heads, 2)
+    return operands._replace(cache_factors=factors)
+
+
+def boundaries(name: str, x: Any, total: int, what: str) -> Array:
+    x = integers(name, x)
+    if x.ndim != 1 or x.shape == (0,):
+        raise ValueError(f"{name} must have shape [sequences + 1], but has {x.shape}.")
+    if is_readable(x):
+        given = np.asarray(x)
+        if given[0] != 0 or np.any(given[1:] < given[:-1]):
+            raise ValueError(
+                f"{name} must start at 0 and never fall, but is {given}. Make it from lengths "
+                "with numpy.cumsum([0, *lengths])."
+            )
+        if isinstance(total, int) and given[-1] > total:
+            raise ValueError(f"{name} ends at {given[-1]}, but there are only {total} {what}.")
+    return lax.cummax(jnp.clip(saturate_to_int32(x), 0, total))
 
 
 def dropout_rate(x: Any) -> float:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jax_fattn._api import arguments, masking
 from jax_fattn._api.canonical import canonical
 from jax_fattn._api.constant_masks import absorb_mask
-from jax_fattn._problem import Implementation, Operands, Options
+from jax_fattn._problem import FP8_DTYPES, Implementation, Operands, Options
 from jax_fattn._transforms.core import attend
 from jax_fattn._transforms.gradients import without_gradient
 
@@ -81,7 +81,9 @@ def attention(
       dropout_rate: the share of attention weights to drop.
       dropout_rng: a JAX random key, needed if `dropout_rate` is not 0.
       reproducible: make gradients equal bit for bit from run to run, at some cost in time.
+        On Hopper, a row's output then also does not depend on the other rows.
       descale: for FP8 inputs, the factors by which the stored query, key and value are multiplied.
+        An FP8 key and value may go with a 16-bit query, and their factors may then be `[K]`.
       return_max_logits: also return each head's greatest visible logit, float32 `[*B, N]`, as
         QK-clip needs. It is capped and biased, `-inf` if there is none, and has no gradient.
       key_ranges: one to four pairs `(start, end)` of integers, each of which broadcasts to
@@ -139,7 +141,7 @@ def prepare(
     **shared_options: Any,
 ) -> Prepared:
     """Checks a call of `attention` and makes one canonical problem of it."""
-    query, key, value = given = arguments.query_key_value(query, key, value)
+    query, key, value = given = arguments.query_key_value(query, key, value, takes_fp8_cache=True)
     # As in jax.nn, missing leading dimensions have size 1.
     rank = max(3, query.ndim, key.ndim)
     query, key, value = (x.reshape((1,) * (rank - x.ndim) + x.shape) for x in given)
@@ -158,8 +160,8 @@ def prepare(
         bias=None if bias is None else arguments.bias(bias, logits_shape),
         q_lengths=arguments.lengths("query_seq_lengths", query_seq_lengths, batch),
         kv_lengths=arguments.lengths("key_value_seq_lengths", key_value_seq_lengths, batch),
-        descale=arguments.descale(descale, query.dtype, batch),
     )
+    operands = arguments.with_descale(operands, descale)
     operands = masking.with_ids(operands, segment_ids, kv_segment_ids)
     operands = masking.with_key_ranges(operands, key_ranges)
     mask = None if mask is None else arguments.mask(mask, logits_shape)
@@ -182,7 +184,7 @@ def prepare(
         options = options if options.dropout_rate else options.replace(max_segments=most)
 
     sinks = arguments.sinks(sinks, heads)
-    if operands.descale is not None:
+    if key.dtype in FP8_DTYPES:
         message = "FP8 attention has no gradient. To train, cast the inputs to bfloat16."
         operands, sinks = without_gradient((operands, sinks), message)
     return_residual = arguments.flag("return_residual", return_residual)

@@ -66,7 +66,9 @@ def simplify_band(operands: Operands, options: Options) -> Options:
     """Prefers top-left alignment, which more kernels take, and opens sides that hide nothing."""
     q_len, kv_len = operands.q_len, operands.kv_len
     left, right, bottom_right = options.left, options.right, options.bottom_right
-    if isinstance(q_len, int) and isinstance(kv_len, int):
+    # A reproducible sequence's program must not depend on the longest query beside it.
+    is_kept = options.reproducible and operands.page_table is not None
+    if isinstance(q_len, int) and isinstance(kv_len, int) and not is_kept:
         furthest_left, furthest_right = (kv_len, q_len) if bottom_right else (q_len, kv_len)
         left = None if left is None or left >= furthest_left - 1 else left
         right = None if right is None or right >= furthest_right - 1 else right

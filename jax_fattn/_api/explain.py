@@ -12,7 +12,7 @@ from jax_fattn._api.arguments import flag
 from jax_fattn._api.attention import attention, prepare, run
 from jax_fattn._engines.plan import Answer, Plan
 from jax_fattn._ffi import hardware
-from jax_fattn._problem import Engine
+from jax_fattn._problem import FP8_DTYPES, Engine
 from jax_fattn._transforms.found_calls import FoundCall, find_calls
 
 
@@ -59,7 +59,7 @@ def explain(
 
     def train(abstract: dict[str, Any]) -> Any:
         call = prepare(**arguments | abstract)._replace(return_residual=False)
-        if call.operands.descale is not None:
+        if call.operands.key.dtype in FP8_DTYPES:
             return run(call)
         out, pullback = jax.vjp(
             lambda trained: run(call._replace(operands=call.operands._replace(**trained))),

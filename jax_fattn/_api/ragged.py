@@ -3,8 +3,6 @@
 from typing import Annotated, Any
 
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_fattn._api import arguments
@@ -58,11 +56,11 @@ def ragged_attention(
             f"query {query.shape} and key {key.shape} must be [tokens, heads, head size]. "
             "For a batch of packed rows, use attention with segment_ids."
         )
-    q_bounds = _boundaries("cu_seqlens_q", cu_seqlens_q, query.shape[0], "queries")
+    q_bounds = arguments.boundaries("cu_seqlens_q", cu_seqlens_q, query.shape[0], "queries")
     if cu_seqlens_kv is None:
-        kv_bounds = _boundaries("cu_seqlens_q", cu_seqlens_q, key.shape[0], "keys")
+        kv_bounds = arguments.boundaries("cu_seqlens_q", cu_seqlens_q, key.shape[0], "keys")
     else:
-        kv_bounds = _boundaries("cu_seqlens_kv", cu_seqlens_kv, key.shape[0], "keys")
+        kv_bounds = arguments.boundaries("cu_seqlens_kv", cu_seqlens_kv, key.shape[0], "keys")
     if q_bounds.shape != kv_bounds.shape:
         raise ValueError(
             f"cu_seqlens_q {q_bounds.shape} and cu_seqlens_kv {kv_bounds.shape} must describe the "
@@ -89,19 +87,3 @@ def ragged_attention(
         options = options.replace(bottom_right=False)  # Equal lengths: the alignments agree.
     sinks = arguments.sinks(sinks, operands.q_heads)
     return attend(operands, sinks, options, arguments.flag("return_residual", return_residual))
-
-
-def _boundaries(name: str, x: Any, total: int, what: str) -> Array:
-    x = arguments.integers(name, x)
-    if x.ndim != 1 or x.shape == (0,):
-        raise ValueError(f"{name} must have shape [sequences + 1], but has {x.shape}.")
-    if arguments.is_readable(x):
-        given = np.asarray(x)
-        if given[0] != 0 or np.any(given[1:] < given[:-1]):
-            raise ValueError(
-                f"{name} must start at 0 and never fall, but is {given}. Make it from lengths "
-                "with numpy.cumsum([0, *lengths])."
-            )
-        if isinstance(total, int) and given[-1] > total:
-            raise ValueError(f"{name} ends at {given[-1]}, but there are only {total} {what}.")
-    return lax.cummax(jnp.clip(arguments.saturate_to_int32(x), 0, total))

@@ -9,10 +9,11 @@ from jax_fattn._ffi.hardware import Hardware
 from jax_fattn._problem import Cotangents, Engine, Operands, Options
 
 # These change no result, so an engine may ignore them.
-_HINTS = {"implementation", "max_segments", "mask_form", "origin", "traced_at"}
+_HINTS = {"implementation", "value_head_size", "max_segments", "mask_form", "origin", "traced_at"}
 _ARGUMENTS = {
     "mask_bits": "mask",
     "window": "a traced local_window_size",
+    "cache_factors": "an FP8 cache",
     "seeds": "dropout_rate",
     "shared_dropout": "broadcast_dropout",
     "soft_cap": "logits_soft_cap",

@@ -61,7 +61,7 @@ class Layouts:
 
     def _per_row(self, x: Array) -> Shown:
         rank = len(self.batch)
-        shape = (*self.batch, self.copies(self.kv_heads), *x.shape[rank:])
+        shape = (*x.shape[:rank], self.copies(self.kv_heads), *x.shape[rank:])
         return jnp.broadcast_to(jnp.expand_dims(x, rank), shape), self.order(0, x.ndim - rank + 1)
 
     def like_logits(self, x: Array) -> Shown:
@@ -88,7 +88,7 @@ class Layouts:
             is_square = operands.kv_segment_ids is None
             ids = jnp.stack(sides, -2) if is_square else jnp.concatenate(sides, -1)
         if (window := operands.window) is not None:
-            window = jnp.broadcast_to(window[..., 0, 0, :], (*self.batch, 2))
+            window = jnp.broadcast_to(window[..., 0, 0, :], (*operands.sequences, 2))
         named = {
             "q_lengths": operands.q_lengths,
             "kv_lengths": operands.kv_lengths,
@@ -97,8 +97,27 @@ class Layouts:
             "ids": ids,
             "descale": operands.descale,
             "page_table": operands.page_table,
+            "new_token_mask": operands.new_token_mask,
         }
         return [(name, self._per_row(x)) for name, x in named.items() if x is not None]
+
+    def head_values(self) -> list[tuple[str, Shown]]:
+        """The operands that have a few floats for each row and head."""
+        rank = len(self.batch)
+
+        def shown(x: Array) -> Shown:
+            shape = (*x.shape[:rank], self.kv_heads, self.group, *x.shape[rank + 1 :])
+            return x.astype(jnp.float32).reshape(shape), self.order(0, len(shape) - rank)
+
+        named = {"sinks": self.operands.sinks, "cache_factors": self.operands.cache_factors}
+        return [(name, shown(x)) for name, x in named.items() if x is not None]
+
+    def like_results(self, value_size: int, scalars: int) -> list[Layout]:
+        """Of a forward: the output, and so many arrays like the residual."""
+        query = self.operands.query
+        out = Layout(self.split((*query.shape[:-1], value_size)), query.dtype, self.order(1, 4))
+        shape = (*self.batch, self.kv_heads, self.group, self.operands.q_len)
+        return [out, *[Layout(shape, jnp.float32, self.order(0, 3))] * scalars]
 
     def recordable_workspace(self, size: int | None) -> Layout | None:
         """Of `size` bytes, if the call is to take its workspace as a result."""

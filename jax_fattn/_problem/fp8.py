@@ -1,4 +1,4 @@
-"""Runs an FP8 problem through a route that only knows wider types."""
+"""Runs an FP8 problem, or one with an FP8 cache, through a route that only knows wider types."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -40,3 +40,15 @@ def through_bfloat16(
 ) -> tuple[Array, Residual]:
     out, residual = forward(widened(operands))
     return narrowed(out, operands), residual
+
+
+def restored(operands: Operands, key: Array, value: Array) -> tuple[Array, Array]:
+    """The real values, in the query's dtype, of vectors [*B, s, K, .] from the cache."""
+    if (factors := operands.cache_factors) is None:
+        return key, value
+    factors = factors.reshape(*factors.shape[:-2], 1, operands.kv_heads, -1)
+
+    def real(x: Array, index: int) -> Array:
+        return (x.astype(jnp.float32) * factors[..., index, None]).astype(operands.query.dtype)
+
+    return real(key, 0), real(value, 1)

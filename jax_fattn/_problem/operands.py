@@ -37,10 +37,11 @@ class Operands(NamedTuple):
     segment_ids: Array | None = None  # int32 [*B, T]
     # int32 [*B, sequences, 4]: first query, queries, first key, keys. Ascending and disjoint.
     # Never beside a bias, a mask or lengths, and beside ids only inside the Hopper engine.
+    # Beside pages, each has keys of its own from 0 on, and an entry in what is [sequences, ...].
     spans: Array | None = None
     seeds: Array | None = None  # uint32 [*B, N, 2]
     descale: Array | None = None  # float32 [*B, 3], equal along all but the mapped dimensions
-    page_table: Array | None = None  # int32 [B, pages_per_sequence], all inside the pool
+    page_table: Array | None = None  # int32 [sequences, pages_per_sequence], not yet clamped
     mask_form: Unstructured | None = None
     sinks: Array | None = None  # [*B, N]. Only for a forward, whose residual does not count them.
     # In place of `mask`: uint16 [*B, N, T / 16, S], with a bit for each query. S is padded to 8.
@@ -49,11 +50,19 @@ class Operands(NamedTuple):
     block_mask: Array | None = None  # bool [*B, N, T / rows, S / columns]
     kv_segment_ids: Array | None = None  # int32 [*B, S]. If absent, the keys' are `segment_ids`.
     # int32 [*B, 1, 1, 2]: left and right within FAR, aligned top left, beside the options' band.
-    window: Array | None = None
+    window: Array | None = None  # Beside pages, [sequences, 1, 1, 2].
+    # float32 [*sequences, N, 2]: those of an FP8 key and value under a 16-bit query.
+    cache_factors: Array | None = None
+    new_token_mask: Array | None = None  # bool [sequences, t, t]. It leaves later tokens free.
 
     @property
     def batch(self) -> tuple[int, ...]:
         return self.query.shape[:-3]
+
+    @property
+    def sequences(self) -> tuple[int, ...]:
+        """Those that have keys of their own."""
+        return self.batch if self.page_table is None else self.page_table.shape[:1]
 
     @property
     def q_len(self) -> int:
@@ -74,7 +83,7 @@ class Operands(NamedTuple):
 
     @property
     def is_empty(self) -> bool:
-        return 0 in (*self.query.shape, *self.value.shape, self.kv_len)
+        return 0 in (*self.query.shape, *self.value.shape, *self.sequences, self.kv_len)
 
     @property
     def is_static(self) -> bool:

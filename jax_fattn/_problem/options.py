@@ -20,6 +20,8 @@ class Options:
     right: int | None = None
     bottom_right: bool = False
     block_size: tuple[int, int] | None = None  # Of `block_mask`, and no larger than the lengths.
+    # The value is this much of the key's start, so an engine may leave it unread.
+    value_head_size: int | None = None
     soft_cap: float | None = None
     dropout_rate: float = 0.0
     shared_dropout: bool = False  # One mask for all rows and heads.

@@ -45,6 +45,26 @@ def visible_keys(operands: Operands, options: Options) -> tuple[Array, Array]:
     return first, last
 
 
+def seen_keys(operands: Operands, options: Options) -> tuple[Array, Array]:
+    """The start and the end of those that any query of a row sees, int32 [*B, 1]."""
+    if all(x is None for x in (operands.spans, operands.window)):
+        return _seen_in_band(operands, options)
+    first, last = visible_keys(operands, options)
+    is_live = first <= last
+    begin = jnp.where(is_live, first, operands.kv_len).min(-1, keepdims=True)
+    return begin, jnp.where(is_live, last + 1, 0).max(-1, keepdims=True)
+
+
+def _seen_in_band(operands: Operands, options: Options) -> tuple[Array, Array]:
+    """With no pass over the queries."""
+    q_length, kv_length = clamped_lengths(operands)
+    shift = kv_length - q_length if options.bottom_right else jnp.zeros_like(q_length)
+    left, right = (2 * FAR if x is None else x for x in (options.left, options.right))
+    sees_any = (q_length > 0) & (left + right >= 0)
+    end = jnp.where(sees_any, jnp.minimum(shift + q_length + right, kv_length), 0)
+    return jnp.maximum(shift - left, 0), end
+
+
 def aligned_window(operands: Operands, left: Any, right: Any, is_bottom_right: bool) -> Array:
     """As `Operands.window`, of int32 sides that broadcast to [*B, 1]. None is open."""
     q_length, kv_length = clamped_lengths(operands)

@@ -31,6 +31,8 @@ def attend(operands: Operands, sinks: Array | None, options: Options, return_res
 def _attend(
     operands: Operands, sinks: Array | None, options: Options, return_residual: bool
 ) -> Any:
+    if options.value_head_size is not None:  # Here, where XLA drops it if no engine reads it.
+        operands = operands._replace(value=operands.key[..., : options.value_head_size])
     local = functools.partial(attend_locally, options=options, with_residual=return_residual)
     out, residual, peaks = on_shards(
         local, operands, sinks, return_residual, options.return_max_logits

@@ -124,6 +124,6 @@ def _specs(operands: Operands, batch: list[Any], heads: Any) -> Any:
             return P(
                 *(None if n == 1 else e for n, e in zip(x.shape, (*batch, heads), strict=False))
             )
-        return P(*batch, heads) if name == "seeds" else P(*batch)
+        return P(*batch, heads) if name in ("seeds", "cache_factors") else P(*batch)
 
     return Operands(*map(spec, Operands._fields, operands))

@@ -115,7 +115,8 @@ def _merge_paged(operands: Operands, size: int) -> Operands:
     operands = _fill(operands, size)._replace(key=key, value=value)
     assert operands.page_table is not None
     first_page = jnp.arange(pools, dtype=jnp.int32)[:, None, None] * key.shape[1]
-    operands = operands._replace(page_table=operands.page_table + first_page)
+    table = operands.page_table.clip(0, key.shape[1] - 1)
+    operands = operands._replace(page_table=table + first_page)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), operands)
 
 

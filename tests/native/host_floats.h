@@ -43,7 +43,14 @@ LowHalf Unpack(uint16_t bits) {
 
 using Floats = std::vector<float>;
 
+inline float FromFp8(uint8_t bits, Type type) {
+  if (type == Type::kE5M2) return BitCast<Float16>(uint16_t(bits << 8));
+  if (bits % 128 == 127) return NAN;
+  return 256 * float(BitCast<Float16>(uint16_t(bits / 128 << 15 | bits % 128 << 7)));
+}
+
 inline float Load(const void* data, int64_t index, Type type) {
+  if (IsFp8(type)) return FromFp8(static_cast<const uint8_t*>(data)[index], type);
   if (type == Type::kF32) return static_cast<const float*>(data)[index];
   const uint16_t bits = static_cast<const uint16_t*>(data)[index];
   return (type == Type::kF16 ? Unpack<Float16>(bits) : Unpack<BFloat16>(bits)).x;

@@ -46,22 +46,28 @@ inline std::mutex calls_mutex;
 inline std::string calls;
 
 // In the words of cudnn::Describe.
-template <typename EitherCall>
-void Record(const std::string& direction, const EitherCall& call) {
+template <typename AnyConfiguration, typename AnyCall>
+void Record(const std::string& direction, const AnyConfiguration& configuration,
+            const AnyCall& call, const std::string& rest) {
   using std::to_string;
   const Sequences& s = call.sequences;
   std::lock_guard<std::mutex> lock(calls_mutex);
-  calls += direction + " " + Name(call.configuration.type) + " batch=" + to_string(call.rows) +
+  calls += direction + " " + Name(configuration.type) + " batch=" + to_string(call.rows) +
            " heads=" + to_string(call.kv_heads * call.group) + "/" + to_string(call.kv_heads) +
            " queries=" + to_string(s.tokens[kQuerySide]) +
            " keys=" + to_string(s.tokens[kKeySide]) +
-           " head_size=" + to_string(call.configuration.head_size) +
+           " head_size=" + to_string(configuration.head_size) +
            (s.left == kOpen ? "" : " left=" + to_string(s.left)) +
            (s.right == kOpen ? "" : " right=" + to_string(s.right)) +
            (s.window.data ? " window" : "") + (s.bottom_right ? " bottom_right" : "") +
            (s.lengths[kQuerySide].data || s.lengths[kKeySide].data ? " lengths" : "") +
-           (s.spans.data ? " ragged" : "") + (call.ids.data ? " segment_ids" : "") +
-           (call.mask.cells.data ? " mask" : "") + "\n";
+           (s.spans.data ? " ragged" : "") + rest + "\n";
+}
+
+template <typename EitherCall>
+void Record(const std::string& direction, const EitherCall& call) {
+  const std::string ids = call.ids.data ? " segment_ids" : "";
+  Record(direction, call.configuration, call, ids + (call.mask.cells.data ? " mask" : ""));
 }
 
 }  // namespace jax_fattn::hopper

@@ -26,12 +26,29 @@ def train(implementation, query, key, bounds, lengths):
     return with_gradients(ragged)(query[0], key[0], key[0]), dense
 
 
-def paged(lengths):
+def paged(engine, lengths):
     query, pool = normal((3, 5, 4, 64), (7, 16, 2, 64))
     table = np.int32([[-1, 99], [6, 7], [2**31 - 1, 0]])
     for tokens in (1, 5):
-        attend = jax.jit(jax_fattn.paged_attention)
+        attend = jax.jit(functools.partial(jax_fattn.paged_attention, implementation=engine))
         attend(query[:, :tokens], pool, pool, table, lengths).block_until_ready()
+
+
+@jax.jit
+def served(query, key, bounds, lengths):
+    """Sequences with many queries and with few, which are split, in each kind of pool."""
+    table = np.random.default_rng(0).integers(-2, 5, (5, 3)) * np.array([1, 1, 2**28])
+    lengths, narrow = jnp.concatenate([lengths[::-1], lengths[1:]]), key.astype(jnp.float8_e4m3fn)
+    attend = functools.partial(jax_fattn.paged_attention, implementation="hopper")
+    flat = {"cu_seqlens_q": bounds, "sinks": np.ones(8), "return_residual": True}
+    drafts = np.tri(7, dtype=bool)
+    wide_query, wide = (jnp.tile(x, (1, 1, 1, 9))[..., :576] for x in (query[:, :3], key))
+    return [
+        attend(query[0, :90], key, key, table, lengths, **flat, new_token_mask=drafts),
+        attend(query[0, :90], narrow, narrow, table, lengths, **flat, reproducible=True),
+        attend(query[:, :2], narrow, narrow, table[:3], lengths[:3]),
+        attend(wide_query, wide, None, table[:3], lengths[:3], value_head_size=512),
+    ]
 
 
 @jax.jit
@@ -83,9 +100,9 @@ def main(engine, size):
     bounds, lengths = np.int32([0, 70, 70, 3, 71, 9999]), np.int32([-4, 130, 9999])
     query, key = normal((3, 333, 8, size), (3, 333, 1, size))
     jax.block_until_ready(train(engine, query, key, bounds, lengths))
-    if engine == "cudnn":
-        paged(lengths)
-    else:
+    paged(engine, lengths)
+    if engine == "hopper":
+        jax.block_until_ready(served(query, key, bounds, lengths))
         jax.block_until_ready(wide_heads(query, key, lengths))
         jax.block_until_ready(masked(query, key, lengths))
         # Each block takes several items in turn.

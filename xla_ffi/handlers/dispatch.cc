@@ -6,16 +6,19 @@
 
 #include "xla_ffi/cudnn/executor.h"
 #include "xla_ffi/handlers/hopper_call.h"
+#include "xla_ffi/handlers/serving_call.h"
 #include "xla_ffi/handlers/v1_call.h"
 #include "xla_ffi/hopper/backward.h"
 #include "xla_ffi/hopper/forward.h"
+#include "xla_ffi/hopper/serving.h"
 #include "xla_ffi/runtime/kernels.h"
 
 namespace jax_fattn {
 namespace {
 
 bool IsHoppers(Target target) {
-  return target == Target::kHopperForward || target == Target::kHopperBackward;
+  return target == Target::kHopperForward || target == Target::kHopperBackward ||
+         target == Target::kHopperServing;
 }
 
 std::vector<Variant> VariantsOf(Target target, const Frame& frame, int architecture) {
@@ -24,6 +27,8 @@ std::vector<Variant> VariantsOf(Target target, const Frame& frame, int architect
   if (architecture != hopper::kArchitecture) return {};
   if (target == Target::kHopperForward)
     return hopper::forward::VariantsOf(hopper::DecodeForwardConfiguration(frame));
+  if (target == Target::kHopperServing)
+    return hopper::serving::VariantsOf(hopper::serving::DecodeConfiguration(frame));
   return hopper::VariantsOf(hopper::DecodeBackwardConfiguration(frame));
 }
 
@@ -34,6 +39,9 @@ void Dispatch(Target target, const Frame& frame, Stream stream, const Workspace&
   }
   if (target == Target::kHopperForward) {
     return hopper::forward::Run(hopper::DecodeForward(frame), stream, workspace);
+  }
+  if (target == Target::kHopperServing) {
+    return hopper::serving::Run(hopper::serving::Decode(frame), stream, workspace);
   }
   if (target == Target::kHopperBackward) {
     return hopper::RunBackward(hopper::DecodeBackward(frame), stream, workspace);

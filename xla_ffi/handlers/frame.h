@@ -16,7 +16,7 @@ namespace jax_fattn {
 
 namespace ffi = xla::ffi;
 
-enum class Target { kForward, kBackward, kPaged, kHopperForward, kHopperBackward };
+enum class Target { kForward, kBackward, kPaged, kHopperForward, kHopperBackward, kHopperServing };
 
 inline void Require(bool condition, std::string_view what) {
   if (!condition) throw std::invalid_argument("malformed call: " + std::string(what));

@@ -9,8 +9,8 @@
 
 namespace jax_fattn::hopper {
 
-inline Type DecodeType(const Frame& frame) {
-  return frame.Attribute<std::string_view>("dtype") == Name(Type::kF16) ? Type::kF16 : Type::kBF16;
+inline Type DecodeType(const Frame& frame, std::string_view attribute = "dtype") {
+  return NarrowTypeNamed(frame.Attribute<std::string_view>(attribute));
 }
 
 inline float* FloatsIn(const ffi::AnyBuffer& buffer) {

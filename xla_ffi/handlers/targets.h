@@ -6,12 +6,13 @@
 
 // Exported programs store the three v1 targets that are not recordable: see docs/formats.md.
 // A recordable twin has a workspace as its first result, so XLA can put it in its CUDA graphs.
-#define JAX_FATTN_TARGETS(X)        \
-  X(forward_v1, kForward)           \
-  X(backward_v1, kBackward)         \
-  X(paged_v1, kPaged)               \
-  X(hopper_forward, kHopperForward) \
-  X(hopper_backward, kHopperBackward)
+#define JAX_FATTN_TARGETS(X)          \
+  X(forward_v1, kForward)             \
+  X(backward_v1, kBackward)           \
+  X(paged_v1, kPaged)                 \
+  X(hopper_forward, kHopperForward)   \
+  X(hopper_backward, kHopperBackward) \
+  X(hopper_serving, kHopperServing)
 
 #define JAX_FATTN_DECLARE(name, target)                        \
   XLA_FFI_DECLARE_HANDLER_SYMBOL(jax_fattn_##name);            \

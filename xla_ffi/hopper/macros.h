@@ -13,8 +13,9 @@ inline std::string Macro(const std::string& name, int64_t value) {
   return name + "=" + std::to_string(value);
 }
 
-inline std::string ElementMacro(Type type) {
-  return type == Type::kF16 ? "ELEMENT=Float16" : "ELEMENT=BFloat16";
+inline std::string ElementMacro(Type type, const std::string& name = "ELEMENT") {
+  if (IsFp8(type)) return name + (type == Type::kE4M3 ? "=E4M3" : "=E5M2");
+  return name + (type == Type::kF16 ? "=Float16" : "=BFloat16");
 }
 
 }  // namespace jax_fattn::hopper

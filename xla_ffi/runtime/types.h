@@ -3,6 +3,7 @@
 #define XLA_FFI_RUNTIME_TYPES_H_
 
 #include <cstdint>
+#include <string_view>
 
 namespace jax_fattn {
 
@@ -12,6 +13,13 @@ inline const char* Name(Type type) {
   constexpr const char* kNames[] = {"none",    "float16",       "bfloat16",
                                     "float32", "float8_e4m3fn", "float8_e5m2"};
   return kNames[static_cast<int>(type)];
+}
+
+// Of those that attention is computed in. bfloat16 for any other name.
+inline Type NarrowTypeNamed(std::string_view name) {
+  for (Type type : {Type::kF16, Type::kE4M3, Type::kE5M2})
+    if (name == Name(type)) return type;
+  return Type::kBF16;
 }
 
 inline bool IsFp8(Type type) { return type == Type::kE4M3 || type == Type::kE5M2; }

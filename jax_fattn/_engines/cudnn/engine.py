@@ -1,14 +1,18 @@
 """cuDNN's answer to a request."""
 
 import functools
+from typing import Any
 
 from jax_fattn._engines.branches import with_structure
 from jax_fattn._engines.cudnn import rewrites
 from jax_fattn._engines.cudnn.few_queries import packing_for
 from jax_fattn._engines.cudnn.review import judge
 from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal, Request
+from jax_fattn._engines.wide_cache import with_wide_cache
+from jax_fattn._problem import Operands
 from jax_fattn._problem.fp8 import narrowed, widened
 from jax_fattn._problem.mask_forms import is_affordable_as_pairs, spelled_out
+from jax_fattn._problem.plain_pages import PlainPages
 
 # The table of limits says in which forms, and on which GPUs.
 _SUPPORTED = {
@@ -21,11 +25,40 @@ _TOO_MANY_PAIRS = Finding(
     "cuDNN takes key_ranges, block_mask, kv_segment_ids and a traced window only as a mask of all "
     "pairs, which would take over 2 GiB. Use a static window or segment_ids, or shorter rows.",
 )
+_BESIDE_PAGES = Finding(
+    "pages",
+    "cuDNN reads no pages of FP8, and none under new_token_mask, a traced window, or for flat or "
+    "reproducible calls a window that is not causal. Do without those, or use a dense cache.",
+)
 
 
 def plan(request: Request) -> Answer:
     if request.hardware is None:
         return Refusal((Finding("device", "cuDNN needs a CUDA device."),))
+    if request.operands.page_table is not None:
+        return _plan_paged(request)
+    return with_wide_cache(_plan_plain, request)
+
+
+def _plan_paged(request: Request) -> Answer:
+    pages = PlainPages(request.operands, request.options)
+    if pages.operands.is_a_bias_to_cudnn or pages.operands.cache_factors is not None:
+        return Refusal((_BESIDE_PAGES,))
+
+    def plan_of(operands: Operands) -> Any:
+        return _plan_plain(request.replace(operands=operands, options=pages.options))
+
+    if isinstance(answer := plan_of(pages.of_one_call()), Refusal):
+        return answer
+    copies = ("the values are copied out of the pool",) * bool(request.options.value_head_size)
+    return answer.replace(
+        run=lambda: pages.attend(lambda operands: plan_of(operands).run()),
+        rewrites=(*pages.rewrites, *copies, *answer.rewrites),
+        wants_structure=False,
+    )
+
+
+def _plan_plain(request: Request) -> Answer:
     if request.operands.needs_spelling_out or request.operands.mask_bits is not None:
         return _plan_as_mask(request)
     if findings := request.beyond(_SUPPORTED):
@@ -50,7 +83,7 @@ def _plan_as_mask(request: Request) -> Answer:
     if not (is_named or is_affordable_as_pairs(given, request.mapped_dims, request.site.devices)):
         return Refusal((_TOO_MANY_PAIRS,))
     operands, options = spelled_out(given, request.options)
-    answer = plan(request.replace(operands=operands, options=options))
+    answer = _plan_plain(request.replace(operands=operands, options=options))
     if isinstance(answer, Refusal) or not given.needs_spelling_out:
         return answer
     text = "cuDNN gets a mask of all pairs, which lasts only for the call"
@@ -59,4 +92,4 @@ def _plan_as_mask(request: Request) -> Answer:
 
 def _plan_part(request: Request) -> Answer:
     """A problem that a rewrite has made. It is no other engine's business."""
-    return with_structure(request, plan)
+    return with_structure(request, _plan_plain)

@@ -14,16 +14,22 @@ _WIDEST = 256
 _ALIGNMENT = 8  # Elements. The TMA's strides are multiples of 16 bytes.
 
 
-def limits(request: Request) -> Iterator[Finding]:
+def type_limits(request: Request) -> Iterator[Finding]:
     operands = request.operands
     if (dtype := operands.query.dtype).name not in ("bfloat16", "float16"):
         yield Finding("dtype", f"it takes no {dtype}. Cast query, key and value to bfloat16.")
+    if not operands.is_static:
+        yield Finding("symbolic", "it takes no symbolic shapes.")
+
+
+def limits(request: Request) -> Iterator[Finding]:
+    """Of the forward and the backward."""
+    yield from type_limits(request)
+    operands = request.operands
     if operands.has_any_mask and len(operands.batch) > 6:
         yield Finding("batch", "with a mask, it takes up to 6 batch dimensions. Merge some.")
     sizes = operands.query.shape[-1], operands.value.shape[-1]
-    if not operands.is_static:
-        yield Finding("symbolic", "it takes no symbolic shapes.")
-    elif max(sizes) > _WIDEST:
+    if operands.is_static and max(sizes) > _WIDEST:
         text = f"it takes head sizes up to {_WIDEST}, and these are {sizes[0]} and {sizes[1]}."
         yield Finding("head size", text)
 

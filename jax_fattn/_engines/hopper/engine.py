@@ -1,13 +1,21 @@
 """The Hopper engine's answer to a request: see docs/hopper.md."""
 
-from jax_fattn._engines.hopper import backward, forward
-from jax_fattn._engines.plan import Answer, Finding, Refusal, Request
+from jax_fattn._engines.hopper import backward, forward, serving
+from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal, Request
+from jax_fattn._engines.wide_cache import with_wide_cache
 
 
 def plan(request: Request) -> Answer:
     if finding := _refusal_of_site(request):
         return Refusal((finding,))
-    return (backward if request.is_backward else forward).plan(request)
+    if request.is_backward:
+        return backward.plan(request)
+    served = serving.plan(request)
+    is_served = isinstance(served, Plan)
+    if request.operands.page_table is not None or (is_served and serving.is_faster(request)):
+        return served
+    general = with_wide_cache(forward.plan, request)
+    return served if is_served and isinstance(general, Refusal) else general
 
 
 def _refusal_of_site(request: Request) -> Finding | None:

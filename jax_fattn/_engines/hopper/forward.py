@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Iterator
 
-import jax.numpy as jnp
 import numpy as np
 
 from jax_fattn._engines.hopper.common import aligned, attributes, limits, rewrites
@@ -13,7 +12,6 @@ from jax_fattn._engines.hopper.tilings import MULTIPROCESSORS, Tiling, step_time
 from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal, Request
 from jax_fattn._engines.structure import capacities
 from jax_fattn._ffi import native
-from jax_fattn._ffi.custom_call import Layout
 from jax_fattn._ffi.layouts import Layouts
 from jax_fattn._ffi.targets import HOPPER_FORWARD
 from jax_fattn._problem import Results, resize
@@ -49,20 +47,12 @@ def _own_limits(request: Request) -> Iterator[Finding]:
 
 
 def _is_faster(request: Request) -> bool:
-    """Than cuDNN, which packs a group's few queries into one tile, and splits their keys."""
-    operands, options = request.operands, request.options
-    q_len, group = operands.q_len, operands.q_heads // operands.kv_heads
-    if q_len > 64 or operands.segment_ids is not None or options.return_max_logits:
+    """Than cuDNN, which spreads a single query's keys over the GPU, also under a mask."""
+    operands = request.operands
+    if operands.segment_ids is not None or request.options.return_max_logits:
         return True
-    if operands.needs_spelling_out:
-        return True
-    if q_len == 1:
-        return False
-    if operands.has_any_mask or operands.kv_len < 512 or options.left is not None:
-        return True
-    if group == 1:
-        return math.prod(operands.batch) * operands.q_heads >= 128 * request.site.devices
-    return q_len > 48 and q_len * group > 128
+    is_short = operands.kv_len < _SPLIT_FROM_KEYS and not operands.has_any_mask
+    return operands.q_len > 1 or is_short or operands.needs_spelling_out
 
 
 def _sequences(request: Request) -> int:
@@ -101,18 +91,11 @@ def _run(request: Request) -> Results:
     given, options = with_band_in_window(request.operands, request.options)
     layouts = Layouts(aligned(given), request.site)
     query, _, value = layouts.operands[:3]
-    has_ids, heads = given.segment_ids is not None, (*given.batch, layouts.kv_heads, layouts.group)
+    has_ids = given.segment_ids is not None
     mask, tilings = mask_arguments(layouts, options), tilings_for(request)
-    named = layouts.row_values(ids_by_side=given.has_any_mask) + mask.named
-    if given.sinks is not None:
-        named.append(
-            ("sinks", (given.sinks.astype(jnp.float32).reshape(heads), layouts.order(0, 2)))
-        )
-
-    out_shape = (*query.shape[:-1], value.shape[-1])
-    scalars = Layout((*heads, given.q_len), jnp.float32, layouts.order(0, 3))
-    results = [Layout(layouts.split(out_shape), query.dtype, layouts.order(1, 4))]
-    results += [scalars] * (request.with_residual + options.return_max_logits)
+    named = layouts.row_values(ids_by_side=given.has_any_mask) + mask.named + layouts.head_values()
+    scalars = request.with_residual + options.return_max_logits
+    results = layouts.like_results(value.shape[-1], scalars)
     configuration = {
         "capacity": np.int64(_sequences(request) if has_ids else 0),
         "finds_max": options.return_max_logits,
@@ -130,7 +113,7 @@ def _run(request: Request) -> Results:
     )
     rest = [x.reshape(*given.batch, given.q_heads, given.q_len) for x in rest]
     return Results(
-        resize(out.reshape(out_shape), -1, given.value.shape[-1]),
+        resize(out.reshape(*query.shape[:-1], -1), -1, given.value.shape[-1]),
         rest[0] if request.with_residual else None,
         rest[-1] if options.return_max_logits else None,
     )

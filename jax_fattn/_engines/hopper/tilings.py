@@ -21,6 +21,7 @@ _KEYS = {
 # In the time of one key, measured on an H100.
 _STEP_OVERHEAD, _ITEM_OVERHEAD = 16, 64
 _USUAL_SEQUENCE = 2048  # Where only the device knows.
+_USUAL_ROWS = 8
 
 
 class Tiling(NamedTuple):
@@ -91,8 +92,17 @@ def tilings_for(request: Request) -> list[Tiling]:
 
 def _is_small(request: Request) -> bool:
     """Too short to be worth a kernel of its own."""
-    vectors = math.prod(request.operands.query.shape[:-1]) / request.site.devices
-    return vectors < 4 * MULTIPROCESSORS * _UNIT
+    operands = request.operands
+    return (
+        rows_on_a_device(request) * operands.q_len * operands.q_heads < 4 * MULTIPROCESSORS * _UNIT
+    )
+
+
+def rows_on_a_device(request: Request) -> float:
+    """A choice by them decides a row's last bits, which reproducible=True keeps alike."""
+    if request.options.reproducible:
+        return _USUAL_ROWS
+    return math.prod(request.operands.batch) / request.site.devices
 
 
 def _evened(request: Request, tiling: Tiling) -> Tiling:
@@ -107,7 +117,7 @@ def _evened(request: Request, tiling: Tiling) -> Tiling:
 def _time(request: Request, tiling: Tiling) -> float:
     operands = request.operands
     group, q_len, kv_len = operands.q_heads // operands.kv_heads, operands.q_len, operands.kv_len
-    heads = math.prod(operands.batch) * operands.kv_heads / request.site.devices
+    heads = rows_on_a_device(request) * operands.kv_heads
     if operands.spans is not None or operands.segment_ids is not None:
         sequences = math.ceil(q_len / _USUAL_SEQUENCE)
         heads, q_len, kv_len = heads * sequences, -(-q_len // sequences), -(-kv_len // sequences)

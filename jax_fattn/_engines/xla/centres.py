@@ -12,7 +12,7 @@ from jax import Array
 from jax_fattn._engines.xla.block_loop import BlockLoop
 from jax_fattn._problem import Cotangents, Operands
 from jax_fattn._problem.mask_forms import QUERIES_PER_WORD
-from jax_fattn._problem.visibility import search_rows, visible_keys
+from jax_fattn._problem.visibility import search_rows, seen_keys
 
 _STRIDE, _SAMPLED_FROM = 3, 768
 _BUCKETS = 128  # Documents that share one get a blend of their centres.
@@ -29,12 +29,13 @@ def centres(loop: BlockLoop) -> tuple[Array, Array]:
     square = jnp.square(key).sum(-1, keepdims=True)
     counts = _seen(loop)[..., ::stride, :, None] & (square > 1e-30) & (square < jnp.inf)
     weight = jax.lax.rsqrt(square)
-    terms = [jnp.where(counts, x, 0) for x in (key * weight, weight, jnp.ones_like(weight))]
+    # In one array, which takes one kernel to sum.
+    terms = jnp.where(counts, jnp.concatenate([key * weight, weight, jnp.ones_like(weight)], -1), 0)
     if (documents := _documents(operands)) is None:
-        centre = _centre(*(x.sum(-3, keepdims=True) for x in terms))
+        centre = _centre(terms.sum(-3, keepdims=True))
         return centre, centre
     members = jax.nn.one_hot(documents[1][..., ::stride] % _BUCKETS, _BUCKETS, dtype=jnp.float32)
-    by_bucket = _centre(*(jnp.einsum("...sc,...skd->...ckd", members, x) for x in terms))
+    by_bucket = _centre(jnp.einsum("...sc,...skd->...ckd", members, terms))
     of_query, of_key = (
         jnp.take_along_axis(by_bucket, x[..., None, None] % _BUCKETS, -3, mode="clip")
         for x in documents
@@ -67,7 +68,8 @@ def _row_sums(cotangents: Cotangents) -> Array:
     return jnp.where(residual == -jnp.inf, 0, sums)
 
 
-def _centre(directions: Array, weight: Array, count: Array) -> Array:
+def _centre(sums: Array) -> Array:
+    directions, weight, count = sums[..., :-2], sums[..., -2:-1], sums[..., -1:]
     # Directions that have nothing in common add up to a square of about their count.
     is_common = jnp.square(directions).sum(-1, keepdims=True) > 1.5 * count
     return jnp.where(is_common, directions / jnp.where(is_common, weight, 1), 0)
@@ -90,10 +92,9 @@ def _documents(operands: Operands) -> tuple[Array, Array] | None:
 def _seen(loop: BlockLoop) -> Array:
     """bool [*B, S, K or 1]. It may miss keys that some query sees."""
     operands = loop.operands
-    first, last = visible_keys(operands, loop.options)
-    position, is_live = _positions(operands, operands.kv_len), first <= last
-    seen = position >= first.min(-1, keepdims=True, where=is_live, initial=operands.kv_len)
-    seen &= position <= last.max(-1, keepdims=True, where=is_live, initial=-1)
+    position = _positions(operands, operands.kv_len)
+    begin, end = seen_keys(operands, loop.options)
+    seen = (position >= begin) & (position < end)
     if operands.key_ids is not None:
         seen &= operands.key_ids >= 0
     if all(x is None for x in (loop.bias, loop.mask, loop.ranges, loop.blocks)):

@@ -1,17 +1,22 @@
 """Where the XLA route reads keys and values: all of them, or those at some positions."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jax_fattn._engines.xla.block_loop import QUERIES_PER_BLOCK, Block, BlockLoop, Keys
+from jax_fattn._problem.fp8 import restored
+from jax_fattn._problem.mask_forms import index_along
+from jax_fattn._problem.visibility import seen_keys
 
 
 class KeyStore:
     """Positions are int32 [*B, K, s], may share the batch and the heads, and may pass the end."""
 
     def __init__(self, loop: BlockLoop, rows: Block, is_widened: bool):
-        self.operands, self.wide = loop.operands, loop.wide
+        self.operands, self.options, self.wide = loop.operands, loop.options, loop.wide
         self.is_widened = is_widened
         self.keys = loop.per_key(rows)
         # One block reads each key once at most, so it must not pay for a copy of them all.
@@ -40,8 +45,8 @@ class KeyStore:
         key, value = self.operands.key, self.operands.value
         if (table := self.operands.page_table) is not None:
             shape = table.shape[0], self.operands.kv_len
-            key, value = (pool[table].reshape(*shape, *pool.shape[2:]) for pool in (key, value))
-            value = self._without_unused(value, jnp.arange(shape[1])[None, :, None])
+            key, value = self._from_pools(lambda x: x[table].reshape(*shape, *x.shape[2:]))
+        key, value = self._cleaned(key, value, index_along(-2, key.shape[-3], key.ndim - 1))
         key, value, bias = key.swapaxes(-3, -2), value.swapaxes(-3, -2), self.keys.bias
         if self.is_widened:
             # Outside the loop, so that autodiff sums their gradients over the blocks in float32.
@@ -54,18 +59,27 @@ class KeyStore:
             return [jnp.take_along_axis(x, position[..., None], -2, mode="clip") for x in stored]
         index = position.mT
         if (table := self.operands.page_table) is None:
-            vectors = [jnp.take_along_axis(x, index[..., None], -3, mode="clip") for x in stored]
+            key, value = (jnp.take_along_axis(x, index[..., None], -3, mode="clip") for x in stored)
         else:  # Nothing that hides a paged key tells heads apart.
             page_size = stored[0].shape[1]
             page = jnp.take_along_axis(table, index[..., 0] // page_size, -1, mode="clip")
-            key, value = (pool[page, index[..., 0] % page_size] for pool in stored)
-            vectors = [key, self._without_unused(value, index)]
+            key, value = self._from_pools(lambda pool: pool[page, index[..., 0] % page_size])
+        vectors = self._cleaned(key, value, index)
         return [
             x.swapaxes(-3, -2).astype(self.wide if self.is_widened else x.dtype) for x in vectors
         ]
 
-    def _without_unused(self, value: Array, index: Array) -> Array:
-        """A slot of a page past the length may hold anything, and zero times NaN is NaN."""
-        assert self.operands.kv_lengths is not None
-        used = jnp.minimum(self.operands.kv_lengths, self.operands.kv_len)
-        return jnp.where((index < used[:, None, None])[..., None], value, 0)
+    def _from_pools(self, gather: Callable[[Array], Array]) -> tuple[Array, Array]:
+        key, size = gather(self.operands.key), self.options.value_head_size
+        return key, gather(self.operands.value) if size is None else key[..., :size]
+
+    def _cleaned(self, key: Array, value: Array, index: Array) -> tuple[Array, Array]:
+        """Of vectors [*B, s, K, .] at `index` [*B, s, K]."""
+        operands = self.operands
+        key, value = restored(operands, key, value)
+        has_band = self.options.has_band or operands.window is not None
+        if operands.kv_lengths is None and not (has_band and operands.q_len != operands.kv_len):
+            return key, value
+        # What a cache holds that no query sees may be anything, and zero times NaN is NaN.
+        begin, end = (x[..., None] for x in seen_keys(operands, self.options))
+        return key, jnp.where(((index >= begin) & (index < end))[..., None], value, 0)

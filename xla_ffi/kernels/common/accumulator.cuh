@@ -19,6 +19,18 @@ INLINE uint32_t ColumnsBefore(int end) {
   return kWidth < 128 ? (1u << count) - 1 : __funnelshift_lc(~0u, 0, count);
 }
 
+// All but the set of columns in each of the lane's rows become -inf.
+template <int kCount>
+INLINE void HideOtherColumns(float (&result)[kCount], const uint32_t (&columns)[2]) {
+#pragma unroll
+  for (int second = 0; second < 2; ++second) {
+#pragma unroll
+    for (int j = 0; j < kCount / 2; ++j) {
+      if (!(columns[second] >> j & 1)) result[ElementOf(second, j)] = -Infinity();
+    }
+  }
+}
+
 // Afterwards lane c of each four has word c of all four, in the order of the lanes.
 INLINE void TransposeInQuad(uint32_t (&words)[4]) {
 #pragma unroll
@@ -51,6 +63,18 @@ INLINE void StoreRow(const float (&result)[kCount], int second, float factor, ui
     TransposeInQuad(pairs);
     const bool is_inside = first + 4 < kWords || first + Lane() % 4 < words;
     StoreIf(exists && is_inside, vector + Lane() % 4 + first, pairs);
+  }
+}
+
+// The same in float32, where a word stands for eight features too.
+template <int kCount>
+INLINE void StoreWideRow(const float (&result)[kCount], int second, float factor, float* vector,
+                         bool exists, int words) {
+#pragma unroll
+  for (int word = 0; word < kCount / 4; ++word) {
+    const int element = ElementOf(second, 2 * word);
+    StoreIf(exists && word < words, reinterpret_cast<float2*>(vector + ColumnOfLane(2 * word)),
+            {result[element] * factor, result[element + 1] * factor});
   }
 }
 

@@ -1,4 +1,4 @@
-// Sums over the threads of a block of 32 warps.
+// Sums over the threads of a block.
 #ifndef XLA_FFI_KERNELS_COMMON_BLOCK_CUH_
 #define XLA_FFI_KERNELS_COMMON_BLOCK_CUH_
 
@@ -22,7 +22,7 @@ INLINE int SumBeforeThread(int value, int& total) {
   __syncthreads();  // The last call has been read.
   if (Lane() == 31) of_warps[warp] = in_warp;
   __syncthreads();
-  const int of_warp = of_warps[Lane()];
+  const int of_warp = Lane() < blockDim.x / 32 ? of_warps[Lane()] : 0;
   const int before = total + __reduce_add_sync(~0u, Lane() < warp ? of_warp : 0) + in_warp - value;
   total += __reduce_add_sync(~0u, of_warp);
   return before;

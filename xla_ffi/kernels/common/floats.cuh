@@ -1,4 +1,4 @@
-// The 16-bit types, which kernels handle as bits in pairs, and special values of float.
+// The narrow types, which kernels handle as bits in pairs, and special values of float.
 #ifndef XLA_FFI_KERNELS_COMMON_FLOATS_CUH_
 #define XLA_FFI_KERNELS_COMMON_FLOATS_CUH_
 
@@ -8,13 +8,15 @@ namespace jax_fattn {
 
 struct Float16 {};
 struct BFloat16 {};
+struct E4M3 {};
+struct E5M2 {};
 
 template <typename T>
 inline constexpr bool kIsHalf = false;
 template <>
 inline constexpr bool kIsHalf<Float16> = true;
 
-inline constexpr float kLargestFloat = 3.40282347e38f;
+inline constexpr float kLargestFloat = 3.40282347e38f, kLeastFloat = 1.17549435e-38f;
 inline constexpr float kLog2E = 1.44269504088896341f;
 INLINE float Infinity() { return __uint_as_float(0x7f800000); }
 
@@ -56,6 +58,18 @@ INLINE float2 Unpack(uint32_t word) {
     pair = {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
   }
   return pair;
+}
+
+// Four bytes as two pairs of float16, which holds each of them exactly, NaN included.
+INLINE void ToHalves(E4M3, uint32_t bytes, uint32_t& first, uint32_t& second) {
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+      " cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(first), "=r"(second)
+      : "r"(bytes));
+}
+
+INLINE void ToHalves(E5M2, uint32_t bytes, uint32_t& first, uint32_t& second) {
+  first = __byte_perm(bytes, 0, 0x1404), second = __byte_perm(bytes, 0, 0x3424);
 }
 
 }  // namespace jax_fattn

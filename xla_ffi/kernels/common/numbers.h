@@ -28,6 +28,21 @@ constexpr Integer CeilDiv(Integer a, Integer b) {
   return (a + b - 1) / b;
 }
 
+// Divides numbers below 2^31 by a multiplication, where a division takes twenty instructions.
+struct Divisor {
+  uint32_t value, multiplier, shift;
+
+  static constexpr Divisor Of(uint32_t value) {
+    uint32_t shift = 31;
+    while (uint64_t{1} << (shift - 31) < value) ++shift;
+    return {value, uint32_t(CeilDiv<uint64_t>(uint64_t{1} << shift, value)), shift};
+  }
+
+  constexpr int Quotient(uint32_t x) const { return uint64_t{x} * multiplier >> shift; }
+  constexpr int Remainder(uint32_t x) const { return x - Quotient(x) * value; }
+  constexpr int RoundedUp(uint32_t x) const { return Quotient(x + value - 1); }
+};
+
 }  // namespace jax_fattn
 
 #endif  // XLA_FFI_KERNELS_COMMON_NUMBERS_H_

@@ -46,6 +46,13 @@ INLINE float LoadNow(const float* global) {
   return value;
 }
 
+INLINE int LoadIf(bool condition, const int32_t* global, int otherwise) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.nc.b32 %0, [%2]; }"
+               : "+r"(otherwise)
+               : "r"(int{condition}), "l"(global));
+  return otherwise;
+}
+
 INLINE bool IsElectedLane() {
   uint32_t is_elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(is_elected));
@@ -99,6 +106,12 @@ class Barrier {
   INLINE void ArriveExpecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
+                 : "memory");
+  }
+
+  // Counts as this thread's arrival, once all that it has asked of CopyWord has landed.
+  INLINE void ArriveAfterCopies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");
   }
 
@@ -156,6 +169,49 @@ INLINE void LoadBytes(uint32_t shared, const void* global, int bytes, Barrier do
       : "memory");
 }
 
+// How L2 is to treat what is read: as usual, or as the first to go.
+INLINE uint64_t CachePolicy(bool is_read_once) {
+  uint64_t usual, once;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(usual));
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
+  return is_read_once ? once : usual;
+}
+
+// 16 bytes, or zeros without any read.
+INLINE void CopyWord(uint32_t shared, const void* global, bool exists, uint64_t policy) {
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+      " cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, absent, %3; }" ::"r"(
+          shared),
+      "l"(global), "r"(int{exists}), "l"(policy)
+      : "memory");
+}
+
+INLINE void WaitForCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+INLINE int LoadInteger(uint32_t shared) {
+  int x;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(x) : "r"(shared) : "memory");
+  return x;
+}
+
+INLINE void StoreInteger(uint32_t shared, int x) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(shared), "r"(x) : "memory");
+}
+
+INLINE void LoadWord(uint32_t shared, uint32_t (&x)[4]) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "r"(shared)
+               : "memory");
+}
+
+INLINE void StoreWord(uint32_t shared, const uint32_t (&x)[4]) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(shared), "r"(x[0]), "r"(x[1]),
+               "r"(x[2]), "r"(x[3])
+               : "memory");
+}
+
 // A counter that orders the writes of different blocks. The increment lands after every write that
 // this thread has waited for.
 INLINE void Increment(int32_t* global) {
@@ -189,6 +245,12 @@ INLINE void StoreIf(bool condition, uint4* global, const uint32_t (&words)[4]) {
       "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
           int{condition}),
       "l"(global), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
+INLINE void StoreIf(bool condition, float2* global, float2 pair) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(
+                   int{condition}),
+               "l"(global), "f"(pair.x), "f"(pair.y));
 }
 
 INLINE void StoreIf(bool condition, float* global, float value) {

@@ -138,6 +138,20 @@ PRODUCTS(240, 120, 121, 122, 123, 124, 125, 126)
 PRODUCTS(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 
+// Sums across the `step`-th 16 rows of `b`. A wide result takes two instructions, since each must
+// fit the registers that a thread was launched with.
+template <typename T, int kCount>
+INLINE void MultiplyRows(float (&d)[kCount], const uint32_t (&a)[4], const Operand& b, int step,
+                         bool adds = true) {
+  if constexpr (kCount <= 96) {
+    Multiply<T, kByRows>(d, a, b.Rows(step), adds);
+  } else {
+    Multiply<T, kByRows>(*reinterpret_cast<float (*)[64]>(d), a, b.Rows(step), adds);
+    Multiply<T, kByRows>(*reinterpret_cast<float (*)[kCount - 64]>(d + 64), a,
+                         b.Rows(step, /*panel=*/2), adds);
+  }
+}
+
 // For records of eight bfloat16: sets d[i][j] to twice the dot product of a[i % 8] and b[j].
 INLINE void SetFromRecords(float (&d)[32], uint32_t a, uint32_t b) {
   Multiply<BFloat16, kByColumns>(d, uint64_t{a >> 4}, uint64_t{8} << 32 | b >> 4, /*adds=*/false);

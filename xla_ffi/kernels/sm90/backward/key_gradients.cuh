@@ -161,16 +161,7 @@ class KeyGradients {
   INLINE static void AddProduct(float (&sum)[kCount], const Fragments& weights,
                                 const Operand& vectors) {
 #pragma unroll
-    for (int i = 0; i < kQueryTile / 16; ++i) {
-      if constexpr (kCount <= 96) {
-        Multiply<Element, kByRows>(sum, weights[i], vectors.Rows(i));
-      } else {  // An instruction must fit the registers that a thread was launched with.
-        Multiply<Element, kByRows>(*reinterpret_cast<float (*)[64]>(sum), weights[i],
-                                   vectors.Rows(i));
-        Multiply<Element, kByRows>(*reinterpret_cast<float (*)[kCount - 64]>(sum + 64), weights[i],
-                                   vectors.Rows(i, /*panel=*/2));
-      }
-    }
+    for (int i = 0; i < kQueryTile / 16; ++i) MultiplyRows<Element>(sum, weights[i], vectors, i);
     CommitProducts();
   }
 

@@ -6,14 +6,19 @@
 #ifndef XLA_FFI_KERNELS_SM90_FORWARD_ATTENDER_CUH_
 #define XLA_FFI_KERNELS_SM90_FORWARD_ATTENDER_CUH_
 
-#include "xla_ffi/kernels/sm90/forward/softmax.cuh"
+#include "xla_ffi/kernels/common/softmax.cuh"
+#include "xla_ffi/kernels/sm90/forward/visibility.cuh"
 
 namespace jax_fattn::hopper::forward {
 
 class Attender {
+  using Softmax = OnlineSoftmax<Element, kKeyTile, kValueSize>;
+  using Weights = Softmax::Weights;
+  using Sums = Softmax::Sums;
+
  public:
   INLINE Attender(const Params& p, Shared& shared, int warpgroup)
-      : p_(p), shared_(shared), warpgroup_(warpgroup), at_(shared), softmax_(p.scale) {}
+      : p_(p), shared_(shared), warpgroup_(warpgroup), at_(shared), softmax_(p.scale, p.scale) {}
 
   INLINE void Run() {
     if (!TakeQueries()) return;

@@ -1,6 +1,6 @@
 // The Hopper forward. docs/hopper.md describes the design, and shared.cuh names a variant's macros.
+#include "xla_ffi/kernels/common/dead_queries.cuh"
 #include "xla_ffi/kernels/sm90/forward/attender.cuh"
-#include "xla_ffi/kernels/sm90/forward/dead_queries.cuh"
 #include "xla_ffi/kernels/sm90/forward/loader.cuh"
 #include "xla_ffi/kernels/sm90/forward/scheduler.cuh"
 
@@ -45,7 +45,8 @@ extern "C" __global__ void __launch_bounds__(128 * (kWarpgroups + 1), 1)
       Schedule(params.p, shared);
     } else if (kHasMask ? params.p.sequences.lengths[kQuerySide].data != nullptr
                         : params.p.order != nullptr) {
-      ClearDeadQueries(params.p, (helper - 2) * gridDim.x + blockIdx.x, 2 * gridDim.x);
+      ClearDeadQueries(params.p, params.p.max_logits, (helper - 2) * gridDim.x + blockIdx.x,
+                       2 * gridDim.x);
     }
   }
 }

@@ -58,15 +58,7 @@ class Visible {
 
 #endif
 
-  INLINE void HideOthers(Logits& logits) const {
-#pragma unroll
-    for (int second = 0; second < 2; ++second) {
-#pragma unroll
-      for (int j = 0; j < kLaneKeys; ++j) {
-        if (!(bits_[second] >> j & 1)) logits[ElementOf(second, j)] = -Infinity();
-      }
-    }
-  }
+  INLINE void HideOthers(Logits& logits) const { HideOtherColumns(logits, bits_); }
 
  private:
   INLINE void KeepInside(const Edges& edges) {

@@ -3,23 +3,27 @@
 // Weights are relative to a reference, which need not be the greatest logit so far, only not far
 // below it. So most tiles skip the maximum and the rescaling: their sums show if a weight grew
 // large.
-#ifndef XLA_FFI_KERNELS_SM90_FORWARD_SOFTMAX_CUH_
-#define XLA_FFI_KERNELS_SM90_FORWARD_SOFTMAX_CUH_
+#ifndef XLA_FFI_KERNELS_COMMON_SOFTMAX_CUH_
+#define XLA_FFI_KERNELS_COMMON_SOFTMAX_CUH_
 
-#include "xla_ffi/kernels/sm90/forward/visibility.cuh"
+#include "xla_ffi/kernels/common/accumulator.cuh"
 
-namespace jax_fattn::hopper::forward {
+namespace jax_fattn {
 
-using Weights = uint32_t[kKeyTile / 16][4];
-using Sums = float[kValueSize / 2];
-
-class Softmax {
+template <typename Element, int kKeyTile, int kValueSize>
+class OnlineSoftmax {
   // Of one lane's weights in a tile. It leaves room for a weight in float16, and for sums of
   // values.
   static constexpr float kLargestSum = kIsHalf<Element> ? 1 << 15 : 1 << 24;
 
  public:
-  INLINE explicit Softmax(float scale) : scale_(fminf(scale * kLog2E, kLargestFloat)) {}
+  using Logits = float[kKeyTile / 2];
+  using Weights = uint32_t[kKeyTile / 16][4];
+  using Sums = float[kValueSize / 2];
+
+  INLINE OnlineSoftmax(float first_scale, float second_scale)
+      : scales_{fminf(first_scale * kLog2E, kLargestFloat),
+                fminf(second_scale * kLog2E, kLargestFloat)} {}
 
   INLINE void Restart() { reference_[0] = reference_[1] = -Infinity(), total_[0] = total_[1] = 0; }
 
@@ -27,8 +31,9 @@ class Softmax {
   INLINE bool TryToWeigh(const Logits& logits, Weights& weights) {
     const float offsets[] = {Offset(0), Offset(1)};
     float sums[2];
-    Fill(weights, sums,
-         [&](int i, int second) { return Exp2(fmaf(logits[i], scale_, offsets[second])); });
+    Fill(weights, sums, [&](int i, int second) {
+      return Exp2(fmaf(logits[i], scales_[second], offsets[second]));
+    });
     if (__any_sync(~0u, fmaxf(sums[0], sums[1]) > kLargestSum)) return false;
     total_[0] += sums[0], total_[1] += sums[1];
     return true;
@@ -41,19 +46,19 @@ class Softmax {
     for (int second = 0; second < 2; ++second) {
       float peaks[] = {reference_[second], logits[ElementOf(second, 0)]};
 #pragma unroll
-      for (int j = 1; j < kLaneKeys; ++j)
+      for (int j = 1; j < kKeyTile / 4; ++j)
         peaks[j % 2] = fmaxf(peaks[j % 2], logits[ElementOf(second, j)]);
       float peak = fmaxf(peaks[0], peaks[1]);
       peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1));
       peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 2));
       bases[second] = peak == -Infinity() ? 0 : peak;
-      factors[second] = Exp2((reference_[second] - bases[second]) * scale_);
+      factors[second] = Exp2((reference_[second] - bases[second]) * scales_[second]);
       reference_[second] = peak;
     }
     // Subtracted first, since a huge logit's rounding in a fused product could overflow.
     float sums[2];
     Fill(weights, sums,
-         [&](int i, int second) { return Exp2((logits[i] - bases[second]) * scale_); });
+         [&](int i, int second) { return Exp2((logits[i] - bases[second]) * scales_[second]); });
     total_[0] = total_[0] * factors[0] + sums[0], total_[1] = total_[1] * factors[1] + sums[1];
     if (!has_out) return;
 #pragma unroll
@@ -78,7 +83,7 @@ class Softmax {
   // Any visible key overflows in a row that has seen none, and in one whose offset is so large that
   // its rounding would weigh this tile unlike the others.
   INLINE float Offset(int second) const {
-    const float offset = -reference_[second] * scale_;
+    const float offset = -reference_[second] * scales_[second];
     return fabsf(offset) < 4096 ? offset : kLargestFloat;
   }
 
@@ -93,10 +98,10 @@ class Softmax {
     }
   }
 
-  const float scale_;
+  const float scales_[2];
   float reference_[2], total_[2];  // Unscaled, and of this lane's columns.
 };
 
-}  // namespace jax_fattn::hopper::forward
+}  // namespace jax_fattn
 
-#endif  // XLA_FFI_KERNELS_SM90_FORWARD_SOFTMAX_CUH_
+#endif  // XLA_FFI_KERNELS_COMMON_SOFTMAX_CUH_

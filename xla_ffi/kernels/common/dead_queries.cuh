@@ -1,29 +1,29 @@
 // Warps that have no other job write the results of the queries that are in no sequence.
-#ifndef XLA_FFI_KERNELS_SM90_FORWARD_DEAD_QUERIES_CUH_
-#define XLA_FFI_KERNELS_SM90_FORWARD_DEAD_QUERIES_CUH_
+#ifndef XLA_FFI_KERNELS_COMMON_DEAD_QUERIES_CUH_
+#define XLA_FFI_KERNELS_COMMON_DEAD_QUERIES_CUH_
 
 #include "xla_ffi/kernels/common/ptx.cuh"
-#include "xla_ffi/kernels/sm90/forward/params.h"
+#include "xla_ffi/kernels/common/sequences.h"
 
-namespace jax_fattn::hopper::forward {
+namespace jax_fattn {
 
-INLINE bool IsOutside(const Params& p, uint32_t row, uint32_t position) {
-  const Extent own =
-      p.sequences.Get(row, p.sequences.IndexAt(row, position, kQuerySide), kQuerySide);
+INLINE bool IsOutside(const Sequences& all, uint32_t row, uint32_t position) {
+  const Extent own = all.Get(row, all.IndexAt(row, position, kQuerySide), kQuerySide);
   return position < own.start || position >= own.start + own.length;
 }
 
-INLINE void ClearDeadQueries(const Params& p, int warp, int warps) {
+template <typename Params>
+INLINE void ClearDeadQueries(const Params& p, float* max_logits, int warp, int warps) {
   const int tokens = p.rows * p.q_len, heads = p.kv_heads * p.group;
   const int words = heads * (p.value_size / 8);
   for (int first = 32 * warp; first < tokens; first += 32 * warps) {
     const uint32_t token = first + Lane(), row = token / p.q_len, position = token % p.q_len;
-    const bool is_dead = token < tokens && IsOutside(p, row, position);
+    const bool is_dead = token < tokens && IsOutside(p.sequences, row, position);
 #pragma unroll 1
     for (int head = 0; is_dead && head < heads; ++head) {
       const int scalar = (row * heads + head) * p.q_len + position;
       if (p.residual) p.residual[scalar] = -Infinity();
-      if (p.max_logits) p.max_logits[scalar] = -Infinity();
+      if (max_logits) max_logits[scalar] = -Infinity();
     }
     for (uint32_t dead = __ballot_sync(~0u, is_dead); dead; dead &= dead - 1) {
       uint4* vectors = static_cast<uint4*>(p.out) + int64_t{first + __ffs(dead) - 1} * words;
@@ -33,6 +33,6 @@ INLINE void ClearDeadQueries(const Params& p, int warp, int warps) {
   }
 }
 
-}  // namespace jax_fattn::hopper::forward
+}  // namespace jax_fattn
 
-#endif  // XLA_FFI_KERNELS_SM90_FORWARD_DEAD_QUERIES_CUH_
+#endif  // XLA_FFI_KERNELS_COMMON_DEAD_QUERIES_CUH_

@@ -1,0 +1,86 @@
+// Stands in for the serving kernels: naive loops over the call that they would get.
+#include <cmath>
+#include <vector>
+
+#include "tests/native/host_floats.h"
+#include "tests/native/host_hopper.h"
+#include "xla_ffi/hopper/serving.h"
+
+namespace jax_fattn::hopper::serving {
+namespace {
+
+Floats Get(const char* data, int64_t first, int64_t size, Type type) {
+  Floats x(size);
+  for (int64_t d = 0; d < size; ++d) x[d] = Load(data, first + d, type);
+  return x;
+}
+
+// By their places in the pool.
+std::vector<int64_t> KeysOf(const Params& p, int64_t row, int64_t index, int64_t token) {
+  const Extent queries = p.sequences.Get(row, index, kQuerySide);
+  const Extent keys = p.sequences.Get(row, index, kKeySide);
+  const int64_t sequence = row * p.sequences.per_row + index, position = token - queries.start;
+  if (position < 0 || position >= queries.length) return {};
+  std::vector<int64_t> places;
+  const Extent seen = InBand(p.sequences, sequence, position, queries, keys);
+  for (int64_t j = seen.start; j < seen.start + seen.length; ++j) {
+    const int64_t draft = j - (keys.length - queries.length);
+    if (p.drafts && draft >= 0 && std::max(draft, position) < p.draft_tokens &&
+        !p.drafts[sequence * p.drafts_stride + position * p.draft_tokens + draft])
+      continue;
+    const int64_t page =
+        p.table.data ? p.table.data[sequence * p.table.stride + p.page_size.Quotient(j)] : row;
+    places.push_back(Clamp(page, 0, p.pages - 1) * p.page_size.value + p.page_size.Remainder(j));
+  }
+  return places;
+}
+
+void Attend(const Call& call, int64_t row, int64_t token, int64_t head) {
+  const Configuration& c = call.configuration;
+  const Params& p = call.params;
+  const int64_t index = p.sequences.IndexAt(row, token, kQuerySide), heads = p.kv_heads * p.group;
+  const auto factor = [&](int of_value) {
+    const int32_t* own = p.factors.data + (row * p.sequences.per_row + index) * p.factors.stride;
+    return p.factors.data ? BitCast<float>(own[2 * head + of_value]) : 1;
+  };
+  const int64_t at = (row * p.q_len + token) * heads + head;
+  const Floats query = Get(p.query, at * c.head_size, c.head_size, c.type);
+  std::vector<Floats> values;
+  Floats logits, sum(c.value_size);
+  float peak = -INFINITY, total = 0;
+  for (int64_t place : KeysOf(p, row, index, token)) {
+    const int64_t vector = place * p.kv_heads + head / p.group;
+    const Floats key = Get(p.key, vector * c.head_size, c.head_size, c.stored);
+    const int64_t value_stride = c.shares_pool ? c.head_size : c.value_size;
+    values.push_back(Get(p.value, vector * value_stride, c.value_size, c.stored));
+    const float logit = p.scale * factor(0) * Dot(query, key);
+    logits.push_back(c.has_cap ? p.soft_cap * std::tanh(logit / p.soft_cap) : logit);
+    peak = std::max(peak, logits.back());
+  }
+  for (size_t j = 0; j < values.size(); ++j) {
+    const float weight = std::exp(logits[j] - peak);
+    total += weight, AddScaled(sum, weight * factor(1), values[j]);
+  }
+  const float of_sink = p.sinks ? std::exp(p.sinks[row * heads + head] - peak) : 0;
+  for (int64_t d = 0; d < c.value_size; ++d)
+    Store(p.out, at * c.value_size + d, c.type, values.empty() ? 0 : sum[d] / (total + of_sink));
+  if (p.residual) p.residual[(row * heads + head) * p.q_len + token] = peak + std::log(total);
+}
+
+}  // namespace
+
+void Run(const Call& call, Stream, const Workspace& workspace) {
+  const Params& p = call.params;
+  if (WorkspaceBytes(call.sequences(), call.PartialsIn(workspace.bytes), p.value_size) >
+      workspace.bytes)
+    throw std::runtime_error("the partials overrun the workspace");
+  for (int64_t row = 0; row < p.rows; ++row) {
+    for (int64_t token = 0; token < p.q_len; ++token) {
+      for (int64_t head = 0; head < p.kv_heads * p.group; ++head) Attend(call, row, token, head);
+    }
+  }
+  const std::string pages = p.table.data ? " pages=" + std::to_string(p.page_size.value) : "";
+  Record("forward", call.configuration, p, pages + " serving");
+}
+
+}  // namespace jax_fattn::hopper::serving

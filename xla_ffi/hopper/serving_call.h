@@ -1,0 +1,67 @@
+// A call for the serving kernel: the shapes, options and buffers of this device's shard.
+#ifndef XLA_FFI_HOPPER_SERVING_CALL_H_
+#define XLA_FFI_HOPPER_SERVING_CALL_H_
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "xla_ffi/kernels/sm90/serving/params.h"
+#include "xla_ffi/runtime/arena.h"
+#include "xla_ffi/runtime/types.h"
+
+namespace jax_fattn::hopper::serving {
+
+// What tells one compiled kernel from another.
+struct Configuration {
+  Type type, stored;  // Of the query, and of the cache.
+  int64_t head_size, value_size;
+  bool has_cap, shares_pool;
+  Tiling tiling;
+};
+
+// Points `p` into the workspace, and returns the size of that. Rows never need more together than
+// apart, so a lowering that asks for one row's size serves any shard.
+inline size_t LayOutWorkspace(void* workspace, int64_t sequences, int64_t partials,
+                              int64_t value_size, Params& p) {
+  Arena arena(workspace);
+  p.plan = arena.Take<Plan>(1);
+  p.planned = arena.Take<Planned>(sequences);
+  p.partial_out = arena.Take<float>(partials * value_size);
+  p.partial_residual = arena.Take<float>(partials);
+  return arena.bytes();
+}
+
+inline size_t WorkspaceBytes(int64_t sequences, int64_t partials, int64_t value_size) {
+  Params unused;
+  return LayOutWorkspace(nullptr, sequences, partials, value_size, unused);
+}
+
+// The most that a sequence needs for each query head, under a fixed split.
+inline int64_t FixedPartials(int64_t q_len, int64_t kv_len) {
+  const int64_t parts = CeilDiv<int64_t>(kv_len, kFixedPartKeys);
+  return parts > 1 ? std::min<int64_t>(q_len * parts, kFixedParts) : 0;
+}
+
+struct Call {
+  Configuration configuration;
+  Params params;  // But for what depends on the device and the workspace.
+
+  int64_t sequences() const { return params.rows * params.sequences.per_row; }
+
+  // The vectors of split sequences for which a workspace of this size has room.
+  int64_t PartialsIn(size_t bytes) const {
+    const Params& p = params;
+    const int64_t kv_len = p.sequences.tokens[kKeySide];
+    const int64_t needed =
+        p.has_fixed_split * sequences() * p.kv_heads * p.group * FixedPartials(p.q_len, kv_len);
+    if (bytes < WorkspaceBytes(sequences(), needed, p.value_size))
+      throw std::runtime_error("the lowering gave this shard too small a workspace");
+    if (p.has_fixed_split || kv_len <= kUnsplitKeys) return needed;
+    const int64_t spare = int64_t(bytes) - int64_t(WorkspaceBytes(sequences(), 2, 1));
+    return Clamp(spare / (4 * (p.value_size + 1)), 0, kSaturated);
+  }
+};
+
+}  // namespace jax_fattn::hopper::serving
+
+#endif  // XLA_FFI_HOPPER_SERVING_CALL_H_

@@ -1,0 +1,207 @@
+// A warpgroup that attends one unit after another. Two take the units by turns, so one's start
+// overlaps the other's end, and if an item has two they also take turns on the tensor cores.
+#ifndef XLA_FFI_KERNELS_SM90_SERVING_ATTENDER_CUH_
+#define XLA_FFI_KERNELS_SM90_SERVING_ATTENDER_CUH_
+
+#include "xla_ffi/kernels/common/softmax.cuh"
+#include "xla_ffi/kernels/sm90/serving/visibility.cuh"
+#include "xla_ffi/kernels/sm90/serving/widening.cuh"
+
+namespace jax_fattn::hopper::serving {
+
+class Attender {
+  using Softmax = OnlineSoftmax<Multiplied, kKeyTile, kOwnValueSize>;
+  using Logits = Softmax::Logits;
+  using Weights = Softmax::Weights;
+  using Sums = Softmax::Sums;
+  static constexpr int kTurnBarriers = 1, kQueryBarriers = 3;
+
+  // What multiplies the dot products of the lane's vectors: inside a cap's tanh, or with none.
+  struct Scales {
+    float inner[2];
+    INLINE float Outer(const Params& p, int second) const {
+      return kHasCap ? p.soft_cap : inner[second];
+    }
+  };
+
+ public:
+  INLINE Attender(const Params& p, Shared& shared, int warpgroup)
+      : p_(p), shared_(shared), warpgroup_(warpgroup), at_(shared) {}
+
+  INLINE void Run() {
+    if (warpgroup_ == 1) PassTurn(true);
+    while (true) {
+      at_.items.WaitUntilFull();
+      const Item& item = shared_.items[at_.items.slot()];
+      const int tiles = ReadAsWarp(item.tiles);
+      if (tiles < 0) return;
+      const int units = Item::Units(ReadAsWarp(item.vectors));
+      const int unit = kItemUnits > 1 ? (at_.queries.slot() ^ warpgroup_) % 2 : 0;
+      if (unit == 1) at_.queries.Advance();
+      unit < units ? Attend(item, unit, tiles, /*takes_turns=*/units > 1) : LetPass(tiles);
+      if (unit == 0 && units > 1) at_.queries.Advance();
+      at_.items.Release();
+    }
+  }
+
+ private:
+  INLINE void LetPass(int tiles) {
+    for (; tiles > 0; --tiles) {
+      at_.keys.WaitUntilFull(), at_.keys.Release();
+      if (!kSharesPool) at_.values.WaitUntilFull(), at_.values.Release();
+    }
+  }
+
+  INLINE void Attend(const Item& item, int unit, int tiles, bool takes_turns) {
+    const Visibility visibility(p_, item, unit);
+    const Scales scales = TakeQueries(item);
+    Softmax softmax(scales.Outer(p_, 0), scales.Outer(p_, 1));
+    softmax.Restart();
+    Logits logits;
+    Weights weights;
+    Sums out;
+
+    at_.keys.WaitUntilFull();
+    Begin(takes_turns), StartLogits(logits), PassTurn(takes_turns);
+    FinishLogits(logits, visibility, scales, 0, tiles);
+    softmax.Weigh(logits, weights, out, /*has_out=*/false);
+    for (int tile = 1; tile < tiles; ++tile) {
+      if constexpr (kSharesPool) {
+        // With room for two tiles only, this one's must be free before the next is awaited.
+        AddLastValues(out, weights, /*adds=*/tile > 1, takes_turns);
+        at_.keys.WaitUntilFull();
+        Begin(takes_turns), StartLogits(logits), PassTurn(takes_turns);
+      } else {
+        at_.values.WaitUntilFull(), at_.keys.WaitUntilFull();
+        Begin(takes_turns), StartSums(out, weights, /*adds=*/tile > 1), StartLogits(logits);
+        PassTurn(takes_turns);
+        WaitForProducts<1>(out);
+        at_.values.Release();
+      }
+      FinishLogits(logits, visibility, scales, tile, tiles);
+      if (!softmax.TryToWeigh(logits, weights)) softmax.Weigh(logits, weights, out, true);
+    }
+    AddLastValues(out, weights, /*adds=*/tiles > 1, takes_turns);
+    Store(item, unit, out, softmax, scales);
+  }
+
+  INLINE void Begin(bool takes_turns) const {
+    if (!kWidens) PublishToAsyncUnits();  // The loader's copies.
+    if (kItemUnits > 1 && takes_turns) SyncAt(kTurnBarriers + warpgroup_, 256);
+    BeginProducts();
+  }
+  INLINE void PassTurn(bool takes_turns) const {
+    if (kItemUnits > 1 && takes_turns) ArriveAt(kTurnBarriers + 1 - warpgroup_, 256);
+  }
+
+  INLINE auto QueryTile() const {
+    // A zero that ptxas cannot see through. It would else hoist every descriptor of the tile out of
+    // the main loop, and spill to make room for them.
+    return shared_.query[at_.queries.slot() + (at_.keys.slot() >> 30)];
+  }
+
+  INLINE float FactorOf(const Item& item, int of_value) const {
+    if (!kWidens) return 1;
+    const int32_t* own = p_.factors.data + ReadAsWarp(item.sequence) * p_.factors.stride;
+    return __int_as_float(__ldg(own + 2 * ReadAsWarp(item.kv_head) * p_.group + of_value));
+  }
+
+  INLINE Scales TakeQueries(const Item& item) const {
+    const float factor = FactorOf(item, 0);
+    at_.queries.WaitUntilFull();
+    Scales scales{{p_.scale, p_.scale}};
+    if constexpr (kWidens) {
+      const int sharer = kSharers > 1 ? warpgroup_ : 0;
+      NarrowQueries(QueryTile(), sharer == 0, factor, kQueryBarriers + warpgroup_ - sharer,
+                    scales.inner);
+#pragma unroll
+      for (float& scale : scales.inner) scale = fmaxf(scale * p_.scale, kLeastFloat);
+    }
+    return scales;
+  }
+
+  INLINE void StartLogits(Logits& logits) const {
+    const Operand query = QueryTile().From(0), key = shared_.key[at_.keys.slot()].From(0);
+#pragma unroll
+    for (int i = 0; i < kHeadSize / 16; ++i)
+      Multiply<Multiplied, kByColumns>(logits, query.Columns(i), key.Columns(i), i > 0);
+    CommitProducts();
+  }
+
+  // Caps and masks them too.
+  INLINE void FinishLogits(Logits& logits, const Visibility& visibility, const Scales& scales,
+                           int tile, int tiles) {
+    const bool is_partial = visibility.Cuts(tile * kKeyTile);
+    uint32_t visible[2];
+    if (is_partial) visibility.Read(tile * kKeyTile, visible);
+    WaitForProducts<0>(logits);
+    if (!kSharesPool) at_.keys.Release();
+    if (tile == tiles - 1) at_.queries.Release();
+    if constexpr (kHasCap) {
+#pragma unroll
+      for (int i = 0; i < kKeyTile / 2; ++i) logits[i] = Tanh(logits[i] * scales.inner[i / 2 % 2]);
+    }
+    if (is_partial) HideOtherColumns(logits, visible);
+  }
+
+  INLINE int FirstFeature() const { return kSharers > 1 ? warpgroup_ * kOwnValueSize : 0; }
+
+  INLINE void StartSums(Sums& out, const Weights& weights, bool adds) const {
+#if SHARES_POOL
+    const Operand value = shared_.key[at_.keys.slot()].From(0, FirstFeature() / kPanelWidth);
+#else
+    const Operand value = shared_.value[at_.values.slot()].From(0, FirstFeature() / kPanelWidth);
+#endif
+#pragma unroll
+    for (int i = 0; i < kKeyTile / 16; ++i)
+      MultiplyRows<Multiplied>(out, weights[i], value, i, adds || i > 0);
+    CommitProducts();
+  }
+
+  // With no logits after them.
+  INLINE void AddLastValues(Sums& out, const Weights& weights, bool adds, bool takes_turns) {
+    if (!kSharesPool) at_.values.WaitUntilFull();
+    Begin(takes_turns), StartSums(out, weights, adds), PassTurn(takes_turns);
+    WaitForProducts<0>(out);
+    kSharesPool ? at_.keys.Release() : at_.values.Release();
+  }
+
+  INLINE void Store(const Item& item, int unit, const Sums& out, const Softmax& softmax,
+                    const Scales& scales) const {
+    constexpr int kWords = VALUE_SIZE / 8;
+    const float of_value = FactorOf(item, 1);
+    const int partial = ReadAsWarp(item.partial), vectors = ReadAsWarp(item.vectors);
+#pragma unroll
+    for (int second = 0; second < 2; ++second) {
+      const int vector = VectorOfLane(unit, second);
+      const bool exists = vector < vectors, speaks = exists && Lane() % 4 + FirstFeature() == 0;
+      if (partial >= 0) {
+        const auto row = softmax.Finish(second, scales.Outer(p_, second), -Infinity());
+        const int index = partial + vector;
+        StoreWideRow(out, second, row.factor * of_value,
+                     p_.partial_out + int64_t{index} * VALUE_SIZE + FirstFeature(), exists,
+                     kWords / kSharers);
+        StoreIf(speaks, p_.partial_residual + index, row.residual);
+      } else {
+        const Place to =
+            p_.PlaceOf(ReadAsWarp(item.row), ReadAsWarp(item.first_query), ReadAsWarp(item.kv_head),
+                       ReadAsWarp(item.first_vector) + vector);
+        const float sink = p_.sinks ? __ldg(p_.sinks + to.head) : -Infinity();
+        const auto row = softmax.Finish(second, scales.Outer(p_, second), sink);
+        uint4* const words = static_cast<uint4*>(p_.out) + int64_t{to.vector} * kWords;
+        StoreRow<Element>(out, second, row.factor * of_value, words + FirstFeature() / 8, exists,
+                          kWords / kSharers);
+        StoreIf(speaks && p_.residual, p_.residual + to.scalar, row.residual);
+      }
+    }
+  }
+
+  const Params& p_;
+  Shared& shared_;
+  const int warpgroup_;
+  Cursors at_;
+};
+
+}  // namespace jax_fattn::hopper::serving
+
+#endif  // XLA_FFI_KERNELS_SM90_SERVING_ATTENDER_CUH_

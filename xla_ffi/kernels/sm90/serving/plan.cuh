@@ -1,0 +1,92 @@
+// One block splits the sequences' keys into parts, and numbers their items.
+//
+// The queue has the sequences with many queries first, whose parts would be dear to merge. A part
+// is a share of the work that is left at its place in the queue. So parts shrink towards the end,
+// and the blocks finish together, whatever the lengths and however fast each item runs.
+#ifndef XLA_FFI_KERNELS_SM90_SERVING_PLAN_CUH_
+#define XLA_FFI_KERNELS_SM90_SERVING_PLAN_CUH_
+
+#include "xla_ffi/kernels/common/block.cuh"
+#include "xla_ffi/kernels/sm90/serving/params.h"
+
+namespace jax_fattn::hopper::serving {
+
+inline constexpr int kMostParts = 264;
+
+// Every sequence comes up twice: among those with few queries, and among the rest. One is empty.
+INLINE Planned Describe(const Params& p, int index, int sequences) {
+  if (index >= 2 * sequences) return {};
+  const bool wants_many = index >= sequences;
+  const int sequence = (1 + wants_many) * sequences - 1 - index;
+  const int row = p.per_row.Quotient(sequence), in_row = p.per_row.Remainder(sequence);
+  const Extent queries = p.sequences.Get(row, in_row, kQuerySide);
+  const Extent keys = p.sequences.Get(row, in_row, kKeySide);
+  if ((queries.length * p.group > kUnitVectors) != wants_many) return {};
+  return {sequence, int(queries.start), int(queries.length), int(keys.length)};
+}
+
+// For all threads. `left` is the work from this sequence on, and `work` all that has been counted.
+INLINE int CountParts(const Params& p, const Planned& own, float tiles, float left, float work) {
+  const int vectors = own.queries * p.group, per_part = p.ItemsPerHead(own) * p.kv_heads;
+  const float share = __fdividef(work, p.workers);
+  const float most = fminf(__fdividef(p.most_partials, vectors * p.kv_heads), kMostParts);
+  // Nothing beats one even wave, where the sequences allow it.
+  const int in_one_wave = fmaxf(ceilf(__fdividef(tiles, 1.1f * share + 0.5f)), 1);
+  int items = 0;
+  SumBeforeThread(min(per_part, p.workers + 1) * min(in_one_wave, p.workers + 1), items);
+  if (items <= p.workers && 2 * p.rows * p.per_row.value <= blockDim.x)
+    return fminf(in_one_wave, most);
+
+  // A part must outweigh its start and its results, unless that would leave blocks idle.
+  const int least_keys =
+      max(p.value_size > 256 ? 2048 : 256, 24 * min(vectors, p.item_vectors.value));
+  const float least = fminf(ceilf(share), p.key_tile.RoundedUp(least_keys));
+  const float wanted = __fdividef(2 * p.workers * tiles, left) + 0.5f;
+  return tiles && vectors ? fminf(fminf(wanted, __fdividef(tiles + 0.5f, least)), most) : 1;
+}
+
+INLINE void MakePlan(const Params& p) {
+  const int sequences = p.rows * p.sequences.per_row;
+  __shared__ struct {
+    int work, items;
+  } few;  // Of the sequences with few queries.
+  int listed = 0, work = 0, items = 0, partials = 0, merged = 0;
+  for (int first = 0; first < 2 * sequences; first += blockDim.x) {
+    Planned own = Describe(p, first + threadIdx.x, sequences);
+    const int per_head = p.ItemsPerHead(own), per_part = per_head * p.kv_heads;
+    const int vectors = own.queries * p.group * p.kv_heads;
+    const Range middle = p.KeysOf(own, per_head / 2);
+    const int keys = middle.end - middle.begin, tiles = p.key_tile.RoundedUp(keys);
+
+    const int own_work = Clamp(int64_t{per_part} * tiles, 0, kSaturated);
+    const int left = SumBeforeThread(own_work, work) + own_work;
+    own.parts = p.has_fixed_split
+                    ? min(CeilDiv(keys, kFixedPartKeys), kFixedParts / max(own.queries, 1))
+                    : CountParts(p, own, tiles, left, work);
+    const int own_partials = own.parts > 1 ? own.parts * vectors : 0;
+    own.partials = SumBeforeThread(own_partials, partials) + own_partials;
+    if (own_partials == 0 || own.partials > p.most_partials) own.parts = 1;
+
+    const int own_merged = own.parts > 1 ? vectors : 0;
+    own.merged = SumBeforeThread(own_merged, merged) + own_merged;
+    own.items = SumBeforeThread(own.parts * per_part, items) + own.parts * per_part;
+    const int place = SumBeforeThread(own.queries > 0, listed);
+    if (own.queries > 0) p.planned[place] = own;
+    if (first + threadIdx.x == sequences - 1) few = {left, own.items};
+    work = min(work, 256 * kSaturated), partials = min(partials, p.most_partials);
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    // Those with many are bound by the tensor cores and the others by memory, so both run at once.
+    // The first get more than their share of the blocks, since only the others end in small parts.
+    const float share = __fdividef(work - few.work + 1, work + 1);
+    const int many = items - few.items;
+    const int blocks = min(min(int(1.25f * share * p.workers) + 1, p.workers), many);
+    p.plan->queues[0] = {blocks, many}, p.plan->queues[1] = {many + p.workers - blocks, items};
+    p.plan->first_blocks = blocks, p.plan->sequences = listed, p.plan->merged = merged;
+  }
+}
+
+}  // namespace jax_fattn::hopper::serving
+
+#endif  // XLA_FFI_KERNELS_SM90_SERVING_PLAN_CUH_

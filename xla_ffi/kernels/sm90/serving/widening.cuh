@@ -1,0 +1,123 @@
+// Brings an FP8 cache, and the queries that meet it, to float16.
+#ifndef XLA_FFI_KERNELS_SM90_SERVING_WIDENING_CUH_
+#define XLA_FFI_KERNELS_SM90_SERVING_WIDENING_CUH_
+
+#include "xla_ffi/kernels/common/accumulator.cuh"
+#include "xla_ffi/kernels/sm90/serving/shared.cuh"
+
+namespace jax_fattn::hopper::serving {
+
+#if STORED_SLOTS
+
+// A warpgroup between the loader and those that attend. Each thread keeps to one row.
+class Widener {
+ public:
+  INLINE explicit Widener(Shared& shared) : shared_(shared), at_(shared) {}
+
+  INLINE void Run() {
+    while (true) {
+      at_.items.WaitUntilFull();
+      int tiles = ReadAsWarp(shared_.items[at_.items.slot()].tiles);
+      if (tiles < 0) return;
+      at_.items.Release();
+#pragma unroll 1
+      for (; tiles > 0; --tiles) {
+        Widen<kKeyWords>(shared_.key, at_.keys);
+#if !SHARES_POOL
+        Widen<kValueWords>(shared_.value, at_.values);
+#endif
+      }
+    }
+  }
+
+ private:
+  template <int kWords, typename Slots, typename At>
+  INLINE void Widen(const Slots& slots, At& at) {
+    constexpr int kPerRow = 128 / kKeyTile, kBatch = 4;
+    const uint32_t row = threadIdx.x % kKeyTile, first = threadIdx.x % 128 / kKeyTile;
+    const uint32_t from = shared_.stored[at_.stored.slot()].WordAddress(row, first);
+    const uint32_t to = slots[at.slot()].WordAddress(row, 2 * first);
+    // The word's bits that `first` has are zero in `word`.
+    const auto further = [](uint32_t address, int word) {
+      return (address ^ word % 8 * 16) + word / 8 * kKeyTile * kRowBytes;
+    };
+    const auto exists = [&](int word) {
+      return word + kPerRow <= kWords || (word < kWords && word + first < kWords);
+    };
+    at_.stored.WaitUntilFull();
+    at.WaitUntilEmpty();
+#pragma unroll
+    for (int begin = 0; begin < kWords; begin += kBatch * kPerRow) {
+      uint32_t bytes[kBatch][4];
+#pragma unroll
+      for (int i = 0, word = begin; i < kBatch; ++i, word += kPerRow)
+        if (exists(word)) LoadWord(further(from, word), bytes[i]);
+#pragma unroll
+      for (int i = 0, word = begin; i < kBatch; ++i, word += kPerRow) {
+        if (!exists(word)) continue;
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          uint32_t pairs[4];
+          ToHalves(Stored{}, bytes[i][2 * half], pairs[0], pairs[1]);
+          ToHalves(Stored{}, bytes[i][2 * half + 1], pairs[2], pairs[3]);
+          StoreWord(further(to, 2 * word + half), pairs);
+        }
+      }
+    }
+    at_.stored.Release();
+    PublishToAsyncUnits();
+    at.full().ArriveAsWarp();
+    at.Advance();
+  }
+
+  Shared& shared_;
+  Cursors at_;
+};
+
+#endif
+
+// Rewrites a warp's queries in place. A power of two brings each into float16's range, so none of
+// its bits that count is lost. Gives what then multiplies the dot products of the lane's two, which
+// is positive: the queries take `factor`'s sign.
+INLINE void NarrowQueries(const Tile<kUnitVectors, kHeadSize>& tile, bool writes, float factor,
+                          int barrier, float (&factors)[2]) {
+  const int row = threadIdx.x / 32 % 4 * 16;
+  float peaks[2] = {}, powers[2];
+#pragma unroll 4
+  for (int step = 0; step < kHeadSize / 16; ++step) {
+    uint32_t words[4];
+    LoadFragment(tile.FragmentAddress(row, step), words);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 pair = Unpack<Element>(words[i]);
+      peaks[i % 2] = fmaxf(peaks[i % 2], fmaxf(fabsf(pair.x), fabsf(pair.y)));
+    }
+  }
+#pragma unroll
+  for (int second = 0; second < 2; ++second) {
+    float peak = fmaxf(peaks[second], __shfl_xor_sync(~0u, peaks[second], 1));
+    peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 2));
+    const int exponent = min(127 + 14 - (__float_as_int(peak) >> 23), 64);
+    const float power = __int_as_float((127 + exponent) << 23);
+    powers[second] = factor > 0 ? power : factor < 0 ? -power : factor;
+    factors[second] = factor == 0 ? 1 : fabsf(factor) * __int_as_float((127 - exponent) << 23);
+  }
+  if (kSharers > 1) SyncAt(barrier, 128 * kSharers);
+#pragma unroll 4
+  for (int step = 0; writes && step < kHeadSize / 16; ++step) {
+    uint32_t words[4];
+    LoadFragment(tile.FragmentAddress(row, step), words);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 pair = Unpack<Element>(words[i]);
+      words[i] = Pack<Float16>(pair.x * powers[i % 2], pair.y * powers[i % 2]);
+    }
+    StoreFragment(tile.FragmentAddress(row, step), words);
+  }
+  PublishToAsyncUnits();
+  SyncAt(barrier, 128 * kSharers);
+}
+
+}  // namespace jax_fattn::hopper::serving
+
+#endif  // XLA_FFI_KERNELS_SM90_SERVING_WIDENING_CUH_
