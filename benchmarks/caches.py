@@ -10,7 +10,7 @@ from benchmarks.workloads import Workload
 
 def _decode(name: str, batch: int = 32, keys: int = 8192, **changes: Any) -> Workload:
     usual = Workload(name, batch, keys, (32, 8), (128, 128), layout="cache", page_size=16)
-    return replace(usual, **{"shortest": keys // 2} | changes)
+    return replace(replace(usual, shortest=keys // 2), **changes)
 
 
 _FP8 = jnp.float8_e4m3fn

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import pytest
 
 import jax_fattn
 from jax_fattn import _native
+from jax_fattn._engines.hopper.serving_tilings import Cache, tiling_for
 from tests.helpers import assert_close, normal
 from tests.routes import BLOCKWISE, HOPPER, HOPPER_STAND_IN, every_route, on, primitive_routes
 from tests.server_steps import ServerStep
@@ -54,6 +56,8 @@ STEPS = [
     ServerStep("MLA, FP8", ((3, 700), (1, 90)), **MLA | {"heads": (40, 1)}, stored=E4M3),
     ServerStep("MLA, two pools", ((1, 700), (2, 90)), **MLA | {"shares_pool": False}),
     ServerStep("reproducible, traced", DRAFTS, reproducible=True, **ALL, traces_window=True),
+    ServerStep("widest keys", ((20, 700), (2, 90)), sizes=(576, 256)),
+    ServerStep("widest keys, FP8", ((20, 700), (2, 90)), sizes=(576, 256), stored=E4M3),
     ServerStep("one small pool", MIXED, shares_pool=True, sizes=(96, 72)),
 ]
 
@@ -202,6 +206,42 @@ def test_a_concrete_table_may_hold_anything_behind_the_window():
         attend([[-1, 0, 1]], [40], local_window_size=(23, 0))
 
 
+def test_a_concrete_table_may_hold_anything_for_a_sequence_with_no_query():
+    query, pool = normal((2, 2, 8), (2, 16, 2, 8))
+    attend = functools.partial(jax_fattn.paged_attention, query, pool, pool)
+    assert np.array_equal(
+        attend([[1], [-1]], [9, 9], cu_seqlens_q=[0, 2, 2]), attend([[1]], [9], cu_seqlens_q=[0, 2])
+    )
+
+
+@every_route
+def test_the_factors_of_query_and_key_need_not_fit_float16_together(route):
+    query, key = normal((1, 2, 2, 64), (1, 40, 2, 64), dtype=np.float32)
+    query, key = (query / 1024).astype(np.float16), key.astype(E4M3)
+    out = route.attention(query, key, key, descale=(1024, 128, 1), scale=2**-10)
+    real = query * np.float16(1024), key.astype(np.float16), key.astype(np.float16)
+    assert_close(out, jax_fattn.attention(*real, implementation="xla"))
+    route.assert_ran("forward")
+
+
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_flat_queries_export_with_symbolic_sizes(reproducible):
+    def attend(query, table, lengths, bounds):
+        options = {"cu_seqlens_q": bounds, "reproducible": reproducible}
+        return jax_fattn.paged_attention(query, pool, pool, table, lengths, **options)
+
+    query, pool = normal((21, 4, 16), (4, 16, 2, 16))
+    arrays = query, np.int32([[3, 1], [0, 2]]), np.int32([30, 5]), np.int32([0, 18, 19])
+    shapes = jax.export.symbolic_args_specs(arrays, ("t, _, _", "b, _", "b", "b + 1"))
+    assert_close(jax.export.export(jax.jit(attend))(*shapes).call(*arrays), attend(*arrays))
+
+
+def test_every_size_that_the_manual_names_has_a_tiling():
+    sizes = itertools.product(range(16, 577, 16), (*range(16, 257, 16), 384, 512))
+    for (size, value_size), is_fp8 in itertools.product(sizes, (False, True)):
+        assert tiling_for(Cache(size, value_size, is_fp8, False), has_one_unit=False).keys >= 32
+
+
 FLAT = {"query": np.ones((5, 2, 16), jnp.bfloat16), "cu_seqlens_q": [0, 2, 5]}
 FP8_POOLS = dict.fromkeys(("key_pages", "value_pages"), np.ones((3, 4, 2, 16), E4M3))
 
@@ -223,6 +263,7 @@ FP8_POOLS = dict.fromkeys(("key_pages", "value_pages"), np.ones((3, 4, 2, 16), E
         (FP8_POOLS | {"descale": (1, np.ones(3), 1)}, ValueError, r"may each be \[2\]"),
         (FP8_POOLS | {"query": np.ones((2, 3, 2, 16), np.float32)}, TypeError, "bfloat16 or f"),
         (FP8_POOLS | {"query": np.ones((2, 3, 2, 16), E4M3)}, TypeError, "takes no FP8 query"),
+        (FP8_POOLS | {"descale": (1, 1j, 1)}, TypeError, "descale must hold real numbers"),
         ({"reproducible": "yes"}, TypeError, "reproducible must be True or False"),
     ],
 )

@@ -331,6 +331,17 @@ def test_a_server_step_needs_no_gather(route, step, kind):
     assert not (rows and route.is_hopper) or all("batch=2" in plan for plan in route.plans())
 
 
+def test_flat_queries_beside_a_table_that_is_sharded():
+    query, pool = normal((6, 4, 16), (4, 16, 2, 16))
+    attend = functools.partial(jax_fattn.paged_attention, cu_seqlens_q=[0, 1, 1, 4, 6])
+    rows = np.arange(4)[:, None], np.arange(4) + 9
+    expected = attend(query, pool, pool, *rows)
+    with jax.set_mesh(make_mesh("explicit")):
+        assert_close(
+            jax.jit(attend)(query, pool, pool, *jax.device_put(rows, P("batch"))), expected
+        )
+
+
 @on(BLOCKWISE, HOPPER_STAND_IN)
 def test_replicas_with_pools_and_flat_queries_of_their_own(route):
     query, pool = normal((4 * 6, 4, 16), (4 * 3, 16, 2, 16))

@@ -268,8 +268,12 @@ def scale(x: Any, query: Array) -> tuple[float, Array]:
         return -value or 1.0, -query if value else query * 0
     if x.shape != ():
         raise ValueError(f"scale must be a scalar, but has shape {x.shape}.")
+    return 1.0, _times(query, x)
+
+
+def _times(query: Array, factor: Array) -> Array:
     wide = accumulator_dtype(query.dtype)
-    return 1.0, (query.astype(wide) * x.astype(wide)).astype(query.dtype)
+    return (query.astype(wide) * factor.astype(wide)).astype(query.dtype)
 
 
 def soft_cap(x: Any, dtype: Any) -> float | None:
@@ -305,6 +309,8 @@ def with_descale(operands: Operands, x: Any) -> Operands:
         raise ValueError(
             f"descale must be three scalars, for query, key and value, but is {x!r:.60}.{hint}"
         )
+    if any(jnp.issubdtype(factor.dtype, jnp.complexfloating) for factor in arrays):
+        raise TypeError(f"descale must hold real numbers, but is {x!r:.60}.")
     for factor in given:
         if isinstance(factor, float):
             _factor("descale", factor, dtype, "Pass the factors that restore the stored values.")
@@ -312,7 +318,10 @@ def with_descale(operands: Operands, x: Any) -> Operands:
     if not is_cache:
         all_three = jnp.concatenate([query, key, value])
         return operands._replace(descale=jnp.broadcast_to(all_three, (*operands.batch, 3)))
-    by_head = jnp.stack(jnp.broadcast_arrays(query * key, value), -1)[:, None]
+    # In the key's factor, the query's could take a widened key out of float16's range.
+    if not (isinstance(given[0], numbers.Real) and given[0] == 1):
+        operands = operands._replace(query=_times(operands.query, query[0]))
+    by_head = jnp.stack(jnp.broadcast_arrays(key, value), -1)[:, None]
     shape = (*operands.sequences, kv_heads, operands.q_heads // max(kv_heads, 1), 2)
     factors = jnp.broadcast_to(by_head, shape).reshape(*operands.sequences, operands.q_heads, 2)
     return operands._replace(cache_factors=factors)

@@ -15,6 +15,7 @@ from jax_fattn._problem import FAR, Implementation, Operands
 from jax_fattn._problem.visibility import aligned_window, clamped_lengths
 from jax_fattn._transforms.core import attend
 from jax_fattn._transforms.gradients import without_gradient
+from jax_fattn._transforms.meshes import spec_of
 
 
 def paged_attention(
@@ -95,12 +96,12 @@ def paged_attention(
     )
     new_tokens = cu_seqlens_q if is_flat else query_seq_lengths
     _check_table(operands, table, key_value_seq_lengths, new_tokens, is_flat, local_window_size)
-    operands = arguments.with_descale(operands, descale)
     if arguments.is_traced(local_window_size):
         window = _traced_window(operands, local_window_size, is_causal)
         operands, local_window_size, is_causal = operands._replace(window=window), None, False
+    operands = operands._replace(query=query) if starts is None else _flat(operands, query, starts)
     operands, options = canonical(
-        operands._replace(query=query) if starts is None else _flat(operands, query, starts),
+        arguments.with_descale(operands, descale),
         scale=scale,
         is_causal=is_causal,
         local_window_size=local_window_size,
@@ -162,6 +163,8 @@ def _query_bounds(given: Any, q_lengths: Array | None, tokens: int, sequences: i
 
 def _flat(by_sequence: Operands, query: Array, starts: Array) -> Operands:
     q_lengths, kv_lengths = (x[:, 0] for x in clamped_lengths(by_sequence))
+    if any(spec_of(kv_lengths)):  # The one row of flat queries has all sequences.
+        kv_lengths = jax.sharding.reshard(kv_lengths, jax.P())
     spans = jnp.stack([starts, q_lengths, jnp.zeros_like(starts), kv_lengths], -1)[None]
     return by_sequence._replace(query=query, q_lengths=None, kv_lengths=None, spans=spans)
 
@@ -204,17 +207,16 @@ def _check_table(
     pages, page_size = by_sequence.key.shape[:2]
     lengths = np.asarray(lengths).reshape(-1, 1)
     pitfalls.check_paged_lengths(lengths, table.shape[1], page_size)
-    if not arguments.is_readable(table) or arguments.is_traced(window):
+    is_known = arguments.is_readable(table) and arguments.is_readable(new_tokens)
+    if not is_known or arguments.is_traced(window) or not by_sequence.is_static:
         return
     table, first_keys = np.asarray(table), np.arange(table.shape[1]) * page_size
-    is_seen = first_keys < lengths
+    queries = np.asarray(by_sequence.q_len if new_tokens is None else new_tokens, np.int64)
+    queries = (np.diff(queries) if is_flat else queries).clip(0, by_sequence.q_len).reshape(-1, 1)
+    keys = lengths.astype(np.int64).clip(0, by_sequence.kv_len)
+    is_seen = (first_keys < keys) & (queries > 0)
     if (left := arguments.window(window)[0]) is not None:
-        if not arguments.is_readable(new_tokens) or not isinstance(by_sequence.q_len, int):
-            return
-        queries = np.asarray(by_sequence.q_len if new_tokens is None else new_tokens, np.int64)
-        queries = (np.diff(queries) if is_flat else queries).clip(0, by_sequence.q_len)
-        keys = lengths.astype(np.int64).clip(0, by_sequence.kv_len)
-        is_seen = is_seen & (first_keys + page_size > keys - queries.reshape(-1, 1) - left)
+        is_seen &= first_keys + page_size > keys - queries - left
     if len(outside := np.argwhere(is_seen & ((table < 0) | (table >= pages)))):
         row, column = outside[0]
         raise ValueError(

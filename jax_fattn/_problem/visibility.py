@@ -90,6 +90,9 @@ def with_band_in_window(operands: Operands, options: Options) -> tuple[Operands,
 def search_rows(ascending: Array, values: Array, side: str) -> Array:
     # The default method, a loop, breaks inside a partial shard_map before JAX 0.12.
     search = functools.partial(jnp.searchsorted, side=side, method="sort")
+    if not all(isinstance(x.shape[-1], int) for x in (ascending, values)):
+        is_before = jnp.less_equal if side == "right" else jnp.less
+        return is_before(ascending[..., None, :], values[..., None]).sum(-1, dtype=jnp.int32)
     return jnp.vectorize(search, signature="(r),(t)->(t)")(ascending, values).astype(jnp.int32)
 
 

@@ -33,7 +33,7 @@ void Run(const Call& call, Stream stream, const Workspace& workspace) {
               Start::kEarly);
   if (p.most_partials > 0) {
     const MergeParams merge{p, configuration.type == Type::kF16};
-    around.Launch("hopper_serving_merge", 2 * multiprocessors, kMergeThreads, 0, &merge,
+    around.Launch("hopper_serving_merge", kMergeBlocks * multiprocessors, kMergeThreads, 0, &merge,
                   Start::kEarly);
   }
   ++calls_run;

@@ -45,8 +45,6 @@ def _limits(request: Request) -> Iterator[Finding]:
     elif (cache.value_size > 256 and cache.value_size not in (384, 512)) or cache.head_size > 576:
         text = "it takes keys of up to 576 entries, and values of up to 256, or of 384 or 512"
         yield Finding("head size", f"{text}, and {sizes}.")
-    elif _tiling(request) is None:
-        yield Finding("head size", f"its tiles do not fit such wide FP8 heads, and {sizes}.")
     # The kernels count tokens and vectors in 32 bits.
     counts = (math.prod(operands.query.shape[:-1]), math.prod(operands.key.shape[:-2]))
     if max(operands.q_len, operands.kv_len) > 2**28 or max(counts) > 2**30:
@@ -79,7 +77,7 @@ def _cache_of(request: Request) -> Cache:
     )
 
 
-def _tiling(request: Request) -> Tiling | None:
+def _tiling(request: Request) -> Tiling:
     operands = request.operands
     has_one_unit = operands.q_len * operands.q_heads <= UNIT * operands.kv_heads
     # The tiling decides the last bits, which must then not follow the longest query.
@@ -115,7 +113,7 @@ def _run(request: Request) -> Results:
         "is_paged": layouts.is_paged,
         "shares_pool": cache.shares_pool,
         "reproducible": options.reproducible,
-        "tiling": tuple(tiling or ()),
+        "tiling": tuple(tiling),
     }
     out, *rest = layouts.call(
         HOPPER_SERVING,

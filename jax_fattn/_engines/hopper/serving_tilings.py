@@ -27,9 +27,9 @@ class Cache(NamedTuple):
     shares_pool: bool
 
 
-def tiling_for(cache: Cache, has_one_unit: bool) -> Tiling | None:
+def tiling_for(cache: Cache, has_one_unit: bool) -> Tiling:
     """`has_one_unit` promises that no sequence has more vectors for a key/value head."""
-    return next((x for x in _candidates(cache, has_one_unit) if _fits(cache, x)), None)
+    return next(x for x in _candidates(cache, has_one_unit) if _fits(cache, x))
 
 
 def _candidates(cache: Cache, has_one_unit: bool) -> Iterator[Tiling]:
@@ -47,6 +47,7 @@ def _candidates(cache: Cache, has_one_unit: bool) -> Iterator[Tiling]:
         for key_slots, value_slots, stored_slots in slots:
             value_slots *= not cache.shares_pool
             yield Tiling(2, keys, queries, key_slots, value_slots, stored_slots)
+    yield Tiling(2, 32, queries, 1, int(not cache.shares_pool), int(cache.is_fp8))
 
 
 def _fits(cache: Cache, tiling: Tiling) -> bool:

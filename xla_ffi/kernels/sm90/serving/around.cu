@@ -10,7 +10,7 @@ extern "C" __global__ void __launch_bounds__(kPlanThreads)
   MakePlan(p);
 }
 
-extern "C" __global__ void __launch_bounds__(kMergeThreads, 2)
+extern "C" __global__ void __launch_bounds__(kMergeThreads, kMergeBlocks)
     hopper_serving_merge(const __grid_constant__ MergeParams params) {
   params.is_half ? MergeParts<Float16>(params.p) : MergeParts<BFloat16>(params.p);
 }

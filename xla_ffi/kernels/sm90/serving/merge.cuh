@@ -32,8 +32,9 @@ INLINE void MergeFeatures(const Params& p, const Planned& own, int merged, int f
   };
   const float sink = p.sinks ? p.sinks[to.head] : -Infinity();
   WaitForTheLastKernel();
+
   // In batches whose loads are all under way at once.
-  constexpr int kBatch = 16;
+  constexpr int kBatch = 8;
   float peak = -Infinity(), total = 0;
   float4 sum = {};
   for (int begin = 0; begin < own.parts; begin += kBatch) {
@@ -76,9 +77,13 @@ INLINE void MergeParts(const Params& p) {
   constexpr int kWarps = kMergeThreads / 32;
   const int sequences = __ldcg(&p.plan->sequences), pieces = CeilDiv(p.value_size, kMergedFeatures);
   const int count = __ldcg(&p.plan->merged) * pieces;
-  for (int i = threadIdx.x / 32 * gridDim.x + blockIdx.x; i < count; i += kWarps * gridDim.x) {
+  const int share = CeilDiv<uint32_t>(count, kWarps * gridDim.x);
+  const int first = (threadIdx.x / 32 * gridDim.x + blockIdx.x) * share;
+  Planned own{};
+  for (uint32_t i = first; i < min(first + share, count); ++i) {
     const int merged = i / pieces, feature = i % pieces * kMergedFeatures + 4 * Lane();
-    MergeFeatures<T>(p, FindSplitSequence(p, sequences, merged), merged, feature);
+    if (merged >= own.merged) own = FindSplitSequence(p, sequences, merged);
+    MergeFeatures<T>(p, own, merged, feature);
   }
   WaitForTheLastKernel();  // What comes next waits only for this kernel.
 }

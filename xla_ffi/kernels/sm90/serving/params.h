@@ -12,6 +12,7 @@ namespace jax_fattn::hopper::serving {
 inline constexpr int kUnitVectors = 64;
 
 inline constexpr int kPlanThreads = 1024, kMergeThreads = 256;
+inline constexpr int kMergeBlocks = 3;  // On a multiprocessor.
 
 inline constexpr int kSaturated = 1 << 20;  // A block's sum of such terms fits 32 bits.
 

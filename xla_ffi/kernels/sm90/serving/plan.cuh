@@ -30,17 +30,21 @@ INLINE int CountParts(const Params& p, const Planned& own, float tiles, float le
   const int vectors = own.queries * p.group, per_part = p.ItemsPerHead(own) * p.kv_heads;
   const float share = __fdividef(work, p.workers);
   const float most = fminf(__fdividef(p.most_partials, vectors * p.kv_heads), kMostParts);
-  // Nothing beats one even wave, where the sequences allow it.
-  const int in_one_wave = fmaxf(ceilf(__fdividef(tiles, 1.1f * share + 0.5f)), 1);
-  int items = 0;
-  SumBeforeThread(min(per_part, p.workers + 1) * min(in_one_wave, p.workers + 1), items);
-  if (items <= p.workers && 2 * p.rows * p.per_row.value <= blockDim.x)
-    return fminf(in_one_wave, most);
-
   // A part must outweigh its start and its results, unless that would leave blocks idle.
   const int least_keys =
       max(p.value_size > 256 ? 2048 : 256, 24 * min(vectors, p.item_vectors.value));
   const float least = fminf(ceilf(share), p.key_tile.RoundedUp(least_keys));
+
+  // Nothing beats one wave, if it is about as even as such parts could make the end.
+  const bool is_whole = 2 * p.rows * p.per_row.value <= blockDim.x;
+#pragma unroll 1
+  for (float slack = 0.1f; is_whole && slack < 0.55f; slack += 0.1f) {
+    const int parts = fmaxf(ceilf(__fdividef(tiles, (1 + slack) * share + 0.5f)), 1);
+    int items = 0;
+    SumBeforeThread(min(per_part, p.workers + 1) * min(parts, p.workers + 1), items);
+    if (items <= p.workers) return fminf(parts, most);
+    if (!__syncthreads_or(vectors && slack * share < 0.5f * least)) break;
+  }
   const float wanted = __fdividef(2 * p.workers * tiles, left) + 0.5f;
   return tiles && vectors ? fminf(fminf(wanted, __fdividef(tiles + 0.5f, least)), most) : 1;
 }
@@ -72,8 +76,8 @@ INLINE void MakePlan(const Params& p) {
     own.items = SumBeforeThread(own.parts * per_part, items) + own.parts * per_part;
     const int place = SumBeforeThread(own.queries > 0, listed);
     if (own.queries > 0) p.planned[place] = own;
-    if (first + threadIdx.x == sequences - 1) few = {left, own.items};
     work = min(work, 256 * kSaturated), partials = min(partials, p.most_partials);
+    if (first + threadIdx.x == sequences - 1) few = {min(left, work), own.items};
   }
   __syncthreads();
   if (threadIdx.x == 0) {
