@@ -22,7 +22,7 @@ _SUPPORTED = {
 _BESIDE_PAGES = {"page_table", "spans", "new_token_mask"}
 _WORD_BYTES = 16
 _LONG_CACHE = 2048
-_MOST_SPLIT_ITEMS = 2048
+_SPLIT_ITEMS_OF_A_SEQUENCE, _MOST_SPLIT_ITEMS = 400, 2048  # More than a plan usually wants.
 _MOST_PARTIAL_BYTES = 32 << 20
 
 
@@ -96,7 +96,8 @@ def _row_bytes(request: Request, layouts: Layouts) -> int:
             sequences, sequences * operands.q_heads * per_head, value_size
         )
     per_item = min(operands.q_len * layouts.group, 2 * UNIT)
-    wanted = min(_MOST_SPLIT_ITEMS * per_item, _MOST_PARTIAL_BYTES // (4 * value_size))
+    items = min(_SPLIT_ITEMS_OF_A_SEQUENCE * rows * sequences, _MOST_SPLIT_ITEMS)
+    wanted = min(items * per_item, _MOST_PARTIAL_BYTES // (4 * value_size))
     copies = layouts.copies(layouts.kv_heads)
     shards = copies if layouts.is_paged else layouts.devices
     possible = operands.q_len * operands.q_heads * (operands.kv_len // UNIT)

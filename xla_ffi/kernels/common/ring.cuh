@@ -28,6 +28,8 @@ class Cursor {
   INLINE void WaitUntilFull() const { full().Wait(lap_); }
   INLINE void WaitUntilEmpty() const { ring_.empty(slot_).Wait(lap_ ^ 1); }
   INLINE void Release() { ring_.empty(slot_).ArriveAsWarp(), Advance(); }
+  // For a ring that counts threads, as racecheck needs where each lane has its own words.
+  INLINE void FillAsLane() { full().ArriveExpecting(0), Advance(); }
   INLINE void ReleaseAsLane() { ring_.empty(slot_).ArriveExpecting(0), Advance(); }
 
   INLINE void Advance() {

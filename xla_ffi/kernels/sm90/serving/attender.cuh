@@ -136,7 +136,7 @@ class Attender {
     if (is_partial) visibility.Read(tile * kKeyTile, visible);
     WaitForProducts<0>(logits);
     if (!kSharesPool) at_.keys.Release();
-    if (tile == tiles - 1) at_.queries.Release();
+    if (tile == tiles - 1) at_.queries.ReleaseAsLane();
     if constexpr (kHasCap) {
 #pragma unroll
       for (int i = 0; i < kKeyTile / 2; ++i) logits[i] = Tanh(logits[i] * scales.inner[i / 2 % 2]);

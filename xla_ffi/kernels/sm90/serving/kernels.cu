@@ -19,11 +19,11 @@ INLINE void SetUp(Shared& shared) {
   constexpr int kLoading = 32 * kLoadingWarps, kFilling = kWidens ? kWideningWarps : kLoading;
   if (threadIdx.x == 0) {
     shared.item_ring.Init(1, kAttendingWarps + kWideningWarps + kLoadingWarps);
-    shared.token_ring.Init(1, kLoadingWarps);
-    shared.query_ring.Init(kLoading, 4 * kSharers);
+    shared.token_ring.Init(32, kLoading);
+    shared.query_ring.Init(kLoading, 128 * kSharers);
     shared.key_ring.Init(kFilling, kAttendingWarps);
     shared.value_ring.Init(kFilling, kAttendingWarps);
-    if (kWidens) shared.stored_ring.Init(kLoading, kWideningWarps);
+    if (kWidens) shared.stored_ring.Init(kLoading, 32 * kWideningWarps);
   }
   __syncthreads();
 }

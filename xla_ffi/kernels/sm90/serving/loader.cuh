@@ -79,7 +79,7 @@ class Loader {
 #elif !SHARES_POOL
       LoadTile<kValueWords, kValueSize / 8>(p_.value, shared_.value, at_.values);
 #endif
-      at_.tokens.Release();
+      at_.tokens.ReleaseAsLane();
     }
   }
 

@@ -70,8 +70,7 @@ INLINE void ListTokens(const Params& p, const Item& item, Shared& shared, Cursor
         const int token = page * p.page_size.value + p.page_size.Remainder(tile_first + 32 * j);
         StoreInteger(tokens + 128 * j, token);
       }
-      at.tokens.full().ArriveAsWarp();
-      at.tokens.Advance();
+      at.tokens.FillAsLane();
     }
   }
 }

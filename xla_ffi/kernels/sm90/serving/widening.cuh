@@ -64,7 +64,7 @@ class Widener {
         }
       }
     }
-    at_.stored.Release();
+    at_.stored.ReleaseAsLane();
     PublishToAsyncUnits();
     at.full().ArriveAsWarp();
     at.Advance();
