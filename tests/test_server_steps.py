@@ -56,6 +56,7 @@ STEPS = [
     ServerStep("MLA, FP8", ((3, 700), (1, 90)), **MLA | {"heads": (40, 1)}, stored=E4M3),
     ServerStep("MLA, two pools", ((1, 700), (2, 90)), **MLA | {"shares_pool": False}),
     ServerStep("reproducible, traced", DRAFTS, reproducible=True, **ALL, traces_window=True),
+    ServerStep("wide values", MIXED, sizes=(128, 384), cap=3.0, sinks=True, heads=(4, 2)),
     ServerStep("widest keys", ((20, 700), (2, 90)), sizes=(576, 256)),
     ServerStep("widest keys, FP8", ((20, 700), (2, 90)), sizes=(576, 256), stored=E4M3),
     ServerStep("one small pool", MIXED, shares_pool=True, sizes=(96, 72)),
@@ -94,6 +95,20 @@ def test_step(route, step):
 @on(HOPPER)
 def test_step_that_is_split_or_queued(route, step):
     test_step(route, step)
+
+
+@pytest.mark.parametrize("sizes", [(128, 128), (576, 512)], ids=str)
+@pytest.mark.parametrize("reproducible", [False, True])
+@on(HOPPER)
+def test_logits_that_keep_growing_move_the_softmax(route, sizes, reproducible):
+    step = ServerStep("growing", ((3, 3000), (40, 900)), sizes=sizes, reproducible=reproducible)
+    drawn = step.draw()
+    drawn["query"][..., 0] = 8
+    drawn["key"][..., 0] = np.arange(drawn["key"].shape[1])[:, None] // 40 * 16
+    # Naive bfloat16 logits of this size are far off, so twice their error would allow too much.
+    exact = step.reference(drawn).compute(with_gradients=False)["out"]
+    assert_close(step.results(drawn, route.implementation)["out"], exact)
+    route.assert_ran("forward")
 
 
 @pytest.mark.parametrize("stored", [E4M3, E5M2])

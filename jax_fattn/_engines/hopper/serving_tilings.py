@@ -38,7 +38,7 @@ def _candidates(cache: Cache, has_one_unit: bool) -> Iterator[Tiling]:
         yield Tiling(1, 64, 1, 2, 0 if cache.shares_pool else 2, 6)
     queries = 1 if cache.value_size > 256 else 2
     if cache.is_fp8:
-        slots = [(2, 2, 8), (2, 2, 4), (1, 1, 6), (1, 1, 4), (1, 1, 2)]
+        slots = [(2, 2, 8), (2, 2, 4), (2, 2, 3), (1, 1, 6), (1, 1, 4), (1, 1, 2)]
     else:
         slots = [(4, 4, 0), (3, 3, 0), (3, 2, 0), (2, 2, 0)]
     # As the registers allow.
@@ -58,4 +58,5 @@ def _fits(cache: Cache, tiling: Tiling) -> bool:
     total = size(2 * cache.head_size, keys)
     total += size(2 * cache.value_size, tiling.keys * tiling.value_slots)
     total += size(max(cache.head_size, cache.value_size), tiling.keys * tiling.stored_slots)
+    total += 2 * UNIT * tiling.keys * (cache.value_size > 256)  # The weights that are handed on.
     return total <= _TILE_BYTES[tiling.warpgroups]

@@ -41,7 +41,14 @@ class OnlineSoftmax {
 
   // Moves the reference up to the greatest logit, and rescales what has been summed, if anything.
   INLINE void Weigh(const Logits& logits, Weights& weights, Sums& out, bool has_out) {
-    float bases[2], factors[2];
+    float factors[2];
+    Weigh(logits, weights, factors);
+    if (has_out) Rescale(out, factors);
+  }
+
+  // Leaves the rescaling to the caller.
+  INLINE void Weigh(const Logits& logits, Weights& weights, float (&factors)[2]) {
+    float bases[2];
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
       float peaks[] = {reference_[second], logits[ElementOf(second, 0)]};
@@ -60,7 +67,9 @@ class OnlineSoftmax {
     Fill(weights, sums,
          [&](int i, int second) { return Exp2((logits[i] - bases[second]) * scales_[second]); });
     total_[0] = total_[0] * factors[0] + sums[0], total_[1] = total_[1] * factors[1] + sums[1];
-    if (!has_out) return;
+  }
+
+  INLINE static void Rescale(Sums& out, const float (&factors)[2]) {
 #pragma unroll
     for (int i = 0; i < kValueSize / 2; ++i) out[i] *= factors[i / 2 % 2];
   }

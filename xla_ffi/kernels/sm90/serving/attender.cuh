@@ -3,17 +3,13 @@
 #ifndef XLA_FFI_KERNELS_SM90_SERVING_ATTENDER_CUH_
 #define XLA_FFI_KERNELS_SM90_SERVING_ATTENDER_CUH_
 
-#include "xla_ffi/kernels/common/softmax.cuh"
-#include "xla_ffi/kernels/sm90/serving/visibility.cuh"
+#include "xla_ffi/kernels/sm90/serving/follower.cuh"
 #include "xla_ffi/kernels/sm90/serving/widening.cuh"
 
 namespace jax_fattn::hopper::serving {
 
 class Attender {
-  using Softmax = OnlineSoftmax<Multiplied, kKeyTile, kOwnValueSize>;
   using Logits = Softmax::Logits;
-  using Weights = Softmax::Weights;
-  using Sums = Softmax::Sums;
   static constexpr int kTurnBarriers = 1, kQueryBarriers = 3;
 
   // What multiplies the dot products of the lane's vectors: inside a cap's tanh, or with none.
@@ -64,7 +60,9 @@ class Attender {
     at_.keys.WaitUntilFull();
     Begin(takes_turns), StartLogits(logits), PassTurn(takes_turns);
     FinishLogits(logits, visibility, scales, 0, tiles);
-    softmax.Weigh(logits, weights, out, /*has_out=*/false);
+    float factors[2];
+    softmax.Weigh(logits, weights, factors);
+    HandOn(shared_, at_, &weights, factors);
     for (int tile = 1; tile < tiles; ++tile) {
       if constexpr (kSharesPool) {
         // With room for two tiles only, this one's must be free before the next is awaited.
@@ -73,13 +71,16 @@ class Attender {
         Begin(takes_turns), StartLogits(logits), PassTurn(takes_turns);
       } else {
         at_.values.WaitUntilFull(), at_.keys.WaitUntilFull();
-        Begin(takes_turns), StartSums(out, weights, /*adds=*/tile > 1), StartLogits(logits);
-        PassTurn(takes_turns);
+        Begin(takes_turns), StartSums(shared_, at_, 0, weights, /*adds=*/tile > 1, out);
+        StartLogits(logits), PassTurn(takes_turns);
         WaitForProducts<1>(out);
         at_.values.Release();
       }
       FinishLogits(logits, visibility, scales, tile, tiles);
-      if (!softmax.TryToWeigh(logits, weights)) softmax.Weigh(logits, weights, out, true);
+      factors[0] = factors[1] = 1;
+      if (!softmax.TryToWeigh(logits, weights))
+        softmax.Weigh(logits, weights, factors), Softmax::Rescale(out, factors);
+      HandOn(shared_, at_, &weights, factors);
     }
     AddLastValues(out, weights, /*adds=*/tiles > 1, takes_turns);
     Store(item, unit, out, softmax, scales);
@@ -111,9 +112,7 @@ class Attender {
     at_.queries.WaitUntilFull();
     Scales scales{{p_.scale, p_.scale}};
     if constexpr (kWidens) {
-      const int sharer = kSharers > 1 ? warpgroup_ : 0;
-      NarrowQueries(QueryTile(), sharer == 0, factor, kQueryBarriers + warpgroup_ - sharer,
-                    scales.inner);
+      NarrowQueries(QueryTile(), factor, kQueryBarriers + warpgroup_, scales.inner);
 #pragma unroll
       for (float& scale : scales.inner) scale = fmaxf(scale * p_.scale, kLeastFloat);
     }
@@ -144,56 +143,31 @@ class Attender {
     if (is_partial) HideOtherColumns(logits, visible);
   }
 
-  INLINE int FirstFeature() const { return kSharers > 1 ? warpgroup_ * kOwnValueSize : 0; }
-
-  INLINE void StartSums(Sums& out, const Weights& weights, bool adds) const {
-#if SHARES_POOL
-    const Operand value = shared_.key[at_.keys.slot()].From(0, FirstFeature() / kPanelWidth);
-#else
-    const Operand value = shared_.value[at_.values.slot()].From(0, FirstFeature() / kPanelWidth);
-#endif
-#pragma unroll
-    for (int i = 0; i < kKeyTile / 16; ++i)
-      MultiplyRows<Multiplied>(out, weights[i], value, i, adds || i > 0);
-    CommitProducts();
-  }
-
   // With no logits after them.
   INLINE void AddLastValues(Sums& out, const Weights& weights, bool adds, bool takes_turns) {
     if (!kSharesPool) at_.values.WaitUntilFull();
-    Begin(takes_turns), StartSums(out, weights, adds), PassTurn(takes_turns);
+    Begin(takes_turns), StartSums(shared_, at_, 0, weights, adds, out), PassTurn(takes_turns);
     WaitForProducts<0>(out);
-    kSharesPool ? at_.keys.Release() : at_.values.Release();
+    AtValues(at_).Release();
   }
 
   INLINE void Store(const Item& item, int unit, const Sums& out, const Softmax& softmax,
-                    const Scales& scales) const {
-    constexpr int kWords = VALUE_SIZE / 8;
+                    const Scales& scales) {
     const float of_value = FactorOf(item, 1);
-    const int partial = ReadAsWarp(item.partial), vectors = ReadAsWarp(item.vectors);
+    const Destination to[] = {{p_, item, unit, 0}, {p_, item, unit, 1}};
+    float factors[2];
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
-      const int vector = VectorOfLane(unit, second);
-      const bool exists = vector < vectors, speaks = exists && Lane() % 4 + FirstFeature() == 0;
-      if (partial >= 0) {
-        const auto row = softmax.Finish(second, scales.Outer(p_, second), -Infinity());
-        const int index = partial + vector;
-        StoreWideRow(out, second, row.factor * of_value,
-                     p_.partial_out + int64_t{index} * VALUE_SIZE + FirstFeature(), exists,
-                     kWords / kSharers);
-        StoreIf(speaks, p_.partial_residual + index, row.residual);
-      } else {
-        const Place to =
-            p_.PlaceOf(ReadAsWarp(item.row), ReadAsWarp(item.first_query), ReadAsWarp(item.kv_head),
-                       ReadAsWarp(item.first_vector) + vector);
-        const float sink = p_.sinks ? __ldg(p_.sinks + to.head) : -Infinity();
-        const auto row = softmax.Finish(second, scales.Outer(p_, second), sink);
-        uint4* const words = static_cast<uint4*>(p_.out) + int64_t{to.vector} * kWords;
-        StoreRow<Element>(out, second, row.factor * of_value, words + FirstFeature() / 8, exists,
-                          kWords / kSharers);
-        StoreIf(speaks && p_.residual, p_.residual + to.scalar, row.residual);
-      }
+      const auto& [_, exists, is_part, place] = to[second];
+      const float sink = p_.sinks && !is_part ? __ldg(p_.sinks + place.head) : -Infinity();
+      const auto row = softmax.Finish(second, scales.Outer(p_, second), sink);
+      float* const residual = is_part ? p_.partial_residual : p_.residual;
+      StoreIf(exists && residual && Lane() % 4 == 0, residual + place.scalar, row.residual);
+      factors[second] = row.factor * of_value;
     }
+    HandOn(shared_, at_, nullptr, factors);
+#pragma unroll
+    for (int second = 0; second < 2; ++second) to[second].Store(p_, 0, out, factors[second]);
   }
 
   const Params& p_;

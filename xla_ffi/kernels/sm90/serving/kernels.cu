@@ -20,9 +20,10 @@ INLINE void SetUp(Shared& shared) {
   if (threadIdx.x == 0) {
     shared.item_ring.Init(1, kAttendingWarps + kWideningWarps + kLoadingWarps);
     shared.token_ring.Init(32, kLoading);
-    shared.query_ring.Init(kLoading, 128 * kSharers);
-    shared.key_ring.Init(kFilling, kAttendingWarps);
+    shared.query_ring.Init(kLoading, 128);
+    shared.key_ring.Init(kFilling, kSharesPool ? kAttendingWarps : 4 * kItemUnits);
     shared.value_ring.Init(kFilling, kAttendingWarps);
+    if (kSharers > 1) shared.weight_ring.Init(128, 128);
     if (kWidens) shared.stored_ring.Init(kLoading, 32 * kWideningWarps);
   }
   __syncthreads();
@@ -40,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
   const int warp = Uniform(threadIdx.x / 32), helper = warp - kAttendingWarps - kWideningWarps;
   if (warp < kAttendingWarps) {
     GrowRegisters<kAttendingRegisters>();
-    Attender(p, shared, warp / 4).Run();
+    kSharers > 1 && warp >= 4 ? Follow(p, shared) : Attender(p, shared, warp / 4).Run();
 #if STORED_SLOTS
   } else if (helper < 0) {
     ShrinkRegisters<kHelpingRegisters>();

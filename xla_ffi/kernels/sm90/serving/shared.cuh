@@ -71,6 +71,10 @@ struct Shared {
 #if STORED_SLOTS
   Tiles<kTiling.stored_slots, kKeyTile, kStoredWidth> stored;
 #endif
+#if VALUE_SIZE > 256  // See follower.cuh.
+  uint4 weights[kKeyTile / 16][128];
+  float factors[kUnitVectors];
+#endif
   int32_t tokens[kTokenSlots][kKeyTile];  // Where a tile's keys lie in the pool.
   Item items[kItemSlots];
   Ring<kItemSlots> item_ring;
@@ -79,6 +83,7 @@ struct Shared {
   Ring<kTiling.key_slots> key_ring;
   Ring<AtLeastOne(kTiling.value_slots)> value_ring;
   Ring<AtLeastOne(kTiling.stored_slots)> stored_ring;
+  Ring<1> weight_ring;
 };
 
 // Where one warp is in each ring.
@@ -89,7 +94,8 @@ struct Cursors {
         queries(shared.query_ring),
         keys(shared.key_ring),
         values(shared.value_ring),
-        stored(shared.stored_ring) {}
+        stored(shared.stored_ring),
+        weights(shared.weight_ring) {}
 
   Cursor<kItemSlots> items;
   Cursor<kTokenSlots> tokens;
@@ -97,6 +103,7 @@ struct Cursors {
   Cursor<kTiling.key_slots> keys;
   Cursor<AtLeastOne(kTiling.value_slots)> values;
   Cursor<AtLeastOne(kTiling.stored_slots)> stored;
+  Cursor<1> weights;
 };
 
 }  // namespace jax_fattn::hopper::serving

@@ -34,7 +34,9 @@ class Widener {
   template <int kWords, typename Slots, typename At>
   INLINE void Widen(const Slots& slots, At& at) {
     constexpr int kPerRow = 128 / kKeyTile, kBatch = 4;
-    const uint32_t row = threadIdx.x % kKeyTile, first = threadIdx.x % 128 / kKeyTile;
+    // Through a shuffle, or ptxas keeps each ring's address for the whole loop, and spills.
+    const uint32_t thread = Uniform(threadIdx.x) % 128 + Lane();
+    const uint32_t row = thread % kKeyTile, first = thread / kKeyTile;
     const uint32_t from = shared_.stored[at_.stored.slot()].WordAddress(row, first);
     const uint32_t to = slots[at.slot()].WordAddress(row, 2 * first);
     // The word's bits that `first` has are zero in `word`.
@@ -79,8 +81,8 @@ class Widener {
 // Rewrites a warp's queries in place. A power of two brings each into float16's range, so none of
 // its bits that count is lost. Gives what then multiplies the dot products of the lane's two, which
 // is positive: the queries take `factor`'s sign.
-INLINE void NarrowQueries(const Tile<kUnitVectors, kHeadSize>& tile, bool writes, float factor,
-                          int barrier, float (&factors)[2]) {
+INLINE void NarrowQueries(const Tile<kUnitVectors, kHeadSize>& tile, float factor, int barrier,
+                          float (&factors)[2]) {
   const int row = threadIdx.x / 32 % 4 * 16;
   float peaks[2] = {}, powers[2];
 #pragma unroll 4
@@ -102,9 +104,8 @@ INLINE void NarrowQueries(const Tile<kUnitVectors, kHeadSize>& tile, bool writes
     powers[second] = factor > 0 ? power : factor < 0 ? -power : factor;
     factors[second] = factor == 0 ? 1 : fabsf(factor) * __int_as_float((127 - exponent) << 23);
   }
-  if (kSharers > 1) SyncAt(barrier, 128 * kSharers);
 #pragma unroll 4
-  for (int step = 0; writes && step < kHeadSize / 16; ++step) {
+  for (int step = 0; step < kHeadSize / 16; ++step) {
     uint32_t words[4];
     LoadFragment(tile.FragmentAddress(row, step), words);
 #pragma unroll
@@ -115,7 +116,7 @@ INLINE void NarrowQueries(const Tile<kUnitVectors, kHeadSize>& tile, bool writes
     StoreFragment(tile.FragmentAddress(row, step), words);
   }
   PublishToAsyncUnits();
-  SyncAt(barrier, 128 * kSharers);
+  SyncAt(barrier, 128);
 }
 
 }  // namespace jax_fattn::hopper::serving
