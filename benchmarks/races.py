@@ -113,10 +113,6 @@ def serving_extras() -> Iterator[Race]:
     shares = {f"1/{share} full": functools.partial(shortened, share=share) for share in (1, 2, 8)}
     yield Race("serving/live length", DECODE.inputs, shares, copies=4, tolerance=None)
 
-    for page_size in (16, 128):
-        race = race_of(dataclasses.replace(DECODE, page_size=page_size), {OURS: ours}, False)
-        yield dataclasses.replace(race, name=f"serving/pages of {page_size}")
-
     def both_types() -> list[Inputs]:
         narrow = dataclasses.replace(LLAMA, dtype=jnp.float8_e4m3fn).inputs()
         return [jax.tree.map(lambda x: x.astype(jnp.bfloat16), narrow), narrow]

@@ -264,6 +264,8 @@ def test_no_head_size_that_is_a_multiple_of_8_is_copied(size):
         (32, 64, 8192, 1, "hopper_forward"),
         (16, 1, 8192, 1, "hopper_serving"),
         (16, 1, 256, 1, "hopper_forward"),
+        (16, 1, 2047, 1, "hopper_forward"),  # No length between the two is left to cuDNN.
+        (16, 1, 2048, 1, "hopper_serving"),
         (16, 4, 256, 4, "hopper_serving"),  # It packs the group.
         (16, 32, 8192, 4, "hopper_forward"),
         (1, 16, 16, 4, "hopper_forward"),

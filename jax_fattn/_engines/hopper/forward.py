@@ -8,7 +8,13 @@ import numpy as np
 
 from jax_fattn._engines.hopper.common import aligned, attributes, limits, rewrites
 from jax_fattn._engines.hopper.masks import MASKS, differs_within_group, mask_arguments
-from jax_fattn._engines.hopper.tilings import MULTIPROCESSORS, Tiling, step_time, tilings_for
+from jax_fattn._engines.hopper.tilings import (
+    LONG_CACHE,
+    MULTIPROCESSORS,
+    Tiling,
+    step_time,
+    tilings_for,
+)
 from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal, Request
 from jax_fattn._engines.structure import capacities
 from jax_fattn._ffi import native
@@ -51,7 +57,7 @@ def _is_faster(request: Request) -> bool:
     operands = request.operands
     if operands.segment_ids is not None or request.options.return_max_logits:
         return True
-    is_short = operands.kv_len < _SPLIT_FROM_KEYS and not operands.has_any_mask
+    is_short = operands.kv_len < LONG_CACHE and not operands.has_any_mask
     return operands.q_len > 1 or is_short or operands.needs_spelling_out
 
 

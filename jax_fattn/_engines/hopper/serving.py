@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from jax_fattn._engines.hopper import serving_tilings
 from jax_fattn._engines.hopper.common import attributes, type_limits
 from jax_fattn._engines.hopper.serving_tilings import UNIT, Cache, Tiling
-from jax_fattn._engines.hopper.tilings import MULTIPROCESSORS, rows_on_a_device
+from jax_fattn._engines.hopper.tilings import LONG_CACHE, MULTIPROCESSORS, rows_on_a_device
 from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal, Request
 from jax_fattn._ffi import native
 from jax_fattn._ffi.layouts import Layouts
@@ -21,7 +21,6 @@ _SUPPORTED = {
 }
 _BESIDE_PAGES = {"page_table", "spans", "new_token_mask"}
 _WORD_BYTES = 16
-_LONG_CACHE = 2048
 _SPLIT_ITEMS_OF_A_SEQUENCE, _MOST_SPLIT_ITEMS = 400, 2048  # More than a plan usually wants.
 _MOST_PARTIAL_BYTES = 32 << 20
 
@@ -62,9 +61,9 @@ def is_faster(request: Request) -> bool:
         operands.q_heads > operands.kv_heads,
     )
     if q_len <= 16:
-        return kv_len >= (256 if is_grouped else _LONG_CACHE)
+        return kv_len >= (256 if is_grouped else LONG_CACHE)
     units = rows_on_a_device(request) * operands.q_heads * math.ceil(q_len / UNIT)
-    return kv_len >= _LONG_CACHE and q_len <= 256 and units <= MULTIPROCESSORS
+    return kv_len >= LONG_CACHE and q_len <= 256 and units <= MULTIPROCESSORS
 
 
 def _cache_of(request: Request) -> Cache:

@@ -9,6 +9,7 @@ from jax_fattn._engines.hopper.masks import differs_within_group
 from jax_fattn._engines.plan import Request
 
 MULTIPROCESSORS = 132
+LONG_CACHE = 2048  # From so many keys on, a few queries gain by splitting them.
 _UNIT = 64  # The queries of one warpgroup.
 _TILE_BYTES = 226 << 10  # Shared memory, less the barriers and lists.
 _SLOTS = ((2, 4, 4), (2, 3, 3), (2, 2, 2), (1, 3, 3), (1, 2, 2))
