@@ -29,9 +29,9 @@ def plan(request: Request) -> Answer:
     is_paged = request.operands.page_table is not None
     supported = _SUPPORTED | _BESIDE_PAGES if is_paged else _SUPPORTED
     findings = request.beyond(supported) or list(type_limits(request)) or list(_limits(request))
-    return (
-        Refusal(tuple(findings)) if findings else Plan("hopper", functools.partial(_run, request))
-    )
+    if findings:
+        return Refusal(tuple(findings))
+    return Plan("hopper", functools.partial(_run, request))
 
 
 def _limits(request: Request) -> Iterator[Finding]:
@@ -55,13 +55,9 @@ def is_faster(request: Request) -> bool:
     operands = request.operands
     if operands.cache_factors is not None:
         return True
-    q_len, kv_len, is_grouped = (
-        operands.q_len,
-        operands.kv_len,
-        operands.q_heads > operands.kv_heads,
-    )
+    q_len, kv_len = operands.q_len, operands.kv_len
     if q_len <= 16:
-        return kv_len >= (256 if is_grouped else LONG_CACHE)
+        return kv_len >= (256 if operands.q_heads > operands.kv_heads else LONG_CACHE)
     units = rows_on_a_device(request) * operands.q_heads * math.ceil(q_len / UNIT)
     return kv_len >= LONG_CACHE and q_len <= 256 and units <= MULTIPROCESSORS
 
