@@ -31,7 +31,7 @@ class HandlerCall(Layouts):
     def forward(self, with_residual: bool) -> tuple[Array, Array | None]:
         query, value = self.operands.query, self.operands.value
         out_shape = (*query.shape[:-1], value.shape[-1])
-        results = [Layout(self.split(out_shape), query.dtype, self.order(1, 4))]
+        results = self.like_results(value.shape[-1], scalars=0)
         if with_residual:
             results.append(self._residual_layout())
         out, *rest = self._call(PAGED_V1 if self.is_paged else FORWARD_V1, [], results)

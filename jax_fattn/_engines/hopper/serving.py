@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from jax_fattn._engines.hopper import serving_tilings
 from jax_fattn._engines.hopper.common import attributes, type_limits
-from jax_fattn._engines.hopper.serving_tilings import UNIT, Cache, Tiling
-from jax_fattn._engines.hopper.tilings import LONG_CACHE, MULTIPROCESSORS, rows_on_a_device
+from jax_fattn._engines.hopper.serving_tilings import Cache, Tiling
+from jax_fattn._engines.hopper.tilings import LONG_CACHE, MULTIPROCESSORS, UNIT, rows_on_a_device
 from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal, Request
 from jax_fattn._ffi import native
 from jax_fattn._ffi.layouts import Layouts

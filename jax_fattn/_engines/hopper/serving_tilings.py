@@ -1,11 +1,10 @@
 """How the serving kernel cuts its work: the tilings that fit, best first."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-UNIT = 64  # The query vectors of one warpgroup.
-_PANEL_BYTES = 128
+from jax_fattn._engines.hopper.tilings import UNIT, tile_bytes
+
 _TILE_BYTES = {1: 110 << 10, 2: 224 << 10}  # Of a block by its warpgroups, less barriers and lists.
 
 
@@ -51,12 +50,9 @@ def _candidates(cache: Cache, has_one_unit: bool) -> Iterator[Tiling]:
 
 
 def _fits(cache: Cache, tiling: Tiling) -> bool:
-    def size(row_bytes: int, rows: int) -> int:
-        return math.ceil(row_bytes / _PANEL_BYTES) * _PANEL_BYTES * rows
-
     keys = UNIT * tiling.query_slots + tiling.keys * tiling.key_slots
-    total = size(2 * cache.head_size, keys)
-    total += size(2 * cache.value_size, tiling.keys * tiling.value_slots)
-    total += size(max(cache.head_size, cache.value_size), tiling.keys * tiling.stored_slots)
+    total = tile_bytes(2 * cache.head_size, keys)
+    total += tile_bytes(2 * cache.value_size, tiling.keys * tiling.value_slots)
+    total += tile_bytes(max(cache.head_size, cache.value_size), tiling.keys * tiling.stored_slots)
     total += 2 * UNIT * tiling.keys * (cache.value_size > 256)  # The weights that are handed on.
     return total <= _TILE_BYTES[tiling.warpgroups]

@@ -10,7 +10,8 @@ from jax_fattn._engines.plan import Request
 
 MULTIPROCESSORS = 132
 LONG_CACHE = 2048  # From so many keys on, a few queries gain by splitting them.
-_UNIT = 64  # The queries of one warpgroup.
+UNIT = 64  # The query vectors of one warpgroup.
+_PANEL_BYTES = 128
 _TILE_BYTES = 226 << 10  # Shared memory, less the barriers and lists.
 _SLOTS = ((2, 4, 4), (2, 3, 3), (2, 2, 2), (1, 3, 3), (1, 2, 2))
 # By warpgroups: (largest value size, keys in a tile) that the registers hold.
@@ -45,8 +46,8 @@ def tilings(size: int, value_size: int, has_mask: bool = False) -> Iterator[Tili
             Tiling(warpgroups, keys, *slots, holds_query)
             for keys in range(most, 0, -16)
             for slots in _SLOTS
-            if _bytes(size, _UNIT * warpgroups * slots[0] + keys * slots[1])
-            + _bytes(value_size, keys * slots[2])
+            if tile_bytes(2 * size, UNIT * warpgroups * slots[0] + keys * slots[1])
+            + tile_bytes(2 * value_size, keys * slots[2])
             + has_mask * _mask_bytes(keys, warpgroups, slots[1])
             <= _TILE_BYTES
         ]
@@ -56,13 +57,14 @@ def tilings(size: int, value_size: int, has_mask: bool = False) -> Iterator[Tili
             yield next(x for x in fitting if x.keys == 64)
 
 
-def _bytes(size: int, vectors: int) -> int:
-    return 128 * math.ceil(size / 64) * vectors
+def tile_bytes(row_bytes: int, rows: int) -> int:
+    """In shared memory, where a row fills whole panels."""
+    return math.ceil(row_bytes / _PANEL_BYTES) * _PANEL_BYTES * rows
 
 
 def _mask_bytes(keys: int, warpgroups: int, slots: int) -> int:
     """Of each step's bits, of the units that are under way, and of the list of steps."""
-    return warpgroups * (slots * _UNIT // 8 * 32 * math.ceil(keys / 32) + 448) + 640
+    return warpgroups * (slots * UNIT // 8 * 32 * math.ceil(keys / 32) + 448) + 640
 
 
 def _tilings_of(request: Request) -> Iterator[Tiling]:
@@ -85,7 +87,7 @@ def tilings_for(request: Request) -> list[Tiling]:
     rows, columns = request.options.block_size or (128, 128)
     group = 1 if differs_within_group(operands) else operands.q_heads // operands.kv_heads
     # The units of an item should lie in one row of blocks, and its tiles in one column.
-    warpgroups = 1 if rows % _UNIT == 0 and rows // _UNIT * group % 2 else 2
+    warpgroups = 1 if rows % UNIT == 0 and rows // UNIT * group % 2 else 2
     widths = (64,) if columns % 128 == 64 else (128, 64)
     aligned = (x for x in _tilings_of(request) if x.warpgroups == warpgroups and x.keys in widths)
     return list(dict.fromkeys([fastest, next(aligned, fastest)]))
@@ -95,7 +97,7 @@ def _is_small(request: Request) -> bool:
     """Too short to be worth a kernel of its own."""
     operands = request.operands
     return (
-        rows_on_a_device(request) * operands.q_len * operands.q_heads < 4 * MULTIPROCESSORS * _UNIT
+        rows_on_a_device(request) * operands.q_len * operands.q_heads < 4 * MULTIPROCESSORS * UNIT
     )
 
 
@@ -122,13 +124,13 @@ def _time(request: Request, tiling: Tiling) -> float:
     if operands.spans is not None or operands.segment_ids is not None:
         sequences = math.ceil(q_len / _USUAL_SEQUENCE)
         heads, q_len, kv_len = heads * sequences, -(-q_len // sequences), -(-kv_len // sequences)
-    units = math.ceil(q_len / _UNIT) * group
+    units = math.ceil(q_len / UNIT) * group
     items = math.ceil(units / tiling.warpgroups)
 
     def time_of(item: int) -> int:
         end_unit = units - item * tiling.warpgroups
-        first = max(end_unit - tiling.warpgroups, 0) // group * _UNIT
-        keys = _keys_seen(request, first, math.ceil(end_unit / group) * _UNIT, q_len, kv_len)
+        first = max(end_unit - tiling.warpgroups, 0) // group * UNIT
+        keys = _keys_seen(request, first, math.ceil(end_unit / group) * UNIT, q_len, kv_len)
         return (
             max(math.ceil(keys / tiling.keys), 1) * (tiling.keys + _STEP_OVERHEAD) + _ITEM_OVERHEAD
         )
