@@ -1,6 +1,10 @@
 """Rows around the benchmark's, for `--rows benchmarks.families`: no result may hang on a shape."""
 
+import functools
 from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
 
 from benchmarks import masks
 from benchmarks.rows import GROUPS as ROWS
@@ -15,6 +19,12 @@ def _of_length(tokens: int, size: int, causal: bool) -> Workload:
     return Workload(name, max(32768 // tokens, 1), tokens, (heads,) * 2, (size,) * 2, causal=causal)
 
 
+def _biased(name: str, rows: int, tokens: int, heads: int, size: int, **options: Any) -> Workload:
+    return Workload(name, rows, tokens, (heads,) * 2, (size,) * 2, bias=True, **options)
+
+
+_wide = functools.partial(Workload, dtype=jnp.float32)
+_KEYS = masks.random_keys(0.9)
 _LENGTHS = (128, 512, 2048, 8192, 32768, 131072)
 _PACKED = replace(LLAMA, batch=4, layout="packed")
 
@@ -44,6 +54,33 @@ GROUPS = {
         replace(w, name=f"{w.name}_again", reproducible=True)
         for w in ROWS["dense"]
         if w.name in ("dit", "gpt2", "mla", "head256", "window", "packed")
+    ],
+    "biases": [
+        _biased("windows_49", 4096, 49, 4, 32),
+        _biased("windows_64", 2048, 64, 6, 32),
+        _biased("windows_144", 1024, 144, 6, 32),
+        _biased("windows_256", 512, 256, 8, 32),
+        _biased("pair_128", 128, 128, 4, 32, mask=_KEYS),
+        _biased("pair_256_16", 1024, 256, 8, 16, mask=_KEYS),
+        _biased("pair_768", 768, 768, 4, 32, mask=_KEYS),
+        _biased("beit", 256, 197, 12, 64),
+        _biased("t5", 64, 512, 12, 64),
+        _biased("bias_causal_128", 4, 4096, 16, 128, causal=True),
+        _biased("bias_one_row", 1, 4096, 16, 64),
+    ],
+    "dropout": [
+        Workload("dropout_128", 256, 128, (12, 12), (64, 64), dropout=0.1),
+        Workload("dropout_gpt2", 32, 1024, (12, 12), (64, 64), causal=True, dropout=0.1),
+        Workload("dropout_4096", 4, 4096, (16, 16), (128, 128), causal=True, dropout=0.1),
+        _biased("dropout_t5", 64, 512, 12, 64, dropout=0.1),
+    ],
+    "float32": [
+        _wide("float32_vit", 128, 197, (12, 12), (64, 64)),
+        _wide("float32_gpt2", 16, 1024, (12, 12), (64, 64), causal=True),
+        _wide("float32_128", 2, 4096, (16, 4), (128, 128), causal=True),
+        _wide("float32_full_128", 4, 2048, (8, 8), (128, 128)),
+        _wide("float32_32", 32, 512, (8, 8), (32, 32)),
+        _wide("float32_pair", 256, 256, (4, 4), (32, 32), bias=True, mask=_KEYS),
     ],
     "other masks": [
         Workload("prefix_64", 8, 2048, (12, 12), (64, 64), mask=masks.prefix(200, 1200)),

@@ -2,6 +2,8 @@ from collections.abc import Sequence
 
 class Variant: ...
 
+_Kinds = tuple[str, bool, bool, bool, bool]
+
 def handlers() -> dict[str, dict[str, object]]: ...
 def ffi_version() -> tuple[int, int]: ...
 def cudnn_version() -> int: ...
@@ -33,6 +35,7 @@ def hopper_backward_bytes(
     has_ids: bool,
     has_mask: bool,
     is_ordered: bool,
+    has_dropout: bool,
     /,
 ) -> int | None: ...
 def hopper_key_tile(head_size: int, value_size: int, /) -> int: ...
@@ -45,6 +48,7 @@ def hopper_backward_variant(
     has_cap: bool,
     is_ordered: bool,
     recentres: bool,
+    terms: _Kinds,
     /,
 ) -> Variant: ...
 def hopper_prepare_variant() -> Variant: ...
@@ -57,6 +61,7 @@ def hopper_forward_variant(
     has_ids: bool,
     has_mask: bool,
     finds_max: bool,
+    terms: _Kinds,
     tiling: tuple[int, ...],
     /,
 ) -> Variant: ...
@@ -66,10 +71,28 @@ def hopper_serving_variants(
     head_size: int,
     value_size: int,
     has_cap: bool,
+    has_slopes: bool,
     shares_pool: bool,
     tiling: tuple[int, ...],
     /,
 ) -> list[Variant]: ...
+def portable_calls(which: int, /) -> int: ...
+def portable_shared_bytes(
+    which: int, tiling: tuple[int, ...], head_size: int, value_size: int, itemsize: int, /
+) -> int: ...
+def portable_variant(
+    architecture: int,
+    which: int,
+    dtype: str,
+    head_size: int,
+    value_size: int,
+    is_exact: bool,
+    has_cap: bool,
+    has_mask: bool,
+    terms: _Kinds,
+    tiling: tuple[int, ...],
+    /,
+) -> Variant: ...
 def variant_around_cudnn(architecture: int, /) -> Variant: ...
 def compile(variant: Variant, /) -> tuple[bytes, str]: ...
 def cubin(variant: Variant, /) -> bytes: ...

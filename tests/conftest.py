@@ -33,7 +33,6 @@ def pytest_addoption(parser):
 def is_within_reach_of_its_route(item):
     params = item.callspec.params if hasattr(item, "callspec") else {}
     features = {name for mark in item.iter_markers("uses") for name in mark.args}
-    features |= params["case"].features if "case" in params else set()
     return "route" not in params or params["route"].takes(features)
 
 

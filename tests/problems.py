@@ -15,14 +15,8 @@ class Case(case.Case):
     kernel: str = ""  # Words that cuDNN's plans must hold, or must lack if they begin with "-".
     forward_kernel: str = ""  # Words that one of the forward's plans must hold.
 
-    @property
-    def features(self):
-        """Those that some route lacks."""
-        used = {"bias": self.bias is not None, "dropout": self.dropout}
-        return {name for name, is_used in used.items() if is_used}
-
-    def compare(self, step, arrays, data, cotangents):
-        assert self.mismatches(step, arrays, data, cotangents) == []
+    def compare(self, step, arrays, data, cotangents, has_tf32=False):
+        assert self.mismatches(step, arrays, data, cotangents, has_tf32) == []
 
     def check(self, route):
         route.forget_calls()
@@ -34,7 +28,8 @@ class Case(case.Case):
             route.poison()
             return train(*inputs, route.implementation)
 
-        self.compare(step, arrays, data, cotangents)
+        is_exact = jax.config.jax_default_matmul_precision == "highest"
+        self.compare(step, arrays, data, cotangents, route.has_tf32 and not is_exact)
         route.assert_ran("forward", "backward")
         self.assert_kernels(route)
 

@@ -15,11 +15,15 @@ from jax_fattn._engines.hopper import backward, forward
 from jax_fattn._ffi import hardware
 from tests import stand_in
 
-HOPPER_LACKS = {"bias", "dropout", "many sequences"}
+HOPPER_LACKS = {"many sequences"}
 
 
 def _count_hopper_calls():
     return Counter(dict(zip(("forward", "backward"), _native.hopper_calls(), strict=True)))
+
+
+def _count_portable_calls():
+    return Counter(forward=_native.portable_calls(0), backward=_native.portable_calls(1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +40,10 @@ class Route:
     @property
     def is_hopper(self):
         return self.implementation == "hopper"
+
+    @property
+    def has_tf32(self):
+        return self.needs_gpu
 
     def takes(self, features):
         """What a route lacks, test_engines.py shows it to refuse."""
@@ -59,6 +67,12 @@ class Route:
         if self.needs_gpu:
             return _count_hopper_calls() - self.state["calls"]
         return Counter(x.split()[0] for x in (stand_in.hopper_calls() if self.is_fused else []))
+
+    def portable_calls(self):
+        """Those of the above that the portable kernels ran."""
+        if self.needs_gpu:
+            return _count_portable_calls() - self.state["portable"]
+        return Counter(x.split()[0] for x in stand_in.hopper_calls() if "portable" in x)
 
     def launches(self):
         """Those that went through a handler. A CUDA graph's replays do not."""
@@ -85,6 +99,7 @@ class Route:
     def forget_calls(self):
         if self.needs_gpu:
             self.state["calls"] = _count_hopper_calls()
+            self.state["portable"] = _count_portable_calls()
             jax_fattn.clear_plan_cache()
         elif self.is_fused:
             stand_in.forget_calls()
@@ -126,13 +141,14 @@ def on(*routes):
     return pytest.mark.parametrize("route", params, indirect=True)
 
 
-# A test is left out on a route that lacks a feature of its `case`, or one that `uses` marks.
+# A test is left out on a route that lacks a feature which this marks.
 uses = pytest.mark.uses
 
 every_route = on(PLAIN, BLOCKWISE, STAND_IN, HOPPER_STAND_IN, CUDNN, HOPPER)
 primitive_routes = on(BLOCKWISE, STAND_IN, HOPPER_STAND_IN, CUDNN, HOPPER)
 fused_routes = on(STAND_IN, HOPPER_STAND_IN, CUDNN, HOPPER)
 stand_ins = on(STAND_IN, HOPPER_STAND_IN)
+own_routes = on(HOPPER_STAND_IN, HOPPER)
 gpu_routes = on(CUDNN, HOPPER)
 # For what only cuDNN does: plans, its rewrites, and calls that have no backward.
 cudnn_routes = on(STAND_IN, CUDNN)

@@ -25,7 +25,14 @@ SOURCES = [
     "xla_ffi/runtime/disposal.cc",
     *(
         f"tests/native/host_{name}.cc"
-        for name in ("hopper_backward", "hopper_forward", "hopper_serving", "plan", "runtime")
+        for name in (
+            "hopper_backward",
+            "hopper_forward",
+            "hopper_serving",
+            "portable",
+            "plan",
+            "runtime",
+        )
     ),
 ]
 H100 = hardware.Hardware("a stand-in H100", 90, (9, 19, 0))
@@ -81,7 +88,7 @@ def run_on(gpu):
 
 
 def _lower_for_cpu(lowering):
-    for primitive in (primitives.forward_p, primitives.backward_p):
+    for primitive in (*primitives.FORWARDS, primitives.backward_p):
         custom_call.register_lowering(primitive, lowering, platform="cpu")
 
 

@@ -17,6 +17,7 @@
 #include "xla_ffi/hopper/backward.h"
 #include "xla_ffi/hopper/forward.h"
 #include "xla_ffi/hopper/forward_jobs.h"
+#include "xla_ffi/hopper/portable.h"
 #include "xla_ffi/hopper/serving.h"
 #include "xla_ffi/runtime/disposal.h"
 #include "xla_ffi/runtime/kernels.h"
@@ -36,6 +37,18 @@ nb::dict Stages(XLA_FFI_Handler* execute, XLA_FFI_Handler* instantiate = nullptr
 
 hopper::forward::Tiling TilingOf(const std::array<int, 6>& t) {
   return {t[0], t[1], t[2], t[3], t[4], t[5] != 0};
+}
+
+portable::Tiling PortableTilingOf(const std::array<int, 6>& t) {
+  return {t[0], t[1], t[2], t[3], t[4] != 0, t[5]};
+}
+
+// The bias's dtype, and then the other fields.
+using Kinds = std::tuple<std::string, bool, bool, bool, bool>;
+
+hopper::TermKinds KindsOf(const Kinds& kinds) {
+  const auto& [bias, has_lines, has_kept_keys, has_slopes, has_dropout] = kinds;
+  return {TypeNamed(bias), has_lines, has_kept_keys, has_slopes, has_dropout};
 }
 
 // For tests. Problems travel as bytes, since each cuDNN needs a process of its own.
@@ -76,8 +89,16 @@ NB_MODULE(_native, module) {
   module.def("ffi_version", [] { return std::tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR); });
   module.def("cudnn_version", cudnn::CudnnVersion);
   module.def("hopper_calls", [] {
-    return std::tuple(hopper::forward::CallsRun() + hopper::serving::CallsRun(),
-                      hopper::CallsRun());
+    return std::tuple(hopper::forward::CallsRun() + hopper::serving::CallsRun() +
+                          portable::CallsRun(portable::kForward),
+                      hopper::CallsRun() + portable::CallsRun(portable::kDQuery));
+  });
+  module.def("portable_calls", [](int pass) { return portable::CallsRun(portable::Pass(pass)); });
+  module.def("portable_shared_bytes", [](int pass, std::array<int, 6> t, int head_size,
+                                         int value_size, int bytes) {
+    const portable::Tiling tiling = PortableTilingOf(t);
+    return portable::Memory::Of(portable::Pass(pass), tiling, head_size, value_size, bytes)
+        .Bytes(tiling);
   });
   module.def("hopper_serving_calls", hopper::serving::CallsRun);
   module.def("hopper_serving_bytes", hopper::serving::WorkspaceBytes);
@@ -99,10 +120,10 @@ NB_MODULE(_native, module) {
   module.def("hopper_backward_bytes",
              [](int64_t rows, int64_t q_len, int64_t kv_len, int64_t kv_heads, int64_t group,
                 int head_size, int value_size, int64_t spans, bool has_lengths, bool has_ids,
-                bool has_mask, bool is_ordered) {
+                bool has_mask, bool is_ordered, bool has_dropout) {
                const hopper::Shape shape{
-                   rows,  q_len,       kv_len,  kv_heads, group,     {head_size, value_size},
-                   spans, has_lengths, has_ids, has_mask, is_ordered};
+                   rows,  q_len,       kv_len,  kv_heads, group,      {head_size, value_size},
+                   spans, has_lengths, has_ids, has_mask, is_ordered, has_dropout};
                return shape.RowsPerLaunch() ? std::optional(shape.WorkspaceBytes()) : std::nullopt;
              });
   module.def("hopper_key_tile", [](int head_size, int value_size) {
@@ -111,17 +132,17 @@ NB_MODULE(_native, module) {
 
   module.def("has_nvrtc", HasNvrtc);
   nb::class_<Variant>(module, "Variant").def("__str__", &Variant::Name);
-  module.def(
-      "hopper_backward_variant", [](bool is_half, int64_t head_size, int64_t value_size,
-                                    bool has_mask, bool has_cap, bool is_ordered, bool recentres) {
-        return hopper::BackwardVariant({is_half ? Type::kF16 : Type::kBF16, head_size, value_size,
-                                        has_mask, has_cap, is_ordered, recentres});
-      });
+  module.def("hopper_backward_variant", [](bool is_half, int64_t head_size, int64_t value_size,
+                                           bool has_mask, bool has_cap, bool is_ordered,
+                                           bool recentres, Kinds terms) {
+    return hopper::BackwardVariant({is_half ? Type::kF16 : Type::kBF16, head_size, value_size,
+                                    has_mask, has_cap, is_ordered, recentres, KindsOf(terms)});
+  });
   module.def("hopper_prepare_variant", hopper::forward::PrepareVariant);
   module.def("hopper_jobs_variant", hopper::JobsVariant);
   module.def("hopper_forward_variant",
              [](bool is_half, int64_t head_size, int64_t value_size, bool has_cap, bool has_ids,
-                bool has_mask, bool finds_max, std::array<int, 6> t) {
+                bool has_mask, bool finds_max, Kinds terms, std::array<int, 6> t) {
                return hopper::forward::MainVariant({is_half ? Type::kF16 : Type::kBF16,
                                                     head_size,
                                                     value_size,
@@ -129,19 +150,29 @@ NB_MODULE(_native, module) {
                                                     has_ids,
                                                     has_mask,
                                                     finds_max,
+                                                    KindsOf(terms),
                                                     {}},
                                                    TilingOf(t));
              });
   module.def("hopper_serving_variants",
              [](std::string type, std::string stored, int64_t head_size, int64_t value_size,
-                bool has_cap, bool shares_pool, std::array<int, 6> t) {
-               return hopper::serving::VariantsOf({NarrowTypeNamed(type),
-                                                   NarrowTypeNamed(stored),
+                bool has_cap, bool has_slopes, bool shares_pool, std::array<int, 6> t) {
+               return hopper::serving::VariantsOf({TypeNamed(type),
+                                                   TypeNamed(stored),
                                                    head_size,
                                                    value_size,
                                                    has_cap,
+                                                   has_slopes,
                                                    shares_pool,
                                                    {t[0], t[1], t[2], t[3], t[4], t[5]}});
+             });
+  module.def("portable_variant",
+             [](int architecture, int pass, std::string type, int64_t head_size, int64_t value_size,
+                bool is_exact, bool has_cap, bool has_mask, Kinds terms, std::array<int, 6> t) {
+               return portable::VariantOf(
+                   {portable::Pass(pass), TypeNamed(type), head_size, value_size, is_exact, has_cap,
+                    /*finds_max=*/false, has_mask, has_mask, KindsOf(terms), PortableTilingOf(t)},
+                   architecture);
              });
   module.def("variant_around_cudnn", cudnn::KernelsAroundCudnn);
   module.def("compile", [](const Variant& variant) {

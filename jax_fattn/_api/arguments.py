@@ -255,6 +255,21 @@ def sinks(x: Any, heads: int) -> Array | None:
     return x.astype(accumulator_dtype(x.dtype))
 
 
+def slopes(x: Any, operands: Operands) -> Array:
+    x = as_array("alibi_slopes", x)
+    if x.dtype == bool or jnp.issubdtype(x.dtype, jnp.complexfloating):
+        raise TypeError(f"alibi_slopes must hold real numbers, but is {x.dtype}.")
+    shape = (*operands.sequences, operands.q_heads)
+    if x.shape[-1:] != shape[-1:]:
+        raise ValueError(
+            f"alibi_slopes has shape {x.shape}, but must be {shape[-1:]} or {shape}: one for each "
+            "query head."
+        )
+    x = jnp.asarray(fit_rank("alibi_slopes", x, shape, "[*batch, heads]"), jnp.float32)
+    x = x if operands.page_table is None else broadcast(x, shape)
+    return lax.stop_gradient(x)[..., None, None]
+
+
 def scale(x: Any, query: Array) -> tuple[float, Array]:
     """A positive number for the kernel, and the query with the rest of the scale folded in."""
     if x is None:

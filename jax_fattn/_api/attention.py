@@ -47,6 +47,7 @@ def attention(
     block_mask: Annotated[ArrayLike, "*#B #N #T/rows #S/columns"] | None = None,
     block_size: int | tuple[int, int] = 128,
     kv_segment_ids: Annotated[Integers, "*B S"] = None,
+    alibi_slopes: Annotated[ArrayLike, "*#B N"] | None = None,
 ) -> Any:
     """Scaled dot-product attention, fused on NVIDIA GPUs.
 
@@ -92,6 +93,8 @@ def attention(
         `[*B, N, ceil(T / rows), ceil(S / columns)]`.
       block_size: `(rows, columns)`, or one number for both. Multiples of 64 are the fastest.
       kv_segment_ids: `[*B, S]` integers, the keys' own ids.
+      alibi_slopes: `[N]` or `[*B, N]`. Adds `-slope * abs(position - j)` with the bias, where `j`
+        is the key's index and the position follows `causal_alignment`. It has no gradient.
 
     Returns:
       The output `[*B, T, N, Dv]` in the query's dtype. With the residual or the max logits, a

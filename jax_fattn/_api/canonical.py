@@ -16,6 +16,7 @@ def canonical(
     local_window_size: Any = None,
     causal_alignment: Any = "top_left",
     logits_soft_cap: Any = None,
+    alibi_slopes: Any = None,
     dropout_rate: Any = 0.0,
     dropout_rng: Any = None,
     shared_dropout: bool = False,
@@ -29,6 +30,11 @@ def canonical(
     if rate := arguments.dropout_rate(dropout_rate):
         seeds = arguments.dropout_seeds(dropout_rng, operands.query, shared_dropout)
         operands = operands._replace(seeds=seeds)
+
+    if alibi_slopes is not None:
+        operands = operands._replace(slopes=arguments.slopes(alibi_slopes, operands))
+    is_square = operands.q_len == operands.kv_len and operands.spans is None
+    alignments_differ = not is_square or operands.has_lengths
 
     if operands.descale is not None and arguments.is_traced(scale):
         # An FP8 query is too coarse to absorb a factor, but its descale can take the size of one.
@@ -45,6 +51,9 @@ def canonical(
         left=left,
         right=right,
         bottom_right=alignment == "bottom_right",
+        counts_from_end=alibi_slopes is not None
+        and alignment == "bottom_right"
+        and alignments_differ,
         soft_cap=cap,
         dropout_rate=rate,
         shared_dropout=shared_dropout and rate > 0,

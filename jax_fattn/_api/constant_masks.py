@@ -24,7 +24,7 @@ def absorb_mask(operands: Operands, options: Options, mask: Any) -> tuple[Operan
     first, last = seen.argmax(-1), operands.kv_len - 1 - seen[..., ::-1].argmax(-1)
     if np.any(np.count_nonzero(mask, -1) != np.where(is_live, last - first + 1, 0)[..., None, :]):
         return unstructured, options
-    if options.bottom_right:
+    if options.bottom_right or options.counts_from_end:
         return as_given, options  # That diagonal may move with the lengths.
 
     query = np.arange(operands.q_len)

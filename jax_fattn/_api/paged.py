@@ -38,6 +38,7 @@ def paged_attention(
     value_head_size: int | None = None,
     new_token_mask: Annotated[ArrayLike, "#B T T"] | None = None,
     reproducible: bool = False,
+    alibi_slopes: Annotated[ArrayLike, "#B N"] | None = None,
 ) -> Any:
     """Attention of each sequence's newest tokens over its pages of a shared pool. Forward only.
 
@@ -107,6 +108,7 @@ def paged_attention(
         local_window_size=local_window_size,
         causal_alignment="bottom_right",
         logits_soft_cap=logits_soft_cap,
+        alibi_slopes=alibi_slopes,
         implementation=implementation,
         reproducible=reproducible,
     )

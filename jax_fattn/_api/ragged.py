@@ -31,6 +31,7 @@ def ragged_attention(
     implementation: Implementation = None,
     return_residual: bool = False,
     return_max_logits: bool = False,
+    alibi_slopes: Annotated[ArrayLike, "N"] | None = None,
 ) -> Any:
     """Attention within each of several sequences that are laid end to end.
 
@@ -77,6 +78,7 @@ def ragged_attention(
         local_window_size=local_window_size,
         causal_alignment=causal_alignment,
         logits_soft_cap=logits_soft_cap,
+        alibi_slopes=alibi_slopes,
         dropout_rate=dropout_rate,
         dropout_rng=dropout_rng,
         reproducible=reproducible,

@@ -46,6 +46,7 @@ class Case:
     max_segments: int | None = None
     ragged: Any = None  # The query lengths and key lengths of `ragged_attention`.
     sinks: bool = False
+    alibi: tuple[int, ...] | None = None  # The shape of its slopes.
     dropout: float = 0.0
     residual: bool = False  # Whether the residual gets a cotangent too.
     reproducible: bool = False
@@ -105,6 +106,8 @@ class Case:
             data["key_ranges"] = jax.tree.map(np.int32, self.key_ranges)
         if self.traces_window:
             data["local_window_size"] = jax.tree.map(np.int32, self.window)
+        if self.alibi is not None:
+            data["alibi_slopes"] = np.exp2(-8 * rng.random(self.alibi, np.float32))
         if self.dropout:
             data["dropout_rng"] = np.array([0, 7], np.uint32)
         return arrays, data, (dout, dresidual)
@@ -115,8 +118,7 @@ class Case:
         options |= {} if self.traces_window else {"local_window_size": self.window}
         function: Any = ragged_attention if self.ragged else attention
         return function(
-            **arrays,
-            **data,
+            **data | arrays,
             **options,
             scale=self.scale,
             is_causal=self.causal,
@@ -148,27 +150,42 @@ class Case:
         (grads,) = pullback((dout, dresidual))
         return results | {f"d{name}": x for name, x in grads.items()}
 
-    def _band(self, q_len: Any, kv_len: Any) -> np.ndarray:
+    def _ahead(self, q_len: Any, kv_len: Any) -> np.ndarray:
         position = np.arange(q_len)[:, None] + (kv_len - q_len if self.bottom_right else 0)
-        ahead = np.arange(kv_len) - position
+        return np.arange(kv_len) - position
+
+    def _band(self, q_len: Any, kv_len: Any) -> np.ndarray:
+        ahead = self._ahead(q_len, kv_len)
         left, right = (np.inf if side is None else side for side in self.window or (None, None))
         return (ahead >= -left) & (ahead <= right) & (ahead <= (0 if self.causal else np.inf))
 
-    def visible(self, data: Arrays) -> np.ndarray:
+    def _by_sequence(self, data: Arrays, of_lengths: Callable[..., Any], dtype: Any) -> np.ndarray:
+        """[*B, 1, T, S], with zeros outside the sequences."""
         q_len, kv_len = self.lengths
-        visible = np.zeros((*self.batch, 1, q_len, kv_len), bool)
+        pairs = np.zeros((*self.batch, 1, q_len, kv_len), dtype)
         if self.ragged:
             starts = zip(data["cu_seqlens_q"], data["cu_seqlens_kv"], *self.ragged, strict=False)
             for i, j, queries, keys in starts:
-                visible[0, i : i + queries, j : j + keys] = self._band(queries, keys)
-            return visible
+                pairs[0, i : i + queries, j : j + keys] = of_lengths(queries, keys)
+            return pairs
         lengths = [
             np.broadcast_to(np.clip(size if given is None else given, 0, size), self.batch)
             for given, size in ((self.q_lengths, q_len), (self.kv_lengths, kv_len))
         ]
         for row in np.ndindex(self.batch):
             queries, keys = lengths[0][row], lengths[1][row]
-            visible[row][0, :queries, :keys] = self._band(queries, keys)
+            pairs[row][0, :queries, :keys] = of_lengths(queries, keys)
+        return pairs
+
+    def alibi_terms(self, data: Arrays) -> Any:
+        if self.alibi is None:
+            return 0.0
+        return -data["alibi_slopes"][..., None, None] * abs(
+            self._by_sequence(data, self._ahead, int)
+        )
+
+    def visible(self, data: Arrays) -> np.ndarray:
+        (q_len, kv_len), visible = self.lengths, self._by_sequence(data, self._band, bool)
         if "segment_ids" in data:
             ids = data["segment_ids"]
             key_ids = data["kv_segment_ids" if "kv_segment_ids" in data else "segment_ids"]
@@ -192,6 +209,8 @@ class Case:
         """Read from the outputs: with equal logits and one-hot values, they are the weights."""
         kv_len, v_size = self.lengths[1], self.sizes[1]
         flat = {name: np.zeros_like(x) for name, x in arrays.items()}
+        if self.alibi is not None:  # It takes the place of the one among the data.
+            flat["alibi_slopes"] = np.zeros(self.alibi, np.float32)
         columns = []
         for first in range(0, kv_len, v_size):
             one_hot = np.eye(kv_len, v_size, -first, self.dtype)[:, None]
@@ -199,7 +218,9 @@ class Case:
             columns.append(np.asarray(step(flat)["out"]).swapaxes(-3, -2) != 0)
         return np.concatenate(columns, -1)[..., :kv_len]
 
-    def mismatches(self, step: Step, arrays: Arrays, data: Arrays, cotangents: Any) -> list[str]:
+    def mismatches(
+        self, step: Step, arrays: Arrays, data: Arrays, cotangents: Any, has_tf32: bool = False
+    ) -> list[str]:
         """`step(arrays)` gives what `train` does."""
         visible, results = self.visible(data), step(arrays)
         keep: Any = 1.0
@@ -215,6 +236,8 @@ class Case:
             dresidual=cotangents[1],
             visible=visible,
             keep=keep,
+            alibi=self.alibi_terms(data),
+            has_tf32=has_tf32,
             scale=self.scale,
             soft_cap=self.cap,
         )

@@ -37,6 +37,7 @@ def _fastest(request: Request) -> Answer:
         request.hardware == ANY_GPU
         and request.is_backward
         and not request.operands.is_a_bias_to_cudnn
+        and not request.operands.has_terms
     ):
         request = request.replace(prefers_hopper=_is_faster_on_hopper(request))
     theirs = _ENGINES["cudnn"](request)

@@ -24,6 +24,8 @@ def cheaper_variants(operands: Operands, options: Options) -> list[Variant]:
     """Cheapest first."""
     if not isinstance(operands.q_len, int) or not isinstance(operands.kv_len, int):
         return []
+    if options.counts_from_end:  # Other lengths would move ALiBi's positions.
+        return []
     if operands.mask is not None and operands.mask_form is None:
         may_be_ragged = _may_be_ragged(operands, options) and operands.segment_ids is None
         return _mask_variants(operands, options, may_be_ragged)
@@ -45,7 +47,8 @@ def with_spans_beside_ids(operands: Operands, options: Options) -> Operands:
 
 def _may_be_ragged(operands: Operands, options: Options) -> bool:
     """Ragged kernels take no bias, and their reproducible workspace grows with every sequence."""
-    return operands.bias is None and not options.reproducible and operands.q_len > 1
+    has_addend = operands.bias is not None or operands.slopes is not None
+    return not has_addend and not options.reproducible and operands.q_len > 1
 
 
 def _may_be_segments(operands: Operands, options: Options) -> bool:

@@ -72,6 +72,18 @@ class Layouts:
         leading = [n if n == size else self.copies(size) for n, size in zip(x.shape, full)]  # noqa: B905
         return jnp.broadcast_to(x, (*leading, *x.shape[-3:])), tuple(range(x.ndim))
 
+    def leading_of_gradient(self, x: Array) -> tuple[int, ...]:
+        """In place of [*B, N] of an array like the logits, for each shard's share of its gradient."""
+        *shown, group = self.like_logits(x)[0].shape[:-2]
+        # An uneven split pads shards with garbage, which must not be summed with the rest.
+        sizes = zip(shown, (*self.batch, self.kv_heads), strict=True)
+        return *(size if size % self.devices else n for n, size in sizes), group
+
+    def like_row_scalars(self) -> Layout:
+        """A query's residual and delta, as one of our kernels leaves them for the next."""
+        shape = (*self.batch, self.kv_heads, self.group, self.operands.q_len, 2)
+        return Layout(shape, jnp.float32, self.order(0, 4))
+
     def like_residual(self, x: Array) -> Shown:
         """Of [*B, N, T]."""
         return x.reshape(*self.batch, self.kv_heads, self.group, -1), self.order(0, 3)
@@ -102,14 +114,21 @@ class Layouts:
         return [(name, self._per_row(x)) for name, x in named.items() if x is not None]
 
     def head_values(self) -> list[tuple[str, Shown]]:
-        """The operands that have a few floats for each row and head."""
-        rank = len(self.batch)
+        """The operands that have a few numbers for each row and head."""
+        operands, rank = self.operands, len(self.batch)
 
         def shown(x: Array) -> Shown:
             shape = (*x.shape[:rank], self.kv_heads, self.group, *x.shape[rank + 1 :])
-            return x.astype(jnp.float32).reshape(shape), self.order(0, len(shape) - rank)
+            return x.reshape(shape), self.order(0, len(shape) - rank)
 
-        named = {"sinks": self.operands.sinks, "cache_factors": self.operands.cache_factors}
+        if (slopes := operands.slopes) is not None:
+            slopes = jnp.broadcast_to(slopes[..., 0, 0], (*operands.sequences, operands.q_heads))
+        named = {
+            "sinks": None if operands.sinks is None else operands.sinks.astype(jnp.float32),
+            "cache_factors": operands.cache_factors,
+            "slopes": slopes,
+            "seeds": operands.seeds,
+        }
         return [(name, shown(x)) for name, x in named.items() if x is not None]
 
     def like_results(self, value_size: int, scalars: int) -> list[Layout]:

@@ -11,7 +11,7 @@ from jax_fattn._ffi import native
 FORWARD_V1, BACKWARD_V1, PAGED_V1 = STORED = "forward_v1", "backward_v1", "paged_v1"
 # No export holds these, so they may change in any release.
 HOPPER_FORWARD, HOPPER_BACKWARD = "hopper_forward", "hopper_backward"
-HOPPER_SERVING = "hopper_serving"
+HOPPER_SERVING, PORTABLE = "hopper_serving", "portable"
 
 
 def target_name(target: str, is_recordable: bool = False) -> str:

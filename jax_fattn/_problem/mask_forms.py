@@ -11,8 +11,9 @@ from jax import Array, lax
 from jax_fattn._problem import Operands, Options, resize
 
 QUERIES_PER_WORD = 16
-_KEY_ALIGNMENT = 8  # Kernels copy 16 bytes at a time.
+KEY_ALIGNMENT = 8  # Kernels copy 16 bytes at a time.
 _AFFORDABLE_PAIRS = 2**30  # In one device's mask. cuDNN gets two bytes for each.
+_ADDED = ("bias", "slopes")
 
 
 def index_along(axis: int, size: int, rank: int) -> Array:
@@ -33,7 +34,7 @@ def with_mask_as_bits(operands: Operands) -> Operands:
     if (mask := operands.mask) is None:
         return operands
     *leading, queries, keys = mask.shape
-    mask = resize(mask, -1, keys + -keys % _KEY_ALIGNMENT)
+    mask = resize(mask, -1, keys + -keys % KEY_ALIGNMENT)
     if queries == 1:
         bits = jnp.where(mask, jnp.uint16(0xFFFF), jnp.uint16(0))
     else:
@@ -95,7 +96,7 @@ def is_affordable_as_pairs(operands: Operands, mapped_dims: int, devices: int) -
     """Mapped dimensions do not count: with dropout, both directions must get one engine."""
     if not operands.needs_spelling_out or not operands.is_static:
         return True
-    forms = (x for name, x in operands.shareable().items() if name != "bias" and x is not None)
+    forms = (x for name, x in operands.shareable().items() if name not in _ADDED and x is not None)
     shapes = [x.shape[:-2] for x in forms]
     shapes += [] if operands.kv_segment_ids is None else [(*operands.batch, 1)]
     matrices = math.prod(jnp.broadcast_shapes(*shapes)[mapped_dims:])

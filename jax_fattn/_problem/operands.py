@@ -15,7 +15,7 @@ FP8_DTYPES = (jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2))
 
 FAR = 2**29  # A side of a traced window that hides nothing. The native code has the same constant.
 
-SHAREABLE = ("bias", "mask", "mask_bits", "key_ranges", "block_mask", "window")
+SHAREABLE = ("bias", "mask", "mask_bits", "key_ranges", "block_mask", "window", "slopes")
 
 
 @jax.tree_util.register_static
@@ -54,6 +54,10 @@ class Operands(NamedTuple):
     # float32 [*sequences, N, 2]: those of an FP8 key and value under a 16-bit query.
     cache_factors: Array | None = None
     new_token_mask: Array | None = None  # bool [sequences, t, t]. It leaves later tokens free.
+    slopes: Array | None = None  # float32 [*B, N, 1, 1], for ALiBi. Beside pages, as the window.
+    position_offsets: Array | None = None  # int32 [*B], for ALiBi in rows that were cut from one.
+    # Only inside the Hopper engine: the bits of a key mask, which it applies to the bias.
+    kept_keys: Array | None = None
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -112,6 +116,11 @@ class Operands(NamedTuple):
     def is_a_bias_to_cudnn(self) -> bool:
         """Whether it has a mask in any form, or a traced window."""
         return self.has_any_mask or self.window is not None
+
+    @property
+    def has_terms(self) -> bool:
+        """Which change single logits or weights."""
+        return any(x is not None for x in (self.bias, self.slopes, self.seeds))
 
     @property
     def key_ids(self) -> Array | None:

@@ -19,6 +19,7 @@ class Options:
     left: int | None = None
     right: int | None = None
     bottom_right: bool = False
+    counts_from_end: bool = False  # ALiBi's alignment is bottom right, whatever the band's is.
     block_size: tuple[int, int] | None = None  # Of `block_mask`, and no larger than the lengths.
     # The value is this much of the key's start, so an engine may leave it unread.
     value_head_size: int | None = None

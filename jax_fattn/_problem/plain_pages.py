@@ -13,7 +13,17 @@ from jax_fattn._problem.mask_forms import index_along
 from jax_fattn._problem.visibility import aligned_window, clamped_lengths, search_rows, seen_keys
 
 _MOST_CHUNK_TOKENS, _FIXED_CHUNK_TOKENS = 128, 16
-_BY_ROW = ("query", "mask", "q_lengths", "kv_lengths", "page_table", "window", "cache_factors")
+_BY_ROW = (
+    "query",
+    "mask",
+    "q_lengths",
+    "kv_lengths",
+    "page_table",
+    "window",
+    "cache_factors",
+    "slopes",
+    "position_offsets",
+)
 
 
 class PlainPages:
@@ -91,11 +101,14 @@ class _Chunks:
             window = aligned_window(by_sequence, options.left, options.right, is_bottom_right=True)
             by_sequence = by_sequence._replace(window=window)
             options = options.replace(left=None, right=None, bottom_right=False)
-        names = ("kv_lengths", "page_table", "window", "cache_factors", "new_token_mask")
+        names = ("kv_lengths", "page_table", "window", "cache_factors", "new_token_mask", "slopes")
         own = jax.tree.map(lambda x: x[owner], {x: getattr(by_sequence, x) for x in names})
         first_new = own["kv_lengths"] - q_lengths[owner]
+        later = jnp.maximum(left - size, 0)
         if is_causal:  # The chunk's last query becomes the newest.
-            own["kv_lengths"] -= jnp.maximum(left - size, 0)
+            own["kv_lengths"] -= later
+        elif given.slopes is not None:
+            own["position_offsets"] = -later
         if own["window"] is not None:
             own["window"] += jnp.stack([-offset, offset], -1)[:, None, None]
         query = jnp.where(is_live[..., None, None], query, 0)

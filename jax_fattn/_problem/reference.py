@@ -7,6 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 
+def _as_tf32(x: np.ndarray) -> np.ndarray:
+    bits = np.ascontiguousarray(x, np.float32).view(np.uint32)
+    return ((bits + 0x1000) & 0xFFFFE000).view(np.float32)
+
+
 @dataclasses.dataclass
 class Reference:
     """Arrays are shaped as for `attention`. `visible` and `keep` broadcast to the logits."""
@@ -17,11 +22,13 @@ class Reference:
     dout: Any
     visible: Any = True
     bias: Any = None
+    alibi: Any = 0.0  # Added with the bias, and has no gradient.
     scale: float | None = None
     soft_cap: float | None = None
     sinks: Any = None
     keep: Any = 1.0  # Dropout's mask, divided by the share that it keeps.
     dresidual: Any = None
+    has_tf32: bool = False  # Naive float32 then rounds the factors of its products, as a GPU does.
 
     def compute(
         self, rounded_to: Any = np.float64, with_gradients: bool = True
@@ -32,6 +39,11 @@ class Reference:
         def store(x: Any) -> np.ndarray:
             return np.asarray(x).astype(rounded_to).astype(wide)
 
+        def dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+            return (
+                _as_tf32(a) @ _as_tf32(b) if self.has_tf32 and rounded_to == np.float32 else a @ b
+            )
+
         q, k, v, dout = (
             store(x).swapaxes(-3, -2) for x in (self.query, self.key, self.value, self.dout)
         )
@@ -39,19 +51,19 @@ class Reference:
         k, v = (np.repeat(x, group, -3) for x in (k, v))
         scale = q.shape[-1] ** -0.5 if self.scale is None else float(self.scale)
 
-        x = capped = store(scale * (q @ k.mT))
+        x = capped = store(scale * dot(q, k.mT))
         if self.soft_cap is not None:
             x = capped = store(self.soft_cap * np.tanh(x / self.soft_cap))
         if self.bias is not None:
             x = x + np.asarray(self.bias).astype(wide)
-        x = np.where(self.visible, x, -np.inf)
+        x = np.where(self.visible, x + np.asarray(self.alibi, wide), -np.inf)
         sink = -np.inf if self.sinks is None else np.asarray(self.sinks).astype(wide)[:, None, None]
         is_live = np.any(x > -np.inf, -1, keepdims=True)
         peak = np.where(is_live, np.maximum(x.max(-1, keepdims=True), sink), 0)
         total = np.where(is_live, np.exp(x - peak).sum(-1, keepdims=True) + np.exp(sink - peak), 1)
         p, p_sink = store(np.exp(x - peak) / total), np.exp(sink - peak) / total * is_live
 
-        out = store(store(p * self.keep) @ v)
+        out = store(dot(store(p * self.keep), v))
         results = {
             "out": out.swapaxes(-3, -2),
             "residual": np.where(is_live, peak + np.log(total), sink)[..., 0].mT,
@@ -60,7 +72,7 @@ class Reference:
         if not with_gradients:
             return results
 
-        dp = store(dout @ v.mT) * self.keep
+        dp = store(dot(dout, v.mT)) * self.keep
         # Two forms of one sum. With a single key the first cancels dp without any rounding, which
         # no backward that keeps only the output can match.
         has_one_key = (x > -np.inf).sum(-1).max() <= 1
@@ -76,9 +88,9 @@ class Reference:
             return store(x).swapaxes(-3, -2)
 
         results |= {
-            "dquery": store(scale * (dx @ k)).swapaxes(-3, -2),
-            "dkey": sum_group(scale * (dx.mT @ q)),
-            "dvalue": sum_group(store(p * self.keep).mT @ dout),
+            "dquery": store(scale * dot(dx, k)).swapaxes(-3, -2),
+            "dkey": sum_group(scale * dot(dx.mT, q)),
+            "dvalue": sum_group(dot(store(p * self.keep).mT, dout)),
         }
         if self.bias is not None:
             shape = (1,) * (x.ndim - np.ndim(self.bias)) + np.shape(self.bias)
@@ -92,8 +104,6 @@ class Reference:
         """FlashAttention's criterion: at most twice the naive error, plus one rounding."""
         with_gradients = bool(set(results) - {"out", "residual", "max_logits"})
         exact, naive = (self.compute(x, with_gradients) for x in (np.float64, dtype))
-        # float32 sums and exponentials are a few steps off, whatever the dtype of the results.
-        rounding = max(float(jnp.finfo(dtype).eps), 2.0**-19)
         found = []
         for name, result in results.items():
             actual, expected = np.asarray(result).astype(np.float64), exact[name]
@@ -104,6 +114,9 @@ class Reference:
             actual, expected, rough = (x[is_finite] for x in (actual, expected, naive[name]))
             error = np.abs(actual - expected).max(initial=0)
             allowed = 2 * np.abs(rough - expected).max(initial=0)
+            # float32 sums and exponentials are a few steps off, whatever the dtype of the results.
+            # A bias, and so its gradient, may be narrower than the rest.
+            rounding = max(*(float(jnp.finfo(x).eps) for x in (dtype, result.dtype)), 2.0**-19)
             allowed += rounding * np.abs(expected).max(initial=1)
             if not error <= allowed:
                 found.append(f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed")

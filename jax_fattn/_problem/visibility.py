@@ -45,6 +45,20 @@ def visible_keys(operands: Operands, options: Options) -> tuple[Array, Array]:
     return first, last
 
 
+def own_keys(operands: Operands, options: Options) -> Array:
+    """The index of the key at each query's position, as ALiBi counts it: int32 [*B, T]."""
+    position = jnp.arange(operands.q_len, dtype=jnp.int32)
+    position = position.reshape((1,) * len(operands.batch) + position.shape)
+    if operands.spans is None:
+        q_length, kv_length = clamped_lengths(operands)
+    else:
+        q_start, q_length, k_start, kv_length = _span_of_each_query(operands.spans, position)
+        position = position - q_start + k_start
+    if operands.position_offsets is not None:
+        position = position + operands.position_offsets[..., None]
+    return position + kv_length - q_length if options.counts_from_end else position
+
+
 def seen_keys(operands: Operands, options: Options) -> tuple[Array, Array]:
     """The start and the end of those that any query of a row sees, int32 [*B, 1]."""
     if all(x is None for x in (operands.spans, operands.window)):

@@ -17,7 +17,7 @@ from jax_fattn._ffi.hardware import Hardware
 from jax_fattn._problem import Options
 from jax_fattn._problem.origin import Origin
 from jax_fattn._transforms.marks import mark_p, marking
-from jax_fattn._transforms.primitives import backward_p, forward_p, request_of
+from jax_fattn._transforms.primitives import FORWARDS, backward_p, request_of
 
 
 @dataclasses.dataclass
@@ -56,7 +56,7 @@ def find_calls(
             if not (is_recomputed and call.origin in latest):
                 calls.append(call)
             latest[call.origin] = call
-        elif equation.primitive is forward_p:
+        elif equation.primitive in FORWARDS:
             call = latest[equation.params["options"].origin]
             call.forward.append(_answer(equation, gpu, devices))
             call.backward += backwards[_identity(equation)] if call.is_differentiated else []

@@ -26,34 +26,59 @@ def differentiable(
 ) -> Results:
     query, key, value, bias, sinks = reverse_mode_only((*operands[:4], sinks))
     operands = operands._replace(query=query, key=key, value=value, bias=bias)
-    return _attend(options.traced_here(), with_residual, operands, sinks)
+    options = options.traced_here()
+    # JAX cannot differentiate what takes explicit axes off a primitive.
+    if bias is not None and sinks is None and not jax.sharding.get_abstract_mesh().explicit_axes:
+        return primitives.forward(operands, options, with_residual, primitive=primitives.mappable_p)
+    return _attend(options, with_residual, 0, operands, sinks)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _differentiate_mapped(
+    arrays: Any,
+    tangents: Any,
+    *,
+    tree: Any,
+    options: Options,
+    with_residual: bool,
+    mapped_dims: int,
+) -> Any:
+    moving = {i: x for i, x in enumerate(tangents[:4]) if not isinstance(x, ad.Zero)}
+
+    def attend(moved: dict[int, Array]) -> list[Array]:
+        operands, _ = tree.unflatten([moved.get(i, x) for i, x in enumerate(arrays)])
+        return jax.tree.leaves(_attend(options, with_residual, mapped_dims, operands, None))
+
+    return jax.jvp(attend, [{i: arrays[i] for i in moving}], [moving])
+
+
+ad.primitive_jvps[primitives.mappable_p] = _differentiate_mapped
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _attend(
-    options: Options, with_residual: bool, operands: Operands, sinks: Array | None
+    options: Options, with_residual: bool, mapped_dims: int, operands: Operands, sinks: Array | None
 ) -> Results:
-    results = _forward(operands, sinks, options, with_residual)
+    results = _forward(operands, sinks, options, with_residual, mapped_dims)
     if results.residual is None:
         return results
     return results._replace(residual=residual_with_sinks(results.residual, sinks))
 
 
 def _forward(
-    operands: Operands, sinks: Array | None, options: Options, with_residual: bool
+    operands: Operands, sinks: Array | None, options: Options, with_residual: bool, mapped_dims: int
 ) -> Results:
     if sinks is not None:
         sinks = jnp.broadcast_to(sinks, (*operands.batch, operands.q_heads))
-    return primitives.forward(operands._replace(sinks=sinks), options, with_residual)
+    return primitives.forward(operands._replace(sinks=sinks), options, with_residual, mapped_dims)
 
 
 def _attend_forward(
-    options: Options, with_residual: bool, operands: Any, sinks: Any
+    options: Options, with_residual: bool, mapped_dims: int, operands: Any, sinks: Any
 ) -> tuple[Results, Any]:
     # An empty tuple or None: the one way to pass a static flag to the backward.
     wants_dbias = () if operands.bias is not None and operands.bias.perturbed else None
     operands, sinks = custom_vjp_primal_tree_values((operands, sinks))
-    out, keys_residual, max_logits = _forward(operands, sinks, options, with_residual=True)
+    out, keys_residual, max_logits = _forward(operands, sinks, options, True, mapped_dims)
     assert keys_residual is not None
     residual_bits = checkpoint_name(to_bits(keys_residual), CHECKPOINT_NAME)
     residual = residual_with_sinks(from_bits(residual_bits), sinks) if with_residual else None
@@ -63,7 +88,7 @@ def _attend_forward(
 
 
 def _attend_backward(
-    options: Options, _: bool, saved: Any, cotangents: Any
+    options: Options, _: bool, mapped_dims: int, saved: Any, cotangents: Any
 ) -> tuple[Operands, Array | None]:
     operands, out, bits, wants_dbias = saved
     residual, sinks = jax.tree.map(from_bits, bits)
@@ -94,6 +119,7 @@ def _attend_backward(
         Cotangents(out, residual, dout, dresidual, share),
         options,
         wants_dbias is not None,
+        mapped_dims,
     )
     return Operands(*grads), dsinks
 

@@ -20,14 +20,22 @@ from jax_fattn._transforms.meshes import spec_of, without_types
 # Parameters: fields of `Request`, and `tree`, which makes (operands, cotangents) of arrays.
 forward_p = Primitive("jax_fattn_forward")
 backward_p = Primitive("jax_fattn_backward")
+# The forward again, which gets its gradient rule only after any vmap inside the differentiation.
+# A rule that vmap had mapped would make a gradient of the bias for each mapped element.
+mappable_p = Primitive("jax_fattn_mappable")
+FORWARDS = (forward_p, mappable_p)
 
 
 def forward(
-    operands: Operands, options: Options, with_residual: bool, mapped_dims: int = 0
+    operands: Operands,
+    options: Options,
+    with_residual: bool,
+    mapped_dims: int = 0,
+    primitive: Primitive = forward_p,
 ) -> Results:
     arrays, tree = jax.tree.flatten((operands, None))
     bind = functools.partial(
-        forward_p.bind,
+        primitive.bind,
         tree=tree,
         options=options,
         with_residual=with_residual,
@@ -63,6 +71,7 @@ def refuse_forward_mode(*_: Any, **__: Any) -> NoReturn:
 
 
 @forward_p.def_abstract_eval
+@mappable_p.def_abstract_eval
 def _forward_types(*avals: Any, options: Options, with_residual: bool, **__: Any) -> list[Any]:
     query, _, value = avals[:3]
     *batch, q_len, heads, _ = query.shape
@@ -88,6 +97,7 @@ def _fill(tree: Any, size: int) -> Any:
 
 
 def _batch_forward(
+    primitive: Primitive,
     arrays: Sequence[Array],
     axes: Any,
     *,
@@ -100,7 +110,9 @@ def _batch_forward(
     operands, _ = tree.unflatten(arrays)
     if operands.page_table is None:
         operands = _fill(operands, size)._replace(**operands.shareable())
-        results = jax.tree.leaves(forward(operands, options, with_residual, mapped_dims + 1))
+        results = jax.tree.leaves(
+            forward(operands, options, with_residual, mapped_dims + 1, primitive)
+        )
     else:
         rows = operands.query.shape[1]
         merged = forward(_merge_paged(operands, size), options, with_residual)
@@ -173,10 +185,14 @@ def _run_eagerly(primitive: Primitive) -> Any:
     return run
 
 
-for _primitive, _batch in ((forward_p, _batch_forward), (backward_p, _batch_backward)):
+for _primitive in (*FORWARDS, backward_p):
     _primitive.multiple_results = True
     _primitive.def_impl(_run_eagerly(_primitive))
-    batching.primitive_batchers[_primitive] = _batch
+    batching.primitive_batchers[_primitive] = (
+        _batch_backward
+        if _primitive is backward_p
+        else functools.partial(_batch_forward, _primitive)
+    )
     ad.primitive_jvps[_primitive] = refuse_forward_mode
     register_lowering(_primitive, lower_for_gpu, platform="cuda")
     register_lowering(_primitive, lower_for_others)

@@ -56,7 +56,14 @@ inline float Load(const void* data, int64_t index, Type type) {
   return (type == Type::kF16 ? Unpack<Float16>(bits) : Unpack<BFloat16>(bits)).x;
 }
 
+inline Floats LoadVector(const void* data, int64_t first, int64_t size, Type type) {
+  Floats x(size);
+  for (int64_t d = 0; d < size; ++d) x[d] = Load(data, first + d, type);
+  return x;
+}
+
 inline void Store(void* data, int64_t index, Type type, float value) {
+  if (type == Type::kF32) return void(static_cast<float*>(data)[index] = value);
   static_cast<uint16_t*>(data)[index] =
       type == Type::kF16 ? Pack<Float16>(value, 0) : Pack<BFloat16>(value, 0);
 }

@@ -6,9 +6,8 @@
 #include <mutex>
 #include <string>
 
-#include "xla_ffi/kernels/common/mask.h"
-#include "xla_ffi/kernels/common/sequences.h"
-#include "xla_ffi/runtime/types.h"
+#include "tests/native/host_floats.h"
+#include "xla_ffi/hopper/terms.h"
 
 namespace jax_fattn::hopper {
 
@@ -42,6 +41,46 @@ inline bool IsUnmasked(const Mask& mask, Side held, int head, int query, int key
   return is_in_range && ids_agree;
 }
 
+// Those of one query, by the key's index in its row. `head` is counted over a launch's rows.
+class QueryTerms {
+ public:
+  QueryTerms(const TermKinds& kinds, const Terms& terms, int head, int query, const Extent& queries,
+             const Extent& keys)
+      : kinds_(kinds),
+        terms_(terms),
+        head_(head),
+        query_(query),
+        position_(query + terms.Shift(queries, keys)) {}
+
+  float Addend(int key) const {
+    const auto line = [&](const auto& all) {
+      return all.Line(all.IndexOf(terms_.first_head + head_), query_);
+    };
+    if (kinds_.has_kept_keys && !line(terms_.kept_keys)[key]) return -INFINITY;
+    return (kinds_.has_bias() ? Load(line(terms_.bias), key, kinds_.bias) : 0) -
+           (kinds_.has_slopes ? terms_.slopes[head_] * std::abs(position_ - key) : 0);
+  }
+
+  // What dropout multiplies the weight by.
+  float Kept(int key) const {
+    if (!kinds_.has_dropout) return 1;
+    const Seeds seeds = terms_.seeds[head_];
+    return terms_.kept_factor *
+           terms_.Keeps(DropoutWord(seeds, kQuerySide, query_), DropoutWord(seeds, kKeySide, key));
+  }
+
+ private:
+  const TermKinds& kinds_;
+  const Terms& terms_;
+  const int head_, query_, position_;
+};
+
+inline std::string Describe(const RowValues& ids, const Mask& mask, const TermKinds& terms) {
+  return std::string(ids.data ? " segment_ids" : "") + (mask.cells.data ? " mask" : "") +
+         (terms.has_bias() ? " bias" : "") + (terms.has_kept_keys ? " kept_keys" : "") +
+         (terms.has_slopes ? " alibi" : "") + (terms.has_dropout ? " dropout" : "");
+}
+
 inline std::mutex calls_mutex;
 inline std::string calls;
 
@@ -66,8 +105,8 @@ void Record(const std::string& direction, const AnyConfiguration& configuration,
 
 template <typename EitherCall>
 void Record(const std::string& direction, const EitherCall& call) {
-  const std::string ids = call.ids.data ? " segment_ids" : "";
-  Record(direction, call.configuration, call, ids + (call.mask.cells.data ? " mask" : ""));
+  Record(direction, call.configuration, call,
+         Describe(call.ids, call.mask, call.configuration.terms));
 }
 
 }  // namespace jax_fattn::hopper

@@ -44,11 +44,7 @@ class Head {
   int64_t KeyAt(int64_t j) const { return (row_ * shape_.kv_len + j) * call_.kv_heads + kv_head_; }
 
   Floats Get(const void* data, int64_t vector, int size) const {
-    Floats x(size);
-    for (size_t d = 0; d < x.size(); ++d) {
-      x[d] = Load(data, vector * x.size() + d, call_.configuration.type);
-    }
-    return x;
+    return LoadVector(data, vector * size, size, call_.configuration.type);
   }
 
   void Put(void* data, int64_t vector, const Floats& x, float factor) const {
@@ -81,6 +77,11 @@ class Head {
     const Floats query = Get(call_.query, at, size), dout = Get(call_.dout, at, value_size);
     const float product = Dot(dout, Get(call_.out, at, value_size));
     const float dresidual = call_.dresidual ? call_.dresidual[scalar] : 0;
+    if (call_.scalars)
+      call_.scalars[scalar] = {residual == -INFINITY ? INFINITY : residual, product - dresidual};
+    if (residual == -INFINITY) return;
+    const QueryTerms terms(call_.configuration.terms, call_.terms, row_ * Heads() + head, i,
+                           queries, keys);
     const Extent seen = InBand(call_.sequences, row_, position, queries, keys);
     const int32_t* ids = call_.ids.data + row_ * call_.ids.stride;
     Floats dquery(size), centre(size);
@@ -91,15 +92,16 @@ class Head {
       if (call_.configuration.is_ordered && call_.mask.cells.data) CheckTurn(head, i, j);
       const float logit = call_.scale * Dot(query, keys_[j]), cap = call_.soft_cap;
       const float capped = cap ? std::tanh(logit / cap) : 0;
-      const float prob = std::exp((cap ? cap * capped : logit) - residual);
-      const float dlogit =
-          prob * (Dot(dout, values_[j]) - product + dresidual) * (1 - capped * capped);
-      AddScaled(dvalues_[j], prob, dout);
+      const float prob = std::exp((cap ? cap * capped : logit) + terms.Addend(j) - residual);
+      if (prob == 0) continue;
+      const float dlogit = prob * (Dot(dout, values_[j]) * terms.Kept(j) - product + dresidual) *
+                           (1 - capped * capped);
+      AddScaled(dvalues_[j], prob * terms.Kept(j), dout);
       AddScaled(dkeys_[j], dlogit, query);
       AddScaled(dquery, dlogit, keys_[j]);
       AddScaled(centre, prob, keys_[j]), dlogits += dlogit;
     }
-    if (call_.configuration.recentres && residual != -INFINITY) {
+    if (call_.configuration.recentres) {
       const float share = call_.shares ? call_.shares[scalar] : 1;
       AddScaled(dquery, (1 - share) * product + share * dresidual - dlogits, centre);
     }

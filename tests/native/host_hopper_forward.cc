@@ -11,9 +11,7 @@ namespace jax_fattn::hopper::forward {
 namespace {
 
 Floats Get(const Call& call, const char* data, int64_t vector, int64_t size) {
-  Floats x(size);
-  for (int64_t d = 0; d < size; ++d) x[d] = Load(data, vector * size + d, call.configuration.type);
-  return x;
+  return LoadVector(data, vector * size, size, call.configuration.type);
 }
 
 std::vector<int64_t> KeysOf(const Call& call, int64_t row, int64_t head, int64_t token) {
@@ -47,22 +45,28 @@ void AttendWithHead(const Call& call, int64_t row, int64_t head) {
     const int64_t at = (row * q_len + i) * heads + head, scalar = (row * heads + head) * q_len + i;
     const Floats query = Get(call, call.query, at, c.head_size);
     const std::vector<int64_t> seen = KeysOf(call, row, row * heads + head, i);
+    const Sequences& all = call.sequences;
+    const int64_t index = all.IndexAt(row, i, kQuerySide);
+    const QueryTerms terms(c.terms, call.terms, row * heads + head, i,
+                           all.Get(row, index, kQuerySide), all.Get(row, index, kKeySide));
     Floats logits, sum(c.value_size);
     float peak = -INFINITY, total = 0;
     for (int64_t j : seen) {
       const float logit = call.scale * Dot(query, keys[j]);
-      logits.push_back(c.has_cap ? call.soft_cap * std::tanh(logit / call.soft_cap) : logit);
+      logits.push_back((c.has_cap ? call.soft_cap * std::tanh(logit / call.soft_cap) : logit) +
+                       terms.Addend(j));
       peak = std::max(peak, logits.back());
     }
     for (size_t j = 0; j < seen.size(); ++j) {
       const float weight = std::exp(logits[j] - peak);
-      total += weight, AddScaled(sum, weight, values[seen[j]]);
+      total += weight, AddScaled(sum, weight * terms.Kept(seen[j]), values[seen[j]]);
     }
+    const bool is_dead = seen.empty() || (c.terms.has_bias() && peak < kMaskedLogit);
     const float of_sink = call.sinks ? std::exp(call.sinks[row * heads + head] - peak) : 0;
     for (int64_t d = 0; d < c.value_size; ++d) {
-      Store(call.out, at * c.value_size + d, c.type, seen.empty() ? 0 : sum[d] / (total + of_sink));
+      Store(call.out, at * c.value_size + d, c.type, is_dead ? 0 : sum[d] / (total + of_sink));
     }
-    if (call.residual) call.residual[scalar] = peak + std::log(total);
+    if (call.residual) call.residual[scalar] = is_dead ? -INFINITY : peak + std::log(total);
     if (call.max_logits) call.max_logits[scalar] = peak;
   }
 }

@@ -9,19 +9,16 @@
 namespace jax_fattn::hopper::serving {
 namespace {
 
-Floats Get(const char* data, int64_t first, int64_t size, Type type) {
-  Floats x(size);
-  for (int64_t d = 0; d < size; ++d) x[d] = Load(data, first + d, type);
-  return x;
-}
+struct Key {
+  int64_t place, distance;  // In the pool, and from the query's position.
+};
 
-// By their places in the pool.
-std::vector<int64_t> KeysOf(const Params& p, int64_t row, int64_t index, int64_t token) {
+std::vector<Key> KeysOf(const Params& p, int64_t row, int64_t index, int64_t token) {
   const Extent queries = p.sequences.Get(row, index, kQuerySide);
   const Extent keys = p.sequences.Get(row, index, kKeySide);
   const int64_t sequence = row * p.sequences.per_row + index, position = token - queries.start;
   if (position < 0 || position >= queries.length) return {};
-  std::vector<int64_t> places;
+  std::vector<Key> places;
   const Extent seen = InBand(p.sequences, sequence, position, queries, keys);
   for (int64_t j = seen.start; j < seen.start + seen.length; ++j) {
     const int64_t draft = j - (keys.length - queries.length);
@@ -30,7 +27,8 @@ std::vector<int64_t> KeysOf(const Params& p, int64_t row, int64_t index, int64_t
       continue;
     const int64_t page =
         p.table.data ? p.table.data[sequence * p.table.stride + p.page_size.Quotient(j)] : row;
-    places.push_back(Clamp(page, 0, p.pages - 1) * p.page_size.value + p.page_size.Remainder(j));
+    places.push_back({Clamp(page, 0, p.pages - 1) * p.page_size.value + p.page_size.Remainder(j),
+                      std::abs(position - (p.counts_from_end ? draft : j))});
   }
   return places;
 }
@@ -44,17 +42,19 @@ void Attend(const Call& call, int64_t row, int64_t token, int64_t head) {
     return p.factors.data ? BitCast<float>(own[2 * head + of_value]) : 1;
   };
   const int64_t at = (row * p.q_len + token) * heads + head;
-  const Floats query = Get(p.query, at * c.head_size, c.head_size, c.type);
+  const Floats query = LoadVector(p.query, at * c.head_size, c.head_size, c.type);
   std::vector<Floats> values;
   Floats logits, sum(c.value_size);
   float peak = -INFINITY, total = 0;
-  for (int64_t place : KeysOf(p, row, index, token)) {
+  const int32_t* slopes = p.slopes.data + (row * p.sequences.per_row + index) * p.slopes.stride;
+  for (const auto [place, distance] : KeysOf(p, row, index, token)) {
     const int64_t vector = place * p.kv_heads + head / p.group;
-    const Floats key = Get(p.key, vector * c.head_size, c.head_size, c.stored);
+    const Floats key = LoadVector(p.key, vector * c.head_size, c.head_size, c.stored);
     const int64_t value_stride = c.shares_pool ? c.head_size : c.value_size;
-    values.push_back(Get(p.value, vector * value_stride, c.value_size, c.stored));
+    values.push_back(LoadVector(p.value, vector * value_stride, c.value_size, c.stored));
     const float logit = p.scale * factor(0) * Dot(query, key);
     logits.push_back(c.has_cap ? p.soft_cap * std::tanh(logit / p.soft_cap) : logit);
+    if (c.has_slopes) logits.back() -= BitCast<float>(slopes[head]) * distance;
     peak = std::max(peak, logits.back());
   }
   for (size_t j = 0; j < values.size(); ++j) {

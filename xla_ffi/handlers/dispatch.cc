@@ -6,6 +6,7 @@
 
 #include "xla_ffi/cudnn/executor.h"
 #include "xla_ffi/handlers/hopper_call.h"
+#include "xla_ffi/handlers/portable_call.h"
 #include "xla_ffi/handlers/serving_call.h"
 #include "xla_ffi/handlers/v1_call.h"
 #include "xla_ffi/hopper/backward.h"
@@ -23,6 +24,8 @@ bool IsHoppers(Target target) {
 
 std::vector<Variant> VariantsOf(Target target, const Frame& frame, int architecture) {
   if (architecture < cudnn::kOldestArchitecture) return {};
+  if (target == Target::kPortable)
+    return {portable::VariantOf(portable::DecodeConfiguration(frame), architecture)};
   if (!IsHoppers(target)) return {cudnn::KernelsAroundCudnn(architecture)};
   if (architecture != hopper::kArchitecture) return {};
   if (target == Target::kHopperForward)
@@ -37,6 +40,7 @@ void Dispatch(Target target, const Frame& frame, Stream stream, const Workspace&
   if (IsHoppers(target) && !is_hopper) {
     throw std::runtime_error("this call was compiled for a Hopper GPU: compile it for this one");
   }
+  if (target == Target::kPortable) return portable::Run(portable::Decode(frame), stream);
   if (target == Target::kHopperForward) {
     return hopper::forward::Run(hopper::DecodeForward(frame), stream, workspace);
   }

@@ -16,7 +16,15 @@ namespace jax_fattn {
 
 namespace ffi = xla::ffi;
 
-enum class Target { kForward, kBackward, kPaged, kHopperForward, kHopperBackward, kHopperServing };
+enum class Target {
+  kForward,
+  kBackward,
+  kPaged,
+  kHopperForward,
+  kHopperBackward,
+  kHopperServing,
+  kPortable
+};
 
 inline void Require(bool condition, std::string_view what) {
   if (!condition) throw std::invalid_argument("malformed call: " + std::string(what));
@@ -73,6 +81,12 @@ struct Frame {
   template <typename T>
   T Attribute(std::string_view name) const {
     return Unwrap(attributes.get<T>(name));
+  }
+
+  // Among the named ones. It needs no buffers.
+  bool HasOperand(const std::string& name) const {
+    const std::string names(Attribute<std::string_view>("operands"));
+    return ("," + names + ",").find("," + name + ",") != std::string::npos;
   }
 
   // Calls `visit(name, buffer)` for each operand from `first` on. An attribute has their names.

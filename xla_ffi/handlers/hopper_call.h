@@ -3,20 +3,11 @@
 #define XLA_FFI_HANDLERS_HOPPER_CALL_H_
 
 #include "xla_ffi/handlers/frame.h"
-#include "xla_ffi/handlers/hopper_mask.h"
+#include "xla_ffi/handlers/hopper_terms.h"
 #include "xla_ffi/hopper/call.h"
 #include "xla_ffi/hopper/forward_call.h"
 
 namespace jax_fattn::hopper {
-
-inline Type DecodeType(const Frame& frame, std::string_view attribute = "dtype") {
-  return NarrowTypeNamed(frame.Attribute<std::string_view>(attribute));
-}
-
-inline float* FloatsIn(const ffi::AnyBuffer& buffer) {
-  Require(buffer.element_type() == ffi::DataType::F32, "an array of scalars is not float32");
-  return static_cast<float*>(buffer.untyped_data());
-}
 
 // What both directions begin with: query, key and value, the scale, the cap and the band.
 // A query is shown as [*batch, kv_heads, group, tokens, features].
@@ -51,6 +42,7 @@ inline forward::Configuration DecodeForwardConfiguration(const Frame& frame) {
           frame.Attribute<int64_t>("capacity") > 0,
           HasMask(frame),
           frame.Attribute<bool>("finds_max"),
+          DecodeTermKinds(frame),
           ways};
 }
 
@@ -61,7 +53,8 @@ inline Configuration DecodeBackwardConfiguration(const Frame& frame) {
           HasMask(frame),
           frame.Attribute<double>("soft_cap") > 0,
           frame.Attribute<bool>("reproducible"),
-          frame.Attribute<bool>("recentres")};
+          frame.Attribute<bool>("recentres"),
+          DecodeTermKinds(frame)};
 }
 
 // Operands: query, key, value, and those that are named.
@@ -76,7 +69,8 @@ inline forward::Call DecodeForward(const Frame& frame) {
       call.sinks = FloatsIn(buffer);
     } else if (name == "ids") {
       call.ids = PerRow(buffer, call.rows);
-    } else if (!DecodeMask(frame, name, buffer, call.mask)) {
+    } else if (!DecodeMask(frame, name, buffer, call.mask) &&
+               !DecodeTerms(frame, name, buffer, call.terms)) {
       Require(DecodeExtents(name, buffer, call.rows, call.sequences), "an unknown operand");
     }
   });
@@ -89,7 +83,7 @@ inline forward::Call DecodeForward(const Frame& frame) {
 }
 
 // Operands: query, key, value, out, residual, dout, and those that are named.
-// Results: dquery, dkey, dvalue.
+// Results: dquery, dkey, dvalue, and the scalars if dbias is to be made.
 inline Call DecodeBackward(const Frame& frame) {
   Call call{};
   call.configuration = DecodeBackwardConfiguration(frame);
@@ -105,12 +99,15 @@ inline Call DecodeBackward(const Frame& frame) {
       DecodeMatrices(buffer, frame.Operand(0), call.turns);
     } else if (name == "ids") {
       call.ids = PerRow(buffer, call.rows);
-    } else if (!DecodeMask(frame, name, buffer, call.mask)) {
+    } else if (!DecodeMask(frame, name, buffer, call.mask) &&
+               !DecodeTerms(frame, name, buffer, call.terms)) {
       Require(DecodeExtents(name, buffer, call.rows, call.sequences), "an unknown operand");
     }
   });
   call.dquery = Bytes(frame.Result(0)), call.dkey = Bytes(frame.Result(1));
   call.dvalue = Bytes(frame.Result(2));
+  if (frame.results.size() > 3)
+    call.scalars = reinterpret_cast<RowScalars*>(FloatsIn(frame.Result(3)));
   Require(call.IsSupported(), "the Hopper engine does not take this type or these sizes");
   return call;
 }

@@ -22,10 +22,11 @@ void DecodeMatrices(const ffi::AnyBuffer& buffer, const ffi::AnyBuffer& query, M
     const uint32_t length = FromEnd(query, axis);
     const bool differs = FromEnd(buffer, axis) == length;
     if (differs && goes_on) {
-      to.axes[to.axis_count - 1].length *= length;
+      Divisor& joined = to.axes[to.axis_count - 1].length;
+      joined = Divisor::Of(joined.value * length);
     } else if (differs && length > 1) {
       Require(to.axis_count < to.kMostAxes, "a mask is shared along too many axes");
-      to.axes[to.axis_count++] = {heads, length, stride};
+      to.axes[to.axis_count++] = {Divisor::Of(heads), Divisor::Of(length), stride};
     }
     goes_on = differs && (goes_on || length > 1);
     heads *= length, stride *= FromEnd(buffer, axis);

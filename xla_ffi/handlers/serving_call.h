@@ -15,6 +15,7 @@ inline Configuration DecodeConfiguration(const Frame& frame) {
           frame.Attribute<int64_t>("head_size"),
           frame.Attribute<int64_t>("value_size"),
           frame.Attribute<double>("soft_cap") > 0,
+          frame.HasOperand("slopes"),
           frame.Attribute<bool>("shares_pool"),
           {int(t[0]), int(t[1]), int(t[2]), int(t[3]), int(t[4]), int(t[5])}};
 }
@@ -54,6 +55,9 @@ inline Call Decode(const Frame& frame) {
       p.sequences.tokens[kKeySide] *= FromEnd(buffer, 1);
     } else if (name == "cache_factors") {
       p.factors = PerRow(buffer, call.sequences());
+    } else if (name == "slopes") {
+      p.slopes = PerRow(buffer, call.sequences());
+      p.counts_from_end = frame.Attribute<bool>("counts_from_end");
     } else if (name == "new_token_mask") {
       p.drafts = reinterpret_cast<const uint8_t*>(Bytes(buffer));
       p.drafts_stride = buffer.element_count() / call.sequences();

@@ -12,7 +12,8 @@
   X(paged_v1, kPaged)                 \
   X(hopper_forward, kHopperForward)   \
   X(hopper_backward, kHopperBackward) \
-  X(hopper_serving, kHopperServing)
+  X(hopper_serving, kHopperServing)   \
+  X(portable, kPortable)
 
 #define JAX_FATTN_DECLARE(name, target)                        \
   XLA_FFI_DECLARE_HANDLER_SYMBOL(jax_fattn_##name);            \

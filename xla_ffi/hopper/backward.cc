@@ -29,7 +29,8 @@ Params ParamsOf(const Call& call, void* workspace) {
   Params p{};
   p.sequences = call.sequences, p.ids = call.ids, p.mask = call.mask;
   p.has_dead_keys = call.sequences.MayHaveDeadTokens(kKeySide);
-  p.turns = call.turns;
+  p.turns = call.turns, p.terms = call.terms, p.scalars = call.scalars;
+  p.goes_by_rows = GoesByRows(call.terms, call.rows, call.kv_heads * call.group);
   p.scale = call.scale, p.soft_cap = call.soft_cap;
   p.inner_scale = InnerScale(call.scale, call.soft_cap);
   p.workers = DeviceMultiprocessors();
@@ -54,9 +55,13 @@ void Launch(const Call& call, const Module& kernels, void* workspace, Stream str
   const auto of_keys = [&](char* data, int size) {
     return Vectors{data, p.rows, p.kv_len, p.kv_heads, size}.ClippedMap(sizes.key_tile());
   };
-  const MainParams main{of_queries(call.query, sizes.head),     of_keys(call.key, sizes.head),
-                        of_keys(call.value, sizes.value),       of_queries(call.dout, sizes.value),
-                        BitsMap(p.mask.bits, sizes.key_tile()), p};
+  const MainParams main{of_queries(call.query, sizes.head),
+                        of_keys(call.key, sizes.head),
+                        of_keys(call.value, sizes.value),
+                        of_queries(call.dout, sizes.value),
+                        BitsMap(p.mask.bits, sizes.key_tile()),
+                        BiasMap(p.terms.bias),
+                        p};
   const int64_t schedulers =
       shape.has_mask ? 0 : CeilDiv<int64_t>(shape.sequences(), kPassThreads / 32);
 

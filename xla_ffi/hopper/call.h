@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "xla_ffi/hopper/shape.h"
+#include "xla_ffi/hopper/terms.h"
 #include "xla_ffi/runtime/types.h"
 
 namespace jax_fattn::hopper {
@@ -17,6 +18,7 @@ struct Configuration {
   bool has_mask = false, has_cap = false;
   bool is_ordered = false;  // Equal calls give equal bits.
   bool recentres = false;   // For a residual of these keys alone, or one that comes with shares.
+  TermKinds terms = {};
 
   bool Exists() const {
     const auto fits = [](int64_t size) { return size > 0 && size <= 256 && size % 8 == 0; };
@@ -30,6 +32,7 @@ struct Call {
   Sequences sequences;
   RowValues ids;
   Mask mask;
+  Terms terms;
   Matrices<int32_t> turns;
   double scale, soft_cap;
 
@@ -37,6 +40,7 @@ struct Call {
   char *query, *key, *value, *out, *dout, *dquery, *dkey, *dvalue;
   const float *residual, *dresidual, *shares;  // As in Params.
   bool has_residual_by_token;
+  RowScalars* scalars;
 
   Shape shape() const {
     return {rows,
@@ -49,7 +53,8 @@ struct Call {
             sequences.lengths[kQuerySide].data || sequences.lengths[kKeySide].data,
             ids.data != nullptr,
             configuration.has_mask,
-            configuration.is_ordered};
+            configuration.is_ordered,
+            configuration.terms.has_dropout};
   }
 
   bool IsSupported() const { return configuration.Exists() && shape().RowsPerLaunch() > 0; }
@@ -70,6 +75,10 @@ struct Call {
       for (char** data : {&part.value, &part.dvalue}) *data += keys * 2 * all.sizes.value;
       for (const float** data : {&part.residual, &part.dresidual, &part.shares})
         *data += *data ? queries : 0;
+      part.scalars += scalars ? queries : 0;
+      part.terms.first_head = first * kv_heads * group;
+      part.terms.slopes += terms.slopes ? part.terms.first_head : 0;
+      part.terms.seeds += terms.seeds ? part.terms.first_head : 0;
       Sequences& extents = part.sequences;
       for (RowValues* values :
            {&extents.lengths[0], &extents.lengths[1], &extents.spans, &extents.window, &part.ids}) {

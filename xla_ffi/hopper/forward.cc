@@ -19,6 +19,8 @@ std::atomic<int64_t> calls_run = 0;
 Params ParamsOf(const Call& call) {
   Params p{};
   p.sequences = call.sequences, p.ids = call.ids, p.mask = call.mask;
+  p.terms = call.terms;
+  p.goes_by_rows = GoesByRows(call.terms, call.rows, call.kv_heads * call.group);
   p.rows = call.rows, p.kv_heads = call.kv_heads, p.group = call.group;
   p.q_len = call.sequences.tokens[kQuerySide], p.kv_len = call.sequences.tokens[kKeySide];
   p.value_size = call.configuration.value_size;
@@ -49,9 +51,10 @@ void LaunchMain(const Call& call, const Tiling& tiling, const Params& p, Stream 
   const Vectors query{call.query, p.rows, p.q_len, p.kv_heads * p.group, configuration.head_size},
       key{call.key, p.rows, p.kv_len, p.kv_heads, configuration.head_size},
       value{call.value, p.rows, p.kv_len, p.kv_heads, configuration.value_size};
-  const MainParams main{query.ClippedMap(kUnitQueries), key.ClippedMap(tiling.keys),
-                        value.ClippedMap(tiling.keys),
-                        BitsMap(p.mask.bits, BitColumns(tiling.keys)), p};
+  const MainParams main{
+      query.ClippedMap(kUnitQueries), key.ClippedMap(tiling.keys),
+      value.ClippedMap(tiling.keys),  BitsMap(p.mask.bits, BitColumns(tiling.keys)),
+      BiasMap(p.terms.bias),          p};
   const int blocks = std::min(DeviceMultiprocessors(), p.queue ? kLargestInt : p.items);
   Module(MainVariant(configuration, tiling), stream)
       .Launch("hopper_forward_main", blocks, 128 * (tiling.warpgroups + 1), kSharedBytes, &main,

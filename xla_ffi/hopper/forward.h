@@ -11,15 +11,15 @@ namespace jax_fattn::hopper::forward {
 inline Variant MainVariant(const Configuration& c, const Tiling& tiling) {
   // Heads are multiplied 16 features at a time, and the TMA fills the rest with zeros.
   const auto padded = [](int64_t size) { return CeilDiv<int64_t>(size, 16) * 16; };
-  return {
-      "xla_ffi/kernels/sm90/forward/kernels.cu",
-      "sm_90a",
-      {ElementMacro(c.type), Macro("HEAD_SIZE", padded(c.head_size)),
-       Macro("VALUE_SIZE", padded(c.value_size)), Macro("HAS_CAP", c.has_cap),
-       Macro("HAS_IDS", c.has_ids), Macro("HAS_MASK", c.has_mask), Macro("FINDS_MAX", c.finds_max),
-       Macro("WARPGROUPS", tiling.warpgroups), Macro("KEY_TILE", tiling.keys),
-       Macro("QUERY_SLOTS", tiling.query_slots), Macro("KEY_SLOTS", tiling.key_slots),
-       Macro("VALUE_SLOTS", tiling.value_slots), Macro("HOLDS_QUERY", tiling.holds_query)}};
+  return c.terms.Into(
+      {"xla_ffi/kernels/sm90/forward/kernels.cu",
+       "sm_90a",
+       {ElementMacro(c.type), Macro("HEAD_SIZE", padded(c.head_size)),
+        Macro("VALUE_SIZE", padded(c.value_size)), Macro("HAS_CAP", c.has_cap),
+        Macro("HAS_IDS", c.has_ids), Macro("HAS_MASK", c.has_mask), Macro("FINDS_MAX", c.finds_max),
+        Macro("WARPGROUPS", tiling.warpgroups), Macro("KEY_TILE", tiling.keys),
+        Macro("QUERY_SLOTS", tiling.query_slots), Macro("KEY_SLOTS", tiling.key_slots),
+        Macro("VALUE_SLOTS", tiling.value_slots), Macro("HOLDS_QUERY", tiling.holds_query)}});
 }
 
 inline Variant PrepareVariant() {

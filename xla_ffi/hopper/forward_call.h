@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "xla_ffi/hopper/jobs.h"
+#include "xla_ffi/hopper/terms.h"
 #include "xla_ffi/kernels/sm90/forward/params.h"
 #include "xla_ffi/runtime/arena.h"
 #include "xla_ffi/runtime/types.h"
@@ -22,6 +23,7 @@ struct Configuration {
   Type type;
   int64_t head_size, value_size;               // Multiples of 8.
   bool has_cap, has_ids, has_mask, finds_max;  // With a mask, ids count as a part of it.
+  TermKinds terms;
   std::vector<Way> ways;  // A kernel for each. A mask may have two, of which the device picks one.
 };
 
@@ -53,6 +55,7 @@ struct Call {
   Sequences sequences;
   RowValues ids;
   Mask mask;
+  Terms terms;
   int64_t capacity;  // Spans for each row with ids.
   double scale, soft_cap;
 

@@ -20,6 +20,7 @@ inline size_t LayOutJobs(const Call& call, int partials, void* workspace, Params
     jobs.strips = CeilDiv<int64_t>(call.sequences.tokens[kQuerySide], kUnitQueries);
     jobs.width = tiling.warpgroups, width = std::max(width, jobs.width);
     (call.mask.differs_within_group ? jobs.apart : jobs.interleaved) = call.group;
+    jobs.by_rows = p.goes_by_rows * call.rows;
     jobs.step_tokens = tiling.keys, jobs.step_time = step_time;
     jobs.least_steps = CeilDiv(kLeastPartKeys, tiling.keys), jobs.most_partials = partials;
     LayOut(jobs, arena);

@@ -14,8 +14,8 @@ inline std::string Macro(const std::string& name, int64_t value) {
 }
 
 inline std::string ElementMacro(Type type, const std::string& name = "ELEMENT") {
-  if (IsFp8(type)) return name + (type == Type::kE4M3 ? "=E4M3" : "=E5M2");
-  return name + (type == Type::kF16 ? "=Float16" : "=BFloat16");
+  constexpr const char* kTypes[] = {"Absent", "Float16", "BFloat16", "Float32", "E4M3", "E5M2"};
+  return name + "=" + kTypes[static_cast<int>(type)];
 }
 
 }  // namespace jax_fattn::hopper

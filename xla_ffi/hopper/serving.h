@@ -16,10 +16,10 @@ inline Variant MainVariant(const Configuration& c) {
           "sm_90a",
           {ElementMacro(c.type), ElementMacro(c.stored, "STORED"), Macro("HEAD_SIZE", c.head_size),
            Macro("VALUE_SIZE", c.value_size), Macro("HAS_CAP", c.has_cap),
-           Macro("SHARES_POOL", c.shares_pool), Macro("WARPGROUPS", tiling.warpgroups),
-           Macro("KEY_TILE", tiling.keys), Macro("QUERY_SLOTS", tiling.query_slots),
-           Macro("KEY_SLOTS", tiling.key_slots), Macro("VALUE_SLOTS", tiling.value_slots),
-           Macro("STORED_SLOTS", tiling.stored_slots)}};
+           Macro("HAS_SLOPES", c.has_slopes), Macro("SHARES_POOL", c.shares_pool),
+           Macro("WARPGROUPS", tiling.warpgroups), Macro("KEY_TILE", tiling.keys),
+           Macro("QUERY_SLOTS", tiling.query_slots), Macro("KEY_SLOTS", tiling.key_slots),
+           Macro("VALUE_SLOTS", tiling.value_slots), Macro("STORED_SLOTS", tiling.stored_slots)}};
 }
 
 inline Variant AroundVariant() { return {"xla_ffi/kernels/sm90/serving/around.cu", "sm_90a", {}}; }

@@ -15,7 +15,7 @@ namespace jax_fattn::hopper::serving {
 struct Configuration {
   Type type, stored;  // Of the query, and of the cache.
   int64_t head_size, value_size;
-  bool has_cap, shares_pool;
+  bool has_cap, has_slopes, shares_pool;
   Tiling tiling;
 };
 

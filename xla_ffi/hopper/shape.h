@@ -16,7 +16,7 @@ struct Shape {
   int64_t spans;  // In a row. A dense row has none.
   bool has_lengths, has_ids;
   bool has_mask = false;  // Then the rows are dense, and ids are a part of the mask.
-  bool is_ordered = false;
+  bool is_ordered = false, has_dropout = false;
 
   int64_t sequences() const { return rows * std::max<int64_t>(spans, 1); }
 
@@ -83,6 +83,7 @@ struct Shape {
     jobs.strips = CeilDiv<int64_t>(kv_len, kStripTokens);
     jobs.width = sizes.key_tile() / kStripTokens;
     (p.mask.differs_within_group ? jobs.in_series : jobs.at_each_step) = group;
+    jobs.by_rows = p.goes_by_rows * rows;
     jobs.step_tokens = kQueryTile;
     jobs.least_steps = 8, jobs.most_partials = p.most_partials;
     jobs.section = std::max(2 * p.workers / jobs.PerHead(), 1);
@@ -113,6 +114,7 @@ struct Shape {
     p.found_huge = arena.Take<uint8_t>(p.pass_blocks);
     const int64_t queries = p.PlaceOfQuery(p.heads(), 0);
     p.offsets = arena.Take<Offsets>(queries);
+    p.drop_records = arena.Take<DropRecord>(has_dropout * queries);
     p.residuals = arena.Take<float>(queries + kQueryTile);  // Read in whole tiles.
     p.excesses = arena.Take<float>(queries);
     p.additions = arena.Take<int32_t>(is_ordered * queries);

@@ -43,7 +43,18 @@ struct Vectors {
   }
 };
 
-// For LoadBits, which gets a strip's queries and so many keys. Absent bits get no map.
+// For LoadMatrixTile, which gets a panel for a strip's queries, or for the one line that they
+// share.
+inline TensorMap BiasMap(const Matrices<char>& bias) {
+  if (!bias.data) return {};
+  const uint64_t width = bias.width, lines = bias.lines;
+  const cuuint64_t dims[] = {width / 2, lines, uint64_t(bias.count)},
+                   strides[] = {width, width * lines};
+  const cuuint32_t box[] = {kPanelWidth, lines > 1 ? kStripTokens : 1u, 1};
+  return MapOf(bias.data, 3, dims, strides, box, CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
+// For LoadMatrixTile, which gets a strip's queries and so many keys. Absent bits get no map.
 inline TensorMap BitsMap(const Matrices<uint16_t>& bits, uint32_t keys) {
   if (!bits.data) return {};
   const uint64_t width = bits.width, lines = bits.lines;

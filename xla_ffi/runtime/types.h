@@ -15,11 +15,10 @@ inline const char* Name(Type type) {
   return kNames[static_cast<int>(type)];
 }
 
-// Of those that attention is computed in. bfloat16 for any other name.
-inline Type NarrowTypeNamed(std::string_view name) {
-  for (Type type : {Type::kF16, Type::kE4M3, Type::kE5M2})
+inline Type TypeNamed(std::string_view name) {
+  for (Type type : {Type::kF16, Type::kBF16, Type::kF32, Type::kE4M3, Type::kE5M2})
     if (name == Name(type)) return type;
-  return Type::kBF16;
+  return Type::kNone;
 }
 
 inline bool IsFp8(Type type) { return type == Type::kE4M3 || type == Type::kE5M2; }

@@ -4,10 +4,19 @@ import functools
 import math
 from collections.abc import Iterator
 
-from jax import Array
-
-from jax_fattn._engines.hopper.common import aligned, aligned_sizes, attributes, limits, rewrites
-from jax_fattn._engines.hopper.masks import MASKS, mask_arguments
+from jax_fattn._engines.hopper.common import (
+    SUPPORTED,
+    aligned,
+    aligned_sizes,
+    attributes,
+    gradients,
+    limits,
+    rewrites,
+    saved_scalars,
+)
+from jax_fattn._engines.hopper.masks import mask_arguments
+from jax_fattn._engines.hopper.portable import Passes
+from jax_fattn._engines.hopper.terms import term_arguments
 from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal, Request
 from jax_fattn._engines.structure import capacities, with_spans_beside_ids
 from jax_fattn._ffi import native
@@ -16,15 +25,9 @@ from jax_fattn._ffi.targets import HOPPER_BACKWARD
 from jax_fattn._problem import Gradients, Operands, Options, resize
 from jax_fattn._problem.visibility import with_band_in_window
 
-_SUPPORTED = {
-    *("query", "key", "value", "q_lengths", "kv_lengths", "segment_ids", "spans", "window"),
-    *("scale", "left", "right", "bottom_right", "soft_cap", "reproducible", "precision"),
-    *MASKS,
-}
-
 
 def plan(request: Request) -> Answer:
-    if findings := request.beyond(_SUPPORTED) or list(_own_limits(request)):
+    if findings := request.beyond(SUPPORTED) or list(_own_limits(request)):
         return Refusal(tuple(Finding(name, f"for gradients, {text}") for name, text in findings))
     run = functools.partial(_run, request)
     return Plan("hopper", run, rewrites(request.operands), is_preferred=_is_faster(request))
@@ -44,6 +47,8 @@ def _is_faster(request: Request) -> bool:
     operands, options, cotangents = request.operands, request.options, request.cotangents
     assert cotangents is not None
     if operands.is_a_bias_to_cudnn or operands.segment_ids is not None or options.reproducible:
+        return True
+    if request.with_dbias or operands.slopes is not None:  # cuDNN would store all pairs.
         return True
     if cotangents.dresidual is not None:  # cuDNN would run twice.
         return True
@@ -68,6 +73,7 @@ def workspace_bytes(operands: Operands, options: Options) -> int | None:
         has_ids,
         operands.has_any_mask,
         options.reproducible,
+        options.dropout_rate > 0,
     )
 
 
@@ -88,23 +94,23 @@ def _run(request: Request) -> Gradients:
     )
     key_tile = native.hopper_key_tile(*aligned_sizes(operands))
     mask = mask_arguments(layouts, options, key_tile)
-    named = layouts.row_values() + mask.named
-    scalars = {"dresidual": cotangents.dresidual, "shares": cotangents.share}
-    named += [
-        (name, layouts.like_residual(x)) for name, x in scalars.items() if isinstance(x, Array)
-    ]
+    terms, for_scalars = term_arguments(layouts, options), layouts.like_row_scalars()
     configuration = {
         "reproducible": options.reproducible,
         "recentres": cotangents.knows_row_sums(options.soft_cap),
         **mask.attributes,
+        **terms.attributes,
     }
-    dquery, dkey, dvalue = layouts.call(
+    returned = layouts.call(
         HOPPER_BACKWARD,
         saved,
-        named,
-        layouts.like_gradients(),
+        layouts.row_values() + mask.named + terms.named + saved_scalars(layouts, cotangents),
+        layouts.like_gradients() + [for_scalars] * request.with_dbias,
         attributes(padded, options) | configuration,
         layouts.recordable_workspace(workspace_bytes(operands, options)),
     )
-    pairs = zip((dquery.reshape(padded.query.shape), dkey, dvalue), operands[:3], strict=True)
-    return Gradients(*(resize(gradient, -1, x.shape[-1]) for gradient, x in pairs))
+    grads = gradients(request, *returned[:3])
+    if not request.with_dbias:
+        return grads
+    for_dbias = [("dout", saved[2]), ("scalars", (returned[3], for_scalars.order))]
+    return grads._replace(bias=Passes(request).bias_gradient(for_dbias))

@@ -4,34 +4,47 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from jax import Array
 
+from jax_fattn._engines.hopper import terms
+from jax_fattn._engines.hopper.masks import MASKS
 from jax_fattn._engines.plan import Finding, Request
-from jax_fattn._ffi.layouts import scale_and_band
-from jax_fattn._problem import Operands, Options, resize
+from jax_fattn._ffi.layouts import Layouts, Shown, scale_and_band
+from jax_fattn._problem import Cotangents, Gradients, Operands, Options, Results, resize
+
+SUPPORTED = {
+    *("query", "key", "value", "q_lengths", "kv_lengths", "segment_ids", "spans", "window"),
+    *("scale", "left", "right", "bottom_right", "soft_cap", "reproducible", "precision"),
+    *MASKS,
+    *terms.TERMS,
+}
 
 _OPEN_SIDE = 2**40  # kOpen in xla_ffi/kernels/common/sequences.h.
-_WIDEST = 256
+_WIDEST, _WIDEST_FLOAT32 = 256, 128
 _ALIGNMENT = 8  # Elements. The TMA's strides are multiples of 16 bytes.
 
 
-def type_limits(request: Request) -> Iterator[Finding]:
+def type_limits(request: Request, *more_dtypes: str) -> Iterator[Finding]:
     operands = request.operands
-    if (dtype := operands.query.dtype).name not in ("bfloat16", "float16"):
+    if (dtype := operands.query.dtype).name not in ("bfloat16", "float16", *more_dtypes):
         yield Finding("dtype", f"it takes no {dtype}. Cast query, key and value to bfloat16.")
     if not operands.is_static:
         yield Finding("symbolic", "it takes no symbolic shapes.")
 
 
-def limits(request: Request) -> Iterator[Finding]:
+def limits(request: Request, uncounted_dims: int = 0) -> Iterator[Finding]:
     """Of the forward and the backward."""
-    yield from type_limits(request)
+    yield from type_limits(request, "float32")
     operands = request.operands
-    if operands.has_any_mask and len(operands.batch) > 6:
-        yield Finding("batch", "with a mask, it takes up to 6 batch dimensions. Merge some.")
-    sizes = operands.query.shape[-1], operands.value.shape[-1]
-    if operands.is_static and max(sizes) > _WIDEST:
-        text = f"it takes head sizes up to {_WIDEST}, and these are {sizes[0]} and {sizes[1]}."
-        yield Finding("head size", text)
+    has_matrices = operands.has_any_mask or operands.bias is not None
+    if has_matrices and len(operands.batch) - uncounted_dims > 6:
+        text = "with a mask or a bias, it takes up to 6 batch dimensions. Merge some."
+        yield Finding("batch", text)
+    sizes, dtype = (operands.query.shape[-1], operands.value.shape[-1]), operands.query.dtype
+    widest = _WIDEST_FLOAT32 if dtype == np.float32 else _WIDEST
+    if operands.is_static and max(sizes) > widest:
+        text = f"it takes head sizes up to {widest} in {dtype}"
+        yield Finding("head size", f"{text}, and these are {sizes[0]} and {sizes[1]}.")
 
 
 def aligned_sizes(operands: Operands) -> tuple[int, int]:
@@ -48,7 +61,7 @@ def aligned(operands: Operands) -> Operands:
 def rewrites(operands: Operands) -> tuple[str, ...]:
     sizes = operands.query.shape[-1], operands.value.shape[-1]
     text = f"head sizes {sizes[0]} and {sizes[1]} are padded to multiples of {_ALIGNMENT}"
-    return () if sizes == aligned_sizes(operands) else (text,)
+    return (text,) * (sizes != aligned_sizes(operands)) + terms.rewrites(operands)
 
 
 def attributes(operands: Operands, options: Options) -> dict[str, Any]:
@@ -58,3 +71,25 @@ def attributes(operands: Operands, options: Options) -> dict[str, Any]:
         "value_size": np.int64(operands.value.shape[-1]),
         "soft_cap": np.float64(options.soft_cap or 0),
     }
+
+
+def saved_scalars(layouts: Layouts, cotangents: Cotangents) -> list[tuple[str, Shown]]:
+    """Those that a backward may have beside the residual."""
+    scalars = {"dresidual": cotangents.dresidual, "shares": cotangents.share}
+    return [(name, layouts.like_residual(x)) for name, x in scalars.items() if isinstance(x, Array)]
+
+
+def forward_results(request: Request, returned: list[Array]) -> Results:
+    """From what a handler has returned, like the next."""
+    given, (out, *rest) = request.operands, returned
+    rest = [x.reshape(*given.batch, given.q_heads, given.q_len) for x in rest]
+    return Results(
+        resize(out.reshape(*given.query.shape[:-1], -1), -1, given.value.shape[-1]),
+        rest[0] if request.with_residual else None,
+        rest[-1] if request.options.return_max_logits else None,
+    )
+
+
+def gradients(request: Request, *returned: Array) -> Gradients:
+    pairs = zip(returned, request.operands[:3], strict=True)
+    return Gradients(*(resize(dx.reshape(*x.shape[:-1], -1), -1, x.shape[-1]) for dx, x in pairs))

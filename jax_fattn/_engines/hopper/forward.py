@@ -6,8 +6,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jax_fattn._engines.hopper.common import aligned, attributes, limits, rewrites
-from jax_fattn._engines.hopper.masks import MASKS, differs_within_group, mask_arguments
+from jax_fattn._engines.hopper.common import (
+    SUPPORTED,
+    aligned,
+    attributes,
+    forward_results,
+    limits,
+    rewrites,
+)
+from jax_fattn._engines.hopper.masks import differs_within_group, mask_arguments
+from jax_fattn._engines.hopper.terms import term_arguments
 from jax_fattn._engines.hopper.tilings import (
     LONG_CACHE,
     MULTIPROCESSORS,
@@ -20,14 +28,10 @@ from jax_fattn._engines.structure import capacities
 from jax_fattn._ffi import native
 from jax_fattn._ffi.layouts import Layouts
 from jax_fattn._ffi.targets import HOPPER_FORWARD
-from jax_fattn._problem import Results, resize
+from jax_fattn._problem import Results
 from jax_fattn._problem.visibility import with_band_in_window
 
-_SUPPORTED = {
-    *("query", "key", "value", "q_lengths", "kv_lengths", "segment_ids", "spans", "sinks"),
-    *("scale", "left", "right", "bottom_right", "soft_cap", "return_max_logits"),
-    *("reproducible", "precision", "window", *MASKS),
-}
+_SUPPORTED = SUPPORTED | {"sinks", "return_max_logits"}
 _SPLIT_FROM_KEYS = 1536  # As in xla_ffi/hopper/forward.cc.
 
 
@@ -55,6 +59,8 @@ def _own_limits(request: Request) -> Iterator[Finding]:
 def _is_faster(request: Request) -> bool:
     """Than cuDNN, which spreads a single query's keys over the GPU, also under a mask."""
     operands = request.operands
+    if operands.slopes is not None:  # cuDNN would be given a bias.
+        return True
     if operands.segment_ids is not None or request.options.return_max_logits:
         return True
     is_short = operands.kv_len < LONG_CACHE and not operands.has_any_mask
@@ -96,10 +102,10 @@ def _row_bytes(request: Request, layouts: Layouts, tilings: list[Tiling]) -> int
 def _run(request: Request) -> Results:
     given, options = with_band_in_window(request.operands, request.options)
     layouts = Layouts(aligned(given), request.site)
-    query, _, value = layouts.operands[:3]
+    value, terms = layouts.operands.value, term_arguments(layouts, options)
     has_ids = given.segment_ids is not None
     mask, tilings = mask_arguments(layouts, options), tilings_for(request)
-    named = layouts.row_values(ids_by_side=given.has_any_mask) + mask.named + layouts.head_values()
+    named = layouts.row_values(ids_by_side=given.has_any_mask) + mask.named + terms.named
     scalars = request.with_residual + options.return_max_logits
     results = layouts.like_results(value.shape[-1], scalars)
     configuration = {
@@ -107,9 +113,10 @@ def _run(request: Request) -> Results:
         "finds_max": options.return_max_logits,
         "ways": tuple(int(n) for x in tilings for n in (*x, step_time(request, x))),
         **mask.attributes,
+        **terms.attributes,
     }
     workspace = layouts.workspace_by_row(_row_bytes(request, layouts, tilings))
-    out, *rest = layouts.call(
+    returned = layouts.call(
         HOPPER_FORWARD,
         [],
         named,
@@ -117,9 +124,4 @@ def _run(request: Request) -> Results:
         attributes(layouts.operands, options) | configuration,
         workspace,
     )
-    rest = [x.reshape(*given.batch, given.q_heads, given.q_len) for x in rest]
-    return Results(
-        resize(out.reshape(*query.shape[:-1], -1), -1, given.value.shape[-1]),
-        rest[0] if request.with_residual else None,
-        rest[-1] if options.return_max_logits else None,
-    )
+    return forward_results(request, returned)

@@ -18,7 +18,7 @@ _STRIP_SHIFT, _CELLS_PER_WORD = 6, 32
 _MOST_CELLS = 4096  # Of a strip. Longer rows get wider cells, which keeps the memory linear.
 
 
-class MaskArguments(NamedTuple):
+class Arguments(NamedTuple):
     named: list[tuple[str, Shown]]
     attributes: dict[str, Any]
 
@@ -29,12 +29,10 @@ def differs_within_group(operands: Operands) -> bool:
     return has_heads and operands.q_heads > operands.kv_heads
 
 
-def mask_arguments(
-    layouts: Layouts, options: Options, key_tile: int | None = None
-) -> MaskArguments:
+def mask_arguments(layouts: Layouts, options: Options, key_tile: int | None = None) -> Arguments:
     """The forward holds strips of queries. The backward holds keys, and says how many."""
     if not layouts.operands.has_any_mask:
-        return MaskArguments([], {})
+        return Arguments([], {})
     operands, is_backward = with_mask_as_bits(layouts.operands), key_tile is not None
     passing = operands.q_len if is_backward else operands.kv_len
     shift = max(((passing - 1) // _MOST_CELLS).bit_length(), _STRIP_SHIFT)
@@ -53,7 +51,7 @@ def mask_arguments(
             arrays["blocks"] = blocks
             attributes |= {"block_rows": np.int64(size[0]), "block_columns": np.int64(size[1])}
     named = [(name, layouts.like_logits(x)) for name, x in arrays.items() if x is not None]
-    return MaskArguments(named, attributes)
+    return Arguments(named, attributes)
 
 
 def _turns(cells: Array, strips: int) -> Array:

@@ -18,6 +18,7 @@ from jax_fattn._problem.visibility import with_band_in_window
 _SUPPORTED = {
     *("query", "key", "value", "q_lengths", "kv_lengths", "sinks", "cache_factors", "window"),
     *("scale", "left", "right", "bottom_right", "soft_cap", "reproducible", "precision"),
+    *("slopes", "counts_from_end"),
 }
 _BESIDE_PAGES = {"page_table", "spans", "new_token_mask"}
 _WORD_BYTES = 16
@@ -109,6 +110,7 @@ def _run(request: Request) -> Results:
         "is_paged": layouts.is_paged,
         "shares_pool": cache.shares_pool,
         "reproducible": options.reproducible,
+        "counts_from_end": options.counts_from_end,
         "tiling": tuple(tiling),
     }
     out, *rest = layouts.call(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax_fattn._engines.hopper.masks import differs_within_group
+from jax_fattn._engines.hopper.terms import Kinds
 from jax_fattn._engines.plan import Request
 
 MULTIPROCESSORS = 132
@@ -37,8 +38,10 @@ class Tiling(NamedTuple):
     holds_query: bool
 
 
-def tilings(size: int, value_size: int, has_mask: bool = False) -> Iterator[Tiling]:
-    widest = max(size, value_size)
+def tilings(
+    size: int, value_size: int, has_mask: bool = False, terms: Kinds | None = None
+) -> Iterator[Tiling]:
+    widest, terms = max(size, value_size), terms or Kinds()
     for warpgroups in (3, 2, 1) if widest <= 128 else (2, 1):
         most = next(keys for limit, keys in _KEYS[warpgroups] if value_size <= limit)
         holds_query = widest <= {3: 0, 2: 80, 1: 128}[warpgroups]
@@ -49,11 +52,13 @@ def tilings(size: int, value_size: int, has_mask: bool = False) -> Iterator[Tili
             if tile_bytes(2 * size, UNIT * warpgroups * slots[0] + keys * slots[1])
             + tile_bytes(2 * value_size, keys * slots[2])
             + has_mask * _mask_bytes(keys, warpgroups, slots[1])
+            + warpgroups * _term_bytes(terms, keys, slots[1])
             <= _TILE_BYTES
+            and _fills_panels(terms, keys)
         ]
-        yield fitting[0]
+        yield from fitting[:1]
         # Short sequences and small blocks waste less of a narrow tile.
-        if warpgroups == 3 or (has_mask and fitting[0].keys > 64):
+        if (warpgroups == 3 or has_mask) and any(x.keys > 64 for x in fitting):
             yield next(x for x in fitting if x.keys == 64)
 
 
@@ -67,9 +72,25 @@ def _mask_bytes(keys: int, warpgroups: int, slots: int) -> int:
     return warpgroups * (slots * UNIT // 8 * 32 * math.ceil(keys / 32) + 448) + 640
 
 
+def _term_bytes(terms: Kinds, keys: int, slots: int) -> int:
+    """For one warpgroup: of each step's bias and kept keys, and of the units that are under way."""
+    bias = tile_bytes(terms.bias_bytes * keys, UNIT if terms.bias_has_lines else 8)
+    return 0 if terms == Kinds() else slots * (bias + 2 * keys + 32) + 256
+
+
+def _fills_panels(terms: Kinds, keys: int) -> bool:
+    """Else the TMA would read a part of the bias twice."""
+    return not terms.bias_has_lines or terms.bias_bytes * keys % _PANEL_BYTES == 0
+
+
 def _tilings_of(request: Request) -> Iterator[Tiling]:
     operands = request.operands
-    return tilings(operands.query.shape[-1], operands.value.shape[-1], operands.has_any_mask)
+    return tilings(
+        operands.query.shape[-1],
+        operands.value.shape[-1],
+        operands.has_any_mask,
+        Kinds.of(operands),
+    )
 
 
 def fastest_tiling(request: Request) -> Tiling:
@@ -114,7 +135,8 @@ def _evened(request: Request, tiling: Tiling) -> Tiling:
     if _is_small(request):
         return tiling
     steps = math.ceil(operands.kv_len / tiling.keys)
-    return tiling._replace(keys=16 * math.ceil(operands.kv_len / steps / 16))
+    keys = 16 * math.ceil(operands.kv_len / steps / 16)
+    return tiling._replace(keys=keys) if _fills_panels(Kinds.of(operands), keys) else tiling
 
 
 def _time(request: Request, tiling: Tiling) -> float:

@@ -23,7 +23,7 @@ from jax_fattn._problem.mask_forms import (
     in_ranges,
     unpacked,
 )
-from jax_fattn._problem.visibility import visible_keys
+from jax_fattn._problem.visibility import own_keys, visible_keys
 
 QUERIES_PER_BLOCK = 256
 
@@ -39,6 +39,7 @@ class Block(NamedTuple):
     ids: Array | None
     bias: Array | None  # None too where all queries share it.
     mask: Array | None  # Or its bits, with a line for 16 queries.
+    own_key: Array | None  # [*B, 1, 1, t, 1], for ALiBi.
 
 
 class Keys(NamedTuple):
@@ -128,6 +129,9 @@ class BlockLoop:
             ids=None if ids is None else ids[..., None, None, :, None],
             bias=bias,
             mask=mask if operands.mask_bits is None else self.mask,
+            own_key=None
+            if operands.slopes is None
+            else own_keys(operands, self.options)[..., None, None, :, None],
         )
 
     def per_key(self, block: Block) -> Keys:
@@ -192,6 +196,8 @@ class BlockLoop:
         capped = x
         if (bias := keys.bias if block.bias is None else block.bias) is not None:
             x = x + bias.astype(self.wide)
+        if (slopes := self.operands.slopes) is not None and block.own_key is not None:
+            x = x - self.split_heads(slopes) * abs(block.own_key - position).astype(self.wide)
         return jnp.where(visible, x, -jnp.inf), capped
 
     def drop(self, block: Block, keys: Keys, x: Array) -> Array:

@@ -116,6 +116,7 @@ def _shown_to_a_few_queries(loop: BlockLoop) -> Array:
         first_key=None,
         end_key=jnp.full_like(few.end_key, loop.operands.kv_len),
         ids=None,
+        own_key=None,
     )
     keys = loop.per_key(block)
     logits, _ = loop.logits(

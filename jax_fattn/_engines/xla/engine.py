@@ -16,7 +16,7 @@ _SUPPORTED = {
     *("seeds", "descale", "page_table", "scale", "left", "right", "bottom_right", "soft_cap"),
     *("dropout_rate", "shared_dropout", "reproducible", "precision"),
     *("mask_bits", "key_ranges", "block_mask", "block_size", "kv_segment_ids", "window"),
-    *("cache_factors", "new_token_mask"),
+    *("cache_factors", "new_token_mask", "slopes", "counts_from_end", "position_offsets"),
 }
 
 

@@ -11,6 +11,31 @@ INLINE int RowInWarp(int second) { return Lane() / 4 + 8 * second; }
 INLINE int ColumnOfLane(int j) { return j / 2 * 8 + j % 2 + Lane() % 4 * 2; }
 constexpr int ElementOf(int second, int j) { return j / 2 * 4 + 2 * second + j % 2; }
 
+// So many columns of a result, as the fragments of the next product's first factor. In float32 its
+// columns are out of order, and so must the second factor's rows be.
+template <typename T, int kColumns>
+using Narrowed = uint32_t[kColumns * kBytesOf<T> / 32][4];
+
+// An even element and the next.
+template <typename T, int kSteps>
+INLINE void SetWeights(uint32_t (&weights)[kSteps][4], int element, float low, float high) {
+  if constexpr (kIsWide<T>) {
+    weights[element / 4][element / 2 % 2] = __float_as_uint(low);
+    weights[element / 4][element / 2 % 2 + 2] = __float_as_uint(high);
+  } else {
+    weights[element / 8][element / 2 % 4] = Pack<T>(low, high);
+  }
+}
+
+template <typename T, int kSteps>
+INLINE void ZeroWeight(uint32_t (&weights)[kSteps][4], int element) {
+  if constexpr (kIsWide<T>) {
+    weights[element / 4][element / 2 % 2 + element % 2 * 2] = 0;
+  } else {
+    weights[element / 8][element / 2 % 4] &= element % 2 ? 0xffff : 0xffff0000;
+  }
+}
+
 // Those of the lane's columns that lie before `end`, in a result that is at most 128 wide.
 template <int kWidth>
 INLINE uint32_t ColumnsBefore(int end) {

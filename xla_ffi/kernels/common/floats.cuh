@@ -8,6 +8,8 @@ namespace jax_fattn {
 
 struct Float16 {};
 struct BFloat16 {};
+struct Float32 {};
+struct Absent {};
 struct E4M3 {};
 struct E5M2 {};
 
@@ -15,6 +17,15 @@ template <typename T>
 inline constexpr bool kIsHalf = false;
 template <>
 inline constexpr bool kIsHalf<Float16> = true;
+
+template <typename T>
+inline constexpr int kBytesOf = 2;
+template <>
+inline constexpr int kBytesOf<Float32> = 4;
+template <>
+inline constexpr int kBytesOf<Absent> = 0;
+template <typename T>
+inline constexpr bool kIsWide = kBytesOf<T> == 4;
 
 inline constexpr float kLargestFloat = 3.40282347e38f, kLeastFloat = 1.17549435e-38f;
 inline constexpr float kLog2E = 1.44269504088896341f;

@@ -15,7 +15,8 @@ template <typename T>
 struct Matrices {
   // Neighbouring axes of [*batch, head] along which the matrices differ.
   struct Axis {
-    uint32_t heads_inside, length, stride;
+    Divisor heads_inside, length;
+    uint32_t stride;
   };
   static constexpr int kMostAxes = 4;
 
@@ -27,8 +28,9 @@ struct Matrices {
   // Heads are counted over all rows.
   int IndexOf(uint32_t head) const {
     int index = 0;
+    NOT_UNROLLED
     for (int i = 0; i < axis_count; ++i)
-      index += head / axes[i].heads_inside % axes[i].length * axes[i].stride;
+      index += axes[i].length.Remainder(axes[i].heads_inside.Quotient(head)) * axes[i].stride;
     return index;
   }
 

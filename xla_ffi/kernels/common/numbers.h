@@ -4,13 +4,16 @@
 
 #ifdef __CUDACC_RTC__
 using uint8_t = unsigned char;
+using int16_t = short;
 using uint16_t = unsigned short;
 using int32_t = int;
 using uint32_t = unsigned;
 using int64_t = long;
 using uint64_t = unsigned long;
+#define NOT_UNROLLED _Pragma("unroll 1")
 #else
 #include <cstdint>
+#define NOT_UNROLLED
 #endif
 
 #define INLINE __device__ __forceinline__

@@ -46,6 +46,12 @@ INLINE float LoadNow(const float* global) {
   return value;
 }
 
+INLINE int LoadNow(const int16_t* global) {
+  int value;
+  asm volatile("ld.global.nc.s16 %0, [%1];" : "=r"(value) : "l"(global));
+  return value;
+}
+
 INLINE int LoadIf(bool condition, const int32_t* global, int otherwise) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.nc.b32 %0, [%2]; }"
                : "+r"(otherwise)
@@ -151,9 +157,9 @@ INLINE void PrefetchClippedPanel(const TensorMap& map, int feature, int head, in
                "r"(kClippedTokens));
 }
 
-// Of a mask. Words past its end read as zeros.
-INLINE void LoadBits(uint32_t shared, const TensorMap& map, int key, int line, int matrix,
-                     Barrier done) {
+// Of a mask or a bias. What lies past its end reads as zeros.
+INLINE void LoadMatrixTile(uint32_t shared, const TensorMap& map, int key, int line, int matrix,
+                           Barrier done) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared),
@@ -202,6 +208,13 @@ INLINE void StoreInteger(uint32_t shared, int x) {
 INLINE void LoadWord(uint32_t shared, uint32_t (&x)[4]) {
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "r"(shared)
+               : "memory");
+}
+
+INLINE void LoadWord(uint32_t shared, uint32_t (&x)[2]) {
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+               : "=r"(x[0]), "=r"(x[1])
                : "r"(shared)
                : "memory");
 }

@@ -18,9 +18,10 @@ class OnlineSoftmax {
 
  public:
   using Logits = float[kKeyTile / 2];
-  using Weights = uint32_t[kKeyTile / 16][4];
+  using Weights = Narrowed<Element, kKeyTile>;
   using Sums = float[kValueSize / 2];
 
+  OnlineSoftmax() = default;
   INLINE OnlineSoftmax(float first_scale, float second_scale)
       : scales_{fminf(first_scale * kLog2E, kLargestFloat),
                 fminf(second_scale * kLog2E, kLargestFloat)} {}
@@ -85,7 +86,8 @@ class OnlineSoftmax {
     total += __shfl_xor_sync(~0u, total, 2);
     const float reference = reference_[second] * scale;
     const float of_sink = sink == -Infinity() ? 0 : Exp2((sink - reference) * kLog2E);
-    return {total == 0 ? 0 : __fdividef(1, total + of_sink), reference + __logf(total), reference};
+    const float log = kIsWide<Element> ? logf(total) : __logf(total);
+    return {total == 0 ? 0 : __fdividef(1, total + of_sink), reference + log, reference};
   }
 
  private:
@@ -103,13 +105,20 @@ class OnlineSoftmax {
       const int second = i / 2 % 2;
       const float low = weight(i, second), high = weight(i + 1, second);
       sums[second] = i < 4 ? low + high : sums[second] + (low + high);
-      weights[i / 8][i / 2 % 4] = Pack<Element>(low, high);
+      SetWeights<Element>(weights, i, low, high);
     }
   }
 
-  const float scales_[2];
+  float scales_[2];
   float reference_[2], total_[2];  // Unscaled, and of this lane's columns.
 };
+
+// For a backward. Rounded as above is the greatest logit, which so cancels however large it is.
+// After another engine's forward, the bound at least keeps the probability finite.
+template <bool kIsScaled>
+INLINE float LessResidual(float logit, float scale, float residual) {
+  return MinOrNan((kIsScaled ? logit : __fmul_rn(logit, scale)) - residual, 0);
+}
 
 }  // namespace jax_fattn
 

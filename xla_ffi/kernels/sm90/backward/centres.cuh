@@ -65,6 +65,7 @@ class Centre {
     if (index >= keys_) return -1;
     const int key =
         first_ + (keys_ > kMostSamples ? uint64_t(keys_) * index / kMostSamples : index);
+    if (kHasBias && IsHiddenByBias(key)) return -1;
     return (kHasMask ? IsSeen(key) : !p_.ids.data || Id(key) >= 0) ? key : -1;
   }
 
@@ -75,6 +76,17 @@ class Centre {
   }
 
   INLINE int Id(int index) const { return __ldg(p_.ids.data + row_ * p_.ids.stride + index); }
+
+  // From the query on its diagonal.
+  INLINE bool IsHiddenByBias(int key) const {
+    constexpr float kMasking = -9000;  // Some models mask with no more than -10,000.
+    const Terms& terms = p_.terms;
+    const int head = terms.first_head + (row_ * p_.kv_heads + kv_head_) * p_.group;
+    if (kHasKeptKeys && !terms.kept_keys.Line(terms.kept_keys.IndexOf(head), 0)[key]) return true;
+    const char* line = terms.bias.Line(terms.bias.IndexOf(head), max(key - shift_, 0));
+    if (kIsWide<Bias>) return reinterpret_cast<const float*>(line)[key] < kMasking;
+    return Unpack<Bias>(reinterpret_cast<const uint16_t*>(line)[key]).x < kMasking;
+  }
 
   // By either of two likely queries: the one on its diagonal, and the last of its first cell.
   INLINE bool IsSeen(int key) const {

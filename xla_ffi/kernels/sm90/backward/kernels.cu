@@ -21,6 +21,7 @@ INLINE void SetUp(Shared& shared) {
     shared.key_ring.Init(1, kKeyWarps + kQueryWarps + kIsOrdered);
     shared.query_ring.Init(1, kKeyWarps + kIsOrdered);
     shared.dlogits_ring.Init(kKeyTile / 16, kAdding);
+    if (kHasBias) shared.bias_ring.Init(1, kKeyTile / 16);
     if (kIsOrdered) shared.turn_ring.Init(1, 1), shared.added_ring.Init(kAdding, 1);
   }
   if (const int kind = threadIdx.x / 64, term = threadIdx.x % 8; kind <= kNoOffset) {

@@ -16,6 +16,7 @@ class KeyGradients {
   using DValue = float[kValueSize / 2];
   // Where a step's two warpgroups meet, if one has dvalue and the other dkey.
   static constexpr int kFirstBarrier = 1, kBothThreads = 256;
+  static constexpr bool kHasOwnSlopes = kHasCap || kHasDropout;  // They are not the weights.
 
  public:
   INLINE KeyGradients(const Params& p, Shared& shared, int half, bool has_huge)
@@ -35,6 +36,7 @@ class KeyGradients {
         Hold(key_, shared_.key[KeySlot()]), Hold(value_, shared_.value[KeySlot()]);
       }
       if (kOwnsDKey) PutOnesBesideKeys(shared_.key[KeySlot()], FirstKeyOfWarp());
+      if (kHasSlopes) shift_ = ShiftOfItem(p_, shared_.items[KeySlot()]);
       DKey dkey = {};
       DValue dvalue = {};
       // A step's dquery is made a step later, when the other half has long been handed on.
@@ -46,7 +48,8 @@ class KeyGradients {
       const ItemHeader item = ReadAsWarp(shared_.items[KeySlot()]);
       at_.keys.Release();
       if (kOwnsDKey) Store<kHeadWords>(dkey, p_.scale, kDKey, item);
-      if (kOwnsDValue) Store<kValueWords>(dvalue, 1, kDValue, item);
+      if (kOwnsDValue)
+        Store<kValueWords>(dvalue, kHasDropout ? p_.terms.kept_factor : 1, kDValue, item);
       // Without this, the compiler takes the loop for divergent and forgoes uniform registers.
       __syncwarp();
     }
@@ -67,6 +70,7 @@ class KeyGradients {
     } else if (coverage != kNothing) {
       kHasTwoTiles ? RunStep(coverage, dkey, dvalue) : RunNarrowStep(coverage, dkey, dvalue);
     } else {
+      if (kHasBias) at_.bias.Release();
       at_.dlogits.WaitUntilEmpty();
       at_.dlogits.full().ArriveAsWarp();
     }
@@ -81,6 +85,7 @@ class KeyGradients {
     Fragments probs, slopes, dlogits;
     const Visible visible = Weigh</*kPending=*/1>(coverage, logits, probs, slopes);
     WaitForProducts<0>(dprobs);
+    Drop(&probs, &dprobs);
     kHasCap ? Differentiate(slopes, dprobs, visible, dlogits)
             : Differentiate(logits, dprobs, visible, dlogits);
     at_.dlogits.WaitUntilEmpty();
@@ -96,14 +101,16 @@ class KeyGradients {
     StartLogits(logits);
     Fragments probs, slopes, dlogits;
     const Visible visible = Weigh(coverage, logits, probs, slopes);
-    if constexpr (kHasCap) {  // The slopes take the registers that dprobs needs.
+    Drop(&probs, nullptr);
+    if constexpr (kHasOwnSlopes) {  // They take the registers that dprobs needs.
       BeginProducts(), AddProduct(dvalue, probs, DOut());
       WaitForProducts<0>(dvalue);
       StartDProbs(dprobs);
     } else {
       StartDProbs(dprobs), AddProduct(dvalue, probs, DOut());
     }
-    WaitForProducts<!kHasCap>(dprobs);
+    WaitForProducts<!kHasOwnSlopes>(dprobs);
+    Drop(nullptr, &dprobs);
     Differentiate(slopes, dprobs, visible, dlogits);
     at_.dlogits.WaitUntilEmpty();
     AddToDKey(dlogits, dkey);
@@ -116,6 +123,7 @@ class KeyGradients {
     StartLogits(logits);
     Fragments probs, slopes;
     Weigh(coverage, logits, probs, slopes);
+    Drop(&probs, nullptr);
     BeginProducts(), AddProduct(dvalue, probs, DOut());
     at_.dlogits.WaitUntilEmpty();
     PutInSlot(slopes);
@@ -128,6 +136,7 @@ class KeyGradients {
     StartDProbs(dprobs);
     const Visible visible(p_, shared_, at_, coverage);
     WaitForProducts<0>(dprobs);
+    Drop(nullptr, &dprobs);
     SyncAt(kFirstBarrier + at_.dlogits.slot(), kBothThreads);
     Fragments slopes, dlogits;
     Hold(slopes, shared_.dlogits[at_.dlogits.slot()]);
@@ -138,23 +147,34 @@ class KeyGradients {
 
   // The logits are still being multiplied, and so many products after them.
   template <int kPending = 0>
-  INLINE Visible Weigh(int coverage, Logits& logits, Fragments& probs, Fragments& slopes) const {
+  INLINE Visible Weigh(int coverage, Logits& logits, Fragments& probs, Fragments& slopes) {
+    const Addends addends(p_, shared_, at_, shared_.items[KeySlot()], shift_);
     if constexpr (kHasCap) {
       const Residuals residuals(p_, at_.step());
       const Visible visible(p_, shared_, at_, coverage);
       WaitForProducts<kPending>(logits);
-      ExponentiateCapped(p_, logits, residuals, probs, slopes);
+      ExponentiateCapped(p_, logits, residuals, addends, probs, slopes);
+      if (kHasBias) at_.bias.Release();
       visible.ZeroOthers(probs, slopes);
       return visible;
     } else {
       const Visible visible(p_, shared_, at_, coverage);
       WaitForProducts<kPending>(logits);
-      if (has_huge_) SubtractResiduals(logits, p_.scale, Residuals(p_, at_.step()));
+      if (kHasAddend) addends.ScaleAndAdd(p_.scale, logits);
+      if (kHasBias) at_.bias.Release();
+      const float scale = kHasAddend ? 1 : p_.scale;
+      if (has_huge_) SubtractResiduals(logits, scale, Residuals(p_, at_.step()));
       visible.HideOthers(logits, -Infinity());
-      Exponentiate(logits, has_huge_ ? kLog2E : p_.scale * kLog2E, probs);
+      Exponentiate(logits, has_huge_ ? kLog2E : scale * kLog2E, probs);
       memcpy(slopes, probs, sizeof(probs));
       return visible;
     }
+  }
+
+  INLINE void Drop(Fragments* probs, Logits* dprobs) const {
+    if (!kHasDropout) return;
+    DropInStep(p_, SharedAddress(shared_.drop_records, at_.queries.slot()),
+               ReadAsWarp(shared_.items[KeySlot()].first_key), probs, dprobs);
   }
 
   template <int kCount>
@@ -171,7 +191,7 @@ class KeyGradients {
   }
 
   INLINE void StartDProbs(Logits& dprobs) const {
-    StartDots<true>(dprobs, value_, shared_.value[KeySlot()], DOut(), kDelta);
+    StartDots<!kHasDropout>(dprobs, value_, shared_.value[KeySlot()], DOut(), kDelta);
   }
 
   // Starts each query's column at its offset, by one more product. That reads the offsets once,
@@ -241,6 +261,7 @@ class KeyGradients {
   Shared& shared_;
   const int half_;
   const bool has_huge_;
+  int shift_ = 0;
   Cursors at_;
   QueryGradients query_gradients_;
   uint32_t key_[kHeadSize / 16][4], value_[kValueSize / 16][4];

@@ -209,19 +209,42 @@ class Loader {
         shared_.masked_steps[slot].place = {token, item.first_key, indices.ranges, indices.blocks};
       // The columns of absent queries get stale offsets, and are masked.
       full.ArriveExpecting(shared_.query.kSlotBytes + shared_.dout.kSlotBytes +
-                           edges.queries * sizeof(Offsets) + has_bits * sizeof(MaskedStep::bits));
+                           edges.queries * (sizeof(Offsets) + kHasDropout * sizeof(DropRecord)) +
+                           has_bits * sizeof(MaskedStep::bits) +
+                           BiasTile::kPanels * (kBiasHasLines ? kQueryTile : 1) * kRowBytes);
       const int64_t place = p_.PlaceOfQuery(head, first);
       LoadBytes(SharedAddress(shared_.offsets, slot), p_.offsets + place,
                 edges.queries * sizeof(Offsets), full);
+      if (kHasDropout) {
+        LoadBytes(SharedAddress(shared_.drop_records, slot), p_.drop_records + place,
+                  edges.queries * sizeof(DropRecord), full);
+      }
       if (kHasCap) PrefetchBytes(p_.residuals + (place & ~3), kQueryTile * sizeof(float));
       shared_.query[slot].LoadClipped(params_.query, head, first, edges.queries, full);
       shared_.dout[slot].LoadClipped(params_.dout, head, first, edges.queries, full);
       if (has_bits) {
-        LoadBits(SharedAddress(shared_.masked_steps, slot), params_.bits, item.first_key,
-                 p_.mask.bits.lines > 1 ? token / kQueriesPerWord : 0, indices.bits, full);
+        LoadMatrixTile(SharedAddress(shared_.masked_steps, slot), params_.bits, item.first_key,
+                       p_.mask.bits.lines > 1 ? token / kQueriesPerWord : 0, indices.bits, full);
       }
     }
+    if (kHasBias) LoadBias(item, token, head, full);
     at_.queries.Advance(), ++at_.steps;
+  }
+
+  INLINE void LoadBias(const WorkItem& item, int token, int head, Barrier full) {
+#if HAS_BIAS
+    const int matrix = p_.terms.bias.IndexOf(p_.terms.first_head + item.row * p_.heads() + head);
+    at_.bias.WaitUntilEmpty();
+    if (IsElectedLane()) {
+#pragma unroll
+      for (int i = 0; i < BiasTile::kPanels; ++i) {
+        LoadMatrixTile(shared_.bias[at_.bias.slot()].RowAddress(0, i), params_.bias,
+                       item.first_key * (kBytesOf<Bias> / 2) + i * kPanelWidth,
+                       kBiasHasLines ? token : 0, matrix, full);
+      }
+    }
+    at_.bias.Advance();
+#endif
   }
 
   const MainParams& params_;

@@ -42,6 +42,13 @@ struct alignas(16) Offsets {
 enum OffsetKind { kResidual, kDelta, kNoOffset };
 inline constexpr int kTermsPerOffset = 3;
 
+// Dropout comes between dprobs and delta, so a lane needs that itself.
+struct alignas(16) DropRecord {
+  float delta;
+  uint32_t word;
+  Seeds seeds;
+};
+
 // The heads whose items take turns in an ordered queue. An item then starts a few steps after the
 // one that it must follow, and seldom waits.
 inline int OrderedSection(int workers, int64_t item_steps) {
@@ -58,12 +65,15 @@ struct Params {
   int32_t most_partials;
   float scale, soft_cap, inner_scale;  // The last is the first over the second.
   bool has_dead_keys;
+  Terms terms;
+  bool goes_by_rows;  // See HeadByRows.
 
   const void *key, *out, *dout;
   // [row, head, token]. The last two may be null. A share is what a sink leaves to the keys.
   const float *residual, *dresidual, *shares;
   bool has_residual_by_token;  // It is [row, token, head] instead.
   void *dquery, *dkey, *dvalue;
+  RowScalars* scalars;  // [row, head, token], for the pass that makes dbias. It may be null.
 
   // The workspace.
   WorkQueue* queue;
@@ -75,6 +85,7 @@ struct Params {
   uint8_t* found_huge;      // [block of a pass]: some residual is too large for `offsets`.
   // One for each query, at PlaceOfQuery.
   Offsets* offsets;
+  DropRecord* drop_records;
   float* residuals;    // Infinite for a query with no keys.
   float* excesses;     // The sum of its logits' gradient, less what that should be.
   int32_t* additions;  // To the tile that starts here.
@@ -97,7 +108,7 @@ struct Params {
 };
 
 struct MainParams {
-  TensorMap query, key, value, dout, bits;
+  TensorMap query, key, value, dout, bits, bias;
   Params p;
 };
 

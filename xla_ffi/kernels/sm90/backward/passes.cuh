@@ -51,7 +51,9 @@ struct QueryScalars {
 };
 
 // `product` is that of out and dout.
-INLINE void PutScalars(const Params& p, int64_t place, const QueryScalars& own, float product) {
+INLINE void PutScalars(const Params& p, const Portion& at, const QueryScalars& own, float product) {
+  const int head = at.first_head + at.lane;
+  const int64_t place = p.PlaceOfQuery(head, at.token);
   // A query with no keys gets probabilities of zero, where -inf less -inf would give NaN.
   const bool is_dead = own.residual == -Infinity();
   const float residual = is_dead ? Infinity() : own.residual;
@@ -61,6 +63,12 @@ INLINE void PutScalars(const Params& p, int64_t place, const QueryScalars& own, 
   p.offsets[place] = offsets, p.residuals[place] = residual;
   if (kRecentres)
     p.excesses[place] = is_dead ? 0 : (own.share - 1) * product - own.share * own.dresidual;
+  const float delta = is_dead ? 0 : product - own.dresidual;
+  if (kHasBias && p.scalars) p.scalars[at.HeadsFirst(at.lane)] = {residual, delta};
+  if (kHasDropout) {
+    const Seeds seeds = p.terms.seeds[at.row * at.heads + head];
+    p.drop_records[place] = {delta, DropoutWord(seeds, kQuerySide, at.position), seeds};
+  }
   if (kIsOrdered) p.additions[place] = 0;
 }
 
@@ -101,7 +109,7 @@ INLINE void PrepareQueries(const Params& p, int block) {
     const float of_head = SumOfGroup<Portion::kLanes>(Dot(out[i], dout[i]));
     if (own.lane == i) product = of_head;
   }
-  if (speaks) PutScalars(p, p.PlaceOfQuery(own.first_head + own.lane, own.token), scalars, product);
+  if (speaks) PutScalars(p, own, scalars, product);
   const float size = fabsf(scalars.residual);
   const bool found_huge = __syncthreads_or(size > kHugeResidual && size < Infinity());
   if (threadIdx.x == 0) p.found_huge[block] = found_huge;

@@ -3,7 +3,8 @@
 #ifndef XLA_FFI_KERNELS_SM90_BACKWARD_PROBABILITIES_CUH_
 #define XLA_FFI_KERNELS_SM90_BACKWARD_PROBABILITIES_CUH_
 
-#include "xla_ffi/kernels/sm90/backward/visibility.cuh"
+#include "xla_ffi/kernels/common/softmax.cuh"
+#include "xla_ffi/kernels/sm90/backward/terms.cuh"
 
 namespace jax_fattn::hopper {
 
@@ -25,12 +26,6 @@ class Residuals {
   float own_[2];
 };
 
-// Rounded as the forward rounds its greatest logit, which so cancels however large it is. After
-// another engine's forward, the bound at least keeps the probability finite.
-INLINE float LessResidual(float unscaled, float scale, float residual) {
-  return MinOrNan(__fmul_rn(unscaled, scale) - residual, 0);
-}
-
 INLINE void SubtractResiduals(Logits& logits, float scale, const Residuals& residuals) {
 #pragma unroll
   for (int j = 0; j < kQueryTile / 4; ++j) {
@@ -38,7 +33,7 @@ INLINE void SubtractResiduals(Logits& logits, float scale, const Residuals& resi
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
       float& logit = logits[ElementOf(second, j)];
-      logit = LessResidual(logit, scale, residual);
+      logit = LessResidual<kHasAddend>(logit, scale, residual);
     }
   }
 }
@@ -54,9 +49,11 @@ INLINE void Exponentiate(Logits& logits, float log2_scale, Fragments& probs) {
 
 // A slope is a probability times the cap's derivative.
 INLINE void ExponentiateCapped(const Params& p, const Logits& dots, const Residuals& residuals,
-                               Fragments& probs, Fragments& slopes) {
+                               const Addends& addends, Fragments& probs, Fragments& slopes) {
+  float added[8];
 #pragma unroll
   for (int first = 0; first < kQueryTile / 2; first += 4) {
+    if (kHasAddend && first % 8 == 0) addends.Read(first / 8, added);
     const float of_query[] = {residuals.Of(first), residuals.Of(first + 1)};
 #pragma unroll
     for (int i = first; i < first + 4; i += 2) {
@@ -64,7 +61,8 @@ INLINE void ExponentiateCapped(const Params& p, const Logits& dots, const Residu
 #pragma unroll
       for (int odd = 0; odd < 2; ++odd) {
         const float capped = Tanh(dots[i + odd] * p.inner_scale);
-        prob[odd] = Exp2(LessResidual(capped, p.soft_cap, of_query[odd]) * kLog2E);
+        const float logit = kHasAddend ? fmaf(capped, p.soft_cap, added[i % 8 + odd]) : capped;
+        prob[odd] = Exp2(LessResidual<kHasAddend>(logit, p.soft_cap, of_query[odd]) * kLog2E);
         slope[odd] = prob[odd] * fmaf(-capped, capped, 1);
       }
       WordOf(probs, i) = Pack<Element>(prob[0], prob[1]);

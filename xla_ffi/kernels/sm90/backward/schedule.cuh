@@ -110,9 +110,10 @@ INLINE void ScheduleSequence(const Params& p, int sequence) {
   const int section = max(least_section, has_sections ? 2 * p.workers / per_head : 1);
   for (int i = Lane(); i < per_head * p.kv_heads; i += 32) {
     const int index = i % per_head, head = i / per_head, tile = index / balance.parts;
-    const int place =
-        is_sorted ? first_place + PlaceOf(head, p.kv_heads, index, per_head, section)
-                  : PlaceOf(row * p.kv_heads + head, p.rows * p.kv_heads, index, per_head, section);
+    const int place = is_sorted
+                          ? first_place + PlaceOf(head, p.kv_heads, index, per_head, section)
+                          : PlaceOf(p.goes_by_rows ? head * p.rows + row : row * p.kv_heads + head,
+                                    p.rows * p.kv_heads, index, per_head, section);
     const auto add = [&](int position, int part, int parts, int partial) {
       WorkItem item = ItemOf<kKeyTile, kIsOrdered>(p, row, queries, keys, tile * kKeyTile, part,
                                                    parts, has_sections && 2 * tile >= own.tiles);

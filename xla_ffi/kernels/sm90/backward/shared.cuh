@@ -38,13 +38,41 @@ struct ItemHeader {
   int32_t row, kv_head, first_key, keys, partial;
 };
 
-// As many as fit, by the panels of a key and a value.
+// In 16-bit words, as the TMA copies it. A bias of one line still fills the swizzle's eight.
+inline constexpr int kBiasRows = kBiasHasLines ? kQueryTile : 8;
+using BiasTile = Tile<kBiasRows, kKeyTile * kBytesOf<Bias> / 2>;
+
 struct Slots {
-  int keys, queries, dlogits;
+  int keys, queries, dlogits, bias;
+
+  constexpr bool Fit() const {
+    constexpr int kPanelRow = kSizes.panels() * kRowBytes, kRest = 3584;
+    constexpr int kOfQueries =
+        kQueryTile * (kPanelRow + sizeof(Offsets) + kHasDropout * sizeof(DropRecord)) +
+        kHasMask * sizeof(MaskedStep);
+    return keys * kKeyTile * kPanelRow + queries * kOfQueries + dlogits * kKeyTile * kRowBytes +
+               bias * BiasTile::kBytes + kRest + !kHasMask * sizeof(MaskedStep) <=
+           kMainSharedBytes;
+  }
 };
-inline constexpr Slots kSlotsByPanels[] = {{},        {},        {2, 5, 4}, {1, 4, 3}, {1, 3, 3},
-                                           {1, 2, 3}, {1, 3, 3}, {1, 2, 3}, {1, 2, 3}};
-inline constexpr Slots kSlots = kSlotsByPanels[kSizes.panels()];
+
+// As many as fit, by the panels of a key and a value, and fewer where terms need the room.
+constexpr Slots MostSlots() {
+  constexpr Slots kByPanels[] = {{},           {},           {2, 5, 4, 3},
+                                 {1, 4, 3, 3}, {1, 3, 3, 3}, {1, 2, 3, 2},
+                                 {1, 3, 3, 3}, {1, 2, 3, 2}, {1, 2, 3, 2}};
+  constexpr Slots kLimits[] = {{2, 5, 4, 3}, {2, 4, 3, 3}, {2, 3, 3, 3}, {2, 3, 3, 2}, {2, 3, 2, 2},
+                               {1, 2, 3, 2}, {1, 2, 3, 1}, {1, 2, 2, 1}, {1, 1, 2, 1}};
+  const Slots most = kByPanels[kSizes.panels()];
+  const auto least = [](int a, int b) { return a < b ? a : b; };
+  for (const Slots& limit : kLimits) {
+    const Slots slots{least(most.keys, limit.keys), least(most.queries, limit.queries),
+                      least(most.dlogits, limit.dlogits), least(most.bias, limit.bias)};
+    if (slots.Fit()) return slots;
+  }
+  return {};
+}
+inline constexpr Slots kSlots = MostSlots();
 inline constexpr int kTurnSlots = 4;
 // A step is read until its dquery is made, so no barrier of its own guards it.
 inline constexpr int kStepSlots = 16;
@@ -56,14 +84,19 @@ struct Shared {
   Tiles<kSlots.queries, kQueryTile, kHeadSize> query;
   Tiles<kSlots.queries, kQueryTile, kValueSize> dout;
   Tiles<kSlots.dlogits, kKeyTile, kQueryTile> dlogits;
+#if HAS_BIAS
+  Tiles<kSlots.bias, kBiasRows, kKeyTile * kBytesOf<Bias> / 2> bias;
+#endif
   uint32_t ones[16 * kRowBytes / 4];  // A panel for keys that leave no room in their own.
   Offsets offsets[kSlots.queries][kQueryTile];
+  DropRecord drop_records[kSlots.queries][kHasDropout ? kQueryTile : 1];
   Offsets selectors[3][8];  // One half for the terms of each OffsetKind.
   Step steps[kStepSlots];
   ItemHeader items[kSlots.keys];
   Ring<kSlots.keys> key_ring;
   Ring<kSlots.queries> query_ring;
   Ring<kSlots.dlogits> dlogits_ring;
+  Ring<kSlots.bias> bias_ring;  // A tile arrives with its queries, so only `empty` is used.
   Ring<kTurnSlots> turn_ring, added_ring;
   int64_t turn_places[kTurnSlots];
   MaskedStep masked_steps[kHasMask ? kSlots.queries : 1];
@@ -75,6 +108,7 @@ struct Cursors {
       : keys(shared.key_ring),
         queries(shared.query_ring),
         dlogits(shared.dlogits_ring),
+        bias(shared.bias_ring),
         turns(shared.turn_ring),
         added(shared.added_ring),
         shared_(shared) {}
@@ -84,6 +118,7 @@ struct Cursors {
   Cursor<kSlots.keys> keys;
   Cursor<kSlots.queries> queries;
   Cursor<kSlots.dlogits> dlogits;
+  Cursor<kSlots.bias> bias;
   Cursor<kTurnSlots> turns, added;
   uint32_t steps = 0;  // Done.
 

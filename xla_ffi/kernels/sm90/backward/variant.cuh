@@ -2,7 +2,7 @@
 #ifndef XLA_FFI_KERNELS_SM90_BACKWARD_VARIANT_CUH_
 #define XLA_FFI_KERNELS_SM90_BACKWARD_VARIANT_CUH_
 
-#include "xla_ffi/kernels/common/ptx.cuh"
+#include "xla_ffi/kernels/common/terms.cuh"
 #include "xla_ffi/kernels/sm90/backward/params.h"
 
 namespace jax_fattn::hopper {
@@ -27,7 +27,8 @@ inline constexpr bool kHoldsKeys = kSizes.features() <= 128;
 // A wider dquery is made in fewer pieces if the keys' warpgroups leave it room.
 constexpr int KeyRegisters() {
   if (kDivision != kQueriesApart) return kDivision == kKeysOnly ? 240 : 192;
-  if (kSizes.features() > (kHasCap ? 192 : 224) || kHoldsKeys || kHeadSize <= 64) return 208;
+  const bool is_busy = kHasCap || kHasAddend || kHasDropout;
+  if (kSizes.features() > (is_busy ? 192 : 224) || kHoldsKeys || kHeadSize <= 64) return 208;
   return kHeadSize <= 96 ? 200 : 192;
 }
 

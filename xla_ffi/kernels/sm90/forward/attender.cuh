@@ -7,7 +7,7 @@
 #define XLA_FFI_KERNELS_SM90_FORWARD_ATTENDER_CUH_
 
 #include "xla_ffi/kernels/common/softmax.cuh"
-#include "xla_ffi/kernels/sm90/forward/visibility.cuh"
+#include "xla_ffi/kernels/sm90/forward/terms.cuh"
 
 namespace jax_fattn::hopper::forward {
 
@@ -18,7 +18,7 @@ class Attender {
 
  public:
   INLINE Attender(const Params& p, Shared& shared, int warpgroup)
-      : p_(p), shared_(shared), warpgroup_(warpgroup), at_(shared), softmax_(p.scale, p.scale) {}
+      : p_(p), shared_(shared), warpgroup_(warpgroup), at_(shared), softmax_(Scale(), Scale()) {}
 
   INLINE void Run() {
     if (!TakeQueries()) return;
@@ -32,11 +32,13 @@ class Attender {
     PassTurn();
     softmax_.Restart();
     for (bool is_first = true, goes_on = true; goes_on;) {
-      const bool is_last = FinishLogits(logits);
+      StepTerms terms;
+      const bool is_last = FinishLogits(logits, terms);
       Weights weights;
-      if (kFindsMax || is_first || !softmax_.TryToWeigh(logits, weights)) {
+      if (kFindsMax || is_first || terms.IsSteep() || !softmax_.TryToWeigh(logits, weights)) {
         softmax_.Weigh(logits, weights, out, !is_first);
       }
+      if (kHasDropout) terms.Drop(p_, weights);
       const uint32_t item = at_.items - 1;
       if (is_last) goes_on = TakeQueries();
       at_.values.WaitUntilFull();
@@ -56,6 +58,8 @@ class Attender {
   }
 
  private:
+  INLINE float Scale() const { return kHasAddend ? 1 : p_.scale; }
+
   INLINE void TakeTurn() const {
     if (kWarpgroups > 1) SyncAt(1 + warpgroup_, 256);
   }
@@ -101,8 +105,8 @@ class Attender {
     CommitProducts();
   }
 
-  // Caps and masks them too. Says whether the tile is its item's last.
-  INLINE bool FinishLogits(Logits& logits) {
+  // Caps, biases and masks them too. Says whether the tile is its item's last.
+  INLINE bool FinishLogits(Logits& logits, StepTerms& terms) {
     const int index = at_.keys.slot() * kWarpgroups + warpgroup_;
     const uint32_t step = SharedAddress(shared_.steps, index);
     const auto flags = ReadWordsAsWarp<uint32_t>(step);
@@ -116,13 +120,20 @@ class Attender {
 #else
     if (is_partial) visible.Read(p_, flags, step);
 #endif
+    if (kHasSlopes || kHasDropout) {
+      terms.Read(
+          SharedAddress(shared_.terms, (at_.items - 1) % kItemSlots * kWarpgroups + warpgroup_),
+          step);
+    }
     WaitForProducts<0>(logits);
-    at_.keys.Release();
+    if (!kHasBias) at_.keys.Release();
     if (!kTiling.holds_query && flags & kIsLast) at_.queries.Release();
     if constexpr (kHasCap) {
 #pragma unroll
       for (float& logit : logits) logit = Tanh(logit * p_.inner_scale);
     }
+    if (kHasAddend) terms.ScaleAndAdd(p_.scale, shared_, index, logits);
+    if (kHasBias) at_.keys.Release();
     if (is_partial) visible.HideOthers(logits);
     return flags & kIsLast;
   }
@@ -144,7 +155,7 @@ class Attender {
     for (int second = 0; second < 2; ++second) {
       const int query = QueryOfLane(second);
       const bool exists = query < to.queries;
-      const Softmax::Row row = softmax_.Finish(second, p_.scale, to.sink);
+      const Softmax::Row row = WithTerms(p_.terms, softmax_.Finish(second, Scale(), to.sink));
       const uint32_t vector =
           is_part ? to.scalar + query : to.vector + query * p_.kv_heads * p_.group;
       uint4* const all = static_cast<uint4*>(is_part ? p_.partial_out : p_.out);

@@ -29,6 +29,7 @@ class Loader {
  private:
   INLINE void Load(const Unit& unit) {
     walk_.Begin(at_.items);
+    terms_ = shared_.terms + at_.items % kItemSlots * kWarpgroups + Lane();
     for (bool is_first = true;; is_first = false) {
       const Visit visit = walk_.Next(unit);
       const int keys = min(unit.keys - visit.offset, kKeyTile);
@@ -58,12 +59,38 @@ class Loader {
     const int slot = at_.keys.slot();
     Barrier full = at_.keys.full();
     at_.keys.WaitUntilEmpty();
-    walk_.Announce(unit, visit, keys, slot * kWarpgroups + Lane(),
-                   Lane() == 0 ? shared_.key.kSlotBytes : 0, full);
+    const int index = slot * kWarpgroups + Lane();
+    // The rest of a unit's bias is hidden.
+    const int biased = kHasBias && unit.destination.queries > 0 ? max(keys, 0) : 0;
+    walk_.Announce(unit, visit, keys, index,
+                   (Lane() == 0 ? shared_.key.kSlotBytes : 0) + BytesOfBias(biased), full);
     if (Lane() == 0)
       shared_.key[slot].LoadClipped(params_.key, unit.kv_head, unit.first_key + visit.offset, keys,
                                     full);
+    if (biased) LoadBias(index, terms_->key + visit.offset, biased, full);
     at_.keys.Advance();
+  }
+
+  INLINE static int PanelsOfBias(int keys) { return CeilDiv(keys * kBytesOf<Bias>, kRowBytes); }
+  INLINE static int BytesOfKeptKeys(int keys) { return kHasKeptKeys * CeilDiv(keys, 8) * 16; }
+  INLINE static int BytesOfBias(int keys) {
+    return PanelsOfBias(keys) * (kBiasHasLines ? kUnitQueries : 1) * kRowBytes +
+           BytesOfKeptKeys(keys);
+  }
+
+  INLINE void LoadBias(int index, int key, int keys, Barrier full) const {
+#if HAS_BIAS
+#pragma unroll 1
+    for (int i = 0; i < PanelsOfBias(keys); ++i) {
+      LoadMatrixTile(shared_.bias[index].RowAddress(0, i), params_.bias,
+                     key * (kBytesOf<Bias> / 2) + i * kPanelWidth,
+                     kBiasHasLines ? terms_->query : 0, terms_->bias, full);
+    }
+    if (!kHasKeptKeys) return;
+    LoadBytes(SharedAddress(shared_.kept_keys, index),
+              params_.p.terms.kept_keys.Line(terms_->kept_keys, 0) + key, BytesOfKeptKeys(keys),
+              full);
+#endif
   }
 
   // Clipping keeps out what lies past the sequence, which may be NaN that no zero weight would
@@ -85,6 +112,7 @@ class Loader {
   Cursor<1> units_;
   Cursors at_;
   Walk walk_;
+  const UnitTerms* terms_;
 };
 
 }  // namespace jax_fattn::hopper::forward

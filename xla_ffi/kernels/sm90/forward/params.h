@@ -5,6 +5,7 @@
 #include "xla_ffi/kernels/common/queue.h"
 #include "xla_ffi/kernels/common/sequences.h"
 #include "xla_ffi/kernels/common/tensor_map.h"
+#include "xla_ffi/kernels/common/terms.h"
 #include "xla_ffi/kernels/sm90/jobs/params.h"
 
 namespace jax_fattn::hopper::forward {
@@ -46,6 +47,9 @@ struct Params {
   // that).
   float scale, inner_scale;
 
+  Terms terms;
+  bool goes_by_rows;  // See HeadByRows.
+
   const float* sinks;  // [row, head], or null.
   void* out;
   float *residual, *max_logits;  // [row, head, token], or null. Neither counts the sink.
@@ -82,7 +86,7 @@ struct MergeParams {
 };
 
 struct MainParams {
-  TensorMap query, key, value, bits;
+  TensorMap query, key, value, bits, bias;
   Params p;
 };
 

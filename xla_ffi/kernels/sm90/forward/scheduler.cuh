@@ -35,7 +35,8 @@ INLINE HeadAndTile Locate(const Params& p, const Queued& sequence, int index, ui
 }
 
 // Of the sequence's keys, it looks only at those from `from` to `to`.
-INLINE Unit UnitOf(const Params& p, const Queued& sequence, const Strip& strip, int from, int to) {
+INLINE Unit UnitOf(const Params& p, const Queued& sequence, const Strip& strip, int from, int to,
+                   UnitTerms* terms) {
   const int position = strip.number * kUnitQueries;
   const bool exists = strip.exists && position < sequence.queries;
   const int queries = exists ? min(sequence.queries - position, kUnitQueries) : 0;
@@ -46,8 +47,9 @@ INLINE Unit UnitOf(const Params& p, const Queued& sequence, const Strip& strip, 
   const int lowest = diagonal - int(Clamp(band.left, -kFar, kFar));
   const int highest = diagonal + int(Clamp(band.right, -kFar, kFar));
   int begin = min(__reduce_min_sync(~0u, exists ? max(lowest, from) : kFar), sequence.keys);
-  // Steps then cut cells only where they cut every lane's columns alike.
-  if (kHasMask) begin &= ~15;
+  // Steps then cut cells only where they cut every lane's columns alike, and the TMA can read a
+  // bias.
+  if (kHasMask || kHasBias) begin &= ~15;
   const int end =
       min(__reduce_max_sync(~0u, exists ? highest + queries : 0), min(to, sequence.keys));
 
@@ -62,6 +64,18 @@ INLINE Unit UnitOf(const Params& p, const Queued& sequence, const Strip& strip, 
   unit.lowest = exists ? lowest - begin : -kFar, unit.highest = exists ? highest - begin : kFar;
   unit.destination = {unit.first_query * heads + unit.head, strip.head * p.q_len + token, queries,
                       p.sinks ? p.sinks[strip.head] : -Infinity()};
+  if (kHasTerms && Lane() < kWarpgroups) {
+    const Terms& all = p.terms;
+    const int shift =
+        all.Shift({sequence.first_query, sequence.queries}, {sequence.first_key, sequence.keys});
+    terms[Lane()] = {token,
+                     key,
+                     kHasDropout ? all.seeds[strip.head] : Seeds{},
+                     token + shift,
+                     kHasSlopes ? all.slopes[strip.head] : 0,
+                     kHasBias ? all.bias.IndexOf(strip.head) : 0,
+                     kHasKeptKeys ? all.kept_keys.IndexOf(strip.head) : 0};
+  }
   return unit;
 }
 
@@ -69,7 +83,8 @@ INLINE Unit UnitOf(const Params& p, const Queued& sequence, const Strip& strip, 
 
 INLINE int CountItems(const Params& p) { return p.queue->count; }
 
-INLINE void Describe(const Params& p, int index, Shared& shared, MaskedUnit* masked) {
+INLINE void Describe(const Params& p, int index, Shared& shared, MaskedUnit* masked,
+                     UnitTerms* terms) {
   const Jobs& jobs = p.lists.ways[p.way];
   const Job job = jobs.ordered[index];
   const Strip strip = jobs.StripOf(job.index, Lane());
@@ -77,7 +92,7 @@ INLINE void Describe(const Params& p, int index, Shared& shared, MaskedUnit* mas
   const int queries = p.sequences.Get(row, 0, kQuerySide).length,
             keys = p.sequences.Get(row, 0, kKeySide).length;
   const Queued sequence{0, 0, row, 0, queries, 0, keys, p.ids.data != nullptr};
-  Unit unit = UnitOf(p, sequence, strip, job.begin << shift, job.end << shift);
+  Unit unit = UnitOf(p, sequence, strip, job.begin << shift, job.end << shift, terms);
   if (job.partial >= 0) {
     unit.destination = {-1, (job.partial * kWarpgroups + Lane()) * kUnitQueries,
                         unit.destination.queries, -Infinity()};
@@ -102,8 +117,9 @@ class Publisher {
   INLINE explicit Publisher(Shared& shared) : shared_(shared), lists_(shared.list_ring) {}
 
   INLINE void Publish(const Params& p, int index, Barrier full) {
-    MaskedUnit* const units = shared_.masked_units[items_++ % kItemSlots];
-    Describe(p, index, shared_, units);
+    const int slot = items_++ % kItemSlots;
+    MaskedUnit* const units = shared_.masked_units[slot];
+    Describe(p, index, shared_, units, shared_.terms + slot * kWarpgroups);
     if (Lane() < kWarpgroups) full.ArriveExpecting(0);
     __syncwarp();
     Lister(p.mask, shared_, units).Run(lists_);
@@ -119,7 +135,7 @@ class Publisher {
 
 INLINE int CountItems(const Params& p) { return p.order ? p.queue->count : p.items; }
 
-INLINE void Describe(const Params& p, int index, int& place, Shared& shared) {
+INLINE void Describe(const Params& p, int index, int& place, Shared& shared, UnitTerms* terms) {
   const Queued sequence = p.order ? FindSequence(p, index, place) : WholeRows(p);
   const auto [heads_before, tile] = Locate(p, sequence, index, p.ItemsPerHead(sequence.queries));
   // The heads of a group are neighbours, since they see the same keys. The last units come first,
@@ -128,9 +144,12 @@ INLINE void Describe(const Params& p, int index, int& place, Shared& shared) {
   const int number = units - (tile + 1) * kWarpgroups + Lane();
   const bool exists = Lane() < kWarpgroups && number >= 0;
   const uint32_t inside = exists ? number : 0;
-  const int first_head = (sequence.row * p.kv_heads + heads_before) * p.group;
+  const int kv_head = kHasBias && p.goes_by_rows && !p.order
+                          ? HeadByRows(heads_before, p.rows, p.kv_heads)
+                          : sequence.row * p.kv_heads + heads_before;
+  const int first_head = kv_head * p.group;
   const Strip strip{int(first_head + inside % p.group), int(inside / p.group), exists};
-  const Unit unit = UnitOf(p, sequence, strip, 0, sequence.keys);
+  const Unit unit = UnitOf(p, sequence, strip, 0, sequence.keys, terms);
   if (Lane() < kWarpgroups) shared.units[Lane()] = unit;
 }
 
@@ -139,13 +158,14 @@ class Publisher {
   INLINE explicit Publisher(Shared& shared) : shared_(shared) {}
 
   INLINE void Publish(const Params& p, int index, Barrier full) {
-    Describe(p, index, place_, shared_);
+    Describe(p, index, place_, shared_, shared_.terms + items_++ % kItemSlots * kWarpgroups);
     if (Lane() < kWarpgroups) full.ArriveExpecting(0);
   }
 
  private:
   Shared& shared_;
   int place_ = 0;
+  uint32_t items_ = 0;
 };
 
 #endif

@@ -4,6 +4,7 @@
 
 #include "xla_ffi/kernels/common/mask.cuh"
 #include "xla_ffi/kernels/common/ring.cuh"
+#include "xla_ffi/kernels/common/terms.cuh"
 #include "xla_ffi/kernels/common/tile.cuh"
 #include "xla_ffi/kernels/sm90/forward/params.h"
 
@@ -61,9 +62,27 @@ struct Tokens {
   int32_t first_query, queries, first_key;
 };
 
+// Slots for what the warps share of a unit for as long as it runs.
+inline constexpr int kItemSlots = 8;
+static_assert(kTiling.query_slots + 3 <= kItemSlots);
+
+inline constexpr bool kHasTerms = kHasAddend || kHasDropout;
+
+struct UnitTerms {
+  int32_t query, key;  // The first ones, in their row.
+  Seeds seeds;
+  int32_t position;  // Of that query, among the keys.
+  float slope;
+  int32_t bias, kept_keys;  // The indices of its head's matrices.
+};
+
+// In 16-bit words, as the TMA copies it. A bias of one line still fills the swizzle's eight.
+using BiasTiles = Tiles<kTiling.key_slots * kWarpgroups, kBiasHasLines ? kUnitQueries : 8,
+                        kKeyTile*(kIsWide<Bias> ? 2 : 1)>;
+
 #if HAS_MASK
 
-// What the warps share of a unit for as long as it runs, all as of its first key.
+// All as of its first key.
 struct MaskedUnit {
   int32_t lowest, highest, keys;
   Tokens tokens;
@@ -71,8 +90,7 @@ struct MaskedUnit {
   int32_t cells, bits;  // The indices of its head's matrices.
   int32_t bits_line;
 };
-inline constexpr int kItemSlots = 8, kListSlots = 2;
-static_assert(kTiling.query_slots + 3 <= kItemSlots);
+inline constexpr int kListSlots = 2;
 
 // One tile of keys. As the lister gives it, it has a byte of flags for each unit, and then these.
 enum ListFlags : uint32_t { kEndsBatch = 1 << 24, kLeads = 1 << 25 };
@@ -92,7 +110,8 @@ struct alignas(128) StepBits {
 struct alignas(16) Step {
   uint32_t flags;
   Edges edges;
-  Tokens tokens;  // Only where ids are compared.
+  Tokens tokens;   // Only where ids are compared.
+  int32_t offset;  // Only with terms.
 };
 
 #endif
@@ -105,6 +124,10 @@ struct Shared {
   Tiles<kTiling.query_slots * kWarpgroups, kUnitQueries, kHeadSize> query;
   Tiles<kTiling.key_slots, kKeyTile, kHeadSize> key;
   Tiles<kTiling.value_slots, kKeyTile, kValueSize> value;
+#if HAS_BIAS
+  BiasTiles bias;
+  uint16_t kept_keys[kTiling.key_slots * kWarpgroups][BitColumns(kKeyTile)];
+#endif
   Ring<1> unit_ring;
   Ring<kTiling.query_slots> query_ring;
   Ring<kTiling.key_slots> key_ring;
@@ -112,6 +135,7 @@ struct Shared {
   Unit units[kWarpgroups];
   Destination destinations[kDestinationSlots * kWarpgroups];
   Step steps[kTiling.key_slots * kWarpgroups];
+  UnitTerms terms[kHasTerms ? kItemSlots * kWarpgroups : 1];
 #if HAS_MASK
   Ring<kListSlots> list_ring;
   Step lists[kListSlots][32];

@@ -37,8 +37,8 @@ class Walk {
     const bool has_bits = visit.flags & kAsksMask && params_.p.mask.bits.data;
     full.ArriveExpecting(bytes + has_bits * sizeof(StepBits::words));
     if (!has_bits) return;
-    LoadBits(SharedAddress(shared_.bits, index), params_.bits, own_->place.key + visit.offset,
-             own_->bits_line, own_->bits, full);
+    LoadMatrixTile(SharedAddress(shared_.bits, index), params_.bits, own_->place.key + visit.offset,
+                   own_->bits_line, own_->bits, full);
   }
 
  private:
@@ -76,6 +76,7 @@ class Walk {
     step.flags = visit.flags | (edges.Cut(queries) ? kCutsEdges : 0) |
                  (kHasIds && unit.query_ids >= 0 ? kCutsEdges | kComparesIds : 0);
     step.edges = edges;
+    if (kHasTerms) step.offset = visit.offset;
     if (kHasIds) step.tokens = {unit.query_ids, queries, unit.key_ids + visit.offset};
     full.ArriveExpecting(bytes);
   }

@@ -5,6 +5,7 @@
 
 #include "xla_ffi/kernels/common/mask.h"
 #include "xla_ffi/kernels/common/queue.h"
+#include "xla_ffi/kernels/common/terms.h"
 
 namespace jax_fattn::hopper {
 
@@ -52,6 +53,7 @@ struct Jobs {
   int32_t section = 1;                 // Heads whose jobs run together.
   float lead = 2;  // A job starts at least this many times its length before the end.
   float step_time = 1;
+  int32_t by_rows = 0;       // How many there are, if the heads go as HeadByRows says.
   bool keeps_order = false;  // A head's jobs stay in the order of their strips.
 
   JobQueue* queue;
@@ -68,8 +70,9 @@ struct Jobs {
     const uint32_t unit = (index - member * per_member) * width + position;
     const bool exists = position < uint32_t(width) && unit < uint32_t(strips * interleaved);
     const uint32_t own = exists ? unit : unit - position;
-    return {int((apart > 1 ? member : member * group) + own % interleaved), int(own / interleaved),
-            exists};
+    uint32_t head = apart > 1 ? member : member * group;
+    if (by_rows) head = HeadByRows(head / group, by_rows, heads / by_rows) * group + head % group;
+    return {int(head + own % interleaved), int(own / interleaved), exists};
   }
 };
 

@@ -18,6 +18,16 @@ class Attender {
     INLINE float Outer(const Params& p, int second) const {
       return kHasCap ? p.soft_cap : inner[second];
     }
+    // ALiBi is added to the logits themselves.
+    INLINE float OfSoftmax(const Params& p, int second) const {
+      return kHasSlopes ? 1 : Outer(p, second);
+    }
+  };
+
+  // Of the lane's vectors. Distances are from its first column of the item's first tile.
+  struct Alibi {
+    float slopes[2];
+    int distances[2];
   };
 
  public:
@@ -51,7 +61,8 @@ class Attender {
   INLINE void Attend(const Item& item, int unit, int tiles, bool takes_turns) {
     const Visibility visibility(p_, item, unit);
     const Scales scales = TakeQueries(item);
-    Softmax softmax(scales.Outer(p_, 0), scales.Outer(p_, 1));
+    if (kHasSlopes) FindAlibi(item, unit);
+    Softmax softmax(scales.OfSoftmax(p_, 0), scales.OfSoftmax(p_, 1));
     softmax.Restart();
     Logits logits;
     Weights weights;
@@ -119,6 +130,31 @@ class Attender {
     return scales;
   }
 
+  INLINE void FindAlibi(const Item& item, int unit) {
+    const int32_t* slopes = p_.slopes.data + ReadAsWarp(item.sequence) * p_.slopes.stride +
+                            ReadAsWarp(item.kv_head) * p_.group;
+    const int first = p_.counts_from_end ? ReadAsWarp(item.first_new) : -ReadAsWarp(item.first_key);
+#pragma unroll
+    for (int second = 0; second < 2; ++second) {
+      const int vector = ReadAsWarp(item.first_vector) + VectorOfLane(unit, second);
+      alibi_.slopes[second] = __int_as_float(__ldg(slopes + p_.by_group.Remainder(vector)));
+      alibi_.distances[second] = first + p_.by_group.Quotient(vector) - ColumnOfLane(0);
+    }
+  }
+
+  INLINE void AddAlibi(Logits& logits, const Scales& scales, int first_key) const {
+#pragma unroll
+    for (int second = 0; second < 2; ++second) {
+      const float distance = alibi_.distances[second] - first_key;
+#pragma unroll
+      for (int j = 0; j < kKeyTile / 4; ++j) {
+        float& logit = logits[ElementOf(second, j)];
+        logit = fmaf(logit, scales.Outer(p_, second),
+                     fabsf(distance - (j / 2 * 8 + j % 2)) * -alibi_.slopes[second]);
+      }
+    }
+  }
+
   INLINE void StartLogits(Logits& logits) const {
     const Operand query = QueryTile().From(0), key = shared_.key[at_.keys.slot()].From(0);
 #pragma unroll
@@ -140,6 +176,7 @@ class Attender {
 #pragma unroll
       for (int i = 0; i < kKeyTile / 2; ++i) logits[i] = Tanh(logits[i] * scales.inner[i / 2 % 2]);
     }
+    if (kHasSlopes) AddAlibi(logits, scales, tile * kKeyTile);
     if (is_partial) HideOtherColumns(logits, visible);
   }
 
@@ -160,7 +197,7 @@ class Attender {
     for (int second = 0; second < 2; ++second) {
       const auto& [_, exists, is_part, place] = to[second];
       const float sink = p_.sinks && !is_part ? __ldg(p_.sinks + place.head) : -Infinity();
-      const auto row = softmax.Finish(second, scales.Outer(p_, second), sink);
+      const auto row = softmax.Finish(second, scales.OfSoftmax(p_, second), sink);
       float* const residual = is_part ? p_.partial_residual : p_.residual;
       StoreIf(exists && residual && Lane() % 4 == 0, residual + place.scalar, row.residual);
       factors[second] = row.factor * of_value;
@@ -174,6 +211,7 @@ class Attender {
   Shared& shared_;
   const int warpgroup_;
   Cursors at_;
+  Alibi alibi_;
 };
 
 }  // namespace jax_fattn::hopper::serving

@@ -64,12 +64,14 @@ struct Place {
 };
 
 struct Params {
-  Sequences sequences;    // A window, like all of the next three, has an entry for each sequence.
+  Sequences sequences;    // A window, like all of the next four, has an entry for each sequence.
   RowValues table;        // Absent for a dense cache, whose rows are its pages.
   RowValues factors;      // Floats, [head, {key, value}], for FP8.
+  RowValues slopes;       // Floats, [head], for ALiBi.
   const uint8_t* drafts;  // [new token, new token], or null.
   int64_t drafts_stride;
   int32_t draft_tokens;
+  bool counts_from_end;  // As in Terms.
 
   int32_t rows, kv_heads, group, q_len, value_size;
   int32_t pages, workers;

@@ -10,7 +10,7 @@ namespace jax_fattn::hopper::serving {
 
 using Element = ELEMENT;  // Of the query and the output.
 using Stored = STORED;    // Of the cache.
-inline constexpr bool kHasCap = HAS_CAP;
+inline constexpr bool kHasCap = HAS_CAP, kHasSlopes = HAS_SLOPES;
 inline constexpr bool kSharesPool = SHARES_POOL;  // A value is the start of its key.
 inline constexpr Tiling kTiling = {WARPGROUPS, KEY_TILE,    QUERY_SLOTS,
                                    KEY_SLOTS,  VALUE_SLOTS, STORED_SLOTS};

@@ -1,0 +1,115 @@
+"""A bias, ALiBi and dropout as our kernels get them."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_fattn._engines.hopper.masks import Arguments
+from jax_fattn._engines.plan import Request
+from jax_fattn._ffi.layouts import Layouts
+from jax_fattn._problem import Operands, Options, resize
+from jax_fattn._problem.mask_forms import KEY_ALIGNMENT, with_mask_as_bits
+
+TERMS = {
+    "bias",
+    "kept_keys",
+    "slopes",
+    "counts_from_end",
+    "seeds",
+    "dropout_rate",
+    "shared_dropout",
+}
+
+# So far below MASKED_RESIDUAL that a key's weight is zero in any row that counts as live.
+_HIDING_BIAS = -1e8
+_BLOCK = 64
+_SKIPS_FROM_KEYS = 512  # Shorter rows have too little to gain.
+# Features that are multiplied for each entry of a bias, from which one more pass costs under 5%.
+_CHEAP_PASS = 2048
+
+
+class Kinds(NamedTuple):
+    """As in xla_ffi/hopper/terms.h."""
+
+    bias: str = "none"
+    bias_has_lines: bool = False
+    has_kept_keys: bool = False
+    has_slopes: bool = False
+    has_dropout: bool = False
+
+    @classmethod
+    def of(cls, operands: Operands) -> "Kinds":
+        others = (x is not None for x in (operands.kept_keys, operands.slopes, operands.seeds))
+        if (bias := operands.bias) is None:
+            return cls("none", False, *others)
+        return cls(
+            bias.dtype.name if bias.itemsize == 2 else "float32", bias.shape[-2] > 1, *others
+        )
+
+    @property
+    def bias_bytes(self) -> int:
+        return {"none": 0, "float32": 4}.get(self.bias, 2)
+
+
+def with_masks_for_terms(request: Request) -> Request:
+    """An equal problem whose masks suit its terms, and hide the blocks that its bias hides."""
+    operands, options = request.operands, request.options
+    has_bias = operands.bias is not None
+    # A row's runs of ids start anywhere, and have lengths of their own.
+    if has_bias or options.counts_from_end:
+        operands = operands._replace(kv_segment_ids=operands.key_ids)
+    if not has_bias or not operands.is_static:
+        return request.replace(operands=operands)
+
+    shown = [] if (x := _unhidden(request)) is None else [x]
+    if (mask := operands.mask) is not None and mask.shape[-2] == 1:
+        kept_keys = with_mask_as_bits(operands).mask_bits
+        operands, shown = operands._replace(mask=None, kept_keys=kept_keys), [*shown, mask]
+    if shown and operands.block_mask is None and operands.kv_len >= _SKIPS_FROM_KEYS:
+        blocks = _any_in_blocks(shown[0]) & _any_in_blocks(shown[-1])
+        operands = operands._replace(block_mask=blocks)
+        options = options.replace(block_size=(_BLOCK, _BLOCK))
+    return request.replace(operands=operands, options=options)
+
+
+def _unhidden(request: Request) -> Array | None:
+    """Where a bias hides nothing, if it is worth a look. One for each head is seldom a mask."""
+    operands, bias = request.operands, request.operands.bias
+    assert bias is not None
+    pairs = operands.query.size // operands.query.shape[-1] * operands.kv_len
+    features = operands.query.shape[-1] + operands.value.shape[-1]
+    is_cheap = pairs * features >= _CHEAP_PASS * bias.size
+    if request.options.return_max_logits or not (is_cheap or bias.shape[-3] == 1):
+        return None
+    return ~(bias.astype(jnp.float32) <= _HIDING_BIAS)  # NaN hides nothing.
+
+
+def _any_in_blocks(x: Array) -> Array:
+    *leading, queries, keys = x.shape
+    rows = 1 if queries == 1 else _BLOCK
+    x = resize(resize(x, -2, queries + -queries % rows), -1, keys + -keys % _BLOCK)
+    x = x.reshape(*leading, -1, rows, x.shape[-1] // _BLOCK, _BLOCK)
+    return x.any((-3, -1))
+
+
+def term_arguments(layouts: Layouts, options: Options) -> Arguments:
+    operands, kinds = layouts.operands, Kinds.of(layouts.operands)
+    arrays = {"kept_keys": operands.kept_keys}
+    if (bias := operands.bias) is not None:
+        bias = lax.convert_element_type(bias, kinds.bias)
+        arrays["bias"] = resize(bias, -1, operands.kv_len + -operands.kv_len % KEY_ALIGNMENT)
+    named = [(name, layouts.like_logits(x)) for name, x in arrays.items() if x is not None]
+    attributes: dict[str, Any] = {
+        "bias_dtype": kinds.bias,
+        "bias_has_lines": kinds.bias_has_lines,
+        "counts_from_end": options.counts_from_end,
+        "dropout_rate": np.float64(options.dropout_rate),
+    }
+    return Arguments(named + layouts.head_values(), attributes)
+
+
+def rewrites(operands: Operands) -> tuple[str, ...]:
+    is_padded = operands.bias is not None and operands.kv_len % KEY_ALIGNMENT != 0
+    return (f"the bias's keys are padded to a multiple of {KEY_ALIGNMENT}",) * is_padded

@@ -1,0 +1,40 @@
+"""A bias, ALiBi, dropout and float32 on our own kernels."""
+
+import jax
+import pytest
+
+from tests.routes import BLOCKWISE, CUDNN, HOPPER, PLAIN, STAND_IN, on, own_routes
+from tests.term_cases import ADDITIVE_MASKS, ALIBI, FLOAT32, RAGGED_ALIBI, SMALL, WIDE
+
+
+@pytest.mark.parametrize("case", [*ALIBI, *RAGGED_ALIBI, *ADDITIVE_MASKS, *SMALL], ids=str)
+@own_routes
+def test_case(case, route):
+    case.check(route)
+
+
+@pytest.mark.parametrize("case", WIDE, ids=str)
+@on(HOPPER)
+def test_terms_at_every_head_size(case, route):
+    case.check(route)
+
+
+@pytest.mark.parametrize("case", [*ALIBI, *RAGGED_ALIBI], ids=str)
+@on(PLAIN, BLOCKWISE)
+def test_alibi_on_xla(case, route):
+    case.check(route)
+
+
+@pytest.mark.parametrize("case", ALIBI, ids=str)
+@on(STAND_IN, CUDNN)
+def test_alibi_on_cudnn(case, route):
+    case.check(route)
+
+
+@pytest.mark.parametrize("precision", ["default", "highest"])
+@pytest.mark.parametrize("case", FLOAT32, ids=str)
+@own_routes
+def test_float32(case, precision, route):
+    with jax.default_matmul_precision(precision):
+        case.check(route)
+    assert route.portable_calls() == route.hopper_calls()

@@ -1,0 +1,46 @@
+// Decodes a bias, ALiBi and dropout for our own kernels.
+#ifndef XLA_FFI_HANDLERS_HOPPER_TERMS_H_
+#define XLA_FFI_HANDLERS_HOPPER_TERMS_H_
+
+#include "xla_ffi/handlers/hopper_mask.h"
+#include "xla_ffi/hopper/terms.h"
+
+namespace jax_fattn::hopper {
+
+inline Type DecodeType(const Frame& frame, std::string_view attribute = "dtype") {
+  return TypeNamed(frame.Attribute<std::string_view>(attribute));
+}
+
+inline float* FloatsIn(const ffi::AnyBuffer& buffer) {
+  Require(buffer.element_type() == ffi::DataType::F32, "an array of scalars is not float32");
+  return static_cast<float*>(buffer.untyped_data());
+}
+
+inline TermKinds DecodeTermKinds(const Frame& frame) {
+  return {DecodeType(frame, "bias_dtype"), frame.Attribute<bool>("bias_has_lines"),
+          frame.HasOperand("kept_keys"), frame.HasOperand("slopes"), frame.HasOperand("seeds")};
+}
+
+// Takes the operand into `terms`, if it is one of them.
+inline bool DecodeTerms(const Frame& frame, std::string_view name, const ffi::AnyBuffer& buffer,
+                        Terms& terms) {
+  if (name == "bias") {
+    DecodeMatrices(buffer, frame.Operand(0), terms.bias);
+  } else if (name == "kept_keys") {
+    DecodeMatrices(buffer, frame.Operand(0), terms.kept_keys);
+  } else if (name == "slopes") {
+    terms.slopes = FloatsIn(buffer);
+    terms.counts_from_end = frame.Attribute<bool>("counts_from_end");
+  } else if (name == "seeds") {
+    const double rate = frame.Attribute<double>("dropout_rate");
+    terms.seeds = static_cast<const Seeds*>(buffer.untyped_data());
+    terms.least_kept = rate * 0x1p32, terms.kept_factor = 1 / (1 - rate);
+  } else {
+    return false;
+  }
+  return true;
+}
+
+}  // namespace jax_fattn::hopper
+
+#endif  // XLA_FFI_HANDLERS_HOPPER_TERMS_H_

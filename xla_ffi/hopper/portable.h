@@ -1,0 +1,70 @@
+// Our own kernels for any GPU from sm80 on, on the current device. A call is one pass, with no
+// workspace. Failures throw std::runtime_error.
+#ifndef XLA_FFI_HOPPER_PORTABLE_H_
+#define XLA_FFI_HOPPER_PORTABLE_H_
+
+#include "xla_ffi/hopper/terms.h"
+#include "xla_ffi/kernels/sm80/params.h"
+#include "xla_ffi/runtime/device.h"
+
+namespace jax_fattn::portable {
+
+// What tells one compiled kernel from another.
+struct Configuration {
+  Pass pass;
+  Type type;
+  int64_t head_size, value_size;  // Multiples of 8.
+  bool is_exact, has_cap, finds_max;
+  bool has_cells, asks_mask;  // The second, if cells alone do not say what is hidden.
+  hopper::TermKinds terms;
+  Tiling tiling;
+
+  const char* KernelName() const {
+    constexpr const char* kNames[] = {"portable_forward", "portable_dquery", "portable_dkeys",
+                                      "portable_dbias"};
+    return kNames[pass];
+  }
+
+  int SharedBytes() const {
+    return Memory::Of(pass, tiling, head_size, value_size, ByteWidth(type)).Bytes(tiling);
+  }
+};
+
+inline Variant VariantOf(const Configuration& c, int architecture) {
+  using hopper::Macro;
+  const Tiling& tiling = c.tiling;
+  return c.terms.Into(
+      {"xla_ffi/kernels/sm80/kernels.cu",
+       "sm_" + std::to_string(architecture),
+       {std::string("KERNEL_NAME=") + c.KernelName(), Macro("PASS", c.pass),
+        hopper::ElementMacro(c.type), Macro("HEAD_SIZE", c.head_size),
+        Macro("VALUE_SIZE", c.value_size), Macro("IS_EXACT", c.is_exact),
+        Macro("HAS_CAP", c.has_cap), Macro("FINDS_MAX", c.finds_max),
+        Macro("HAS_CELLS", c.has_cells), Macro("ASKS_MASK", c.asks_mask),
+        Macro("WARPS", tiling.warps), Macro("SLABS", tiling.slabs), Macro("TILE", tiling.tile),
+        Macro("STAGES", tiling.stages), Macro("HOLDS_FRAGMENTS", tiling.holds_fragments),
+        Macro("BLOCKS", tiling.blocks)}});
+}
+
+struct Call {
+  Configuration configuration;
+  Params params;
+
+  int64_t Blocks() const {
+    const Params& p = params;
+    const int64_t each = int64_t{p.held_tiles.value} * p.parts.value;
+    if (configuration.pass == kDKeys) return each * p.rows * p.kv_heads;
+    if (configuration.pass != kDBias) return each * p.rows * p.heads.value;
+    return (configuration.terms.bias_has_lines ? each : p.parts.value) * p.passing_tiles.value *
+           p.sharing.matrices;
+  }
+};
+
+// Writes all of the pass's results, with zeros for tokens that take no part.
+void Run(const Call& call, Stream stream);
+
+int64_t CallsRun(Pass pass);  // In this process.
+
+}  // namespace jax_fattn::portable
+
+#endif  // XLA_FFI_HOPPER_PORTABLE_H_

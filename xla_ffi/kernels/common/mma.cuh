@@ -1,0 +1,62 @@
+// A warp's matrix products, and plain asynchronous copies. Every GPU from sm80 on has both.
+#ifndef XLA_FFI_KERNELS_COMMON_MMA_CUH_
+#define XLA_FFI_KERNELS_COMMON_MMA_CUH_
+
+#include "xla_ffi/kernels/common/ptx.cuh"
+
+namespace jax_fattn {
+
+// Adds 16 rows by 8 columns, summed over 32 bytes. Of a float32 it reads the bits of a TF32.
+template <typename T>
+INLINE void MultiplyAsWarp(float* d, const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+#define MMA(shape, type)                                                     \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (kIsWide<T>) {
+    MMA("m16n8k8", "tf32");
+  } else if constexpr (kIsHalf<T>) {
+    MMA("m16n8k16", "f16");
+  } else {
+    MMA("m16n8k16", "bf16");
+  }
+#undef MMA
+}
+
+INLINE uint32_t NearestTf32(uint32_t bits) {
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  bits &= 0xffffe000;  // Only a product would ignore the rest.
+#endif
+  return bits;
+}
+
+// Or zeros, without any read.
+template <int kBytes>
+INLINE void CopyIf(bool exists, uint32_t shared, const void* global) {
+#define COPY(cache)                                                              \
+  asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async." cache \
+               ".shared.global [%0], [%1], %3, absent; }" ::"r"(shared),         \
+               "l"(global), "r"(int{exists}), "n"(kBytes)                        \
+               : "memory")
+  if constexpr (kBytes == 16) {
+    COPY("cg");
+  } else {
+    COPY("ca");
+  }
+#undef COPY
+}
+
+INLINE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+INLINE void WaitForCommittedCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace jax_fattn
+
+#endif  // XLA_FFI_KERNELS_COMMON_MMA_CUH_

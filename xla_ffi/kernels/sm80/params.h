@@ -1,0 +1,101 @@
+// What the host and the portable kernels agree on.
+#ifndef XLA_FFI_KERNELS_SM80_PARAMS_H_
+#define XLA_FFI_KERNELS_SM80_PARAMS_H_
+
+#include "xla_ffi/kernels/common/terms.h"
+
+namespace jax_fattn::portable {
+
+// A kernel for each. That of dquery runs before the last two, and gives them their scalars.
+enum Pass { kForward, kDQuery, kDKeys, kDBias };
+
+// A block holds some tokens of one side, in slabs, and tiles of the other side pass by in chunks.
+inline constexpr int kSlabTokens = 16, kChunkTokens = 32;
+
+struct Tiling {
+  int warps, slabs;  // The second is of one warp.
+  int tile, stages;
+  bool holds_fragments;  // The held vectors stay in registers.
+  int blocks;            // That a multiprocessor's registers must have room for.
+
+  constexpr int held() const { return warps * slabs * kSlabTokens; }
+};
+
+// An odd count of 16 bytes, so that eight rows lie in different banks.
+constexpr int PitchOf(int size, int bytes) { return CeilDiv(size, 16) * 16 * bytes + 16; }
+
+// Shared memory is what a block holds throughout, and then its stages.
+struct Memory {
+  int fixed, stage;
+
+  static constexpr Memory Of(Pass pass, const Tiling& tiling, int head_size, int value_size,
+                             int bytes) {
+    constexpr int kScalars = sizeof(RowScalars);
+    const int head = PitchOf(head_size, bytes), both = head + PitchOf(value_size, bytes);
+    if (pass == kDBias) return {0, tiling.held() * (both + kScalars) + tiling.tile * both};
+    return {tiling.held() * (pass == kForward ? head : both),
+            tiling.tile * (both + (pass == kDKeys ? kScalars : 0))};
+  }
+  constexpr int Bytes(const Tiling& tiling) const { return fixed + tiling.stages * stage; }
+};
+
+// Numbers the heads that have one matrix of dbias together.
+struct Sharing {
+  static constexpr int kMostAxes = 8;
+
+  // Neighbouring axes of [*batch, head], innermost first.
+  struct Axis {
+    Divisor length;
+    bool is_shared;
+  } axes[kMostAxes];
+  int32_t axis_count;
+  int32_t matrices, members;
+
+  int HeadOf(uint32_t matrix, uint32_t member) const {
+    int head = 0;
+    NOT_UNROLLED
+    for (int i = 0, inside = 1; i < axis_count; inside *= axes[i++].length.value) {
+      const auto& [length, is_shared] = axes[i];
+      const uint32_t own = is_shared ? member : matrix, rest = length.Quotient(own);
+      head += (own - rest * length.value) * inside;
+      member = is_shared ? rest : member, matrix = is_shared ? matrix : rest;
+    }
+    return head;
+  }
+};
+
+struct Params {
+  Sequences sequences;
+  bool sees_all;  // No length, span or band hides anything.
+  Mask mask;      // Its strips are of queries, in every pass.
+  RowValues ids;  // [row, {keys, queries}], only with a mask.
+  Terms terms;
+  int32_t rows, kv_heads;
+  Divisor group, heads;
+  int32_t q_len, kv_len;
+  float scale, soft_cap, inner_scale;
+
+  Divisor held_tiles, passing_tiles;  // In a row.
+  // Blocks that share a walk. Each has results of its own, which the caller sums.
+  Divisor parts;
+  bool goes_by_rows;  // See HeadByRows.
+
+  // [row, token, head, feature], but dkey and dvalue have their parts between the first two.
+  const char *query, *key, *value, *dout;
+  char *out, *dquery, *dkey, *dvalue;
+  const float* sinks;  // [row, head], or null.
+  // [row, head, token], as in the Hopper kernels.
+  float *residual, *max_logits;
+  const float *dresidual, *shares;
+  RowScalars* scalars;
+  bool recentres;
+
+  // [part, query, key], or for a bias of one line [part, warp, key].
+  Matrices<char> dbias;
+  bool is_dbias_wide;  // It is float32, whatever the bias is.
+  Sharing sharing;
+};
+
+}  // namespace jax_fattn::portable
+
+#endif  // XLA_FFI_KERNELS_SM80_PARAMS_H_

@@ -1,0 +1,176 @@
+// A warp's two kinds of product with a chunk: dot products of vectors, and weighted sums of them.
+#ifndef XLA_FFI_KERNELS_SM80_PRODUCTS_CUH_
+#define XLA_FFI_KERNELS_SM80_PRODUCTS_CUH_
+
+#include "xla_ffi/kernels/sm80/vectors.cuh"
+
+namespace jax_fattn::portable {
+
+// A fragment as it is multiplied. An exact one keeps what its rounding has left out.
+template <int kWords>
+struct Factor {
+  uint32_t high[kWords], low[kWords];
+
+  Factor() = default;
+  INLINE explicit Factor(const uint32_t* words) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      high[i] = kIsWide<Element> ? NearestTf32(words[i]) : words[i];
+      if (kIsExact) low[i] = __float_as_uint(__uint_as_float(words[i]) - __uint_as_float(high[i]));
+    }
+  }
+};
+
+INLINE void AddProduct(float* sums, const Factor<4>& a, const Factor<2>& b) {
+  if (!kIsExact) return MultiplyAsWarp<Element>(sums, a.high, b.high);
+  // The tensor cores round sums toward zero, which must not build up. And a logit must get the same
+  // bits whichever side is held.
+  float own[4] = {};
+  MultiplyAsWarp<Element>(own, kHeld == kQuerySide ? a.low : a.high,
+                          kHeld == kQuerySide ? b.high : b.low);
+  MultiplyAsWarp<Element>(own, kHeld == kQuerySide ? a.high : a.low,
+                          kHeld == kQuerySide ? b.low : b.high);
+  MultiplyAsWarp<Element>(own, a.high, b.high);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sums[i] += own[i];
+}
+
+// A warp's share of the vectors that the block holds.
+template <int kSize>
+class Held {
+  static constexpr int kSteps = Vectors<kSize, true>::kSteps;
+
+ public:
+  // They must have arrived.
+  INLINE void Take(const Vectors<kSize, true>& all) {
+    address_ = all.RowAddress(Warp() * kWarpTokens + Lane() % 16) + Lane() / 16 * 16;
+#pragma unroll
+    for (int i = 0; i < kSlabs * kSteps * kTiling.holds_fragments; ++i)
+      fragments_[i / kSteps][i % kSteps] = Load(i / kSteps, i % kSteps);
+  }
+
+  INLINE void Dot(const Vectors<kSize, false>& passing, int chunk, Logits (&dots)[kSlabs]) const {
+    const uint32_t first =
+        passing.RowAddress(chunk * kChunkTokens + Lane() % 8 + Lane() / 16 * 8) + (Lane() & 8) * 2;
+#pragma unroll
+    for (int i = 0; i < kSlabs * kChunkTokens / 2; ++i) dots[i % kSlabs][i / kSlabs] = 0;
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      Factor<4> own[kSlabs];
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab)
+        own[slab] = kTiling.holds_fragments ? fragments_[slab][step] : Load(slab, step);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        uint32_t words[4];
+        LoadFragment(first + half * 16 * passing.kPitch + step * 32, words);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const Factor<2> columns(words + 2 * i);
+#pragma unroll
+          for (int slab = 0; slab < kSlabs; ++slab)
+            AddProduct(dots[slab] + 8 * half + 4 * i, own[slab], columns);
+        }
+      }
+    }
+  }
+
+ private:
+  INLINE Factor<4> Load(int slab, int step) const {
+    uint32_t words[4];
+    LoadFragment(address_ + slab * kSlabTokens * Vectors<kSize, true>::kPitch + step * 32, words);
+    return Factor<4>(words);
+  }
+
+  uint32_t address_;
+  Factor<4> fragments_[kSlabs][kSteps];
+};
+
+// So many sets of 16 vectors, which are summed from the same ones with different weights.
+template <int kSize, int kSets = kSlabs>
+class Sums {
+  static constexpr int kWidth = CeilDiv(kSize, 16) * 16;
+  // No instruction transposes float32. So a lane reads a run of features, one for each of so many
+  // products, and ends up with twice as many in a row.
+  static constexpr int kRun = kIsWide<Element> && kWidth % 32 == 0 ? 4 : 2;
+
+ public:
+  INLINE void Add(const Weights (&weights)[kSets], const Vectors<kSize, false>& passing,
+                  int chunk) {
+    constexpr int kDepth = 32 / kBytesOf<Element>, kPitch = Vectors<kSize, false>::kPitch;
+    const uint32_t first = passing.RowAddress(chunk * kChunkTokens) +
+                           (kIsWide<Element> ? Lane() % 4 * 2 * kPitch + Lane() / 4 * 4 * kRun
+                                             : Lane() % 16 * kPitch + Lane() / 16 * 16);
+#pragma unroll
+    for (int step = 0; step < kChunkTokens / kDepth; ++step) {
+      Factor<4> own[kSets];
+#pragma unroll
+      for (int set = 0; set < kSets; ++set) own[set] = Factor<4>(weights[set][step]);
+#pragma unroll
+      for (int run = 0; run < kWidth / 8; run += kRun) {
+        uint32_t words[2 * kRun];
+        LoadRun(first + step * kDepth * kPitch + run * 8 * kBytesOf<Element>, kPitch, words);
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) {
+          const Factor<2> features(words + 2 * i);
+#pragma unroll
+          for (int set = 0; set < kSets; ++set)
+            AddProduct(of[set] + 4 * (run + i), own[set], features);
+        }
+      }
+    }
+  }
+
+  // A factor of zero gives zeros, whatever the sums are.
+  INLINE void Store(int set, int second, float factor, char* vector, bool exists) {
+    float (&sums)[kWidth / 2] = of[set];
+#pragma unroll
+    for (int j = 0; j < kWidth / 4; ++j) {
+      if (factor == 0) sums[ElementOf(second, j)] = 0;
+    }
+    if constexpr (!kIsWide<Element>) {
+      StoreRow<Element>(sums, second, factor, reinterpret_cast<uint4*>(vector), exists, kSize / 8);
+    } else {
+#pragma unroll
+      for (int j = 0; j < kWidth / 4; j += 4) {
+        const int run = j / (2 * kRun) * kRun, inside = j % (2 * kRun);
+        uint32_t words[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int column = 2 * (run + (inside + i) % kRun) + (inside + i) / kRun;
+          words[i] = __float_as_uint(sums[ElementOf(second, column)] * factor);
+        }
+        const int feature = 8 * run + Lane() % 4 * 2 * kRun + inside;
+        StoreIf(exists && feature < kSize, reinterpret_cast<uint4*>(vector) + feature / 4, words);
+      }
+    }
+  }
+
+  float of[kSets][kWidth / 2] = {};
+
+ private:
+  // Two words for each product.
+  INLINE static void LoadRun(uint32_t address, int pitch, uint32_t (&words)[2 * kRun]) {
+    if constexpr (kIsWide<Element>) {
+      uint32_t rows[2][kRun];
+      LoadWord(address, rows[0]), LoadWord(address + pitch, rows[1]);
+#pragma unroll
+      for (int i = 0; i < 2 * kRun; ++i) words[i] = rows[i % 2][i / 2];
+    } else {
+      LoadTransposed(address, words);
+    }
+  }
+};
+
+// Adds each row's weights, as they are multiplied, to its two elements of `totals`.
+INLINE void AddRowTotals(const Weights& weights, float (&totals)[4]) {
+  const uint32_t one = kIsWide<Element> ? __float_as_uint(1) : Pack<Element>(1, 1);
+  Factor<2> ones;
+  ones.high[0] = ones.high[1] = one, ones.low[0] = ones.low[1] = 0;
+#pragma unroll
+  for (const auto& step : weights) AddProduct(totals, Factor<4>(step), ones);
+}
+
+}  // namespace jax_fattn::portable
+
+#endif  // XLA_FFI_KERNELS_SM80_PRODUCTS_CUH_

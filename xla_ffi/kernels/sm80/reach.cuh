@@ -1,0 +1,81 @@
+// The tokens of the other side that held ones see, going by lengths, spans and the band.
+#ifndef XLA_FFI_KERNELS_SM80_REACH_CUH_
+#define XLA_FFI_KERNELS_SM80_REACH_CUH_
+
+#include "xla_ffi/kernels/sm80/vectors.cuh"
+
+namespace jax_fattn::portable {
+
+INLINE int HeldLength(const Params& p) { return kHeld == kQuerySide ? p.q_len : p.kv_len; }
+INLINE int PassingLength(const Params& p) { return kHeld == kQuerySide ? p.kv_len : p.q_len; }
+
+struct Reach {
+  Range seen;  // Both ends rise with the token, whether it is in a sequence or not.
+  bool is_in_sequence;
+  int shift;  // See Terms::Shift.
+};
+
+INLINE Reach ReachOf(const Params& p, int row, int token) {
+  if (p.sees_all) {
+    return {
+        {0, PassingLength(p)}, token < HeldLength(p), p.terms.Shift({0, p.q_len}, {0, p.kv_len})};
+  }
+  const Sequences& all = p.sequences;
+  const int index = all.IndexAt(row, token, kHeld);
+  const Extent own = all.Get(row, index, kHeld), other = all.Get(row, index, 1 - kHeld);
+  const int length = own.length, others = other.length, position = token - int(own.start);
+  const int diagonal = min(position, length - 1) + (all.bottom_right ? others - length : 0);
+  const Band band = all.BandOf(row);
+  const int before = Clamp(kHeld == kQuerySide ? band.left : band.right, -kFar, kFar);
+  const int after = Clamp(kHeld == kQuerySide ? band.right : band.left, -kFar, kFar);
+  const auto within = [&](int x) { return int(other.start) + min(max(x, 0), others); };
+  return {{within(diagonal - before), within(length ? diagonal + after + 1 : 0)},
+          position >= 0 && position < length,
+          kHeld == kQuerySide ? p.terms.Shift(own, other) : p.terms.Shift(other, own)};
+}
+
+// At least what the block's tokens see, and nothing past a length.
+INLINE Range SeenByBlock(const Params& p, int row, int first) {
+  const Reach of_first = ReachOf(p, row, first);
+  if (!p.sequences.spans.data && !of_first.is_in_sequence) return {0, 0};
+  return {of_first.seen.begin, ReachOf(p, row, first + kHeldTokens - 1).seen.end};
+}
+
+class WarpReach {
+ public:
+  // `first` is the lane's first token.
+  INLINE void Find(const Params& p, int row, int first) {
+    some_ = {kLargestInt, 0}, all_ = {0, kLargestInt};
+#pragma unroll
+    for (int i = 0; i < 2 * kSlabs; ++i) {
+      const Reach reach = ReachOf(p, row, first + i / 2 * kSlabTokens + i % 2);
+      const bool is_live = reach.is_in_sequence && reach.seen.end > reach.seen.begin;
+      const Range own = seen_[i / 2][i % 2] = is_live ? reach.seen : Range{kFar, 0};
+      shifts_[i / 2][i % 2] = reach.shift;
+      some_ = {min(some_.begin, own.begin), max(some_.end, own.end)};
+      all_ = {max(all_.begin, own.begin), min(all_.end, own.end)};
+    }
+    some_ = {__reduce_min_sync(~0u, some_.begin), __reduce_max_sync(~0u, some_.end)};
+    all_ = {__reduce_max_sync(~0u, all_.begin), __reduce_min_sync(~0u, all_.end)};
+  }
+
+  // Of the chunk from `column` on.
+  INLINE bool Misses(int column) const {
+    return column >= some_.end || column + kChunkTokens <= some_.begin;
+  }
+  INLINE bool Cuts(int column) const {
+    return column < all_.begin || column + kChunkTokens > all_.end;
+  }
+
+  INLINE Range Seen(int slab, int second) const { return seen_[slab][second]; }
+  INLINE bool IsLive(int slab, int second) const { return seen_[slab][second].end > 0; }
+  INLINE int Shift(int slab, int second) const { return shifts_[slab][second]; }
+
+ private:
+  Range seen_[kSlabs][2], some_, all_;
+  int shifts_[kSlabs][2];
+};
+
+}  // namespace jax_fattn::portable
+
+#endif  // XLA_FFI_KERNELS_SM80_REACH_CUH_

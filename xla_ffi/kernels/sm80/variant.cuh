@@ -1,0 +1,39 @@
+// A variant of the portable kernels, from its macros.
+#ifndef XLA_FFI_KERNELS_SM80_VARIANT_CUH_
+#define XLA_FFI_KERNELS_SM80_VARIANT_CUH_
+
+#include "xla_ffi/kernels/common/terms.cuh"
+#include "xla_ffi/kernels/sm80/params.h"
+
+namespace jax_fattn::portable {
+
+using Element = ELEMENT;
+inline constexpr Pass kPass = Pass(PASS);
+inline constexpr int kHeadSize = HEAD_SIZE, kValueSize = VALUE_SIZE;  // Multiples of 8.
+inline constexpr bool kIsExact = IS_EXACT;  // A product of float32 takes three of TF32.
+inline constexpr bool kHasCap = HAS_CAP, kFindsMax = FINDS_MAX;
+inline constexpr bool kHasCells = HAS_CELLS, kAsksMask = ASKS_MASK;
+inline constexpr Tiling kTiling = {WARPS, SLABS, TILE, STAGES, HOLDS_FRAGMENTS, BLOCKS};
+
+inline constexpr int kThreads = 32 * kTiling.warps, kSlabs = kTiling.slabs;
+inline constexpr int kWarpTokens = kSlabs * kSlabTokens, kHeldTokens = kTiling.held();
+inline constexpr int kTile = kTiling.tile, kChunks = kTile / kChunkTokens;
+inline constexpr Side kHeld = kPass == kDKeys ? kKeySide : kQuerySide;
+inline constexpr Memory kMemory =
+    Memory::Of(kPass, kTiling, kHeadSize, kValueSize, kBytesOf<Element>);
+static_assert(kStripTokens % kWarpTokens == 0, "a warp's tokens lie in one strip");
+static_assert(kPass == kDBias || kStripTokens % kTile == 0, "a tile lies in one cell");
+
+// Tokens are shuffled on their way to shared memory, so that a lane's two rows are neighbours, and
+// its eight columns of a chunk too. It then reads their bias and mask in whole words.
+using Logits = float[kChunkTokens / 2];
+using Weights = Narrowed<Element, kChunkTokens>;
+inline constexpr int kLaneColumns = kChunkTokens / 4;
+
+INLINE int Warp() { return Uniform(threadIdx.x / 32); }
+INLINE int FirstRowOfLane() { return Lane() / 4 * 2; }
+INLINE int FirstColumnOfLane() { return Lane() % 4 * kLaneColumns; }
+
+}  // namespace jax_fattn::portable
+
+#endif  // XLA_FFI_KERNELS_SM80_VARIANT_CUH_

@@ -1,0 +1,151 @@
+// Which tiles a block visits, and the pipeline that brings them to shared memory.
+#ifndef XLA_FFI_KERNELS_SM80_WALK_CUH_
+#define XLA_FFI_KERNELS_SM80_WALK_CUH_
+
+#include "xla_ffi/kernels/common/mask.cuh"
+#include "xla_ffi/kernels/sm80/vectors.cuh"
+
+namespace jax_fattn::portable {
+
+// What the cells say of a tile, for a warp.
+enum Coverage { kHidden, kPartial, kFull };
+
+struct Verdict {
+  bool is_wanted;  // By the block.
+  Coverage own;
+  int index;  // By which the step is to be known.
+};
+
+// Of the tile from `passing` on, for the block whose tokens start at `held`.
+INLINE Verdict JudgeByCells(const Params& p, int head, int held, int passing, int index) {
+  if (!kHasCells) return {true, kFull, index};
+  const Mask& mask = p.mask;
+  const int matrix = mask.cells.IndexOf(head);
+  const auto over_tile = [&](int token) {
+    CellWord all{0, 1};
+#pragma unroll
+    for (int other = passing; other < passing + kTile; other += kStripTokens) {
+      const int query = kHeld == kQuerySide ? token : other;
+      const int key = min(kHeld == kQuerySide ? other : token, p.kv_len - 1);
+      const auto [some, full] =
+          CellOf(mask.cells.Line(matrix, query >> kStripShift), key >> mask.cell_shift);
+      all.some |= some, all.full &= full;
+    }
+    return all;
+  };
+  const int own_strip = (held + int(threadIdx.x / 32) * kWarpTokens) & -kStripTokens;
+  Verdict verdict{false, kHidden, index};
+#pragma unroll
+  for (int i = 0; i < CeilDiv(kHeldTokens, kStripTokens) + (kHeldTokens % kStripTokens > 0); ++i) {
+    const int strip = min(held + i * kStripTokens, held + kHeldTokens - 1) & -kStripTokens;
+    const auto [some, full] = over_tile(strip);
+    verdict.is_wanted |= some;
+    if (strip == own_strip) verdict.own = full ? kFull : some ? kPartial : kHidden;
+  }
+  return verdict;
+}
+
+struct Step {
+  int index;  // Negative after the last.
+  Coverage coverage;
+};
+
+// Those of some candidates that `judge(index)` wants. The lanes judge 32 at a time.
+template <typename Judge>
+class Walk {
+  static constexpr bool kJudges = kHasCells || kPass == kDBias;
+
+ public:
+  INLINE Walk(Range candidates, const Judge& judge)
+      : judge_(judge), next_(candidates.begin), end_(candidates.end) {}
+
+  INLINE Step Next() { return kJudges ? NextWanted() : Step{next_ < end_ ? next_++ : -1, kFull}; }
+
+ private:
+  INLINE Step NextWanted() {
+    for (; !wanted_ && next_ < end_; next_ += 32) {
+      const Verdict verdict = judge_(min(next_ + Lane(), end_ - 1));
+      wanted_ = __ballot_sync(~0u, verdict.is_wanted) & BitsBelow(end_ - next_);
+      own_ = verdict.own, index_ = verdict.index;
+    }
+    if (!wanted_) return {-1, kHidden};
+    const int lane = __ffs(wanted_) - 1;
+    wanted_ &= wanted_ - 1;
+    return {__shfl_sync(~0u, index_, lane),
+            kHasCells ? Coverage(__shfl_sync(~0u, own_, lane)) : kFull};
+  }
+
+  const Judge& judge_;
+  int next_;
+  const int end_;
+  uint32_t wanted_ = 0;
+  int own_ = 0, index_ = 0;
+};
+
+// The share of one of the blocks that split `count` candidates.
+INLINE Range ShareOf(const Params& p, int count, int part) {
+  const int most = p.parts.RoundedUp(count);
+  return {part * most, min((part + 1) * most, count)};
+}
+
+INLINE uint32_t FixedAddress() {
+  extern __shared__ __align__(16) char memory[];
+  return SharedAddress(memory);
+}
+
+// `prepare` runs while the first tiles are on their way, and `start` once they have arrived, with
+// the copies that were begun earlier. The last two get a stage's address.
+template <typename Judge, typename Prepare, typename Start, typename Load, typename Compute>
+INLINE void RunSteps(Range candidates, const Judge& judge, const Prepare& prepare,
+                     const Start& start, const Load& load, const Compute& compute) {
+  constexpr int kAhead = kTiling.stages - 1;
+  Walk<Judge> walk(candidates, judge);
+  const auto address = [](int stage) {
+    return FixedAddress() + kMemory.fixed + stage * kMemory.stage;
+  };
+  const auto begin_next = [&](int stage) {
+    const Step step = walk.Next();
+    if (step.index >= 0) load(step.index, address(stage));
+    CommitCopies();
+    return step;
+  };
+  const auto wait = [] { WaitForCommittedCopies<kAhead - 1>(), __syncthreads(); };
+
+  Step steps[kAhead + 1];
+#pragma unroll
+  for (int i = 0; i < kAhead; ++i) steps[i] = begin_next(i);
+  prepare(), wait(), start();
+#pragma unroll 1
+  for (int stage = 0; steps[0].index >= 0; stage = stage == kAhead ? 0 : stage + 1) {
+    steps[kAhead] = begin_next(stage ? stage - 1 : kAhead);
+    if (steps[0].coverage != kHidden) compute(steps[0], address(stage));
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) steps[i] = steps[i + 1];
+    if (steps[0].index >= 0) wait();
+  }
+}
+
+// A block's tokens, and the head or key/value head that they are of, counted over all rows.
+struct Place {
+  int head, first, part;
+
+  INLINE static Place OfBlock(const Params& p) {
+    const int item = p.parts.Quotient(blockIdx.x), tile = p.held_tiles.Remainder(item);
+    const int index = p.held_tiles.Quotient(item);
+    const int heads = kHeld == kQuerySide ? p.heads.value : p.kv_heads;
+    // Under a causal mask, the long ones come first.
+    return {kHasBias && p.goes_by_rows ? int(HeadByRows(index, p.rows, heads)) : index,
+            int(kHeld == kQuerySide ? p.held_tiles.value - 1 - tile : tile) * kHeldTokens,
+            p.parts.Remainder(blockIdx.x)};
+  }
+};
+
+// Those that a range of tokens touches.
+INLINE Range TilesOf(Range tokens) {
+  const int begin = uint32_t(tokens.begin) / kTile;
+  return {begin, tokens.end > tokens.begin ? int(CeilDiv<uint32_t>(tokens.end, kTile)) : begin};
+}
+
+}  // namespace jax_fattn::portable
+
+#endif  // XLA_FFI_KERNELS_SM80_WALK_CUH_

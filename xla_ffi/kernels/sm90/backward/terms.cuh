@@ -1,0 +1,112 @@
+// A step's bias, ALiBi and dropout, on a lane's transposed logits.
+#ifndef XLA_FFI_KERNELS_SM90_BACKWARD_TERMS_CUH_
+#define XLA_FFI_KERNELS_SM90_BACKWARD_TERMS_CUH_
+
+#include "xla_ffi/kernels/sm90/backward/visibility.cuh"
+
+namespace jax_fattn::hopper {
+
+// A query's index over all rows, plus this, is its position less the item's first key.
+INLINE int ShiftOfItem(const Params& p, const ItemHeader& item) {
+  const int row = ReadAsWarp(item.row), key = ReadAsWarp(item.first_key);
+  const Sequences& all = p.sequences;
+  const int index = all.IndexAt(row, key, kKeySide);
+  return Uniform(p.terms.Shift(all.Get(row, index, kQuerySide), all.Get(row, index, kKeySide)) -
+                 row * p.q_len - key);
+}
+
+class Addends {
+ public:
+  // In the current step.
+  INLINE Addends(const Params& p, const Shared& shared, const Cursors& at, const ItemHeader& item,
+                 int shift) {
+#if HAS_BIAS
+    const BiasTile tile = shared.bias[at.bias.slot()];
+    if constexpr (kIsWide<Bias>) {
+      address_ = tile.WordAddress(kBiasHasLines * ColumnOfLane(0), KeyOfLane(0) / 4) +
+                 KeyOfLane(0) % 4 * 4;
+    } else {
+      address_ = tile.WordAddress(kBiasHasLines * (Lane() / 16 * 8 + Lane() % 8),
+                                  FirstKeyOfWarp() / 8 + Lane() / 8 % 2);
+    }
+#endif
+    if (!kHasSlopes && !kHasKeptKeys) return;
+    const Terms& terms = p.terms;
+    const int head = ReadAsWarp(item.row) * p.heads() + ReadAsWarp(at.step().head);
+    if constexpr (kHasSlopes) {
+      slope_ = LoadNow(terms.slopes + head);
+      distance_ = ReadAsWarp(at.step().first_query) + shift + ColumnOfLane(0) - KeyOfLane(0);
+    }
+    if constexpr (kHasKeptKeys) {
+      const auto* line = reinterpret_cast<const int16_t*>(
+          terms.kept_keys.Line(terms.kept_keys.IndexOf(terms.first_head + head), 0));
+      const int first = ReadAsWarp(item.first_key);
+#pragma unroll
+      for (int second = 0; second < 2; ++second)
+        kept_[second] = LoadNow(line + min(first + KeyOfLane(second), p.kv_len - 1));
+    }
+  }
+
+  // Those of the `step`-th 16 queries, in the order of the logits.
+  INLINE void Read(int step, float (&addends)[8]) const {
+    constexpr int kLineBytes = kBiasHasLines * kRowBytes;
+    uint32_t words[4];
+    if (kBytesOf<Bias> == 2) LoadTransposed(address_ + step * 16 * kLineBytes, words);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int second = i / 2 % 2, odd = i % 2, query = 16 * step + i / 4 * 8 + odd;
+      float bias = 0;
+      if constexpr (kIsWide<Bias>) {
+        const uint32_t swizzled = address_ ^ second * 32 ^ kBiasHasLines * odd * 16;
+        bias = __uint_as_float(
+            WithKeptKeys(LoadInteger(swizzled + query * kLineBytes), kept_[second]));
+      } else if constexpr (kHasBias) {
+        const float2 pair = Unpack<Bias>(WithKeptKeys(words[i / 2], kept_[second]));
+        bias = odd ? pair.y : pair.x;
+      }
+      addends[i] = WithSlope(bias, slope_, distance_ + (query - 8 * second));
+    }
+  }
+
+  INLINE void ScaleAndAdd(float scale, Logits& logits) const {
+#pragma unroll
+    for (int step = 0; step < kQueryTile / 16; ++step) {
+      float addends[8];
+      Read(step, addends);
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        logits[8 * step + i] = fmaf(logits[8 * step + i], scale, addends[i]);
+    }
+  }
+
+ private:
+  uint32_t address_, kept_[2] = {};
+  float slope_ = 0, distance_ = 0;  // The second is of the lane's first query and key.
+};
+
+// Zeroes the dropped weights, or makes their gradient that of the probabilities and subtracts
+// delta, or both. `records` is the address of the step's.
+INLINE void DropInStep(const Params& p, uint32_t records, int first_key, Fragments* weights,
+                       Logits* dprobs) {
+  uint32_t seeds[2];
+  LoadWord(records + 8, seeds);
+  const uint32_t own[] = {DropoutWord({seeds[0], seeds[1]}, kKeySide, first_key + KeyOfLane(0)),
+                          DropoutWord({seeds[0], seeds[1]}, kKeySide, first_key + KeyOfLane(1))};
+#pragma unroll
+  for (int j = 0; j < kQueryTile / 4; ++j) {
+    uint32_t record[2];
+    LoadWord(records + ColumnOfLane(j) * sizeof(DropRecord), record);
+    const float delta = __uint_as_float(record[0]);
+#pragma unroll
+    for (int second = 0; second < 2; ++second) {
+      const int i = ElementOf(second, j);
+      const bool is_kept = p.terms.Keeps(own[second], record[1]);
+      if (weights && !is_kept) ZeroWeight<Element>(*weights, i);
+      if (dprobs) (*dprobs)[i] = fmaf(is_kept ? (*dprobs)[i] : 0, p.terms.kept_factor, -delta);
+    }
+  }
+}
+
+}  // namespace jax_fattn::hopper
+
+#endif  // XLA_FFI_KERNELS_SM90_BACKWARD_TERMS_CUH_
