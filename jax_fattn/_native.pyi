@@ -4,6 +4,24 @@ class Variant: ...
 
 _Kinds = tuple[str, bool, bool, bool, bool]
 
+class PortableKernel:
+    is_for_hopper: bool
+    def __init__(
+        self,
+        which: int,
+        dtype: str,
+        head_size: int,
+        value_size: int,
+        is_exact: bool,
+        has_cap: bool,
+        has_mask: bool,
+        terms: _Kinds,
+        tiling: tuple[int, ...],
+        /,
+    ) -> None: ...
+    def shared_bytes(self, stages: int, /) -> int: ...
+    def variant(self, architecture: int, /) -> Variant: ...
+
 def handlers() -> dict[str, dict[str, object]]: ...
 def ffi_version() -> tuple[int, int]: ...
 def cudnn_version() -> int: ...
@@ -49,6 +67,7 @@ def hopper_backward_variant(
     is_ordered: bool,
     recentres: bool,
     terms: _Kinds,
+    stores_dbias: bool,
     /,
 ) -> Variant: ...
 def hopper_prepare_variant() -> Variant: ...
@@ -77,22 +96,6 @@ def hopper_serving_variants(
     /,
 ) -> list[Variant]: ...
 def portable_calls(which: int, /) -> int: ...
-def portable_shared_bytes(
-    which: int, tiling: tuple[int, ...], head_size: int, value_size: int, itemsize: int, /
-) -> int: ...
-def portable_variant(
-    architecture: int,
-    which: int,
-    dtype: str,
-    head_size: int,
-    value_size: int,
-    is_exact: bool,
-    has_cap: bool,
-    has_mask: bool,
-    terms: _Kinds,
-    tiling: tuple[int, ...],
-    /,
-) -> Variant: ...
 def variant_around_cudnn(architecture: int, /) -> Variant: ...
 def compile(variant: Variant, /) -> tuple[bytes, str]: ...
 def cubin(variant: Variant, /) -> bytes: ...

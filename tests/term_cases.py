@@ -127,12 +127,75 @@ WIDE = [
             "cap": 4.0,
             "mask": (2, 1, 1, 270),
         },
+        "unshared bias": {"bias": (2, 2, 200, 270), "window": (70, 20), "kv_lengths": [270, 131]},
         "alibi, dropout and a mask": {"alibi": (2,), "dropout": 0.2, "mask": (200, 270)},
     }.items()
 ]
 
+_SHARED = {"batch": (3,), "lengths": _LONG, "heads": GQA}
+SHARED = [
+    Case("shared bias and a mask", **_SHARED, bias=(1, 4, *_LONG), mask=(3, 1, *_LONG)),
+    Case(
+        "shared bias and lengths",
+        **_SHARED,
+        bias=_LONG,
+        q_lengths=[330, 0, 70],
+        kv_lengths=[129, 650, 400],
+        window=(100, 0),
+        bottom_right=True,
+    ),
+    Case(
+        "shared float32 bias, alibi",
+        **_SHARED,
+        bias=(3, 1, *_LONG),
+        bias_dtype=jnp.float32,
+        mask=(3, 1, 1, 650),
+        alibi=(4,),
+        sizes=(192, 128),
+    ),
+    Case(
+        "shared bias, key mask of each head",
+        **_SHARED,
+        bias=_LONG,
+        mask=(1, 4, 1, 650),
+        dtype=jnp.float16,
+    ),
+    Case(
+        "shared bias that stays in its slots",
+        batch=(2, 45),
+        lengths=(144, 144),
+        heads=(3, 3),
+        sizes=(48, 24),
+        bias=(2, 1, 3, 144, 144),
+        mask=(2, 45, 1, 1, 144),
+    ),
+    Case(
+        "shared bias beyond L2",
+        lengths=(1100, 1000),
+        heads=(4, 2),
+        sizes=(16, 16),
+        bias=(1, 4, 1100, 1000),
+        causal=True,
+    ),
+]
+
 _WINDOWS = {"batch": (5,), "heads": (3, 3), "sizes": (32, 32)}
 SMALL = [
+    Case(
+        "thousands of heads",
+        batch=(300,),
+        heads=(4, 4),
+        lengths=(20, 24),
+        bias=(1, 4, 20, 24),
+        edit=_with_offsets,
+    ),
+    Case(
+        "unshared float32 bias",
+        lengths=_LONG,
+        bias=(2, 2, *_LONG),
+        bias_dtype=jnp.float32,
+        mask=(2, 1, 1, 650),
+    ),
     Case("windows of 49", **_WINDOWS, lengths=(49, 49), bias=(1, 3, 49, 49)),
     Case(
         "shifted windows of 144",
@@ -248,6 +311,13 @@ FLOAT32 = [
             "tiny and huge", lengths=ODD, edit=_magnified(query=1e-9, key=1e9, value=1e9, dout=1e-9)
         ),
         Case("all tiny", lengths=ODD, edit=_magnified(query=1e-9, key=1e-9, value=1e-9, dout=1e-9)),
-        Case("all huge", lengths=(40, 24), edit=_magnified(query=1e9, key=1e9, value=1e9)),
     ]
 ]
+
+# One key has all of a query's weight.
+HUGE_LOGITS = Case(
+    "huge logits",
+    dtype=jnp.float32,
+    lengths=(40, 24),
+    edit=_magnified(query=1e9, key=1e9, value=1e9),
+)

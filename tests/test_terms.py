@@ -4,10 +4,19 @@ import jax
 import pytest
 
 from tests.routes import BLOCKWISE, CUDNN, HOPPER, PLAIN, STAND_IN, on, own_routes
-from tests.term_cases import ADDITIVE_MASKS, ALIBI, FLOAT32, RAGGED_ALIBI, SMALL, WIDE
+from tests.term_cases import (
+    ADDITIVE_MASKS,
+    ALIBI,
+    FLOAT32,
+    HUGE_LOGITS,
+    RAGGED_ALIBI,
+    SHARED,
+    SMALL,
+    WIDE,
+)
 
 
-@pytest.mark.parametrize("case", [*ALIBI, *RAGGED_ALIBI, *ADDITIVE_MASKS, *SMALL], ids=str)
+@pytest.mark.parametrize("case", [*ALIBI, *RAGGED_ALIBI, *ADDITIVE_MASKS, *SHARED, *SMALL], ids=str)
 @own_routes
 def test_case(case, route):
     case.check(route)
@@ -38,3 +47,8 @@ def test_float32(case, precision, route):
     with jax.default_matmul_precision(precision):
         case.check(route)
     assert route.portable_calls() == route.hopper_calls()
+
+
+@on(HOPPER)
+def test_float32_with_huge_logits(route):
+    HUGE_LOGITS.check(route)

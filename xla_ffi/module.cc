@@ -39,10 +39,6 @@ hopper::forward::Tiling TilingOf(const std::array<int, 6>& t) {
   return {t[0], t[1], t[2], t[3], t[4], t[5] != 0};
 }
 
-portable::Tiling PortableTilingOf(const std::array<int, 6>& t) {
-  return {t[0], t[1], t[2], t[3], t[4] != 0, t[5]};
-}
-
 // The bias's dtype, and then the other fields.
 using Kinds = std::tuple<std::string, bool, bool, bool, bool>;
 
@@ -94,12 +90,6 @@ NB_MODULE(_native, module) {
                       hopper::CallsRun() + portable::CallsRun(portable::kDQuery));
   });
   module.def("portable_calls", [](int pass) { return portable::CallsRun(portable::Pass(pass)); });
-  module.def("portable_shared_bytes", [](int pass, std::array<int, 6> t, int head_size,
-                                         int value_size, int bytes) {
-    const portable::Tiling tiling = PortableTilingOf(t);
-    return portable::Memory::Of(portable::Pass(pass), tiling, head_size, value_size, bytes)
-        .Bytes(tiling);
-  });
   module.def("hopper_serving_calls", hopper::serving::CallsRun);
   module.def("hopper_serving_bytes", hopper::serving::WorkspaceBytes);
   module.def("hopper_fixed_partials", hopper::serving::FixedPartials);
@@ -132,12 +122,13 @@ NB_MODULE(_native, module) {
 
   module.def("has_nvrtc", HasNvrtc);
   nb::class_<Variant>(module, "Variant").def("__str__", &Variant::Name);
-  module.def("hopper_backward_variant", [](bool is_half, int64_t head_size, int64_t value_size,
-                                           bool has_mask, bool has_cap, bool is_ordered,
-                                           bool recentres, Kinds terms) {
-    return hopper::BackwardVariant({is_half ? Type::kF16 : Type::kBF16, head_size, value_size,
-                                    has_mask, has_cap, is_ordered, recentres, KindsOf(terms)});
-  });
+  module.def("hopper_backward_variant",
+             [](bool is_half, int64_t head_size, int64_t value_size, bool has_mask, bool has_cap,
+                bool is_ordered, bool recentres, Kinds terms, bool stores_dbias) {
+               return hopper::BackwardVariant({is_half ? Type::kF16 : Type::kBF16, head_size,
+                                               value_size, has_mask, has_cap, is_ordered, recentres,
+                                               KindsOf(terms), stores_dbias});
+             });
   module.def("hopper_prepare_variant", hopper::forward::PrepareVariant);
   module.def("hopper_jobs_variant", hopper::JobsVariant);
   module.def("hopper_forward_variant",
@@ -166,14 +157,26 @@ NB_MODULE(_native, module) {
                                                    shares_pool,
                                                    {t[0], t[1], t[2], t[3], t[4], t[5]}});
              });
-  module.def("portable_variant",
-             [](int architecture, int pass, std::string type, int64_t head_size, int64_t value_size,
-                bool is_exact, bool has_cap, bool has_mask, Kinds terms, std::array<int, 6> t) {
-               return portable::VariantOf(
-                   {portable::Pass(pass), TypeNamed(type), head_size, value_size, is_exact, has_cap,
-                    /*finds_max=*/false, has_mask, has_mask, KindsOf(terms), PortableTilingOf(t)},
-                   architecture);
-             });
+  nb::class_<portable::Configuration>(module, "PortableKernel")
+      .def("__init__",
+           [](portable::Configuration* self, int pass, std::string type, int64_t head_size,
+              int64_t value_size, bool is_exact, bool has_cap, bool has_mask, Kinds terms,
+              std::array<int, 6> t) {
+             *self = {portable::Pass(pass),
+                      TypeNamed(type),
+                      head_size,
+                      value_size,
+                      is_exact,
+                      has_cap,
+                      /*finds_max=*/false,
+                      has_mask,
+                      has_mask,
+                      KindsOf(terms),
+                      {t[0], t[1], t[2], t[3], t[4] != 0, t[5]}};
+           })
+      .def_rw("is_for_hopper", &portable::Configuration::is_for_hopper)
+      .def("shared_bytes", &portable::Configuration::SharedBytes)
+      .def("variant", portable::VariantOf);
   module.def("variant_around_cudnn", cudnn::KernelsAroundCudnn);
   module.def("compile", [](const Variant& variant) {
     const Compiled compiled = Compile(variant);

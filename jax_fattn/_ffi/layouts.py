@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax_fattn._ffi.custom_call import Layout, Site, custom_call
 from jax_fattn._ffi.targets import target_name
 from jax_fattn._problem import Operands, Options
+from jax_fattn._problem.mask_forms import KEY_ALIGNMENT
 
 Shown = tuple[Array, tuple[int, ...]]  # An array, and the order in which its dimensions are shown.
 
@@ -78,6 +79,12 @@ class Layouts:
         # An uneven split pads shards with garbage, which must not be summed with the rest.
         sizes = zip(shown, (*self.batch, self.kv_heads), strict=True)
         return *(size if size % self.devices else n for n, size in sizes), group
+
+    def like_all_pairs(self) -> Layout:
+        operands = self.operands
+        keys = operands.kv_len + -operands.kv_len % KEY_ALIGNMENT
+        shape = (*self.batch, self.kv_heads, self.group, operands.q_len, keys)
+        return Layout(shape, operands.query.dtype, self.order(0, 4))
 
     def like_row_scalars(self) -> Layout:
         """A query's residual and delta, as one of our kernels leaves them for the next."""

@@ -24,6 +24,8 @@ class Head {
     dkeys_.assign(shape_.kv_len, zeros), dvalues_.assign(shape_.kv_len, Floats(value_size));
     for (int64_t head = kv_head_ * call_.group; head < (kv_head_ + 1) * call_.group; ++head) {
       for (int64_t i = 0; i < shape_.q_len; ++i) Put(call_.dquery, QueryAt(head, i), zeros, 1);
+      const int64_t bytes = shape_.q_len * call_.DBiasLineBytes();
+      if (call_.dbias) std::memset(call_.dbias + (row_ * Heads() + head) * bytes, 0, bytes);
       for (int64_t index = 0; index < call_.sequences.per_row; ++index) {
         const Extent queries = call_.sequences.Get(row_, index, kQuerySide);
         const Extent keys = call_.sequences.Get(row_, index, kKeySide);
@@ -96,6 +98,8 @@ class Head {
       if (prob == 0) continue;
       const float dlogit = prob * (Dot(dout, values_[j]) * terms.Kept(j) - product + dresidual) *
                            (1 - capped * capped);
+      if (call_.dbias)
+        Store(call_.dbias + scalar * call_.DBiasLineBytes(), j, call_.configuration.type, dlogit);
       AddScaled(dvalues_[j], prob * terms.Kept(j), dout);
       AddScaled(dkeys_[j], dlogit, query);
       AddScaled(dquery, dlogit, keys_[j]);

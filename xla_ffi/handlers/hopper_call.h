@@ -54,7 +54,8 @@ inline Configuration DecodeBackwardConfiguration(const Frame& frame) {
           frame.Attribute<double>("soft_cap") > 0,
           frame.Attribute<bool>("reproducible"),
           frame.Attribute<bool>("recentres"),
-          DecodeTermKinds(frame)};
+          DecodeTermKinds(frame),
+          frame.Attribute<bool>("stores_dbias")};
 }
 
 // Operands: query, key, value, and those that are named.
@@ -83,7 +84,7 @@ inline forward::Call DecodeForward(const Frame& frame) {
 }
 
 // Operands: query, key, value, out, residual, dout, and those that are named.
-// Results: dquery, dkey, dvalue, and the scalars if dbias is to be made.
+// Results: dquery, dkey, dvalue, and for a trained bias dbias or the scalars to make it from.
 inline Call DecodeBackward(const Frame& frame) {
   Call call{};
   call.configuration = DecodeBackwardConfiguration(frame);
@@ -106,8 +107,11 @@ inline Call DecodeBackward(const Frame& frame) {
   });
   call.dquery = Bytes(frame.Result(0)), call.dkey = Bytes(frame.Result(1));
   call.dvalue = Bytes(frame.Result(2));
-  if (frame.results.size() > 3)
+  if (call.configuration.stores_dbias) {
+    call.dbias = Bytes(frame.Result(3));
+  } else if (frame.results.size() > 3) {
     call.scalars = reinterpret_cast<RowScalars*>(FloatsIn(frame.Result(3)));
+  }
   Require(call.IsSupported(), "the Hopper engine does not take this type or these sizes");
   return call;
 }

@@ -23,7 +23,8 @@ inline Configuration DecodeConfiguration(const Frame& frame) {
           frame.HasOperand("bits") || frame.HasOperand("ranges") || frame.HasOperand("blocks") ||
               frame.HasOperand("ids"),
           hopper::DecodeTermKinds(frame),
-          {int(t[0]), int(t[1]), int(t[2]), int(t[3]), t[4] != 0, int(t[5])}};
+          {int(t[0]), int(t[1]), int(t[2]), int(t[3]), t[4] != 0, int(t[5])},
+          frame.Attribute<bool>("is_for_hopper")};
 }
 
 // Both are shown as for DecodeMatrices.
@@ -111,9 +112,7 @@ inline Call Decode(const Frame& frame) {
   });
   DecodeResults(frame, c, p);
 
-  const Sequences& all = p.sequences;
-  p.sees_all = all.left == kOpen && all.right == kOpen && !all.window.data && !all.spans.data &&
-               !all.lengths[kQuerySide].data && !all.lengths[kKeySide].data;
+  p.sees_all = p.sequences.HidesNothing();
   const bool holds_keys = c.pass == kDKeys;
   p.held_tiles = Divisor::Of(CeilDiv(holds_keys ? p.kv_len : p.q_len, c.tiling.held()));
   p.passing_tiles = Divisor::Of(CeilDiv(holds_keys ? p.q_len : p.kv_len, c.tiling.tile));

@@ -29,7 +29,7 @@ Params ParamsOf(const Call& call, void* workspace) {
   Params p{};
   p.sequences = call.sequences, p.ids = call.ids, p.mask = call.mask;
   p.has_dead_keys = call.sequences.MayHaveDeadTokens(kKeySide);
-  p.turns = call.turns, p.terms = call.terms, p.scalars = call.scalars;
+  p.turns = call.turns, p.terms = call.terms, p.dbias = call.dbias, p.scalars = call.scalars;
   p.goes_by_rows = GoesByRows(call.terms, call.rows, call.kv_heads * call.group);
   p.scale = call.scale, p.soft_cap = call.soft_cap;
   p.inner_scale = InnerScale(call.scale, call.soft_cap);
@@ -77,6 +77,11 @@ void Launch(const Call& call, const Module& kernels, void* workspace, Stream str
 void RunBackward(const Call& call, Stream stream, const Workspace& workspace) {
   const Module kernels(BackwardVariant(call.configuration), stream);
   void* memory = workspace.Take(call.shape().WorkspaceBytes(), Capture(stream));
+  // The kernel writes only the tiles that it visits.
+  if (call.dbias && (call.configuration.has_mask || !call.sequences.HidesNothing())) {
+    const int64_t queries = call.rows * call.kv_heads * call.group * call.shape().q_len;
+    ZeroBytes(call.dbias, queries * call.DBiasLineBytes(), stream);
+  }
   for (const Call& part : call.Launches()) Launch(part, kernels, memory, stream);
   ++calls_run;
 }

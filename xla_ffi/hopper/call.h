@@ -19,6 +19,7 @@ struct Configuration {
   bool is_ordered = false;  // Equal calls give equal bits.
   bool recentres = false;   // For a residual of these keys alone, or one that comes with shares.
   TermKinds terms = {};
+  bool stores_dbias = false;  // Of every row, head and query, with the keys padded to 8.
 
   bool Exists() const {
     const auto fits = [](int64_t size) { return size > 0 && size <= 256 && size % 8 == 0; };
@@ -40,6 +41,7 @@ struct Call {
   char *query, *key, *value, *out, *dout, *dquery, *dkey, *dvalue;
   const float *residual, *dresidual, *shares;  // As in Params.
   bool has_residual_by_token;
+  char* dbias;
   RowScalars* scalars;
 
   Shape shape() const {
@@ -59,6 +61,8 @@ struct Call {
 
   bool IsSupported() const { return configuration.Exists() && shape().RowsPerLaunch() > 0; }
 
+  int64_t DBiasLineBytes() const { return CeilDiv<int64_t>(sequences.tokens[kKeySide], 8) * 16; }
+
   // Nearly always just itself.
   std::vector<Call> Launches() const {
     std::vector<Call> launches;
@@ -75,6 +79,7 @@ struct Call {
       for (char** data : {&part.value, &part.dvalue}) *data += keys * 2 * all.sizes.value;
       for (const float** data : {&part.residual, &part.dresidual, &part.shares})
         *data += *data ? queries : 0;
+      part.dbias += dbias ? queries * DBiasLineBytes() : 0;
       part.scalars += scalars ? queries : 0;
       part.terms.first_head = first * kv_heads * group;
       part.terms.slopes += terms.slopes ? part.terms.first_head : 0;

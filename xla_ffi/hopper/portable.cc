@@ -2,12 +2,35 @@
 
 #include <atomic>
 
+#include "xla_ffi/hopper/tensor_maps.h"
+#include "xla_ffi/kernels/sm90/dbias/params.h"
 #include "xla_ffi/runtime/kernels.h"
 
 namespace jax_fattn::portable {
 namespace {
 
 std::atomic<int64_t> calls_run[kDBias + 1] = {};
+
+void LaunchOnHopper(const Call& call, const Module& module) {
+  using namespace hopper::dbias;
+  const Configuration& c = call.configuration;
+  const Params& p = call.params;
+  const auto of_queries = [&](const char* data, int64_t size) {
+    return hopper::Vectors{data, p.rows, p.q_len, p.heads.value, size}.ClippedMap(kQueryTile);
+  };
+  const auto of_keys = [&](const char* data, int64_t size) {
+    return hopper::Vectors{data, p.rows, p.kv_len, p.kv_heads, size}.ClippedMap(c.tiling.tile);
+  };
+  const MainParams main{of_queries(p.query, c.head_size),
+                        of_keys(p.key, c.head_size),
+                        of_queries(p.dout, c.value_size),
+                        of_keys(p.value, c.value_size),
+                        hopper::BiasMap(p.terms.bias),
+                        p,
+                        int(call.Blocks())};
+  module.Launch(c.KernelName(), std::min(main.items, DeviceMultiprocessors()), kThreads,
+                kSharedBytes, &main);
+}
 
 }  // namespace
 
@@ -19,8 +42,13 @@ void Run(const Call& call, Stream stream) {
     ZeroBytes(const_cast<char*>(dbias.data), int64_t{dbias.count} * dbias.lines * dbias.width,
               stream);
   }
-  Module(VariantOf(c, DeviceArchitecture()), stream)
-      .Launch(c.KernelName(), call.Blocks(), 32 * c.tiling.warps, c.SharedBytes(), &call.params);
+  const Module module(VariantOf(c, DeviceArchitecture()), stream);
+  if (c.is_for_hopper) {
+    LaunchOnHopper(call, module);
+  } else {
+    module.Launch(c.KernelName(), call.Blocks(), 32 * c.tiling.warps, call.SharedBytes(),
+                  &call.params);
+  }
   ++calls_run[c.pass];
 }
 

@@ -18,15 +18,20 @@ struct Configuration {
   bool has_cells, asks_mask;  // The second, if cells alone do not say what is hidden.
   hopper::TermKinds terms;
   Tiling tiling;
+  bool is_for_hopper = false;  // The pass is dbias, and sm90/dbias runs it.
 
   const char* KernelName() const {
     constexpr const char* kNames[] = {"portable_forward", "portable_dquery", "portable_dkeys",
                                       "portable_dbias"};
-    return kNames[pass];
+    return is_for_hopper ? "hopper_dbias_main" : kNames[pass];
   }
 
-  int SharedBytes() const {
-    return Memory::Of(pass, tiling, head_size, value_size, ByteWidth(type)).Bytes(tiling);
+  int SharedBytes(int stages) const {
+    const Memory memory = Memory::Of(pass, tiling,
+                                     {int(head_size), int(value_size), int(ByteWidth(type)),
+                                      terms.has_bias() * int(ByteWidth(terms.bias)),
+                                      terms.bias_has_lines, terms.has_kept_keys, asks_mask});
+    return memory.fixed + stages * memory.stage;
   }
 };
 
@@ -34,8 +39,9 @@ inline Variant VariantOf(const Configuration& c, int architecture) {
   using hopper::Macro;
   const Tiling& tiling = c.tiling;
   return c.terms.Into(
-      {"xla_ffi/kernels/sm80/kernels.cu",
-       "sm_" + std::to_string(architecture),
+      {c.is_for_hopper ? "xla_ffi/kernels/sm90/dbias/kernels.cu"
+                       : "xla_ffi/kernels/sm80/kernels.cu",
+       c.is_for_hopper ? "sm_90a" : "sm_" + std::to_string(architecture),
        {std::string("KERNEL_NAME=") + c.KernelName(), Macro("PASS", c.pass),
         hopper::ElementMacro(c.type), Macro("HEAD_SIZE", c.head_size),
         Macro("VALUE_SIZE", c.value_size), Macro("IS_EXACT", c.is_exact),
@@ -49,6 +55,17 @@ inline Variant VariantOf(const Configuration& c, int architecture) {
 struct Call {
   Configuration configuration;
   Params params;
+
+  // A block with few steps leaves some stages unused, and their room to other blocks.
+  int SharedBytes() const {
+    const Params& p = params;
+    const Configuration& c = configuration;
+    const int64_t steps =
+        c.pass == kDBias
+            ? int64_t{p.sharing.members} * (c.terms.bias_has_lines ? 1 : p.held_tiles.value)
+            : int64_t{p.passing_tiles.value} * (c.pass == kDKeys ? p.group.value : 1);
+    return c.SharedBytes(Clamp(steps, 1, c.tiling.stages));
+  }
 
   int64_t Blocks() const {
     const Params& p = params;

@@ -24,7 +24,7 @@ inline TensorMap MapOf(const void* data, int rank, const cuuint64_t* dims,
 // [row, token, head, feature], read a panel of one head at a time. Features past the last read as
 // zeros.
 struct Vectors {
-  char* data;
+  const char* data;
   int64_t rows, tokens, heads, size;
 
   // For Tile::LoadClipped. The TMA clips only at the end of an axis. So the tokens get three: one

@@ -95,7 +95,13 @@ def _run(request: Request) -> Gradients:
     key_tile = native.hopper_key_tile(*aligned_sizes(operands))
     mask = mask_arguments(layouts, options, key_tile)
     terms, for_scalars = term_arguments(layouts, options), layouts.like_row_scalars()
+    logits = (*operands.batch, operands.q_heads, operands.q_len, operands.kv_len)
+    bias = operands.bias if request.with_dbias else None
+    # The kernel has the gradient of the dot products, which is the bias's unless there is a cap.
+    stores_dbias = bias is not None and bias.shape == logits and options.soft_cap is None
+    last = layouts.like_all_pairs() if stores_dbias else for_scalars
     configuration = {
+        "stores_dbias": stores_dbias,
         "reproducible": options.reproducible,
         "recentres": cotangents.knows_row_sums(options.soft_cap),
         **mask.attributes,
@@ -105,12 +111,16 @@ def _run(request: Request) -> Gradients:
         HOPPER_BACKWARD,
         saved,
         layouts.row_values() + mask.named + terms.named + saved_scalars(layouts, cotangents),
-        layouts.like_gradients() + [for_scalars] * request.with_dbias,
+        layouts.like_gradients() + [last] * request.with_dbias,
         attributes(padded, options) | configuration,
         layouts.recordable_workspace(workspace_bytes(operands, options)),
     )
     grads = gradients(request, *returned[:3])
-    if not request.with_dbias:
+    if bias is None:
         return grads
+    if stores_dbias:
+        return grads._replace(
+            bias=resize(returned[3], -1, operands.kv_len).reshape(logits).astype(bias.dtype)
+        )
     for_dbias = [("dout", saved[2]), ("scalars", (returned[3], for_scalars.order))]
     return grads._replace(bias=Passes(request).bias_gradient(for_dbias))

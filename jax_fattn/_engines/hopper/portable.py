@@ -22,8 +22,8 @@ from jax_fattn._engines.hopper.common import (
 )
 from jax_fattn._engines.hopper.masks import mask_arguments
 from jax_fattn._engines.hopper.portable_tilings import Pass, Shape, Tiling
-from jax_fattn._engines.hopper.terms import term_arguments
-from jax_fattn._engines.hopper.tilings import LONG_CACHE, MULTIPROCESSORS, rows_on_a_device
+from jax_fattn._engines.hopper.terms import Kinds, term_arguments
+from jax_fattn._engines.hopper.tilings import LONG_CACHE, MULTIPROCESSORS, UNIT, rows_on_a_device
 from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal, Request
 from jax_fattn._ffi.custom_call import Layout
 from jax_fattn._ffi.layouts import Layouts, Shown
@@ -87,8 +87,9 @@ def is_faster(request: Request) -> bool:
     operands = request.operands
     if operands.bias is None or not operands.is_static:
         return False
-    is_narrow = operands.query.shape[-1] + operands.value.shape[-1] <= 64
-    return is_narrow and max(operands.q_len, operands.kv_len) <= 256
+    features = operands.query.shape[-1] + operands.value.shape[-1]
+    most = 192 if request.is_backward and features <= 64 else UNIT if features <= 128 else 0
+    return max(operands.q_len, operands.kv_len) <= most
 
 
 class Passes:
@@ -105,14 +106,35 @@ class Passes:
         self._named = self.layouts.row_values() + mask.named + terms.named
         self._attributes = attributes(self.operands, self.options) | mask.attributes
         self._attributes |= terms.attributes
+        assert request.hardware is not None
+        self._architecture = request.hardware.arch or 90
         query, _, value = self.operands[:3]
         is_exact = query.itemsize == 4 and bool(_precisions(self.options.precision) & _EXACT)
-        sizes = query.shape[-1], value.shape[-1], query.itemsize
-        self._shape = Shape(operands.q_len, operands.kv_len, *sizes, is_exact)
+        self._shape = Shape(
+            operands.q_len,
+            operands.kv_len,
+            query.dtype.name,
+            query.shape[-1],
+            value.shape[-1],
+            is_exact,
+            self.options.soft_cap is not None,
+            bool(mask.named),
+            Kinds.of(operands),
+        )
 
     def tiling(self, which: Pass) -> Tiling:
-        assert self.request.hardware is not None
-        return portable_tilings.tiling_for(which, self._shape, self.request.hardware.arch or 90)
+        if self._is_for_hopper(which):
+            return portable_tilings.dbias_on_hopper(self._shape)
+        return portable_tilings.tiling_for(which, self._shape, self._architecture)
+
+    def _is_for_hopper(self, which: Pass) -> bool:
+        """dbias has a faster kernel there, for all but the rarer options and the shortest rows."""
+        shape, names = self._shape, {name for name, _ in self._named}
+        is_usual = not (
+            shape.has_cap or shape.dtype == "float32" or names & {"ids", "ranges", "blocks"}
+        )
+        fills_tiles = shape.terms.bias_has_lines and shape.q_len > UNIT
+        return which == Pass.DBIAS and self._architecture == 90 and is_usual and fills_tiles
 
     def call(
         self,
@@ -126,6 +148,7 @@ class Passes:
             "pass": np.int64(which),
             "tiling": tuple(map(int, self.tiling(which))),
             "parts": np.int64(parts),
+            "is_for_hopper": self._is_for_hopper(which),
             "is_exact": self._shape.is_exact,
             "finds_max": self.options.return_max_logits,
         }
@@ -136,7 +159,9 @@ class Passes:
 
     def parts(self, which: Pass, blocks: float, steps: float) -> int:
         """Into which to split each of so many blocks, so that they fill the GPU in whole waves."""
-        wave = MULTIPROCESSORS * self.tiling(which).blocks
+        wave = MULTIPROCESSORS * portable_tilings.resident_blocks(
+            which, self._shape, self.tiling(which)
+        )
         most = max(min(int(steps) // _LEAST_STEPS_OF_A_PART, math.ceil(4 * wave / blocks)), 1)
         # In steps. A part also starts, and writes results that are read again.
         return min(range(1, most + 1), key=lambda n: math.ceil(blocks * n / wave) * (steps / n + 4))

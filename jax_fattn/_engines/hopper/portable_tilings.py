@@ -4,6 +4,7 @@ import enum
 import math
 from typing import NamedTuple
 
+from jax_fattn._engines.hopper.terms import Kinds
 from jax_fattn._ffi import native
 
 _SLAB = 16
@@ -34,10 +35,16 @@ class Tiling(NamedTuple):
 class Shape(NamedTuple):
     q_len: int
     kv_len: int
+    dtype: str
     head_size: int
     value_size: int
-    itemsize: int
     is_exact: bool
+    has_cap: bool
+    has_mask: bool
+    terms: Kinds
+
+    def kernel(self, which: Pass, tiling: Tiling) -> native.PortableKernel:
+        return native.PortableKernel(which, *self[2:], tiling)
 
 
 class _Choice(NamedTuple):
@@ -50,7 +57,7 @@ class _Choice(NamedTuple):
 
 
 def _choice(which: Pass, shape: Shape) -> _Choice:
-    row_bytes = (shape.head_size + shape.value_size) * shape.itemsize
+    row_bytes = (shape.head_size + shape.value_size) * (4 if shape.dtype == "float32" else 2)
     holds = row_bytes <= 512 and not shape.is_exact
     if which == Pass.DBIAS:
         return _Choice(8, 1, 128 if row_bytes <= 256 else 64, 2, holds, 255)
@@ -67,10 +74,24 @@ def tiling_for(which: Pass, shape: Shape, architecture: int) -> Tiling:
     while True:
         warps = _even_share(math.ceil(tokens / (_SLAB * choice.slabs)), most_warps)
         tiling = Tiling(warps, choice.slabs, tile, choice.stages, choice.holds_fragments, 1)
-        if (size := native.portable_shared_bytes(which, tiling, *shape[2:5])) <= room:
+        if shape.kernel(which, tiling).shared_bytes(tiling.stages) <= room:
             by_registers = _REGISTERS // (32 * warps * choice.registers)
-            return tiling._replace(blocks=max(min(by_registers, room // (size + 1024), 16), 1))
+            return tiling._replace(blocks=max(min(by_registers, 16), 1))
         most_warps, tile = (most_warps, 32) if tile > 32 else (most_warps // 2, tile)
+
+
+def dbias_on_hopper(shape: Shape) -> Tiling:
+    """Two warpgroups. Under a mask, their tiles lie in whole cells."""
+    unit = 64 if shape.has_mask else 16
+    return Tiling(
+        8, 1, unit * _even_share(math.ceil(shape.kv_len / unit), 128 // unit), 2, False, 1
+    )
+
+
+def resident_blocks(which: Pass, shape: Shape, tiling: Tiling) -> int:
+    """On one multiprocessor of an H100."""
+    size = shape.kernel(which, tiling).shared_bytes(tiling.stages) + 1024
+    return max(min(tiling.blocks, (228 << 10) // size), 1)
 
 
 def _even_share(count: int, most: int) -> int:

@@ -1,12 +1,14 @@
 """A bias, ALiBi and dropout as our kernels get them."""
 
+import functools
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_fattn._engines.hopper.masks import Arguments
+from jax_fattn._engines.hopper.masks import Arguments, differs_within_group
 from jax_fattn._engines.plan import Request
 from jax_fattn._ffi.layouts import Layouts
 from jax_fattn._problem import Operands, Options, resize
@@ -25,9 +27,9 @@ TERMS = {
 # So far below MASKED_RESIDUAL that a key's weight is zero in any row that counts as live.
 _HIDING_BIAS = -1e8
 _BLOCK = 64
-_SKIPS_FROM_KEYS = 512  # Shorter rows have too little to gain.
-# Features that are multiplied for each entry of a bias, from which one more pass costs under 5%.
-_CHEAP_PASS = 2048
+# Skipping takes a pass over the bias and a list of jobs. That pays early for what is likely to be a
+# mask, and otherwise only in long rows whose bias serves so many features for each entry.
+_KEYS_OF_A_MASK, _KEYS_OF_ANY_BIAS, _FEATURES_OF_ANY_BIAS = 512, 2048, 2048
 
 
 class Kinds(NamedTuple):
@@ -63,13 +65,15 @@ def with_masks_for_terms(request: Request) -> Request:
     if not has_bias or not operands.is_static:
         return request.replace(operands=operands)
 
-    shown = [] if (x := _unhidden(request)) is None else [x]
-    if (mask := operands.mask) is not None and mask.shape[-2] == 1:
-        kept_keys = with_mask_as_bits(operands).mask_bits
-        operands, shown = operands._replace(mask=None, kept_keys=kept_keys), [*shown, mask]
-    if shown and operands.block_mask is None and operands.kv_len >= _SKIPS_FROM_KEYS:
-        blocks = _any_in_blocks(shown[0]) & _any_in_blocks(shown[-1])
-        operands = operands._replace(block_mask=blocks)
+    shown = [x] if (x := _unhidden(request)) is not None else []
+    mask = operands.mask
+    if mask is not None and mask.shape[-2] == 1 and not differs_within_group(operands):
+        operands = operands._replace(mask=None, kept_keys=with_mask_as_bits(operands).mask_bits)
+        shown += [mask] if shown or operands.kv_len >= _KEYS_OF_ANY_BIAS else []
+    if shown and operands.block_mask is None:
+        operands = operands._replace(
+            block_mask=functools.reduce(jnp.logical_and, map(_any_in_blocks, shown))
+        )
         options = options.replace(block_size=(_BLOCK, _BLOCK))
     return request.replace(operands=operands, options=options)
 
@@ -78,10 +82,11 @@ def _unhidden(request: Request) -> Array | None:
     """Where a bias hides nothing, if it is worth a look. One for each head is seldom a mask."""
     operands, bias = request.operands, request.operands.bias
     assert bias is not None
-    pairs = operands.query.size // operands.query.shape[-1] * operands.kv_len
+    pairs = math.prod(operands.query.shape[:-1]) * operands.kv_len
     features = operands.query.shape[-1] + operands.value.shape[-1]
-    is_cheap = pairs * features >= _CHEAP_PASS * bias.size
-    if request.options.return_max_logits or not (is_cheap or bias.shape[-3] == 1):
+    is_cheap = pairs * features >= _FEATURES_OF_ANY_BIAS * bias.size
+    least = _KEYS_OF_A_MASK if bias.shape[-3] == 1 else _KEYS_OF_ANY_BIAS if is_cheap else math.inf
+    if operands.kv_len < least or request.options.return_max_logits:
         return None
     return ~(bias.astype(jnp.float32) <= _HIDING_BIAS)  # NaN hides nothing.
 

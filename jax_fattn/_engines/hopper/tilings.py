@@ -75,7 +75,7 @@ def _mask_bytes(keys: int, warpgroups: int, slots: int) -> int:
 def _term_bytes(terms: Kinds, keys: int, slots: int) -> int:
     """For one warpgroup: of each step's bias and kept keys, and of the units that are under way."""
     bias = tile_bytes(terms.bias_bytes * keys, UNIT if terms.bias_has_lines else 8)
-    return 0 if terms == Kinds() else slots * (bias + 2 * keys + 32) + 256
+    return 0 if terms == Kinds() else slots * (bias + 2 * keys + 48) + 256
 
 
 def _fills_panels(terms: Kinds, keys: int) -> bool:
@@ -136,7 +136,16 @@ def _evened(request: Request, tiling: Tiling) -> Tiling:
         return tiling
     steps = math.ceil(operands.kv_len / tiling.keys)
     keys = 16 * math.ceil(operands.kv_len / steps / 16)
+    if _shares_a_small_bias(request) and steps <= tiling.key_slots:
+        # Each step then finds its tile of the bias where the last row's left it.
+        return tiling._replace(keys=keys, key_slots=tiling.key_slots // steps * steps)
     return tiling._replace(keys=keys) if _fills_panels(Kinds.of(operands), keys) else tiling
+
+
+def _shares_a_small_bias(request: Request) -> bool:
+    operands, bias = request.operands, request.operands.bias
+    hides_keys = operands.has_any_mask or operands.has_lengths or request.options.has_band
+    return bias is not None and bias.shape[-4:-3] == (1,) and bias.shape[-2] > 1 and not hides_keys
 
 
 def _time(request: Request, tiling: Tiling) -> float:

@@ -44,14 +44,15 @@ INLINE uint32_t ColumnsBefore(int end) {
   return kWidth < 128 ? (1u << count) - 1 : __funnelshift_lc(~0u, 0, count);
 }
 
-// All but the set of columns in each of the lane's rows become -inf.
+// All but the set of columns in each of the lane's rows become `hidden`.
 template <int kCount>
-INLINE void HideOtherColumns(float (&result)[kCount], const uint32_t (&columns)[2]) {
+INLINE void HideOtherColumns(float (&result)[kCount], const uint32_t (&columns)[2],
+                             float hidden = -Infinity()) {
 #pragma unroll
   for (int second = 0; second < 2; ++second) {
 #pragma unroll
     for (int j = 0; j < kCount / 2; ++j) {
-      if (!(columns[second] >> j & 1)) result[ElementOf(second, j)] = -Infinity();
+      if (!(columns[second] >> j & 1)) result[ElementOf(second, j)] = hidden;
     }
   }
 }
@@ -72,8 +73,8 @@ INLINE void TransposeInQuad(uint32_t (&words)[4]) {
 }
 
 // Scales and narrows one of the lane's rows, into a vector of `words` times 16 bytes. That may be
-// one word narrower than the result.
-template <typename T, int kCount>
+// one word narrower than the result, or with kMayBeShort any number.
+template <typename T, bool kMayBeShort = false, int kCount>
 INLINE void StoreRow(const float (&result)[kCount], int second, float factor, uint4* vector,
                      bool exists, int words) {
   constexpr int kWords = kCount / 4;
@@ -86,7 +87,8 @@ INLINE void StoreRow(const float (&result)[kCount], int second, float factor, ui
       pairs[i] = Pack<T>(result[element] * factor, result[element + 1] * factor);
     }
     TransposeInQuad(pairs);
-    const bool is_inside = first + 4 < kWords || first + Lane() % 4 < words;
+    const bool is_inside = (!kMayBeShort && first + 4 < kWords) ||
+                           first + Lane() % 4 < (kMayBeShort ? min(words, kWords) : words);
     StoreIf(exists && is_inside, vector + Lane() % 4 + first, pairs);
   }
 }

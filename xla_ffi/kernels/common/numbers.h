@@ -4,7 +4,6 @@
 
 #ifdef __CUDACC_RTC__
 using uint8_t = unsigned char;
-using int16_t = short;
 using uint16_t = unsigned short;
 using int32_t = int;
 using uint32_t = unsigned;

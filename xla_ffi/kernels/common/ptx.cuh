@@ -46,12 +46,6 @@ INLINE float LoadNow(const float* global) {
   return value;
 }
 
-INLINE int LoadNow(const int16_t* global) {
-  int value;
-  asm volatile("ld.global.nc.s16 %0, [%1];" : "=r"(value) : "l"(global));
-  return value;
-}
-
 INLINE int LoadIf(bool condition, const int32_t* global, int otherwise) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.nc.b32 %0, [%2]; }"
                : "+r"(otherwise)

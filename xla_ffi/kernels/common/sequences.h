@@ -84,6 +84,11 @@ struct Sequences {
     return token >= own && own > 0 && Get(row, 0, 1 - side).length > 0;
   }
 
+  bool HidesNothing() const {
+    return left == kOpen && right == kOpen && !window.data && !spans.data &&
+           !lengths[kQuerySide].data && !lengths[kKeySide].data;
+  }
+
   // False only where the shapes prove that every token is live.
   bool MayHaveDeadTokens(int side) const {
     if (spans.data || window.data || lengths[kQuerySide].data || lengths[kKeySide].data)

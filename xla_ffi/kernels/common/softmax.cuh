@@ -113,6 +113,9 @@ class OnlineSoftmax {
   float reference_[2], total_[2];  // Unscaled, and of this lane's columns.
 };
 
+// Beyond this, a residual's rounding in a fused product would show in the probabilities.
+inline constexpr float kHugeResidual = 1024;
+
 // For a backward. Rounded as above is the greatest logit, which so cancels however large it is.
 // After another engine's forward, the bound at least keeps the probability finite.
 template <bool kIsScaled>

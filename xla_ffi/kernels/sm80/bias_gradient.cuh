@@ -27,6 +27,7 @@ class BiasGradient {
     const Sequences& all = p_.sequences;
     const bool rows_differ =
         !kBiasHasLines || all.lengths[0].data || all.lengths[1].data || all.window.data;
+    CopyBias(p_, p_.sharing.HeadOf(matrix_, 0), {query_, key_}, 0);
     RunSteps(
         ShareOf(p_, p_.sharing.members * (kBiasHasLines ? 1 : p_.held_tiles.value), part_),
         [&](int candidate) {
@@ -37,8 +38,8 @@ class BiasGradient {
           verdict.is_wanted &= seen.begin < key_ + kTile && seen.end > key_;
           return verdict;
         },
-        [&] { scorer_.SetTokens(0, query_), scorer_.SetBias(p_.sharing.HeadOf(matrix_, 0)); },
-        [] {}, [&](int index, uint32_t stage) { Load(MemberAt(index), stage); },
+        [&] { scorer_.SetTokens(0, query_); }, [] {},
+        [&](int index, uint32_t stage) { Load(MemberAt(index), stage); },
         [&](Step step, uint32_t stage) {
           const Member member = MemberAt(step.index);
           if (rows_differ) scorer_.SetTokens(member.row, member.first);
@@ -72,6 +73,7 @@ class BiasGradient {
     queries.CopyQueries(p_, member.head, member.first, live);
     keys.CopyKeys(p_, member.head, key_, {0, p_.kv_len});
     CopyScalars<kHeldTokens>(p_, member.head, member.first, live, keys.value.End());
+    CopyMatrices(p_, member.head, {member.first, key_}, stage);
   }
 
   INLINE void Add(Coverage coverage, uint32_t stage) {
@@ -89,7 +91,8 @@ class BiasGradient {
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const int first = key_ + chunk * kChunkTokens;
       if (scorer_.reach().Misses(first)) continue;
-      const Differentiated own(p_, scorer_, scorer_.Fetch(first, coverage), held, keys, chunk,
+      const Differentiated own(p_, scorer_, scorer_.ChunkAt(first, coverage, stage, chunk), held,
+                               keys,
                                [&](int slab, int second, int) { return scalars[slab][second]; });
 #pragma unroll
       for (int i = 0; i < kSlabs * 2 * kLaneColumns; ++i)

@@ -23,9 +23,10 @@ struct Differentiated {
   // `scalars_of(slab, second, j)` gives those of an element's query.
   template <typename ScalarsOf>
   INLINE Differentiated(const Params& p, const Scorer& scorer, const Chunk& chunk,
-                        const HeldPair& held, const Pair<false>& tile, int number,
+                        const HeldPair& held, const Pair<false>& tile,
                         const ScalarsOf& scalars_of) {
-    held.head.Dot(tile.head, number, probs), held.value.Dot(tile.value, number, dlogits);
+    held.head.Dot(tile.head, chunk.number, probs),
+        held.value.Dot(tile.value, chunk.number, dlogits);
     uint32_t words[kLaneColumns];
     if (kHasDropout) scorer.FindDropoutWords(chunk, words);
 #pragma unroll

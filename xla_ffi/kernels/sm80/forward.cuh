@@ -30,20 +30,22 @@ class Forward {
         [&] { queries_.Take(queries); },
         [&](int tile, uint32_t stage) {
           Pair<false>(stage).CopyKeys(p_, head, tile * kTile, seen);
+          CopyMatrices(p_, head, {at_.first, tile * kTile}, stage);
         },
         [&](Step step, uint32_t stage) {
 #pragma unroll 1
-          for (int chunk = 0; chunk < kChunks; ++chunk) Attend(step, Pair<false>(stage), chunk);
+          for (int chunk = 0; chunk < kChunks; ++chunk) Attend(step, stage, chunk);
         });
 #pragma unroll
     for (int i = 0; i < 2 * kSlabs; ++i) Store(i / 2, i % 2);
   }
 
  private:
-  INLINE void Attend(Step step, const Pair<false>& tile, int number) {
+  INLINE void Attend(Step step, uint32_t stage, int number) {
+    const Pair<false> tile(stage);
     const int first = step.index * kTile + number * kChunkTokens;
     if (scorer_.reach().Misses(first)) return;
-    const Chunk chunk = scorer_.Fetch(first, step.coverage);
+    const Chunk chunk = scorer_.ChunkAt(first, step.coverage, stage, number);
     Logits logits[kSlabs], unused;
     Weights weights[kSlabs];
     queries_.Dot(tile.head, number, logits);

@@ -31,12 +31,13 @@ class KeyGradients {
           const Pair<false> tile(stage);
           tile.CopyQueries(p_, head_of(index), first_of(index), seen);
           CopyScalars<kTile>(p_, head_of(index), first_of(index), seen, tile.value.End());
+          CopyMatrices(p_, head_of(index), {first_of(index), at_.first}, stage);
         },
         [&](Step step, uint32_t stage) {
           if (head_of(step.index) != scorer_.head()) scorer_.SetHead(head_of(step.index));
 #pragma unroll 1
           for (int chunk = 0; chunk < kChunks; ++chunk)
-            Add(first_of(step.index), step.coverage, Pair<false>(stage), chunk);
+            Add(first_of(step.index), step.coverage, stage, chunk);
         });
     const int part = row * p_.parts.value + at_.part, kv_head = at_.head - row * p_.kv_heads;
     const InRow<char, kHeadSize> dkey(p_.dkey, part, p_.kv_len, p_.kv_heads, kv_head);
@@ -51,15 +52,16 @@ class KeyGradients {
   }
 
  private:
-  INLINE void Add(int first, Coverage coverage, const Pair<false>& tile, int number) {
+  INLINE void Add(int first, Coverage coverage, uint32_t stage, int number) {
+    const Pair<false> tile(stage);
     first += number * kChunkTokens;
     if (scorer_.reach().Misses(first)) return;
-    const Chunk chunk = scorer_.Fetch(first, coverage);
+    const Chunk chunk = scorer_.ChunkAt(first, coverage, stage, number);
     RowScalars scalars[kLaneColumns];
 #pragma unroll
     for (int j = 0; j < kLaneColumns; j += 2)
       LoadScalars(tile.value.End(), number * kChunkTokens + FirstColumnOfLane() + j, scalars + j);
-    const Differentiated own(p_, scorer_, chunk, held_, tile, number,
+    const Differentiated own(p_, scorer_, chunk, held_, tile,
                              [&](int, int, int j) { return scalars[j]; });
     Weights probs[kSlabs], dlogits[kSlabs];
 #pragma unroll

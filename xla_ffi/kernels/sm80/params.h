@@ -24,19 +24,39 @@ struct Tiling {
 // An odd count of 16 bytes, so that eight rows lie in different banks.
 constexpr int PitchOf(int size, int bytes) { return CeilDiv(size, 16) * 16 * bytes + 16; }
 
-// Shared memory is what a block holds throughout, and then its stages.
+// Shared memory is what a block holds throughout, and then its stages. Each has its vectors first.
 struct Memory {
+  // Of the bias, the kept keys and the mask's bits, which all have a line for some queries.
+  struct Matrix {
+    int start, pitch, lines;
+    constexpr int end() const { return start + pitch * lines; }
+  };
+  // The bias of a block that makes its gradient is not in a stage.
+  Matrix bias, kept_keys, bits;
   int fixed, stage;
 
-  static constexpr Memory Of(Pass pass, const Tiling& tiling, int head_size, int value_size,
-                             int bytes) {
-    constexpr int kScalars = sizeof(RowScalars);
-    const int head = PitchOf(head_size, bytes), both = head + PitchOf(value_size, bytes);
-    if (pass == kDBias) return {0, tiling.held() * (both + kScalars) + tiling.tile * both};
-    return {tiling.held() * (pass == kForward ? head : both),
-            tiling.tile * (both + (pass == kDKeys ? kScalars : 0))};
+  struct Contents {
+    int head_size, value_size, bytes;
+    int bias_bytes;
+    bool bias_has_lines, has_kept_keys, has_bits;
+  };
+
+  static constexpr Memory Of(Pass pass, const Tiling& tiling, const Contents& c) {
+    const int head = PitchOf(c.head_size, c.bytes), both = head + PitchOf(c.value_size, c.bytes);
+    const int queries = pass == kDKeys ? tiling.tile : tiling.held();
+    const int keys = pass == kDKeys ? tiling.held() : tiling.tile;
+    const int vectors = (tiling.tile + (pass == kDBias) * queries) * both +
+                        (pass >= kDKeys) * queries * sizeof(RowScalars);
+    // The pitches keep the lines that a warp reads together in different banks.
+    const Matrix bias{pass == kDBias ? 0 : vectors,
+                      keys * c.bias_bytes + (pass == kDKeys ? 16 : 32),
+                      c.bias_bytes ? c.bias_has_lines ? queries : 1 : 0};
+    const Matrix kept_keys{pass == kDBias ? vectors : bias.end(), 2 * keys, c.has_kept_keys};
+    const Matrix bits{kept_keys.end(), 2 * keys, c.has_bits * queries / kQueriesPerWord};
+    return {bias, kept_keys, bits,
+            pass == kDBias ? bias.end() : tiling.held() * (pass == kForward ? head : both),
+            bits.end()};
   }
-  constexpr int Bytes(const Tiling& tiling) const { return fixed + tiling.stages * stage; }
 };
 
 // Numbers the heads that have one matrix of dbias together.

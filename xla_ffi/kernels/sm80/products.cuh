@@ -12,10 +12,10 @@ struct Factor {
   uint32_t high[kWords], low[kWords];
 
   Factor() = default;
-  INLINE explicit Factor(const uint32_t* words) {
+  INLINE explicit Factor(const uint32_t* words, bool is_rounded = kRoundsInPlace) {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      high[i] = kIsWide<Element> ? NearestTf32(words[i]) : words[i];
+      high[i] = kIsWide<Element> && !is_rounded ? NearestTf32(words[i]) : words[i];
       if (kIsExact) low[i] = __float_as_uint(__uint_as_float(words[i]) - __uint_as_float(high[i]));
     }
   }
@@ -105,7 +105,7 @@ class Sums {
     for (int step = 0; step < kChunkTokens / kDepth; ++step) {
       Factor<4> own[kSets];
 #pragma unroll
-      for (int set = 0; set < kSets; ++set) own[set] = Factor<4>(weights[set][step]);
+      for (int set = 0; set < kSets; ++set) own[set] = Factor<4>(weights[set][step], false);
 #pragma unroll
       for (int run = 0; run < kWidth / 8; run += kRun) {
         uint32_t words[2 * kRun];
@@ -168,7 +168,7 @@ INLINE void AddRowTotals(const Weights& weights, float (&totals)[4]) {
   Factor<2> ones;
   ones.high[0] = ones.high[1] = one, ones.low[0] = ones.low[1] = 0;
 #pragma unroll
-  for (const auto& step : weights) AddProduct(totals, Factor<4>(step), ones);
+  for (const auto& step : weights) AddProduct(totals, Factor<4>(step, false), ones);
 }
 
 }  // namespace jax_fattn::portable

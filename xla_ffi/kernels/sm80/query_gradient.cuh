@@ -33,10 +33,11 @@ class QueryGradient {
         [&] { held_.Take(queries); },
         [&](int tile, uint32_t stage) {
           Pair<false>(stage).CopyKeys(p_, head, tile * kTile, seen);
+          CopyMatrices(p_, head, {at_.first, tile * kTile}, stage);
         },
         [&](Step step, uint32_t stage) {
 #pragma unroll 1
-          for (int chunk = 0; chunk < kChunks; ++chunk) Add(step, Pair<false>(stage), chunk);
+          for (int chunk = 0; chunk < kChunks; ++chunk) Add(step, stage, chunk);
         });
 #pragma unroll
     for (int i = 0; i < 2 * kSlabs; ++i) Store(i / 2, i % 2);
@@ -85,10 +86,12 @@ class QueryGradient {
         is_dead ? 0 : (share - 1) * product - share * dresidual;
   }
 
-  INLINE void Add(Step step, const Pair<false>& tile, int number) {
+  INLINE void Add(Step step, uint32_t stage, int number) {
+    const Pair<false> tile(stage);
     const int first = step.index * kTile + number * kChunkTokens;
     if (scorer_.reach().Misses(first)) return;
-    const Differentiated own(p_, scorer_, scorer_.Fetch(first, step.coverage), held_, tile, number,
+    const Differentiated own(p_, scorer_, scorer_.ChunkAt(first, step.coverage, stage, number),
+                             held_, tile,
                              [&](int slab, int second, int) { return scalars_[slab][second]; });
     Weights weights[kSets];
 #pragma unroll

@@ -20,7 +20,9 @@ inline constexpr int kWarpTokens = kSlabs * kSlabTokens, kHeldTokens = kTiling.h
 inline constexpr int kTile = kTiling.tile, kChunks = kTile / kChunkTokens;
 inline constexpr Side kHeld = kPass == kDKeys ? kKeySide : kQuerySide;
 inline constexpr Memory kMemory =
-    Memory::Of(kPass, kTiling, kHeadSize, kValueSize, kBytesOf<Element>);
+    Memory::Of(kPass, kTiling,
+               {kHeadSize, kValueSize, kBytesOf<Element>, kBytesOf<Bias>, kBiasHasLines,
+                kHasKeptKeys, kAsksMask});
 static_assert(kStripTokens % kWarpTokens == 0, "a warp's tokens lie in one strip");
 static_assert(kPass == kDBias || kStripTokens % kTile == 0, "a tile lies in one cell");
 

@@ -36,6 +36,46 @@ INLINE InRow<const char, kSize> OfKeys(const Params& p, const char* all, int hea
           p.group.Quotient(p.heads.Remainder(head))};
 }
 
+// How tokens are shuffled: for a product's rows or its columns, or not at all.
+enum Order { kAsRows, kAsColumns, kAsGiven };
+
+template <Order kOrder>
+constexpr uint32_t LineOf(uint32_t token) {
+  if (kOrder == kAsRows) return (token & ~15) | (token >> 1 & 7) | (token & 1) << 3;
+  return kOrder == kAsGiven ? token : (token & ~30) | (token >> 2 & 6) | (token & 6) << 2;
+}
+
+// Calls `visit(address, line, word)` for the thread's share of lines of kWords times 16 bytes.
+template <int kLines, int kWords, Order kOrder, typename Visit>
+INLINE void ForOwnWords(uint32_t shared, int pitch, const Visit& visit) {
+  // If each turn takes a power of two of the lines, their places differ by constants.
+  constexpr int kAtOnce = kThreads / kWords;
+  constexpr bool kIsRegular = kThreads % kWords == 0 && (kAtOnce & (kAtOnce - 1)) == 0;
+#pragma unroll
+  for (int turn = 0; turn < CeilDiv(kLines * kWords, kThreads); ++turn) {
+    const uint32_t index = threadIdx.x + (kIsRegular ? 0 : turn * kThreads);
+    const uint32_t word = index % kWords, line = index / kWords;
+    const uint32_t later = kIsRegular ? turn * kAtOnce : 0;
+    if ((turn + 1) * kThreads > kLines * kWords && line + later >= kLines) break;
+    visit(shared + LineOf<kOrder>(line) * pitch + 16 * word + LineOf<kOrder>(later) * pitch,
+          line + later, word);
+  }
+}
+
+// Those outside `lines`, and any words past the first `words`, become zeros.
+template <int kLines, int kWords, Order kOrder>
+INLINE void CopyLines(uint32_t shared, int pitch, const char* source, uint32_t stride, Range lines,
+                      int words) {
+  const uint32_t count = max(lines.end - lines.begin, 0);
+  ForOwnWords<kLines, kWords, kOrder>(shared, pitch, [&](uint32_t to, uint32_t line, int word) {
+    CopyIf<16>(line - lines.begin < count && word < words, to,
+               source + 16 * word + uint64_t{line} * stride);
+  });
+}
+
+// Then vectors are rounded once, where they lie, rather than by every warp that reads them.
+inline constexpr bool kRoundsInPlace = kIsWide<Element> && !kIsExact;
+
 template <int kSize, bool kIsHeld>
 class Vectors {
  public:
@@ -50,26 +90,27 @@ class Vectors {
 
   // The tokens from `first` on. Those outside `wanted` may be NaN, and become zeros.
   INLINE void Copy(const InRow<const char, kSize>& from, int first, Range wanted) const {
-    constexpr int kWords = 2 * kSteps, kStoredWords = kSize * kBytesOf<Element> / 16;
-    const char* const source = from.At(first);
-    const uint32_t count = max(wanted.end - wanted.begin, 0), lead = first - wanted.begin;
+    CopyLines<kTokens, 2 * kSteps, kOrder>(address_, kPitch, from.At(first), from.stride,
+                                           {wanted.begin - first, wanted.end - first},
+                                           kSize * kBytesOf<Element> / 16);
+  }
+
+  // Once the thread's own copies have arrived.
+  INLINE void Round() const {
+    if (!kRoundsInPlace) return;
+    uint32_t words[CeilDiv(kTokens * 2 * kSteps, kThreads)][4], (*next)[4] = words;
+    ForOwnWords<kTokens, 2 * kSteps, kOrder>(address_, kPitch,
+                                             [&](uint32_t at, int, int) { LoadWord(at, *next++); });
+    next = words;
+    ForOwnWords<kTokens, 2 * kSteps, kOrder>(address_, kPitch, [&](uint32_t at, int, int) {
 #pragma unroll
-    for (int turn = 0; turn < CeilDiv(kTokens * kWords, kThreads); ++turn) {
-      const bool is_even = kThreads % kWords == 0;
-      const uint32_t index = threadIdx.x + (is_even ? 0 : turn * kThreads);
-      const uint32_t word = index % kWords;
-      const uint32_t token = index / kWords + (is_even ? turn * kThreads / kWords : 0);
-      if ((turn + 1) * kThreads > kTokens * kWords && token >= kTokens) break;
-      CopyIf<16>(lead + token < count && word < kStoredWords, RowAddress(RowOf(token)) + 16 * word,
-                 source + 16 * word + uint64_t{token} * uint32_t(from.stride));
-    }
+      for (uint32_t& word : *next) word = NearestTf32(word);
+      StoreWord(at, *next++);
+    });
   }
 
  private:
-  INLINE static uint32_t RowOf(uint32_t token) {
-    if (kIsHeld) return (token & ~15) | (token >> 1 & 7) | (token & 1) << 3;
-    return (token & ~30) | (token >> 2 & 6) | (token & 6) << 2;
-  }
+  static constexpr Order kOrder = kIsHeld ? kAsRows : kAsColumns;
 
   uint32_t address_;
 };
@@ -88,6 +129,8 @@ struct Pair {
     head.Copy(OfQueries<kHeadSize>(p, p.query, of_head), first, wanted);
     value.Copy(OfQueries<kValueSize>(p, p.dout, of_head), first, wanted);
   }
+
+  INLINE void Round() const { head.Round(), value.Round(); }
 
   Vectors<kHeadSize, kIsHeld> head;
   Vectors<kValueSize, kIsHeld> value;

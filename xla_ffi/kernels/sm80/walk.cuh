@@ -93,6 +93,16 @@ INLINE uint32_t FixedAddress() {
   return SharedAddress(memory);
 }
 
+INLINE void RoundHeld() {
+  if (kPass == kForward) Vectors<kHeadSize, true>(FixedAddress()).Round();
+  if (kPass == kDQuery || kPass == kDKeys) Pair<true>(FixedAddress()).Round();
+}
+
+INLINE void RoundStage(uint32_t stage) {
+  if (kPass == kDBias) Pair<true>(stage).Round();
+  Pair<false>(kPass == kDBias ? Pair<true>(stage).value.End() : stage).Round();
+}
+
 // `prepare` runs while the first tiles are on their way, and `start` once they have arrived, with
 // the copies that were begun earlier. The last two get a stage's address.
 template <typename Judge, typename Prepare, typename Start, typename Load, typename Compute>
@@ -109,19 +119,24 @@ INLINE void RunSteps(Range candidates, const Judge& judge, const Prepare& prepar
     CommitCopies();
     return step;
   };
-  const auto wait = [] { WaitForCommittedCopies<kAhead - 1>(), __syncthreads(); };
 
   Step steps[kAhead + 1];
 #pragma unroll
   for (int i = 0; i < kAhead; ++i) steps[i] = begin_next(i);
-  prepare(), wait(), start();
+  prepare();
+  WaitForCommittedCopies<kAhead - 1>(), RoundHeld(), RoundStage(address(0));
+  __syncthreads();
+  start();
 #pragma unroll 1
-  for (int stage = 0; steps[0].index >= 0; stage = stage == kAhead ? 0 : stage + 1) {
+  for (int stage = 0; steps[0].index >= 0;) {
     steps[kAhead] = begin_next(stage ? stage - 1 : kAhead);
     if (steps[0].coverage != kHidden) compute(steps[0], address(stage));
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) steps[i] = steps[i + 1];
-    if (steps[0].index >= 0) wait();
+    if (steps[0].index < 0) break;
+    stage = stage == kAhead ? 0 : stage + 1;
+    WaitForCommittedCopies<kAhead - 1>(), RoundStage(address(stage));
+    __syncthreads();
   }
 }
 

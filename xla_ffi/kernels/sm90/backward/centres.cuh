@@ -16,10 +16,11 @@ INLINE uint4* CentreOf(const Params& p, int row, int sequence, int kv_head) {
   return reinterpret_cast<uint4*>(p.centres) + vector * kHeadWords;
 }
 
-// One block's job, for one key/value head of one sequence.
+// The job of a block or of a warp, for one key/value head of one sequence.
+template <int kThreads>
 class Centre {
-  static constexpr int kMostSamples = kPassThreads, kWarps = kPassThreads / 32;
-  static constexpr int kLanes = kSizes.pass_lanes(), kAtOnce = kSizes.pass_tokens();
+  static constexpr int kWarps = kThreads / 32, kMostSamples = kWarps > 1 ? kThreads : 128;
+  static constexpr int kLanes = kSizes.pass_lanes(), kAtOnce = kThreads / kLanes;
   static constexpr int kBatch = kLanes < 8 ? kLanes : 8;
   // A lane's eight features, and then these.
   enum { kWeight = 8, kCount, kSums };
@@ -37,18 +38,21 @@ class Centre {
   }
 
   INLINE void Find() {
-    __shared__ int samples[kMostSamples];
-    samples[threadIdx.x] = Sample(threadIdx.x);
-    __syncthreads();
+    __shared__ int of_teams[kPassThreads / kThreads][kMostSamples];
+    int (&samples)[kMostSamples] = of_teams[threadIdx.x / kThreads];
+    const int thread = threadIdx.x % kThreads;
+#pragma unroll 1
+    for (int i = thread; i < kMostSamples; i += kThreads) samples[i] = Sample(i);
+    kWarps > 1 ? __syncthreads() : __syncwarp();
     for (int first = 0; first < min(keys_, kMostSamples); first += kBatch * kAtOnce) {
       uint4 words[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
-        words[i] = Load(samples[first + i * kAtOnce + threadIdx.x / kLanes]);
+        words[i] = Load(samples[first + i * kAtOnce + thread / kLanes]);
 #pragma unroll
       for (const uint4& word : words) Add(word);
     }
-    SumOverBlock();
+    SumOverTeam();
     float length = 0, centre[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) length += sums_[i] * sums_[i];
@@ -56,7 +60,7 @@ class Centre {
     const bool is_common = SumOfGroup<kLanes>(length) > 1.5f * sums_[kCount];
 #pragma unroll
     for (int i = 0; i < 8; ++i) centre[i] = is_common ? sums_[i] / sums_[kWeight] : 0;
-    if (threadIdx.x < kHeadWords) CentreOf(p_, row_, sequence_, kv_head_)[lane_] = Narrow(centre);
+    if (thread < kHeadWords) CentreOf(p_, row_, sequence_, kv_head_)[lane_] = Narrow(centre);
   }
 
  private:
@@ -122,15 +126,15 @@ class Centre {
     sums_[kWeight] += weight, sums_[kCount] += 1;
   }
 
-  INLINE void SumOverBlock() {
+  INLINE void SumOverTeam() {
     __shared__ float of_warps[kWarps][kSums][kLanes];
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
 #pragma unroll
       for (int bit = kLanes; bit < 32; bit *= 2) sums_[i] += __shfl_xor_sync(~0u, sums_[i], bit);
-      if (Lane() < kLanes) of_warps[threadIdx.x / 32][i][lane_] = sums_[i];
+      if (kWarps > 1 && Lane() < kLanes) of_warps[threadIdx.x / 32][i][lane_] = sums_[i];
     }
-    __syncthreads();
+    kWarps > 1 ? __syncthreads() : __syncwarp();
     if (threadIdx.x >= 32) return;
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
@@ -146,17 +150,26 @@ class Centre {
 };
 
 // The used sequences of all rows come first, and the lanes weed out the spare ones.
-INLINE void FindCentres(const Params& p, int block) {
+template <int kThreads>
+INLINE void FindCentresInTeams(const Params& p, int block) {
   const int heads = p.rows * p.kv_heads, count = heads * p.sequences.per_row;
-  for (int first = block; first < count; first += 32 * p.centre_blocks) {
-    const int own = first + Lane() * p.centre_blocks;
+  const int teams = p.centre_blocks * (kPassThreads / kThreads);
+  for (int first = block * (kPassThreads / kThreads) + threadIdx.x / kThreads; first < count;
+       first += 32 * teams) {
+    const int own = first + Lane() * teams;
     const bool is_used =
         own < count && p.sequences.Get(own % heads / p.kv_heads, own / heads, kQuerySide).length;
     for (uint32_t used = __ballot_sync(~0u, is_used); used; used &= used - 1) {
-      const int index = first + (__ffs(used) - 1) * p.centre_blocks;
-      Centre(p, index % heads / p.kv_heads, index / heads, index % p.kv_heads).Find();
+      const int index = first + (__ffs(used) - 1) * teams;
+      Centre<kThreads>(p, index % heads / p.kv_heads, index / heads, index % p.kv_heads).Find();
     }
   }
+}
+
+// Blocks would take too long over thousands of heads, one after another.
+INLINE void FindCentres(const Params& p, int block) {
+  p.rows* p.kv_heads > 4 * p.centre_blocks ? FindCentresInTeams<32>(p, block)
+                                           : FindCentresInTeams<kPassThreads>(p, block);
 }
 
 }  // namespace jax_fattn::hopper

@@ -36,7 +36,7 @@ class KeyGradients {
         Hold(key_, shared_.key[KeySlot()]), Hold(value_, shared_.value[KeySlot()]);
       }
       if (kOwnsDKey) PutOnesBesideKeys(shared_.key[KeySlot()], FirstKeyOfWarp());
-      if (kHasSlopes) shift_ = ShiftOfItem(p_, shared_.items[KeySlot()]);
+      terms_.Read(p_, shared_, KeySlot());
       DKey dkey = {};
       DValue dvalue = {};
       // A step's dquery is made a step later, when the other half has long been handed on.
@@ -148,7 +148,7 @@ class KeyGradients {
   // The logits are still being multiplied, and so many products after them.
   template <int kPending = 0>
   INLINE Visible Weigh(int coverage, Logits& logits, Fragments& probs, Fragments& slopes) {
-    const Addends addends(p_, shared_, at_, shared_.items[KeySlot()], shift_);
+    const Addends addends(p_, shared_, at_, terms_);
     if constexpr (kHasCap) {
       const Residuals residuals(p_, at_.step());
       const Visible visible(p_, shared_, at_, coverage);
@@ -261,7 +261,7 @@ class KeyGradients {
   Shared& shared_;
   const int half_;
   const bool has_huge_;
-  int shift_ = 0;
+  ItemTerms terms_ = {};
   Cursors at_;
   QueryGradients query_gradients_;
   uint32_t key_[kHeadSize / 16][4], value_[kValueSize / 16][4];

@@ -183,8 +183,16 @@ class Loader {
       shared_.items[slot] = {steps,          item.row,  item.kv_head,
                              item.first_key, item.keys, item.partial};
       Barrier full = at_.keys.full();
-      full.ArriveExpecting(steps ? shared_.key.kSlotBytes + shared_.value.kSlotBytes : 0);
+      const int kept_bytes = kHasKeptKeys * CeilDiv(item.keys, 8) * 16;
+      full.ArriveExpecting(steps ? shared_.key.kSlotBytes + shared_.value.kSlotBytes + kept_bytes
+                                 : 0);
       if (steps) {
+        if (kHasKeptKeys) {
+          const Matrices<uint16_t>& kept = p_.terms.kept_keys;
+          const int head = p_.terms.first_head + item.row * p_.heads() + item.kv_head * p_.group;
+          LoadBytes(SharedAddress(shared_.kept_keys, slot),
+                    kept.Line(kept.IndexOf(head), 0) + item.first_key, kept_bytes, full);
+        }
         const int first = item.row * p_.kv_len + item.first_key;
         shared_.key[slot].LoadClipped(params_.key, item.kv_head, first, item.keys, full);
         shared_.value[slot].LoadClipped(params_.value, item.kv_head, first, item.keys, full);
@@ -205,6 +213,9 @@ class Loader {
     at_.queries.WaitUntilEmpty();
     if (IsElectedLane()) {
       at_.step() = {edges, {halves.first, halves.second}, first, head};
+#if STORES_DBIAS
+      at_.step().row = item.row, at_.step().first_key = item.first_key;
+#endif
       if (asks_mask)
         shared_.masked_steps[slot].place = {token, item.first_key, indices.ranges, indices.blocks};
       // The columns of absent queries get stale offsets, and are masked.

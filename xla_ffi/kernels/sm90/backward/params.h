@@ -73,7 +73,9 @@ struct Params {
   const float *residual, *dresidual, *shares;
   bool has_residual_by_token;  // It is [row, token, head] instead.
   void *dquery, *dkey, *dvalue;
-  RowScalars* scalars;  // [row, head, token], for the pass that makes dbias. It may be null.
+  // One of these at most. The second is [row, head, token], for the pass that sums a shared dbias.
+  void* dbias;
+  RowScalars* scalars;
 
   // The workspace.
   WorkQueue* queue;

@@ -2,13 +2,11 @@
 #ifndef XLA_FFI_KERNELS_SM90_BACKWARD_PASSES_CUH_
 #define XLA_FFI_KERNELS_SM90_BACKWARD_PASSES_CUH_
 
+#include "xla_ffi/kernels/common/softmax.cuh"
 #include "xla_ffi/kernels/sm90/backward/centres.cuh"
 #include "xla_ffi/kernels/sm90/backward/query_sum.cuh"
 
 namespace jax_fattn::hopper {
-
-// Beyond this, the tensor cores' rounding of a residual would show in the probabilities.
-inline constexpr float kHugeResidual = 1024;
 
 // A thread's eight features of one token, in kPassHeads heads.
 struct Portion {

@@ -3,7 +3,7 @@
 #ifndef XLA_FFI_KERNELS_SM90_BACKWARD_QUERY_GRADIENTS_CUH_
 #define XLA_FFI_KERNELS_SM90_BACKWARD_QUERY_GRADIENTS_CUH_
 
-#include "xla_ffi/kernels/common/accumulator.cuh"
+#include "xla_ffi/kernels/sm90/backward/bias_gradient.cuh"
 #include "xla_ffi/kernels/sm90/backward/query_sum.cuh"
 #include "xla_ffi/kernels/sm90/backward/shared.cuh"
 
@@ -66,6 +66,9 @@ class QueryGradients {
     // Some query of every step sees one half or the other.
     [[maybe_unused]] const int halves =
         (ReadAsWarp(step.coverage[0]) != kNothing) + 2 * (ReadAsWarp(step.coverage[1]) != kNothing);
+#if STORES_DBIAS
+    StoreDBias(p_, shared_, at_, kDivision == kKeysOnly ? halves & 1 << sharer_ : halves);
+#endif
     const int query = threadIdx.x / 32 % 4 * 16 + RowInWarp(0);
     const int token = ReadAsWarp(step.first_query) + query, head = ReadAsWarp(step.head);
     const Target target{QuerySum(p_, token, head, Lane() % 4), head, token,

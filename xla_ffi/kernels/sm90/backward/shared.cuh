@@ -25,6 +25,9 @@ struct Step {
   int32_t coverage[2];
   int32_t first_query;  // Counted over all rows.
   int32_t head;
+#if STORES_DBIAS
+  int32_t row, first_key;
+#endif
 };
 
 // What a mask adds to a step that asks it.
@@ -46,7 +49,8 @@ struct Slots {
   int keys, queries, dlogits, bias;
 
   constexpr bool Fit() const {
-    constexpr int kPanelRow = kSizes.panels() * kRowBytes, kRest = 3584;
+    constexpr int kPanelRow = kSizes.panels() * kRowBytes,
+                  kRest = 3584 + 512 * kHasKeptKeys + 256 * STORES_DBIAS;
     constexpr int kOfQueries =
         kQueryTile * (kPanelRow + sizeof(Offsets) + kHasDropout * sizeof(DropRecord)) +
         kHasMask * sizeof(MaskedStep);
@@ -90,6 +94,7 @@ struct Shared {
   uint32_t ones[16 * kRowBytes / 4];  // A panel for keys that leave no room in their own.
   Offsets offsets[kSlots.queries][kQueryTile];
   DropRecord drop_records[kSlots.queries][kHasDropout ? kQueryTile : 1];
+  uint16_t kept_keys[kSlots.keys][kHasKeptKeys ? kKeyTile : 8];
   Offsets selectors[3][8];  // One half for the terms of each OffsetKind.
   Step steps[kStepSlots];
   ItemHeader items[kSlots.keys];

@@ -6,20 +6,39 @@
 
 namespace jax_fattn::hopper {
 
-// A query's index over all rows, plus this, is its position less the item's first key.
-INLINE int ShiftOfItem(const Params& p, const ItemHeader& item) {
-  const int row = ReadAsWarp(item.row), key = ReadAsWarp(item.first_key);
-  const Sequences& all = p.sequences;
-  const int index = all.IndexAt(row, key, kKeySide);
-  return Uniform(p.terms.Shift(all.Get(row, index, kQuerySide), all.Get(row, index, kKeySide)) -
-                 row * p.q_len - key);
-}
+// What lasts for a whole item.
+struct ItemTerms {
+  int first_head;  // Of its row.
+  int shift;       // A query's index over all rows, plus this, is its position less the first key.
+  uint32_t kept[2];  // Ones, if the lane's key is kept.
+
+  INLINE void Read(const Params& p, const Shared& shared, int slot) {
+    if constexpr (kHasKeptKeys) {
+      // Transposed, each row of a quarter has one key in all its columns.
+      uint32_t words[4];
+      LoadTransposed(
+          SharedAddress(shared.kept_keys, slot) + 2 * FirstKeyOfWarp() + Lane() / 8 % 2 * 16,
+          words);
+      kept[0] = words[0], kept[1] = words[1];
+    }
+    if constexpr (kHasSlopes) {
+      const int row = ReadAsWarp(shared.items[slot].row),
+                key = ReadAsWarp(shared.items[slot].first_key);
+      const Sequences& all = p.sequences;
+      const int index = all.IndexAt(row, key, kKeySide);
+      first_head = row * p.heads();
+      shift =
+          Uniform(p.terms.Shift(all.Get(row, index, kQuerySide), all.Get(row, index, kKeySide)) -
+                  row * p.q_len - key);
+    }
+  }
+};
 
 class Addends {
  public:
   // In the current step.
-  INLINE Addends(const Params& p, const Shared& shared, const Cursors& at, const ItemHeader& item,
-                 int shift) {
+  INLINE Addends(const Params& p, const Shared& shared, const Cursors& at, const ItemTerms& item)
+      : kept_(item.kept) {
 #if HAS_BIAS
     const BiasTile tile = shared.bias[at.bias.slot()];
     if constexpr (kIsWide<Bias>) {
@@ -30,20 +49,9 @@ class Addends {
                                   FirstKeyOfWarp() / 8 + Lane() / 8 % 2);
     }
 #endif
-    if (!kHasSlopes && !kHasKeptKeys) return;
-    const Terms& terms = p.terms;
-    const int head = ReadAsWarp(item.row) * p.heads() + ReadAsWarp(at.step().head);
     if constexpr (kHasSlopes) {
-      slope_ = LoadNow(terms.slopes + head);
-      distance_ = ReadAsWarp(at.step().first_query) + shift + ColumnOfLane(0) - KeyOfLane(0);
-    }
-    if constexpr (kHasKeptKeys) {
-      const auto* line = reinterpret_cast<const int16_t*>(
-          terms.kept_keys.Line(terms.kept_keys.IndexOf(terms.first_head + head), 0));
-      const int first = ReadAsWarp(item.first_key);
-#pragma unroll
-      for (int second = 0; second < 2; ++second)
-        kept_[second] = LoadNow(line + min(first + KeyOfLane(second), p.kv_len - 1));
+      slope_ = LoadNow(p.terms.slopes + item.first_head + ReadAsWarp(at.step().head));
+      distance_ = ReadAsWarp(at.step().first_query) + item.shift + ColumnOfLane(0) - KeyOfLane(0);
     }
   }
 
@@ -80,7 +88,8 @@ class Addends {
   }
 
  private:
-  uint32_t address_, kept_[2] = {};
+  const uint32_t (&kept_)[2];
+  uint32_t address_;
   float slope_ = 0, distance_ = 0;  // The second is of the lane's first query and key.
 };
 

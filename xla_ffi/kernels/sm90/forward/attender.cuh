@@ -132,7 +132,7 @@ class Attender {
 #pragma unroll
       for (float& logit : logits) logit = Tanh(logit * p_.inner_scale);
     }
-    if (kHasAddend) terms.ScaleAndAdd(p_.scale, shared_, index, logits);
+    if (kHasAddend) terms.AddTo(logits, p_.scale, shared_, index);
     if (kHasBias) at_.keys.Release();
     if (is_partial) visible.HideOthers(logits);
     return flags & kIsLast;

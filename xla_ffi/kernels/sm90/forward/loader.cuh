@@ -18,6 +18,8 @@ class Loader {
 
   INLINE void Run() {
     Prefetch(params_.key), Prefetch(params_.query), Prefetch(params_.value);
+    for (int slot = 0; kHasBias && slot < kTiling.key_slots; ++slot)
+      shared_.bias_tags[slot * kWarpgroups + Lane()].matrix = -1;
     while (true) {
       units_.WaitUntilFull();
       const Unit unit = shared_.units[Lane()];
@@ -62,34 +64,40 @@ class Loader {
     const int index = slot * kWarpgroups + Lane();
     // The rest of a unit's bias is hidden.
     const int biased = kHasBias && unit.destination.queries > 0 ? max(keys, 0) : 0;
+    const int key = kHasBias ? terms_->key + visit.offset : 0;
+    const int panels =
+        biased && !HasBias(index, key) ? CeilDiv(biased * kBytesOf<Bias>, kRowBytes) : 0;
+    const int kept_bytes = kHasKeptKeys * CeilDiv(biased, 8) * 16;
     walk_.Announce(unit, visit, keys, index,
-                   (Lane() == 0 ? shared_.key.kSlotBytes : 0) + BytesOfBias(biased), full);
+                   (Lane() == 0 ? shared_.key.kSlotBytes : 0) + kept_bytes +
+                       panels * (kBiasHasLines ? kUnitQueries : 1) * kRowBytes,
+                   full);
     if (Lane() == 0)
       shared_.key[slot].LoadClipped(params_.key, unit.kv_head, unit.first_key + visit.offset, keys,
                                     full);
-    if (biased) LoadBias(index, terms_->key + visit.offset, biased, full);
+    if (biased) LoadBias(index, key, panels, kept_bytes, full);
     at_.keys.Advance();
   }
 
-  INLINE static int PanelsOfBias(int keys) { return CeilDiv(keys * kBytesOf<Bias>, kRowBytes); }
-  INLINE static int BytesOfKeptKeys(int keys) { return kHasKeptKeys * CeilDiv(keys, 8) * 16; }
-  INLINE static int BytesOfBias(int keys) {
-    return PanelsOfBias(keys) * (kBiasHasLines ? kUnitQueries : 1) * kRowBytes +
-           BytesOfKeptKeys(keys);
+  // Whether the slot still holds that tile. Afterwards it is taken to.
+  INLINE bool HasBias(int index, int key) const {
+    if (!params_.p.keeps_bias) return false;
+    const BiasTag held = shared_.bias_tags[index], own{terms_->bias, terms_->query, key};
+    shared_.bias_tags[index] = own;
+    return held.matrix == own.matrix && held.query == own.query && held.key == own.key;
   }
 
-  INLINE void LoadBias(int index, int key, int keys, Barrier full) const {
+  INLINE void LoadBias(int index, int key, int panels, int kept_bytes, Barrier full) const {
 #if HAS_BIAS
 #pragma unroll 1
-    for (int i = 0; i < PanelsOfBias(keys); ++i) {
+    for (int i = 0; i < panels; ++i) {
       LoadMatrixTile(shared_.bias[index].RowAddress(0, i), params_.bias,
                      key * (kBytesOf<Bias> / 2) + i * kPanelWidth,
                      kBiasHasLines ? terms_->query : 0, terms_->bias, full);
     }
     if (!kHasKeptKeys) return;
     LoadBytes(SharedAddress(shared_.kept_keys, index),
-              params_.p.terms.kept_keys.Line(terms_->kept_keys, 0) + key, BytesOfKeptKeys(keys),
-              full);
+              params_.p.terms.kept_keys.Line(terms_->kept_keys, 0) + key, kept_bytes, full);
 #endif
   }
 

@@ -3,9 +3,8 @@
 #define XLA_FFI_KERNELS_SM90_FORWARD_SHARED_CUH_
 
 #include "xla_ffi/kernels/common/mask.cuh"
+#include "xla_ffi/kernels/common/matrix_tiles.cuh"
 #include "xla_ffi/kernels/common/ring.cuh"
-#include "xla_ffi/kernels/common/terms.cuh"
-#include "xla_ffi/kernels/common/tile.cuh"
 #include "xla_ffi/kernels/sm90/forward/params.h"
 
 namespace jax_fattn::hopper::forward {
@@ -76,9 +75,10 @@ struct UnitTerms {
   int32_t bias, kept_keys;  // The indices of its head's matrices.
 };
 
-// In 16-bit words, as the TMA copies it. A bias of one line still fills the swizzle's eight.
-using BiasTiles = Tiles<kTiling.key_slots * kWarpgroups, kBiasHasLines ? kUnitQueries : 8,
-                        kKeyTile*(kIsWide<Bias> ? 2 : 1)>;
+// Which tile of the bias a slot holds.
+struct BiasTag {
+  int32_t matrix, query, key;
+};
 
 #if HAS_MASK
 
@@ -125,7 +125,7 @@ struct Shared {
   Tiles<kTiling.key_slots, kKeyTile, kHeadSize> key;
   Tiles<kTiling.value_slots, kKeyTile, kValueSize> value;
 #if HAS_BIAS
-  BiasTiles bias;
+  BiasTiles<kTiling.key_slots * kWarpgroups, kKeyTile> bias;
   uint16_t kept_keys[kTiling.key_slots * kWarpgroups][BitColumns(kKeyTile)];
 #endif
   Ring<1> unit_ring;
@@ -135,6 +135,7 @@ struct Shared {
   Unit units[kWarpgroups];
   Destination destinations[kDestinationSlots * kWarpgroups];
   Step steps[kTiling.key_slots * kWarpgroups];
+  BiasTag bias_tags[kHasBias ? kTiling.key_slots * kWarpgroups : 1];
   UnitTerms terms[kHasTerms ? kItemSlots * kWarpgroups : 1];
 #if HAS_MASK
   Ring<kListSlots> list_ring;

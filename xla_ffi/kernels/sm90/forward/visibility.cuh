@@ -10,8 +10,6 @@ namespace jax_fattn::hopper::forward {
 using Logits = float[kKeyTile / 2];
 inline constexpr int kLaneKeys = kKeyTile / 4;
 
-INLINE int QueryOfLane(int second) { return threadIdx.x / 32 % 4 * 16 + RowInWarp(second); }
-
 // A bit for each of the lane's columns, in each of its two rows.
 class Visible {
  public:
@@ -22,7 +20,10 @@ class Visible {
     const Mask& mask = p.mask;
     bits_[0] = bits_[1] = ~0u;
     const bool asks = flags & kAsksMask, asks_keys = asks && (mask.ranges.data || mask.blocks.data);
-    if (asks && mask.bits.data) SetToBits(bits, mask.bits.lines > 1);
+    if (asks && mask.bits.data) {
+      const int line = mask.bits.lines > 1 ? threadIdx.x / 32 % 4 : 0;
+      ReadMaskBits<kKeyTile>(bits + line * sizeof(StepBits::words[0]), bits_);
+    }
     if (!(flags & ~(kAsksMask | kIsLast)) && !asks_keys) return;
 
     const int offset = ReadWordsAsWarp<int>(step + sizeof(flags));
@@ -101,25 +102,6 @@ class Visible {
 #pragma unroll
     for (int second = 0; second < 2; ++second, at.query += 8)
       bits_[second] &= AllowedKeys<kKeyTile>(mask, at, [](int n) { return ColumnsBefore<128>(n); });
-  }
-
-  // A warp's sixteen queries share one line of words. Every row of a fragment reads the same eight
-  // keys, so a lane gets the words of its two columns, in which its rows are eight bits apart.
-  INLINE void SetToBits(uint32_t address, bool has_lines) {
-    address += (has_lines ? threadIdx.x / 32 % 4 * 2 * BitColumns(kKeyTile) : 0) + Lane() / 8 * 16;
-    uint32_t bytes[4] = {};  // For each 32 keys, a byte of the first row and one of the second.
-#pragma unroll
-    for (int i = 0; i < CeilDiv(kKeyTile, 32); ++i) {
-      uint32_t words[4], spread = 0;
-      LoadFragment(address + 64 * i, words);
-#pragma unroll
-      for (int j = 0; j < 4; ++j)
-        spread |= __funnelshift_r(words[j], words[j], RowInWarp(0) - 2 * j) & 0x01010101 << 2 * j;
-      bytes[i] = spread | spread >> 15;
-    }
-    const uint32_t low = __byte_perm(bytes[0], bytes[1], 0x5140),
-                   high = __byte_perm(bytes[2], bytes[3], 0x5140);
-    bits_[0] = __byte_perm(low, high, 0x5410), bits_[1] = __byte_perm(low, high, 0x7632);
   }
 
   uint32_t bits_[2];

@@ -1,0 +1,42 @@
+// The gradient of a bias that nothing shares is that of the logits, which a step has in shared
+// memory.
+#ifndef XLA_FFI_KERNELS_SM90_BACKWARD_BIAS_GRADIENT_CUH_
+#define XLA_FFI_KERNELS_SM90_BACKWARD_BIAS_GRADIENT_CUH_
+
+#include "xla_ffi/kernels/common/accumulator.cuh"
+#include "xla_ffi/kernels/sm90/backward/shared.cuh"
+
+#if STORES_DBIAS
+
+namespace jax_fattn::hopper {
+
+// A warpgroup's job in the current step, for those halves of the keys that have a bit in `halves`.
+INLINE void StoreDBias(const Params& p, const Shared& shared, const Cursors& at, int halves) {
+  const Step& step = at.step();
+  const int row = ReadAsWarp(step.row), first_key = ReadAsWarp(step.first_key);
+  const int queries = ReadAsWarp(step.edges.queries), keys = ReadAsWarp(step.edges.keys);
+  const int warp = threadIdx.x / 32 % 4, query = 16 * warp + RowInWarp(0);
+  const int words = CeilDiv(p.kv_len, 8);
+  const int64_t line = int64_t{row * (p.heads() - 1) + ReadAsWarp(step.head)} * p.q_len +
+                       ReadAsWarp(step.first_query) + query;
+  uint4* const first = static_cast<uint4*>(p.dbias) + line * words + first_key / 8 + Lane() % 4;
+  const auto tile = shared.dlogits[at.dlogits.slot()];
+#pragma unroll 2
+  for (int key = 0; key < kKeyTile; key += 32) {
+#pragma unroll
+    for (int second = 0; second < 2; ++second) {
+      uint32_t pairs[4];
+      LoadTransposed(tile.WordAddress(key + Lane(), 2 * warp + second), pairs);
+      TransposeInQuad(pairs);
+      const bool exists = halves >> key / kHalfTile & 1 && query + 8 * second < queries &&
+                          key + Lane() % 4 * 8 < keys;
+      StoreIf(exists, first + 8 * second * words + key / 8, pairs);
+    }
+  }
+}
+
+}  // namespace jax_fattn::hopper
+
+#endif
+
+#endif  // XLA_FFI_KERNELS_SM90_BACKWARD_BIAS_GRADIENT_CUH_

@@ -1,0 +1,155 @@
+// The warp that finds the heads which see some of an item, 32 at a time, and loads their tiles.
+#ifndef XLA_FFI_KERNELS_SM90_DBIAS_LOADER_CUH_
+#define XLA_FFI_KERNELS_SM90_DBIAS_LOADER_CUH_
+
+#include "xla_ffi/kernels/common/mma.cuh"
+#include "xla_ffi/kernels/sm90/dbias/shared.cuh"
+
+namespace jax_fattn::hopper::dbias {
+
+class Loader {
+ public:
+  INLINE Loader(const MainParams& params, Shared& shared)
+      : params_(params), p_(params.p), shared_(shared), at_(shared) {}
+
+  INLINE void Load(const Item& item) {
+    const int most = p_.parts.RoundedUp(p_.sharing.members);
+    const int end = min((item.part + 1) * most, p_.sharing.members);
+    bool is_first = true;
+    for (int first = item.part * most; first < end; first += 32) {
+      const int own_head = p_.sharing.HeadOf(item.matrix, min(first + Lane(), end - 1));
+      const Header own = HeaderOf(item, own_head);
+      uint32_t wanted = __ballot_sync(~0u, own.flags) & BitsBelow(end - first);
+      for (; wanted; wanted &= wanted - 1, is_first = false) {
+        const int lane = __ffs(wanted) - 1, head = __shfl_sync(~0u, own_head, lane);
+        const int queries = __shfl_sync(~0u, own.edges.queries, lane);
+        const int keys = __shfl_sync(~0u, own.edges.keys, lane);
+        at_.steps.WaitUntilEmpty();
+        CopyToStep(item, head, queries, keys);
+        Announce(own, Lane() == lane);
+        LoadPanels<kHeadSize>(params_.query, params_.key, item, head, queries, keys);
+        LoadPanels<kValueSize>(params_.dout, params_.value, item, head, queries, keys);
+        // Last, because the previous item holds on to its bias until it ends.
+        if (is_first) LoadBias(item, head);
+      }
+    }
+    at_.steps.WaitUntilEmpty();
+    Announce({}, Lane() == 0);
+  }
+
+ private:
+  INLINE Header HeaderOf(const Item& item, int head) const {
+    const Sequences& all = p_.sequences;
+    const int row = p_.heads.Quotient(head), ahead = item.query - item.key;
+    const Extent queries = all.Get(row, 0, kQuerySide), keys = all.Get(row, 0, kKeySide);
+    const Band band = all.BandOf(row);
+    const int diagonal = ahead + (all.bottom_right ? keys.length - queries.length : 0);
+    Header header{{diagonal - int(Clamp(band.left, -kFar, kFar)),
+                   diagonal + int(Clamp(band.right, -kFar, kFar)),
+                   min(int(queries.length) - item.query, kQueryTile),
+                   min(int(keys.length) - item.key, kKeyTile)},
+                  kHasDropout ? p_.terms.seeds[head] : Seeds{},
+                  {ahead + p_.terms.Shift(queries, keys), kHasSlopes ? p_.terms.slopes[head] : 0},
+                  0};
+#pragma unroll
+    for (int i = 0; i < kWarpgroups; ++i)
+      header.flags |= FlagsOf(item, head, header.edges, i * kStripTokens) << 8 * i;
+    return header;
+  }
+
+  // For the warpgroup whose queries start at `first`.
+  INLINE uint32_t FlagsOf(const Item& item, int head, const Edges& edges, int first) const {
+    const int last = min(edges.queries, first + kStripTokens) - 1;
+    if (last < first || edges.keys <= 0) return 0;
+    if (first + edges.lowest >= edges.keys || last + edges.highest < 0) return 0;
+    const bool is_cut = last + 1 < first + kStripTokens || edges.keys < kKeyTile ||
+                        last + edges.lowest > 0 || first + edges.highest < kKeyTile - 1;
+    uint32_t flags = kHasCells ? 0 : kSeesBoth;
+    if constexpr (kHasCells) {
+      const Mask& mask = p_.mask;
+      const CellWord* strip =
+          mask.cells.Line(mask.cells.IndexOf(head), (item.query + first) >> kStripShift);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int key = item.key + min(half * kStripTokens, edges.keys - 1);
+        const auto [some, full] = CellOf(strip, key >> mask.cell_shift);
+        flags |= some << half | (kHasBits && some && !full ? kAsksBits : 0);
+      }
+    }
+    return flags && is_cut ? flags | kCutsEdges : flags;
+  }
+
+  INLINE void CopyToStep(const Item& item, int head, int queries, int keys) const {
+    Step& step = shared_.steps[at_.steps.slot()];
+    const RowScalars* scalars = p_.scalars + int64_t{head} * p_.q_len + item.query;
+#pragma unroll
+    for (int i = Lane(); i < kQueryTile; i += 32)
+      CopyIf<sizeof(RowScalars)>(i < queries, SharedAddress(step.scalars + i), scalars + i);
+    const int key = Lane() % 16 * 8;
+    const auto copy = [&](uint16_t* to, const Matrices<uint16_t>& all, int index, int line) {
+      CopyIf<16>(key < keys, SharedAddress(to + key), all.Line(index, line) + item.key + key);
+    };
+    if (kHasKeptKeys && Lane() < 16)
+      copy(step.kept_keys, p_.terms.kept_keys, p_.terms.kept_keys.IndexOf(head), 0);
+    if constexpr (kHasBits) {
+      const int index = p_.mask.bits.IndexOf(head);
+#pragma unroll
+      for (int line = Lane() / 16; line < kQueryTile / kQueriesPerWord; line += 2)
+        copy(step.bits[line], p_.mask.bits, index, item.query / kQueriesPerWord + line);
+    }
+  }
+
+  // Every lane arrives once its copies have landed, and one more time for the header.
+  INLINE void Announce(const Header& header, bool speaks) {
+    Barrier full = at_.steps.full();
+    if (speaks) shared_.steps[at_.steps.slot()].header = header, full.ArriveExpecting(0);
+    full.ArriveAfterCopies();
+    at_.steps.Advance();
+  }
+
+  template <int kSize>
+  INLINE void LoadPanels(const TensorMap& of_queries, const TensorMap& of_keys, const Item& item,
+                         int head, int queries, int keys) {
+    const int row = p_.heads.Quotient(head), in_row = p_.heads.Remainder(head);
+#pragma unroll
+    for (int feature = 0; feature < kSize; feature += kPanelWidth) {
+      Barrier full = at_.panels.full();
+      at_.panels.WaitUntilEmpty();
+      if (IsElectedLane()) {
+        const int slot = at_.panels.slot();
+        full.ArriveExpecting(shared_.of_queries.kSlotBytes + shared_.of_keys.kSlotBytes);
+        LoadClippedPanel(shared_.of_queries[slot].RowAddress(0), of_queries, feature, in_row,
+                         row * p_.q_len + item.query, queries, full);
+        LoadClippedPanel(shared_.of_keys[slot].RowAddress(0), of_keys, feature,
+                         p_.group.Quotient(in_row), row * p_.kv_len + item.key, keys, full);
+      }
+      at_.panels.Advance();
+    }
+  }
+
+  INLINE void LoadBias(const Item& item, int head) {
+    constexpr int kPanels = decltype(shared_.bias[0])::kPanels;
+    const int matrix = p_.terms.bias.IndexOf(head);
+    Barrier full = at_.bias.full();
+    at_.bias.WaitUntilEmpty();
+    if (IsElectedLane()) {
+      full.ArriveExpecting(sizeof(Biases));
+#pragma unroll
+      for (int i = 0; i < kWarpgroups * kPanels; ++i) {
+        LoadMatrixTile(shared_.bias[i / kPanels].RowAddress(0, i % kPanels), params_.bias,
+                       item.key * (kBytesOf<Bias> / 2) + i % kPanels * kPanelWidth,
+                       item.query + i / kPanels * kStripTokens, matrix, full);
+      }
+    }
+    at_.bias.Advance();
+  }
+
+  const MainParams& params_;
+  const Params& p_;
+  Shared& shared_;
+  Cursors at_;
+};
+
+}  // namespace jax_fattn::hopper::dbias
+
+#endif  // XLA_FFI_KERNELS_SM90_DBIAS_LOADER_CUH_

@@ -1,0 +1,97 @@
+// A variant's configuration, and the rings in shared memory through which its warps hand on work.
+#ifndef XLA_FFI_KERNELS_SM90_DBIAS_SHARED_CUH_
+#define XLA_FFI_KERNELS_SM90_DBIAS_SHARED_CUH_
+
+#include "xla_ffi/kernels/common/mask.cuh"
+#include "xla_ffi/kernels/common/matrix_tiles.cuh"
+#include "xla_ffi/kernels/common/ring.cuh"
+#include "xla_ffi/kernels/sm90/dbias/params.h"
+
+namespace jax_fattn::hopper::dbias {
+
+using Element = ELEMENT;
+using portable::Params;
+inline constexpr int kHeadSize = CeilDiv(HEAD_SIZE, 16) * 16;
+inline constexpr int kValueSize = CeilDiv(VALUE_SIZE, 16) * 16;
+inline constexpr int kKeyTile = TILE;
+inline constexpr bool kHasCells = HAS_CELLS, kHasBits = ASKS_MASK;
+static_assert(kBiasHasLines && !HAS_CAP && kKeyTile <= 128);
+static_assert(!kHasCells || kKeyTile % kStripTokens == 0);
+
+// A tile of one matrix of dbias, and a share of the heads whose gradients it sums.
+struct Item {
+  int query, key, matrix, part;
+
+  // Neighbours have the tiles of one matrix, and so read the same vectors.
+  INLINE static Item At(const Params& p, int index) {
+    const int strip = p.passing_tiles.Quotient(index);
+    const uint32_t rest = p.held_tiles.Quotient(strip), part = rest / p.sharing.matrices;
+    return {p.held_tiles.Remainder(strip) * kQueryTile, p.passing_tiles.Remainder(index) * kKeyTile,
+            int(rest - part * p.sharing.matrices), int(part)};
+  }
+};
+
+// A byte for each warpgroup. With none, the step only ends its item.
+enum StepFlags : uint32_t {
+  kSeesFirstHalf = 1,
+  kSeesSecondHalf = 2,
+  kCutsEdges = 4,
+  kAsksBits = 8
+};
+inline constexpr uint32_t kSeesBoth = kSeesFirstHalf | kSeesSecondHalf;
+
+struct Edges {
+  int32_t lowest, highest;  // Bounds on a visible key's index less its query's, both from 0.
+  int32_t queries, keys;
+};
+
+struct Alibi {
+  int32_t distance;
+  float slope;
+};
+
+// One head's part in an item.
+struct alignas(16) Header {
+  Edges edges;
+  Seeds seeds;
+  Alibi alibi;
+  uint32_t flags;
+};
+
+struct alignas(16) Step {
+  uint16_t kept_keys[128], bits[kHasBits ? kQueryTile / kQueriesPerWord : 1][128];
+  RowScalars scalars[kQueryTile];
+  Header header;
+};
+inline constexpr int kStepSlots = 4;
+
+// A slot has one panel of both factors: of queries and keys, or of dout and values.
+using Biases = BiasTiles<kWarpgroups, kKeyTile>;
+inline constexpr int kPanelSlots =
+    (kSharedBytes - sizeof(Biases) - kStepSlots * sizeof(Step) - 256) /
+    ((kQueryTile + kKeyTile) * kRowBytes);
+static_assert(kPanelSlots * kPanelWidth >= kHeadSize && kPanelSlots * kPanelWidth >= kValueSize);
+
+struct Shared {
+  Tiles<kPanelSlots, kQueryTile, kPanelWidth> of_queries;
+  Tiles<kPanelSlots, kKeyTile, kPanelWidth> of_keys;
+  Biases bias;
+  Step steps[kStepSlots];
+  Ring<kPanelSlots> panel_ring;
+  Ring<kStepSlots> step_ring;
+  Ring<1> bias_ring;
+};
+
+// Where one warp is in each ring.
+struct Cursors {
+  INLINE explicit Cursors(Shared& shared)
+      : panels(shared.panel_ring), steps(shared.step_ring), bias(shared.bias_ring) {}
+
+  Cursor<kPanelSlots> panels;
+  Cursor<kStepSlots> steps;
+  Cursor<1> bias;
+};
+
+}  // namespace jax_fattn::hopper::dbias
+
+#endif  // XLA_FFI_KERNELS_SM90_DBIAS_SHARED_CUH_
