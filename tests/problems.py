@@ -15,8 +15,8 @@ class Case(case.Case):
     kernel: str = ""  # Words that cuDNN's plans must hold, or must lack if they begin with "-".
     forward_kernel: str = ""  # Words that one of the forward's plans must hold.
 
-    def compare(self, step, arrays, data, cotangents, has_tf32=False):
-        assert self.mismatches(step, arrays, data, cotangents, has_tf32) == []
+    def compare(self, step, arrays, data, cotangents):
+        assert self.mismatches(step, arrays, data, cotangents) == []
 
     def check(self, route):
         route.forget_calls()
@@ -29,7 +29,8 @@ class Case(case.Case):
             return train(*inputs, route.implementation)
 
         is_exact = jax.config.jax_default_matmul_precision == "highest"
-        self.compare(step, arrays, data, cotangents, route.has_tf32 and not is_exact)
+        case = dataclasses.replace(self, has_tf32=route.has_tf32 and not is_exact)
+        case.compare(step, arrays, data, cotangents)
         route.assert_ran("forward", "backward")
         self.assert_kernels(route)
 

@@ -28,6 +28,7 @@ class ServerStep:
     traces_window: bool = False
     cap: float | None = None
     sinks: bool = False
+    alibi: bool = False
     drafts: int = 0  # The size of new_token_mask.
     reproducible: bool = False
     query_size: float = 1.0  # The query is so much larger, and the scale smaller.
@@ -41,7 +42,9 @@ class ServerStep:
             return True
         is_cut = self.form == "flat" or self.reproducible
         has_open_window = is_cut and self.window is not None and not self.causal
-        return not (self.stored or self.drafts or self.traces_window or has_open_window)
+        return not (
+            self.alibi or self.stored or self.drafts or self.traces_window or has_open_window
+        )
 
     def draw(self):
         """With a row for each sequence, and the cache as it is stored."""
@@ -63,14 +66,18 @@ class ServerStep:
             "descale": None,
             "drafts": rng.random((rows, self.drafts, self.drafts)) < 0.6 if self.drafts else None,
         }
+        drawn["alibi_slopes"] = np.exp2(-8 * rng.random((rows, heads))) if self.alibi else None
         if self.stored:
             signs = np.resize([1, -1], kv_heads)
             drawn["descale"] = (0.5, *np.float32(signs * rng.uniform(1, 3, (2, kv_heads))))
         return drawn
 
-    def in_band(self, drawn):
+    def _places(self, drawn):
         queries, keys = np.array(self.sequences).T[..., None, None]
-        token, key = np.ogrid[: drawn["query"].shape[1], : drawn["key"].shape[1]]
+        return queries, keys, *np.ogrid[: drawn["query"].shape[1], : drawn["key"].shape[1]]
+
+    def in_band(self, drawn):
+        queries, keys, token, key = self._places(drawn)
         ahead = key - (token + keys - queries)
         left, right = (np.inf if x is None else x for x in self.window or (None, None))
         right = min(right, 0) if self.causal else right
@@ -89,6 +96,10 @@ class ServerStep:
         query = np.float64(drawn["query"]) * of_query
         dout = np.zeros((*query.shape[:-1], self.sizes[1]))
         options = {"scale": self._scale, "soft_cap": self.cap, "sinks": drawn["sinks"]}
+        if self.alibi:
+            queries, keys, token, index = self._places(drawn)
+            distance = abs(token + keys - queries - index)[:, None]
+            options["alibi"] = -drawn["alibi_slopes"][..., None, None] * distance
         return Reference(query, key, value, dout, visible[:, None], **options)
 
     def arguments(self, drawn, unseen=np.nan):
@@ -101,7 +112,7 @@ class ServerStep:
         is_live = np.arange(query.shape[1]) < queries[:, None]
         query[~is_live] = unseen
         traced = {"query": query, "key_value_seq_lengths": keys, "query_seq_lengths": queries}
-        traced |= {name: drawn[name] for name in ("sinks", "descale")}
+        traced |= {name: drawn[name] for name in ("sinks", "descale", "alibi_slopes")}
         if self.traces_window:
             traced["local_window_size"] = self.window
         if self.form == "dense":

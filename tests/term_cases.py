@@ -161,7 +161,7 @@ SHARED = [
         dtype=jnp.float16,
     ),
     Case(
-        "shared bias that stays in its slots",
+        "shared bias of short rows",
         batch=(2, 45),
         lengths=(144, 144),
         heads=(3, 3),

@@ -113,3 +113,9 @@ def test_the_server_on_our_kernels(route):
     """The best logits are about 4, so two that are rounded to bfloat16 can swap within 2/32."""
     assert max(served_margins(jnp.bfloat16, gpt2.random_parameters())) <= 2 / 32
     route.assert_ran("forward")
+
+
+def test_triangle_attention_from_the_command_line():
+    printed = run_python("-m", "examples.triangle_attention", JAX_PLATFORMS="cpu")
+    fused, plain = map(float, re.findall(r"loss (\S+), \S+ ms, \S+ MiB", printed))
+    assert fused == pytest.approx(plain, rel=0.01)

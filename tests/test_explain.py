@@ -22,7 +22,7 @@ from jax_fattn._engines.hopper import forward
 from jax_fattn._ffi.hardware import named_gpu
 from tests import stand_in
 from tests.helpers import abstract, normal
-from tests.random_cases import random_case, within_reach_of_hopper
+from tests.random_cases import random_case
 
 LARGE = abstract(rows=16, tokens=1024, heads=8, size=128)
 X = LARGE["query"]
@@ -272,8 +272,9 @@ def enlarged(case, rng):
         {"kv_lengths": [9] * 32},
         {"ids": np.zeros((32, tokens))},
         {"mask": (tokens,) * 2},
-    ][rng.integers(4)]
-    return dataclasses.replace(within_reach_of_hopper(case), **changes | rows)
+        {"bias": (8, tokens, tokens)},
+    ][rng.integers(5)]
+    return dataclasses.replace(case, **changes | rows)
 
 
 @pytest.mark.parametrize("seed", range(32))

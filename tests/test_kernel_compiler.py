@@ -8,14 +8,17 @@ import subprocess
 import pytest
 
 from jax_fattn import _native
+from jax_fattn._engines.hopper.portable_tilings import Pass, Shape, dbias_on_hopper
+from jax_fattn._engines.hopper.portable_tilings import tiling_for as portable_tiling
 from jax_fattn._engines.hopper.serving_tilings import Cache, tiling_for
+from jax_fattn._engines.hopper.terms import Kinds
 from jax_fattn._engines.hopper.tilings import tilings
 from tests.helpers import run_python
 from tests.programs.compile_kernels import load_nvrtc
 
 FORWARDS = [
     # Each option, beside the tiling of each size that has the least room for it.
-    _native.hopper_forward_variant(is_half, *sizes, *options, tiling)
+    _native.hopper_forward_variant(is_half, *sizes, *options, Kinds(), tiling)
     for is_half, sizes, options in [
         (False, (64, 64), (True, True, False, True)),
         (True, (80, 80), (False, True, False, False)),
@@ -32,7 +35,9 @@ FORWARDS = [
 ]
 BACKWARDS = [
     # For each budget of registers, the sizes that fill it: plain, and with either set of options.
-    _native.hopper_backward_variant(is_half, *sizes, has_mask, has_cap, has_mask, not has_cap)
+    _native.hopper_backward_variant(
+        is_half, *sizes, has_mask, has_cap, has_mask, not has_cap, Kinds(), False
+    )
     for sizes in [(64, 64), (96, 96), (112, 112), (128, 128), (192, 128), (256, 256)]
     for is_half, has_mask, has_cap in [
         (False, False, False),
@@ -42,13 +47,19 @@ BACKWARDS = [
 ]
 BACKWARDS += [
     # With a mask, in no fixed order.
-    _native.hopper_backward_variant(is_half, size, size, True, False, False, True)
+    _native.hopper_backward_variant(is_half, size, size, True, False, False, True, Kinds(), False)
     for is_half, size in [(True, 64), (False, 128)]
 ]
 SERVING = [
     # Each tiling, with the sizes that leave it the least room.
     _native.hopper_serving_variants(
-        dtype, stored or dtype, *sizes, has_cap, shares_pool, tiling_for(cache, has_one_unit=True)
+        dtype,
+        stored or dtype,
+        *sizes,
+        has_cap,
+        has_cap and sizes[0] <= 128,
+        shares_pool,
+        tiling_for(cache, has_one_unit=True),
     )
     for dtype, stored, sizes, has_cap, shares_pool in [
         ("bfloat16", None, (64, 64), True, False),
@@ -64,7 +75,41 @@ SERVING = [
     ]
     for cache in [Cache(*sizes, is_fp8=bool(stored), shares_pool=shares_pool)]
 ]
+BIAS, DROPOUT = Kinds("bfloat16", True, True), Kinds(has_dropout=True)
+ALL_TERMS = Kinds("float32", True, True, True, True)
+WITH_TERMS = [
+    variant
+    for size, terms in [(32, BIAS), (64, DROPOUT), (64, ALL_TERMS), (128, BIAS), (128, DROPOUT)]
+    for variant in (
+        _native.hopper_forward_variant(
+            False,
+            size,
+            size,
+            False,
+            False,
+            False,
+            False,
+            terms,
+            next(tilings(size, size, terms=terms)),
+        ),
+        _native.hopper_backward_variant(
+            False, size, size, False, False, False, True, terms, terms == BIAS and size > 32
+        ),
+    )
+]
+
+
+def dbias_variant(tokens, *shape):
+    shape = Shape(tokens, tokens, *shape)
+    kernel = shape.kernel(Pass.DBIAS, dbias_on_hopper(shape))
+    kernel.is_for_hopper = True
+    return kernel.variant(90)
+
+
 VARIANTS = [
+    *WITH_TERMS,
+    dbias_variant(384, "bfloat16", 32, 32, False, False, False, BIAS),
+    dbias_variant(2048, "float16", 64, 64, False, False, False, Kinds("float16", True)),
     SERVING[0][0],
     *(main for _, main in SERVING),
     *FORWARDS,
@@ -104,11 +149,37 @@ def test_every_variant_compiles_and_no_main_loop_spills(variant, tmp_path):
         assert set(spills.values()) == {"0"}, spills
 
 
+@pytest.mark.parametrize("sizes", [(96, 96), (192, 128), (256, 256)], ids=str)
+def test_all_terms_fit_shared_memory_beside_a_mask(sizes):
+    """A variant that does not fit fails to compile."""
+    *_, tiling = tilings(*sizes, has_mask=True, terms=ALL_TERMS)
+    for variant in (
+        _native.hopper_forward_variant(False, *sizes, True, True, True, False, ALL_TERMS, tiling),
+        _native.hopper_backward_variant(False, *sizes, True, False, True, True, ALL_TERMS, True),
+        dbias_variant(2048, "bfloat16", *sizes, False, False, True, ALL_TERMS),
+    ):
+        load_nvrtc()
+        assert _native.compile(variant)[0]
+
+
+@pytest.mark.parametrize("which", Pass)
+@pytest.mark.parametrize(
+    ("architecture", "size", "kib"), [(80, 64, 163), (100, 32, 227), (120, 128, 99)]
+)
+def test_the_portable_kernels_compile_and_fit_on_other_gpus(which, architecture, size, kib):
+    shape = Shape(1024, 1024, "float32", size, size, architecture == 80, False, True, ALL_TERMS)
+    tiling = portable_tiling(which, shape, architecture, 1)
+    assert shape.kernel(which, tiling).shared_bytes(tiling.stages) <= kib << 10
+    assert cubin_and_spills(shape.kernel(which, tiling).variant(architecture))[0]
+
+
 @pytest.mark.parametrize("size", [64, 128])
 @pytest.mark.parametrize("is_half", [False, True])
 def test_the_usual_backward_spills_in_none_of_its_warps(is_half, size):
     """The first kernel may: its few spills are in its scheduler, which one warp runs once."""
-    variant = _native.hopper_backward_variant(is_half, size, size, False, False, False, True)
+    variant = _native.hopper_backward_variant(
+        is_half, size, size, False, False, False, True, Kinds(), False
+    )
     _, spills = cubin_and_spills(variant)
     assert spills["hopper_backward_main"] == spills["hopper_backward_after"] == "0"
 

@@ -1,8 +1,11 @@
 """Random problems against the reference. `--problems` sets how many each shard draws."""
 
+import dataclasses
+
+import jax.numpy as jnp
 import pytest
 
-from tests.random_cases import random_case, within_reach_of_hopper
+from tests.random_cases import random_case
 from tests.routes import CUDNN, HOPPER, on, primitive_routes
 
 SHARDS = 16
@@ -13,8 +16,10 @@ BEYOND_THE_BOUND = 131
 
 def check(seed, route):
     case = random_case(seed)
+    if route.is_hopper and seed % 3 == 1 and max(case.sizes) <= 128:
+        case = dataclasses.replace(case, dtype=jnp.float32)
     print(case.describe())
-    (within_reach_of_hopper(case) if route.is_hopper else case).check(route)
+    case.check(route)
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))

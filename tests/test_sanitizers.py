@@ -50,7 +50,7 @@ def test_compute_sanitizer_finds_nothing(tool, engine, size, tmp_path):
     flags = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
     # Version 2025.3 often crashes while it follows the compilers that XLA starts.
     flags += ["--target-processes", "application-only"]
-    flags += ["--kernel-name", "kns=hopper_"] if tool == "racecheck" else []
+    flags += ["--kernel-name", "regex=hopper_|portable_"] if tool == "racecheck" else []
     # With XLA's pool, an access past a buffer would land in another and go unseen.
     command = python_command(
         "-m", "tests.programs.small_calls", engine, size, XLA_PYTHON_CLIENT_ALLOCATOR="platform"

@@ -59,6 +59,10 @@ STEPS = [
     ServerStep("wide values", MIXED, sizes=(128, 384), cap=3.0, sinks=True, heads=(4, 2)),
     ServerStep("widest keys", ((20, 700), (2, 90)), sizes=(576, 256)),
     ServerStep("widest keys, FP8", ((20, 700), (2, 90)), sizes=(576, 256), stored=E4M3),
+    ServerStep("ALiBi", MIXED, alibi=True, heads=(6, 2)),
+    ServerStep("ALiBi, not causal", MIXED, alibi=True, causal=False, heads=(2, 2), sizes=(32, 32)),
+    ServerStep("ALiBi, FP8, every option", DRAFTS, "padded", alibi=True, stored=E4M3, **ALL),
+    ServerStep("ALiBi, MLA", ((1, 700), (2, 90)), **MLA, alibi=True, reproducible=True),
     ServerStep("one small pool", MIXED, shares_pool=True, sizes=(96, 72)),
 ]
 
@@ -69,7 +73,9 @@ def test_step(route, step):
     # cuDNN reads whole tiles, so only pages that are not seen at all may hold NaN.
     unseen = 0.0 if route.implementation == "cudnn" else np.nan
     if route.implementation == "cudnn" and not step.fits_cudnn:
-        with pytest.raises(jax_fattn.UnsupportedError, match="reads no pages"):
+        with pytest.raises(
+            jax_fattn.UnsupportedError, match=r"reads no pages|not for ragged or paged"
+        ):
             step.mismatches("cudnn")
         return
     route.poison()

@@ -51,6 +51,7 @@ class Case:
     residual: bool = False  # Whether the residual gets a cotangent too.
     reproducible: bool = False
     max_logits: bool = False
+    has_tf32: bool = False  # Its float32 products may be rounded so.
     edit: Any = None  # Changes the dictionary of random inputs in place.
 
     def __str__(self) -> str:
@@ -218,9 +219,7 @@ class Case:
             columns.append(np.asarray(step(flat)["out"]).swapaxes(-3, -2) != 0)
         return np.concatenate(columns, -1)[..., :kv_len]
 
-    def mismatches(
-        self, step: Step, arrays: Arrays, data: Arrays, cotangents: Any, has_tf32: bool = False
-    ) -> list[str]:
+    def mismatches(self, step: Step, arrays: Arrays, data: Arrays, cotangents: Any) -> list[str]:
         """`step(arrays)` gives what `train` does."""
         visible, results = self.visible(data), step(arrays)
         keep: Any = 1.0
@@ -237,7 +236,7 @@ class Case:
             visible=visible,
             keep=keep,
             alibi=self.alibi_terms(data),
-            has_tf32=has_tf32,
+            has_tf32=self.has_tf32,
             scale=self.scale,
             soft_cap=self.cap,
         )

@@ -44,6 +44,8 @@ def drawn_case(seed: int) -> Case:
         reproducible=pick(False, False, False, True),
         max_logits=seed % 5 == 2,
     )
+    if seed % 7 == 3 and layout != "ragged":
+        case = dataclasses.replace(case, alibi=case.heads[:1])
     if layout == "ragged":
         parts = pick(1, 3, 9)
         return dataclasses.replace(case, batch=(), ragged=(cut(q_len, parts), cut(kv_len, parts)))

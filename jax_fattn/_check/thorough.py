@@ -64,8 +64,8 @@ def _run(check: Check) -> list[str]:
     device = jax.local_devices(backend=check.platform)[check.device]
     warnings.simplefilter("ignore", FallbackWarning)
     try:
-        # The reference is exact, which float32 products by default are not.
-        with jax.default_matmul_precision("highest" if check.case.dtype == jnp.float32 else None):
+        is_exact = check.case.dtype == jnp.float32 and not check.case.has_tf32
+        with jax.default_matmul_precision("highest" if is_exact else None):
             return check.case.check_on(device, check.implementation)
     except Exception as error:
         message = f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"

@@ -74,7 +74,7 @@ class Layouts:
         return jnp.broadcast_to(x, (*leading, *x.shape[-3:])), tuple(range(x.ndim))
 
     def leading_of_gradient(self, x: Array) -> tuple[int, ...]:
-        """In place of [*B, N] of an array like the logits, for each shard's share of its gradient."""
+        """In place of a bias's [*B, N], so that each shard has its own share of the gradient."""
         *shown, group = self.like_logits(x)[0].shape[:-2]
         # An uneven split pads shards with garbage, which must not be summed with the rest.
         sizes = zip(shown, (*self.batch, self.kv_heads), strict=True)

@@ -24,8 +24,8 @@ def make_attention_fn(
     """An `attention_fn` for linen's and nnx's attention modules.
 
     Args:
-      compute_dtype: casts query, key and value to this, and the output back. `jnp.bfloat16` puts a
-        float32 model on the fused path.
+      compute_dtype: casts query, key and value to this, and the output back. `jnp.bfloat16` makes a
+        float32 model's attention several times as fast.
       **attention_options: keywords of `jax_fattn.attention`, used in every call.
     """
     if unknown := sorted(set(attention_options) - set(_OPTIONS)):

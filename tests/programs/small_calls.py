@@ -96,6 +96,35 @@ def masked(query, key, lengths):
     ]
 
 
+@jax.jit
+def with_terms(query, key, lengths):
+    """Each way to a bias's gradient, and the portable kernels under every option."""
+    rng = np.random.default_rng(0)
+    options = {"query_seq_lengths": lengths, "is_causal": True, "alibi_slopes": np.ones(8) / 9}
+    train = with_gradients(
+        functools.partial(
+            jax_fattn.attention,
+            implementation="hopper",
+            **options,
+            mask=rng.random((3, 1, 1, 333)) < 0.9,
+        )
+    )
+    shared, own = normal((1, 8, 333, 333), (3, 8, 333, 333))
+    options |= {
+        "dropout_rate": 0.1,
+        "dropout_rng": np.uint32([0, 1]),
+        "segment_ids": np.arange(333) // 99,
+    }
+    wide = with_gradients(
+        functools.partial(jax_fattn.attention, **options, mask=rng.random((333, 333)) < 0.9)
+    )
+    return [
+        train(query, key, key, shared),
+        train(query, key, key, own),
+        wide(*(x.astype(jnp.float32) for x in (query, key, key)), shared),
+    ]
+
+
 def main(engine, size):
     bounds, lengths = np.int32([0, 70, 70, 3, 71, 9999]), np.int32([-4, 130, 9999])
     query, key = normal((3, 333, 8, size), (3, 333, 1, size))
@@ -105,6 +134,7 @@ def main(engine, size):
         jax.block_until_ready(served(query, key, bounds, lengths))
         jax.block_until_ready(wide_heads(query, key, lengths))
         jax.block_until_ready(masked(query, key, lengths))
+        jax.block_until_ready(with_terms(query, key, lengths))
         # Each block takes several items in turn.
         (many,) = normal((4, 400, 36, size))
         jax_fattn.attention(many, many, many, is_causal=True).block_until_ready()

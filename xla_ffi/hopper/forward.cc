@@ -46,20 +46,6 @@ void FillQueue(const Call& call, const Scratch& scratch, Stream stream, Params& 
   kernels.Launch("hopper_forward_order", 1, kPrepareThreads, 0, &p);
 }
 
-// As many as take whole rows together.
-int BlocksForRows(const Params& p) {
-  const int per_row = p.items / p.rows;
-  return DeviceMultiprocessors() / per_row * per_row;
-}
-
-// L2 bounds a short row, and half of what it reads is the bias.
-bool KeepsBias(const Params& p, const Tiling& tiling) {
-  const Matrices<char>& bias = p.terms.bias;
-  return bias.data && bias.lines > 1 && p.rows > 1 && bias.IndexOf(p.kv_heads * p.group) == 0 &&
-         p.sequences.HidesNothing() && tiling.key_slots % CeilDiv(p.kv_len, tiling.keys) == 0 &&
-         !p.goes_by_rows && 5 * BlocksForRows(p) >= 4 * DeviceMultiprocessors();
-}
-
 void LaunchMain(const Call& call, const Tiling& tiling, const Params& p, Stream stream) {
   const Configuration& configuration = call.configuration;
   const Vectors query{call.query, p.rows, p.q_len, p.kv_heads * p.group, configuration.head_size},
@@ -69,8 +55,7 @@ void LaunchMain(const Call& call, const Tiling& tiling, const Params& p, Stream 
       query.ClippedMap(kUnitQueries), key.ClippedMap(tiling.keys),
       value.ClippedMap(tiling.keys),  BitsMap(p.mask.bits, BitColumns(tiling.keys)),
       BiasMap(p.terms.bias),          p};
-  const int blocks = std::min(p.keeps_bias ? BlocksForRows(p) : DeviceMultiprocessors(),
-                              p.queue ? kLargestInt : p.items);
+  const int blocks = std::min(DeviceMultiprocessors(), p.queue ? kLargestInt : p.items);
   Module(MainVariant(configuration, tiling), stream)
       .Launch("hopper_forward_main", blocks, 128 * (tiling.warpgroups + 1), kSharedBytes, &main,
               configuration.has_mask && p.way == 0 ? Start::kEarly : Start::kInTurn);
@@ -82,8 +67,6 @@ void RunUnmasked(const Call& call, Stream stream, const Workspace& workspace) {
   Params p = ParamsOf(call);
   if (scratch.order) {
     FillQueue(call, scratch, stream, p);
-  } else if (KeepsBias(p, call.configuration.ways[0].tiling)) {
-    p.keeps_bias = true;
   } else if (p.items > kWavesWithoutQueue * DeviceMultiprocessors()) {
     p.queue = scratch.queue;
     ZeroBytes(p.queue, sizeof(WorkQueue), stream);

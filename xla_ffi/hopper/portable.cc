@@ -16,7 +16,7 @@ void LaunchOnHopper(const Call& call, const Module& module) {
   const Configuration& c = call.configuration;
   const Params& p = call.params;
   const auto of_queries = [&](const char* data, int64_t size) {
-    return hopper::Vectors{data, p.rows, p.q_len, p.heads.value, size}.ClippedMap(kQueryTile);
+    return hopper::Vectors{data, p.rows, p.q_len, p.heads.value, size}.ClippedMap(c.tiling.held());
   };
   const auto of_keys = [&](const char* data, int64_t size) {
     return hopper::Vectors{data, p.rows, p.kv_len, p.kv_heads, size}.ClippedMap(c.tiling.tile);
@@ -28,7 +28,7 @@ void LaunchOnHopper(const Call& call, const Module& module) {
                         hopper::BiasMap(p.terms.bias),
                         p,
                         int(call.Blocks())};
-  module.Launch(c.KernelName(), std::min(main.items, DeviceMultiprocessors()), kThreads,
+  module.Launch(c.KernelName(), std::min(main.items, DeviceMultiprocessors()), ThreadsOf(c.tiling),
                 kSharedBytes, &main);
 }
 

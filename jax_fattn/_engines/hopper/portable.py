@@ -125,7 +125,9 @@ class Passes:
     def tiling(self, which: Pass) -> Tiling:
         if self._is_for_hopper(which):
             return portable_tilings.dbias_on_hopper(self._shape)
-        return portable_tilings.tiling_for(which, self._shape, self._architecture)
+        heads = self.operands.kv_heads if which == Pass.DKEYS else self.operands.q_heads
+        spread = MULTIPROCESSORS / (rows_on_a_device(self.request) * heads)
+        return portable_tilings.tiling_for(which, self._shape, self._architecture, spread)
 
     def _is_for_hopper(self, which: Pass) -> bool:
         """dbias has a faster kernel there, for all but the rarer options and the shortest rows."""

@@ -9,6 +9,7 @@ from jax_fattn._ffi import native
 
 _SLAB = 16
 _REGISTERS = 65536
+_DBIAS_STEP_OVERHEAD = 128  # In the time of one key of one strip.
 # What a block may have, where that is more than every GPU's 99 KiB.
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
 
@@ -57,22 +58,45 @@ class _Choice(NamedTuple):
 
 
 def _choice(which: Pass, shape: Shape) -> _Choice:
-    row_bytes = (shape.head_size + shape.value_size) * (4 if shape.dtype == "float32" else 2)
-    holds = row_bytes <= 512 and not shape.is_exact
+    """The fastest of those that were timed on an H200."""
+    features = shape.head_size + shape.value_size
+    is_wide = shape.dtype == "float32"
     if which == Pass.DBIAS:
-        return _Choice(8, 1, 128 if row_bytes <= 256 else 64, 2, holds, 255)
-    tile = 64 if row_bytes <= 256 else 32
-    return _Choice(4, 1, tile, 2, holds, 128 if row_bytes <= 128 else 255)
+        if features <= 64:
+            return _Choice(4, 1, 64, 2, not shape.is_exact, 168 if is_wide else 128)
+        return _Choice(
+            8,
+            1,
+            128 if features <= 128 and not is_wide else 64,
+            2,
+            features <= 128 and not shape.is_exact,
+            255,
+        )
+    if not is_wide:
+        registers = 128 if features <= 64 else 168 if features <= 128 else 255
+        return _Choice(4, 1, 64 if features <= 256 else 32, 2, features <= 128, registers)
+    # Two slabs halve the reads of shared memory, if their sums fit the registers.
+    has_room = features <= 128 or which == Pass.FORWARD
+    slabs = 2 if has_room and (shape.kv_len if which == Pass.DKEYS else shape.q_len) > 64 else 1
+    if features <= 64:
+        return _Choice(
+            4, slabs, 64, 2, False, 168 if shape.terms == Kinds() and not shape.is_exact else 255
+        )
+    return _Choice(4 if features <= 128 else 8, slabs, 32, 2, False, 255)
 
 
-def tiling_for(which: Pass, shape: Shape, architecture: int) -> Tiling:
+def tiling_for(which: Pass, shape: Shape, architecture: int, blocks_in_a_head: float) -> Tiling:
+    """`blocks_in_a_head` would give each multiprocessor one."""
     choice, room = _choice(which, shape), _SHARED_KIB.get(architecture, 99) << 10
     tokens = shape.kv_len if which == Pass.DKEYS else shape.q_len
     most_warps, tile = choice.most_warps, choice.tile
+    slabs = math.ceil(tokens / (_SLAB * choice.slabs))
+    while which != Pass.DBIAS and most_warps > 2 and slabs / most_warps < blocks_in_a_head / 2:
+        most_warps //= 2
     if which == Pass.DBIAS:
         tile = 32 * _even_share(math.ceil(shape.kv_len / 32), tile // 32)
     while True:
-        warps = _even_share(math.ceil(tokens / (_SLAB * choice.slabs)), most_warps)
+        warps = _even_share(slabs, most_warps)
         tiling = Tiling(warps, choice.slabs, tile, choice.stages, choice.holds_fragments, 1)
         if shape.kernel(which, tiling).shared_bytes(tiling.stages) <= room:
             by_registers = _REGISTERS // (32 * warps * choice.registers)
@@ -81,11 +105,16 @@ def tiling_for(which: Pass, shape: Shape, architecture: int) -> Tiling:
 
 
 def dbias_on_hopper(shape: Shape) -> Tiling:
-    """Two warpgroups. Under a mask, their tiles lie in whole cells."""
-    unit = 64 if shape.has_mask else 16
-    return Tiling(
-        8, 1, unit * _even_share(math.ceil(shape.kv_len / unit), 128 // unit), 2, False, 1
-    )
+    """Two strips by two halves of the keys, or three strips. With a mask, each is one cell."""
+    widths = (64,) if shape.has_mask else (16, 32, 48, 64, 80)
+    choices = [(2, 2 * x) for x in widths if x in (48, 64)] + [(3, x) for x in widths]
+
+    def time(strips: int, keys: int) -> int:
+        steps = math.ceil(shape.q_len / (64 * strips)) * math.ceil(shape.kv_len / keys)
+        return steps * (strips * keys + _DBIAS_STEP_OVERHEAD)
+
+    strips, keys = min(choices, key=lambda choice: time(*choice))
+    return Tiling(4 * strips, 1, keys, 2, False, 1)
 
 
 def resident_blocks(which: Pass, shape: Shape, tiling: Tiling) -> int:

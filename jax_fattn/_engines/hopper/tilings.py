@@ -75,7 +75,7 @@ def _mask_bytes(keys: int, warpgroups: int, slots: int) -> int:
 def _term_bytes(terms: Kinds, keys: int, slots: int) -> int:
     """For one warpgroup: of each step's bias and kept keys, and of the units that are under way."""
     bias = tile_bytes(terms.bias_bytes * keys, UNIT if terms.bias_has_lines else 8)
-    return 0 if terms == Kinds() else slots * (bias + 2 * keys + 48) + 256
+    return 0 if terms == Kinds() else slots * (bias + 2 * keys + 32) + 256
 
 
 def _fills_panels(terms: Kinds, keys: int) -> bool:
@@ -136,16 +136,9 @@ def _evened(request: Request, tiling: Tiling) -> Tiling:
         return tiling
     steps = math.ceil(operands.kv_len / tiling.keys)
     keys = 16 * math.ceil(operands.kv_len / steps / 16)
-    if _shares_a_small_bias(request) and steps <= tiling.key_slots:
-        # Each step then finds its tile of the bias where the last row's left it.
-        return tiling._replace(keys=keys, key_slots=tiling.key_slots // steps * steps)
-    return tiling._replace(keys=keys) if _fills_panels(Kinds.of(operands), keys) else tiling
-
-
-def _shares_a_small_bias(request: Request) -> bool:
-    operands, bias = request.operands, request.operands.bias
-    hides_keys = operands.has_any_mask or operands.has_lengths or request.options.has_band
-    return bias is not None and bias.shape[-4:-3] == (1,) and bias.shape[-2] > 1 and not hides_keys
+    # With one or two steps, the narrower tiles gain more than a part of a panel costs.
+    is_worth_it = steps <= 2 or _fills_panels(Kinds.of(operands), keys)
+    return tiling._replace(keys=keys) if is_worth_it else tiling
 
 
 def _time(request: Request, tiling: Tiling) -> float:
@@ -177,7 +170,9 @@ def _time(request: Request, tiling: Tiling) -> float:
 def _time_of_a_key(request: Request, tiling: Tiling) -> float:
     # Fewer warpgroups hide less of the softmax, which matters most to narrow heads.
     is_narrow = request.operands.query.shape[-1] + request.operands.value.shape[-1] <= 128
-    return {3: 1.0, 2: 1.24 if is_narrow else 1.14, 1: 1.75}[tiling.warpgroups] * tiling.warpgroups
+    return {4: 1.0, 3: 1.0, 2: 1.24 if is_narrow else 1.14, 1: 1.75}[
+        tiling.warpgroups
+    ] * tiling.warpgroups
 
 
 def step_time(request: Request, tiling: Tiling) -> int:

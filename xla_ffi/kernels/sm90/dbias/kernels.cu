@@ -5,9 +5,9 @@
 
 namespace jax_fattn::hopper::dbias {
 
-// Blocks never wait for each other, and inside one both warpgroups take every step that the loader
+// Blocks never wait for each other, and inside one all warpgroups take every step that the loader
 // announces. So no input can make it hang.
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(ThreadsOf(kTiling), 1)
     hopper_dbias_main(const __grid_constant__ MainParams params) {
   static_assert(sizeof(Shared) <= kSharedBytes);
   extern __shared__ __align__(1024) char memory[];
@@ -15,7 +15,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   constexpr int kSummingWarps = 4 * kWarpgroups;
   if (threadIdx.x == 0) {
     shared.panel_ring.Init(1, kSummingWarps);
-    shared.step_ring.Init(33, 32 * kSummingWarps);
+    shared.step_ring.Init(33, kSummingWarps);
     shared.bias_ring.Init(1, kSummingWarps);
   }
   PublishToAsyncUnits();
@@ -23,11 +23,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   const int warp = Uniform(threadIdx.x / 32);
   if (warp < kSummingWarps) {
-    GrowRegisters<232>();
+    GrowRegisters<kWarpgroups == 4 ? 112 : kWarpgroups == 3 ? 160 : 232>();
     Summer summer(params.p, shared, warp / 4);
     for (int i = blockIdx.x; i < params.items; i += gridDim.x) summer.Sum(Item::At(params.p, i));
   } else {
-    ShrinkRegisters<40>();
+    ShrinkRegisters<kWarpgroups == 2 ? 40 : 32>();
     if (warp > kSummingWarps) return;
     Loader loader(params, shared);
     for (int i = blockIdx.x; i < params.items; i += gridDim.x) loader.Load(Item::At(params.p, i));

@@ -53,30 +53,25 @@ class Loader {
                   0};
 #pragma unroll
     for (int i = 0; i < kWarpgroups; ++i)
-      header.flags |= FlagsOf(item, head, header.edges, i * kStripTokens) << 8 * i;
+      header.flags |= FlagsOf(item, head, header.edges, i) << 8 * i;
     return header;
   }
 
-  // For the warpgroup whose queries start at `first`.
-  INLINE uint32_t FlagsOf(const Item& item, int head, const Edges& edges, int first) const {
-    const int last = min(edges.queries, first + kStripTokens) - 1;
-    if (last < first || edges.keys <= 0) return 0;
-    if (first + edges.lowest >= edges.keys || last + edges.highest < 0) return 0;
-    const bool is_cut = last + 1 < first + kStripTokens || edges.keys < kKeyTile ||
-                        last + edges.lowest > 0 || first + edges.highest < kKeyTile - 1;
-    uint32_t flags = kHasCells ? 0 : kSeesBoth;
-    if constexpr (kHasCells) {
-      const Mask& mask = p_.mask;
-      const CellWord* strip =
-          mask.cells.Line(mask.cells.IndexOf(head), (item.query + first) >> kStripShift);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int key = item.key + min(half * kStripTokens, edges.keys - 1);
-        const auto [some, full] = CellOf(strip, key >> mask.cell_shift);
-        flags |= some << half | (kHasBits && some && !full ? kAsksBits : 0);
-      }
-    }
-    return flags && is_cut ? flags | kCutsEdges : flags;
+  INLINE uint32_t FlagsOf(const Item& item, int head, const Edges& edges, int warpgroup) const {
+    const int query = FirstQueryOf(warpgroup), key = FirstKeyOf(warpgroup);
+    const int queries = min(edges.queries - query, kStripTokens),
+              keys = min(edges.keys - key, kOwnKeys);
+    const int lowest = edges.lowest + query - key, highest = edges.highest + query - key;
+    if (queries <= 0 || keys <= 0 || lowest >= keys || highest + queries <= 0) return 0;
+    const bool is_cut =
+        queries < kStripTokens || keys < kOwnKeys || lowest + queries > 1 || highest < kOwnKeys - 1;
+    const uint32_t flags = kSeesSome | is_cut * kCutsEdges;
+    if (!kHasCells) return flags;
+    const Mask& mask = p_.mask;
+    const auto [some, full] =
+        CellOf(mask.cells.Line(mask.cells.IndexOf(head), (item.query + query) >> kStripShift),
+               (item.key + key) >> mask.cell_shift);
+    return some ? flags | (kHasBits && !full ? kAsksBits : 0) : 0;
   }
 
   INLINE void CopyToStep(const Item& item, int head, int queries, int keys) const {
@@ -136,9 +131,10 @@ class Loader {
       full.ArriveExpecting(sizeof(Biases));
 #pragma unroll
       for (int i = 0; i < kWarpgroups * kPanels; ++i) {
-        LoadMatrixTile(shared_.bias[i / kPanels].RowAddress(0, i % kPanels), params_.bias,
-                       item.key * (kBytesOf<Bias> / 2) + i % kPanels * kPanelWidth,
-                       item.query + i / kPanels * kStripTokens, matrix, full);
+        LoadMatrixTile(
+            shared_.bias[i / kPanels].RowAddress(0, i % kPanels), params_.bias,
+            (item.key + FirstKeyOf(i / kPanels)) * (kBytesOf<Bias> / 2) + i % kPanels * kPanelWidth,
+            item.query + FirstQueryOf(i / kPanels), matrix, full);
       }
     }
     at_.bias.Advance();

@@ -7,8 +7,12 @@
 
 namespace jax_fattn::hopper::dbias {
 
-inline constexpr int kWarpgroups = 2, kThreads = 128 * (kWarpgroups + 1);
-inline constexpr int kQueryTile = kWarpgroups * kStripTokens;
+// A warpgroup has a strip of an item's queries, and its keys or half of them.
+constexpr int HalvesOf(const portable::Tiling& tiling) { return tiling.tile > 80 ? 2 : 1; }
+constexpr int ThreadsOf(const portable::Tiling& tiling) {
+  return 2 * tiling.held() * HalvesOf(tiling) + 128;
+}
+
 inline constexpr int kSharedBytes = 227 << 10;
 
 struct MainParams {

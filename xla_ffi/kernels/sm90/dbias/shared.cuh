@@ -13,10 +13,17 @@ using Element = ELEMENT;
 using portable::Params;
 inline constexpr int kHeadSize = CeilDiv(HEAD_SIZE, 16) * 16;
 inline constexpr int kValueSize = CeilDiv(VALUE_SIZE, 16) * 16;
-inline constexpr int kKeyTile = TILE;
+inline constexpr portable::Tiling kTiling = {WARPS, SLABS, TILE};
+inline constexpr int kQueryTile = kTiling.held(), kKeyTile = kTiling.tile;
+inline constexpr int kHalves = HalvesOf(kTiling), kOwnKeys = kKeyTile / kHalves;
+inline constexpr int kWarpgroups = kQueryTile / kStripTokens * kHalves;
 inline constexpr bool kHasCells = HAS_CELLS, kHasBits = ASKS_MASK;
-static_assert(kBiasHasLines && !HAS_CAP && kKeyTile <= 128);
-static_assert(!kHasCells || kKeyTile % kStripTokens == 0);
+static_assert(kBiasHasLines && !HAS_CAP && kWarpgroups <= 4 && kOwnKeys % 16 == 0);
+static_assert(!kHasCells || kOwnKeys == kStripTokens);
+
+// Of a warpgroup, in its item.
+constexpr int FirstQueryOf(int warpgroup) { return warpgroup / kHalves * kStripTokens; }
+constexpr int FirstKeyOf(int warpgroup) { return warpgroup % kHalves * kOwnKeys; }
 
 // A tile of one matrix of dbias, and a share of the heads whose gradients it sums.
 struct Item {
@@ -32,13 +39,7 @@ struct Item {
 };
 
 // A byte for each warpgroup. With none, the step only ends its item.
-enum StepFlags : uint32_t {
-  kSeesFirstHalf = 1,
-  kSeesSecondHalf = 2,
-  kCutsEdges = 4,
-  kAsksBits = 8
-};
-inline constexpr uint32_t kSeesBoth = kSeesFirstHalf | kSeesSecondHalf;
+enum StepFlags : uint32_t { kSeesSome = 1, kCutsEdges = 2, kAsksBits = 4 };
 
 struct Edges {
   int32_t lowest, highest;  // Bounds on a visible key's index less its query's, both from 0.
@@ -66,7 +67,7 @@ struct alignas(16) Step {
 inline constexpr int kStepSlots = 4;
 
 // A slot has one panel of both factors: of queries and keys, or of dout and values.
-using Biases = BiasTiles<kWarpgroups, kKeyTile>;
+using Biases = BiasTiles<kWarpgroups, kOwnKeys>;
 inline constexpr int kPanelSlots =
     (kSharedBytes - sizeof(Biases) - kStepSlots * sizeof(Step) - 256) /
     ((kQueryTile + kKeyTile) * kRowBytes);

@@ -1,4 +1,4 @@
-// A warpgroup that owns 64 queries of an item, and sums the logits' gradient in its registers.
+// A warpgroup that owns a share of an item, and sums the logits' gradient in its registers.
 #ifndef XLA_FFI_KERNELS_SM90_DBIAS_SUMMER_CUH_
 #define XLA_FFI_KERNELS_SM90_DBIAS_SUMMER_CUH_
 
@@ -8,7 +8,7 @@
 namespace jax_fattn::hopper::dbias {
 
 class Summer {
-  using Logits = float[kKeyTile / 2];
+  using Logits = float[kOwnKeys / 2];
 
  public:
   INLINE Summer(const Params& p, Shared& shared, int warpgroup)
@@ -24,9 +24,9 @@ class Summer {
       if (!flags) break;
       const uint32_t own = flags >> 8 * warpgroup_ & 0xff;
       own ? Add(item, step, own, sums) : LetPass();
-      at_.steps.ReleaseAsLane(), has_bias = true;
+      at_.steps.Release(), has_bias = true;
     }
-    at_.steps.ReleaseAsLane();
+    at_.steps.Release();
     if (has_bias) at_.bias.WaitUntilFull(), at_.bias.Release();
     Store(item, sums);
     __syncwarp();
@@ -47,9 +47,10 @@ class Summer {
     BeginProducts();
 #pragma unroll
     for (int i = 0; i < kSize / 16; ++i) {
-      const Operand queries = shared_.of_queries[next.slot()].From(warpgroup_ * kStripTokens);
-      Multiply<Element, kByColumns>(dots, queries.Columns(i % 4),
-                                    shared_.of_keys[next.slot()].From(0).Columns(i % 4), i > 0);
+      const Operand queries = shared_.of_queries[next.slot()].From(FirstQueryOf(warpgroup_));
+      Multiply<Element, kByColumns>(
+          dots, queries.Columns(i % 4),
+          shared_.of_keys[next.slot()].From(FirstKeyOf(warpgroup_)).Columns(i % 4), i > 0);
       if (i % 4 == 3) next.Advance();
     }
     CommitProducts();
@@ -65,29 +66,31 @@ class Summer {
   INLINE void Add(const Item& item, const Step& step, uint32_t flags, Logits& sums) {
     Logits probs, dprobs;
     StartDots<kHeadSize>(probs);
-    const int first = warpgroup_ * kStripTokens;
-    const RowScalars scalars[] = {step.scalars[first + QueryOfLane(0)],
-                                  step.scalars[first + QueryOfLane(1)]};
-    const bool is_partial = flags != kSeesBoth;
+    const int query = FirstQueryOf(warpgroup_), key = FirstKeyOf(warpgroup_);
+    RowScalars scalars[2];
+    ReadScalars(SharedAddress(step.scalars, query + threadIdx.x / 32 % 4 * 16), scalars);
+    const bool is_partial = flags != kSeesSome;
     uint32_t visible[2];
     if (is_partial) FindVisible(step, flags, visible);
     const Alibi alibi = kHasSlopes ? ReadAsWarp(step.header.alibi) : Alibi{};
     FinishDots<kHeadSize>(probs);
 
-    StartDots<kValueSize>(dprobs);
+    // Four warpgroups have no registers to spare, and hide each other's waits.
+    if (kWarpgroups < 4) StartDots<kValueSize>(dprobs);
     at_.bias.WaitUntilFull();
-    ScaleAndAdd(probs, p_.scale, shared_.bias[warpgroup_], SharedAddress(step.kept_keys),
-                alibi.slope, alibi.distance + first + QueryOfLane(0) - ColumnOfLane(0));
+    ScaleAndAdd(probs, p_.scale, shared_.bias[warpgroup_], SharedAddress(step.kept_keys, key),
+                alibi.slope, alibi.distance + query - key + QueryOfLane(0) - ColumnOfLane(0));
     if (is_partial) HideOtherColumns(probs, visible);
     Exponentiate(probs, scalars);
+    if (kWarpgroups == 4) Pin(probs), StartDots<kValueSize>(dprobs);
     FinishDots<kValueSize>(dprobs);
 
     // What is hidden may have overflowed, and zero times that is NaN.
     if (is_partial) HideOtherColumns(dprobs, visible, 0);
-    DropoutWords<kKeyTile> words;
-    if (kHasDropout) words.Find(ReadAsWarp(step.header.seeds), item.query + first, item.key);
+    DropoutWords<kOwnKeys> words;
+    if (kHasDropout) words.Find(ReadAsWarp(step.header.seeds), item.query + query, item.key + key);
 #pragma unroll
-    for (int j = 0; j < kKeyTile / 4; ++j) {
+    for (int j = 0; j < kOwnKeys / 4; ++j) {
       const uint32_t word = kHasDropout ? words.OfColumn(j) : 0;
 #pragma unroll
       for (int second = 0; second < 2; ++second) {
@@ -99,50 +102,62 @@ class Summer {
     }
   }
 
+  // Of the warp's sixteen queries. As a fragment, so that the warp reads them as one.
+  INLINE static void ReadScalars(uint32_t address, RowScalars (&scalars)[2]) {
+    uint32_t words[4];
+    LoadFragment(address + Lane() % 16 / 2 * 16, words);
+    const int source = Lane() / 4 * 4 + Lane() / 4 % 2 * 2;
+#pragma unroll
+    for (int second = 0; second < 2; ++second) {
+      const float own = __uint_as_float(words[second]);
+      scalars[second] = {__shfl_sync(~0u, own, source), __shfl_sync(~0u, own, source + 1)};
+    }
+  }
+
   INLINE static void Exponentiate(Logits& logits, const RowScalars (&scalars)[2]) {
     const auto is_huge = [](float x) { return fabsf(x) > kHugeResidual && x < Infinity(); };
     float offsets[] = {-scalars[0].residual * kLog2E, -scalars[1].residual * kLog2E};
     if (__any_sync(~0u, is_huge(scalars[0].residual) || is_huge(scalars[1].residual))) {
 #pragma unroll
-      for (int i = 0; i < kKeyTile / 2; ++i)
+      for (int i = 0; i < kOwnKeys / 2; ++i)
         logits[i] = LessResidual<true>(logits[i], 1, scalars[i / 2 % 2].residual);
       offsets[0] = offsets[1] = 0;
     }
 #pragma unroll
-    for (int i = 0; i < kKeyTile / 2; ++i)
+    for (int i = 0; i < kOwnKeys / 2; ++i)
       logits[i] = Exp2(fmaf(logits[i], kLog2E, offsets[i / 2 % 2]));
   }
 
   INLINE void FindVisible(const Step& step, uint32_t flags, uint32_t (&visible)[2]) const {
     visible[0] = visible[1] = ~0u;
-    if (kHasBits && flags & kAsksBits)
-      ReadMaskBits<kKeyTile>(SharedAddress(step.bits, threadIdx.x / 32), visible);
-    const uint32_t halves =
-        (flags & kSeesFirstHalf) * 0xffff + (flags & kSeesSecondHalf) * 0x7fff8000;
+    const int first = FirstQueryOf(warpgroup_), key = FirstKeyOf(warpgroup_);
+    if (kHasBits && flags & kAsksBits) {
+      const int line = first / kQueriesPerWord + threadIdx.x / 32 % 4;
+      ReadMaskBits<kOwnKeys>(SharedAddress(step.bits, line) + 2 * key, visible);
+    }
     const Edges edges = ReadAsWarp(step.header.edges);
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
-      const int query = warpgroup_ * kStripTokens + QueryOfLane(second);
+      const int query = first + QueryOfLane(second);
       const int end = query < edges.queries ? min(query + edges.highest + 1, edges.keys) : 0;
       visible[second] &=
-          halves & ColumnsBefore<128>(end) & ~ColumnsBefore<128>(query + edges.lowest);
+          ColumnsBefore<128>(end - key) & ~ColumnsBefore<128>(query + edges.lowest - key);
     }
   }
 
   INLINE void Store(const Item& item, const Logits& sums) const {
     const int matrix = p_.dbias.IndexOf(p_.sharing.HeadOf(item.matrix, 0));
-    const int words = CeilDiv(p_.kv_len - item.key, 8);
+    const int key = item.key + FirstKeyOf(warpgroup_), words = CeilDiv(p_.kv_len - key, 8);
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
-      const int query = item.query + warpgroup_ * kStripTokens + QueryOfLane(second);
+      const int query = item.query + FirstQueryOf(warpgroup_) + QueryOfLane(second);
       char* const line = const_cast<char*>(p_.dbias.Line(matrix, item.part * p_.q_len + query));
       if (kIsWide<Bias> || p_.is_dbias_wide) {
-        StoreWideRow(sums, second, 1, reinterpret_cast<float*>(line) + item.key, query < p_.q_len,
+        StoreWideRow(sums, second, 1, reinterpret_cast<float*>(line) + key, query < p_.q_len,
                      words);
       } else {
-        StoreRow<Bias, /*kMayBeShort=*/true>(sums, second, 1,
-                                             reinterpret_cast<uint4*>(line) + item.key / 8,
-                                             query < p_.q_len, words);
+        StoreRow<Bias, /*kMayBeShort=*/true>(
+            sums, second, 1, reinterpret_cast<uint4*>(line) + key / 8, query < p_.q_len, words);
       }
     }
   }

@@ -8,8 +8,10 @@ namespace jax_fattn::hopper::forward {
 
 // These add up to what the block was launched with. The helpers may spill: no product waits for
 // that.
-inline constexpr int kAttendingRegisters = kWarpgroups == 3 ? 160 : kValueSize > 128 ? 240 : 232;
-inline constexpr int kHelpingRegisters = kWarpgroups == 3 ? 32 : 504 - 2 * kAttendingRegisters;
+inline constexpr int kAttendingRegisters = kWarpgroups > 2    ? (kWarpgroups == 3 ? 160 : 112)
+                                           : kValueSize > 128 ? 240
+                                                              : 232;
+inline constexpr int kHelpingRegisters = kWarpgroups > 2 ? 32 : 504 - 2 * kAttendingRegisters;
 
 // Blocks never wait for each other, and inside one every warpgroup takes a turn for each step that
 // the loader lists. So no input can make it hang.

@@ -18,8 +18,6 @@ class Loader {
 
   INLINE void Run() {
     Prefetch(params_.key), Prefetch(params_.query), Prefetch(params_.value);
-    for (int slot = 0; kHasBias && slot < kTiling.key_slots; ++slot)
-      shared_.bias_tags[slot * kWarpgroups + Lane()].matrix = -1;
     while (true) {
       units_.WaitUntilFull();
       const Unit unit = shared_.units[Lane()];
@@ -64,9 +62,7 @@ class Loader {
     const int index = slot * kWarpgroups + Lane();
     // The rest of a unit's bias is hidden.
     const int biased = kHasBias && unit.destination.queries > 0 ? max(keys, 0) : 0;
-    const int key = kHasBias ? terms_->key + visit.offset : 0;
-    const int panels =
-        biased && !HasBias(index, key) ? CeilDiv(biased * kBytesOf<Bias>, kRowBytes) : 0;
+    const int panels = CeilDiv(biased * kBytesOf<Bias>, kRowBytes);
     const int kept_bytes = kHasKeptKeys * CeilDiv(biased, 8) * 16;
     walk_.Announce(unit, visit, keys, index,
                    (Lane() == 0 ? shared_.key.kSlotBytes : 0) + kept_bytes +
@@ -75,16 +71,8 @@ class Loader {
     if (Lane() == 0)
       shared_.key[slot].LoadClipped(params_.key, unit.kv_head, unit.first_key + visit.offset, keys,
                                     full);
-    if (biased) LoadBias(index, key, panels, kept_bytes, full);
+    if (biased) LoadBias(index, terms_->key + visit.offset, panels, kept_bytes, full);
     at_.keys.Advance();
-  }
-
-  // Whether the slot still holds that tile. Afterwards it is taken to.
-  INLINE bool HasBias(int index, int key) const {
-    if (!params_.p.keeps_bias) return false;
-    const BiasTag held = shared_.bias_tags[index], own{terms_->bias, terms_->query, key};
-    shared_.bias_tags[index] = own;
-    return held.matrix == own.matrix && held.query == own.query && held.key == own.key;
   }
 
   INLINE void LoadBias(int index, int key, int panels, int kept_bytes, Barrier full) const {

@@ -49,9 +49,6 @@ struct Params {
 
   Terms terms;
   bool goes_by_rows;  // See HeadByRows.
-  // A block takes the same item of one row after another, and its slots keep their tiles of the
-  // bias.
-  bool keeps_bias;
 
   const float* sinks;  // [row, head], or null.
   void* out;

@@ -173,7 +173,6 @@ class Publisher {
 // With no queue, the waves run back and forth, so the block with one's longest has the next's
 // shortest.
 INLINE int NextIndex(const Params& p, uint32_t index) {
-  if (kHasBias && p.keeps_bias) return index + gridDim.x;
   return p.queue ? TakeIndex(p.queue) : index + 2 * (gridDim.x - index % gridDim.x) - 1;
 }
 

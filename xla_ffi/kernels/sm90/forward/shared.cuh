@@ -75,11 +75,6 @@ struct UnitTerms {
   int32_t bias, kept_keys;  // The indices of its head's matrices.
 };
 
-// Which tile of the bias a slot holds.
-struct BiasTag {
-  int32_t matrix, query, key;
-};
-
 #if HAS_MASK
 
 // All as of its first key.
@@ -135,7 +130,6 @@ struct Shared {
   Unit units[kWarpgroups];
   Destination destinations[kDestinationSlots * kWarpgroups];
   Step steps[kTiling.key_slots * kWarpgroups];
-  BiasTag bias_tags[kHasBias ? kTiling.key_slots * kWarpgroups : 1];
   UnitTerms terms[kHasTerms ? kItemSlots * kWarpgroups : 1];
 #if HAS_MASK
   Ring<kListSlots> list_ring;
