@@ -69,6 +69,14 @@ def peak_bytes(compiled: Any, call: Call) -> int:
 
 def kernel_seconds(call: Call, repeats: int = 3) -> dict[str, float]:
     """The time that one call spends in each kernel, in the order of their first launches."""
+    totals: dict[str, float] = collections.defaultdict(float)
+    for name, duration in kernel_launches(call, repeats):
+        totals[name] += duration / repeats
+    return dict(totals)
+
+
+def kernel_launches(call: Call, repeats: int) -> list[tuple[str, float]]:
+    """In order, with their seconds."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:
@@ -84,7 +92,4 @@ def kernel_seconds(call: Call, repeats: int = 3) -> dict[str, float]:
         if line.name.startswith("Stream")
         for event in line.events
     ]
-    totals: dict[str, float] = collections.defaultdict(float)
-    for event in sorted(events, key=lambda event: event.start_ns):
-        totals[event.name] += event.duration_ns * 1e-9 / repeats
-    return dict(totals)
+    return [(x.name, x.duration_ns * 1e-9) for x in sorted(events, key=lambda x: x.start_ns)]

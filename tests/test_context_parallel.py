@@ -9,11 +9,12 @@ from jax import P
 from jax.sharding import AxisType
 
 import jax_fattn
+from benchmarks.ranks import STRATEGIES, documents
 from jax_fattn._problem import Options
-from jax_fattn._transforms import ring_schedules
+from jax_fattn._transforms import dealing, ring_schedules
 from tests.helpers import assert_close, count_ops, is_known_to_gather, normal, with_gradients
 from tests.problems import Case, packing
-from tests.routes import BLOCKWISE, PLAIN, STAND_IN, gpu_routes, on, stand_ins
+from tests.routes import BLOCKWISE, HOPPER_STAND_IN, PLAIN, STAND_IN, gpu_routes, on, stand_ins
 
 SHAPE = {"heads": (4, 2), "sizes": (32, 16), "lengths": (96, 96)}
 ODD = SHAPE | {"lengths": (92, 92)}
@@ -27,12 +28,42 @@ RING = [
     Case("long window", **ODD, window=(50, 30)),
     Case("window open to the left", **SHAPE, window=(None, 1)),
 ]
-ALL_TO_ALL = [
-    Case("causal window", **SHAPE, causal=True, window=(40, 0), cap=3.0),
-    Case("packed", **SHAPE, ids=packing([30, 60], [96], tokens=96), sinks=True),
-    Case("dropout", **SHAPE, dropout=0.2),
+IDS = packing([30, 1, 60], [96], tokens=96)
+ANY_STRATEGY = [
+    Case("packed", **SHAPE, ids=IDS, sinks=True),
+    Case("packed, causal", **ODD | {"heads": (7, 1)}, ids=IDS[:, :92], causal=True, cap=3.0),
+    Case("packed, short window", **SHAPE | {"heads": (3, 3)}, ids=IDS, window=(4, 1), sinks=True),
+    Case(
+        "packed, one token each", **SHAPE | {"lengths": (4, 4)}, ids=[[0, 0, 1, 1], [2, -1, 2, 2]]
+    ),
+    Case(
+        "causal window, sinks",
+        **SHAPE | {"heads": (10, 2)},
+        causal=True,
+        window=(40, 0),
+        sinks=True,
+    ),
+    Case("causal, more keys", **SHAPE | {"lengths": (44, 100)}, causal=True),
 ]
-EVERY_CASE = [("ring", case) for case in RING] + [("all_to_all", case) for case in ALL_TO_ALL]
+DROPOUT = Case("dropout", **SHAPE | {"heads": (6, 2)}, dropout=0.2, causal=True)
+# Whole rows of it are beyond cuDNN.
+OFF_THE_DIAGONAL = Case("window off the diagonal", **ODD | {"heads": (1, 1)}, window=(30, -3))
+EVERY_CASE = [
+    *(("ring", case) for case in (*RING, *ANY_STRATEGY, OFF_THE_DIAGONAL)),
+    *(("all_gather", case) for case in (*RING, *ANY_STRATEGY, OFF_THE_DIAGONAL, DROPOUT)),
+    *(("all_to_all", case) for case in (*ANY_STRATEGY, DROPOUT)),
+]
+# As a new user would try it.
+QWEN = Case(
+    "28/4",
+    (1,),
+    (320, 320),
+    (28, 4),
+    (8, 8),
+    ids=packing([70, 1, 200, 40], tokens=320),
+    causal=True,
+    sinks=True,
+)
 
 
 def check(case, strategy, route, over_ranks):
@@ -84,6 +115,12 @@ def test_equals_plain_attention(route, strategy, case):
     check(case, strategy, route, functools.partial(shard_mapped, mesh=mesh_of(tokens=4)))
 
 
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@on(PLAIN, BLOCKWISE, HOPPER_STAND_IN)
+def test_packed_documents_with_28_heads_on_8_ranks(route, strategy):
+    check(QWEN, strategy, route, functools.partial(shard_mapped, mesh=mesh_of(tokens=8)))
+
+
 @pytest.mark.parametrize(("ranks", "case"), [(2, RING[1]), (3, RING[1]), (8, RING[5])], ids=str)
 @on(PLAIN, BLOCKWISE)
 def test_other_rings_and_routes(route, ranks, case):
@@ -105,13 +142,15 @@ def test_ranks_as_a_mapped_axis(route, strategy, case):
     check(case, strategy, route, over_ranks)
 
 
-@pytest.mark.parametrize(("strategy", "case"), [EVERY_CASE[2], EVERY_CASE[-2]], ids=str)
+@pytest.mark.parametrize(
+    ("strategy", "case"), [("ring", RING[2]), *((x, ANY_STRATEGY[0]) for x in STRATEGIES)], ids=str
+)
 @stand_ins
 def test_ranks_as_a_mapped_axis_without_a_gpu(route, strategy, case):
     test_ranks_as_a_mapped_axis(route, strategy, case)
 
 
-@pytest.mark.parametrize("strategy", ["ring", "all_to_all"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("kind", ["full", "auto partial", "explicit partial"])
 @stand_ins
 def test_beside_batch_and_head_sharding(route, strategy, kind):
@@ -144,7 +183,8 @@ def test_beside_batch_and_head_sharding(route, strategy, kind):
         pytest.xfail("the values are right, but this JAX gathers")
     counts = count_ops(compiled, "all-gather", "all-to-all")
     # XLA gathers the operand of any lax.all_to_all over the axes that shard_map does not name.
-    assert counts["all-gather"] == 0 or (strategy == "all_to_all" and kind != "full")
+    if strategy == "ring" or kind == "full":
+        assert counts["all-gather"] == (2 if strategy == "all_gather" else 0)
     assert (counts["all-to-all"] > 0) == (strategy == "all_to_all")
     assert all("batch=1 " in plan for plan in route.plans())
 
@@ -152,7 +192,8 @@ def test_beside_batch_and_head_sharding(route, strategy, kind):
 def pairs_computed(ranks, tokens, left, right):
     """For each rank: the pairs that its blocks leave visible."""
 
-    def block(queries, keys, options, kv_length):
+    def block(queries, keys, limits):
+        queries, keys, (options, kv_length, _) = queries.arrays, keys.arrays, limits
         i, j = np.ogrid[: queries.shape[-3], : keys.shape[-3]]
         sides = (np.inf if side is None else side for side in (options.left, options.right))
         visible = (i - j <= next(sides)) & (j - i <= next(sides))
@@ -163,7 +204,8 @@ def pairs_computed(ranks, tokens, left, right):
 
     def sweep(x):
         direction, options = ring_schedules.Pass(block, jnp.add), Options(1.0, left, right)
-        return ring_schedules.sweep(direction, x, x, options, "tokens")[0]
+        share = ring_schedules.Share(x, None)
+        return ring_schedules.sweep(direction, share, share, options, "tokens")[0]
 
     totals = jax.vmap(sweep, axis_name="tokens")(jnp.zeros((ranks, tokens, 1, ranks)))
     return np.asarray(totals).sum((0, 1, 2))
@@ -174,6 +216,26 @@ def test_causal_work_is_balanced_and_none_is_wasted(ranks):
     pairs, total = pairs_computed(ranks, 16, None, 0), ranks * 16
     assert pairs.sum() == total * (total + 1) / 2
     assert pairs.max() == pairs.min()
+
+
+@pytest.mark.parametrize("kind", ["lognormal", "skewed", "short"])
+def test_stripes_even_out_packed_documents(kind):
+    ranks, tokens = 8, 131072
+    positions = jax.vmap(
+        lambda _: dealing.Stripes("tokens", tokens // ranks).positions(), axis_name="tokens"
+    )(jnp.zeros(ranks))
+    assert np.array_equal(np.sort(positions, None), np.arange(tokens))
+    for seed in range(10):
+        ids = documents(kind, tokens, seed)[0]
+        keys_seen = np.arange(tokens) - np.searchsorted(ids, ids) + 1
+        pairs = keys_seen[np.asarray(positions)].sum(1)
+        assert pairs.max() < 1.15 * pairs.mean()
+
+
+@on(STAND_IN)
+def test_cudnn_gets_no_mask_for_gathered_causal_keys(route):
+    check(RING[1], "all_gather", route, functools.partial(shard_mapped, mesh=mesh_of(tokens=4)))
+    assert all("queries=12 " in plan and "bias" not in plan for plan in route.plans())
 
 
 def lower_ring(ranks, tokens, **options):
@@ -228,9 +290,8 @@ def test_no_transfer_in_the_loop_waits_for_a_kernel():
     [
         ({"axis_name": "other"}, "axis_name 'other'.*shard_map"),
         ({"strategy": "star"}, "strategy must be"),
-        ({"sinks": np.zeros(2)}, "sinks.*all_to_all"),
-        ({"local_window_size": (-1, 0)}, "local_window_size cannot be negative"),
-        ({"strategy": "all_to_all"}, "4 ranks.*2 heads"),
+        ({"dropout_rate": 0.1, "dropout_rng": np.uint32([0, 1])}, "no dropout_rate.*all_gather"),
+        ({"segment_ids": np.zeros(32, int)}, r"segment_ids has shape \(32,\)"),
     ],
 )
 def test_wrong_calls(options, message):
@@ -241,12 +302,13 @@ def test_wrong_calls(options, message):
         jax.vmap(attend, axis_name="tokens")(jnp.zeros((4, 8, 2, 8)))
 
 
-def test_wide_segment_ids_mean_the_same_on_all_ranks():
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_wide_segment_ids_mean_the_same_on_all_ranks(strategy):
     (x,) = normal((1, 16, 2, 8))
     ids = jnp.uint32(np.repeat([9, 2**31, 5], [5, 6, 5]))[None]
 
     def attend(x, ids):
-        options = {"axis_name": "tokens", "strategy": "all_to_all", "segment_ids": ids}
+        options = {"axis_name": "tokens", "strategy": strategy, "segment_ids": ids}
         return jax_fattn.context_parallel_attention(x, x, x, **options)
 
     spec = P(None, "tokens")

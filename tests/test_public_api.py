@@ -61,7 +61,8 @@ def test_names():
 def test_signatures():
     assert {name: parameters(getattr(jax_fattn, name)) for name in SIGNATURES} == SIGNATURES
     assert (
-        parameters(jax_fattn.flax.make_attention_fn) == "*, compute_dtype=None, **attention_options"
+        parameters(jax_fattn.flax.make_attention_fn)
+        == "*, compute_dtype=None, axis_name=None, strategy='ring', **attention_options"
     )
 
 

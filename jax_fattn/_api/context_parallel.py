@@ -1,8 +1,7 @@
 """`context_parallel_attention`: one sequence split over several devices."""
 
 import functools
-import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +12,14 @@ from jax_fattn._api import arguments
 from jax_fattn._api.attention import Integers, Window, prepare
 from jax_fattn._api.canonical import band, simplify_band
 from jax_fattn._problem import Implementation, Operands, Options, Results
-from jax_fattn._transforms.core import attend_locally
+from jax_fattn._transforms.core import attend_locally, attend_on_rank
 from jax_fattn._transforms.debug_checks import checked_as_a_whole
 from jax_fattn._transforms.marks import marked
-from jax_fattn._transforms.meshes import on_shards, vary_alike
+from jax_fattn._transforms.meshes import TokenSplit, on_shards, vary_alike
+from jax_fattn._transforms.own_heads import attend_own_heads
 from jax_fattn._transforms.ring import ring_attention
+
+Strategy = Literal["ring", "all_gather", "all_to_all"]
 
 
 def context_parallel_attention(
@@ -26,7 +28,7 @@ def context_parallel_attention(
     value: Annotated[ArrayLike, "*B S K Dv"],
     *,
     axis_name: Any,
-    strategy: Literal["ring", "all_to_all"] = "ring",
+    strategy: Strategy = "ring",
     scale: ArrayLike | None = None,
     is_causal: bool = False,
     local_window_size: Window = None,
@@ -43,14 +45,32 @@ def context_parallel_attention(
 
     Args:
       axis_name: the mesh axis that splits the tokens of query, key, value and `segment_ids`.
-      strategy: `"ring"` passes keys and values from rank to rank, and works with any number of
-        heads. `"all_to_all"` gives each rank all tokens of some heads; it needs the ranks to
-        divide the query heads, and alone takes `segment_ids`, `sinks` and dropout.
+      strategy: `"ring"` passes keys and values from rank to rank, and needs the least memory. It
+        takes no dropout. `"all_gather"` gives each rank all the keys and values, which suits
+        grouped heads. `"all_to_all"` gives each rank all the tokens of some heads, and pads the
+        heads if the ranks do not divide them.
 
     Returns:
       This rank's share of the output.
     """
-    strategy = arguments.choice("strategy", strategy, ("ring", "all_to_all"))
+    return attend_over_ranks(**locals())
+
+
+def attend_over_ranks(
+    query: Any,
+    key: Any,
+    value: Any,
+    *,
+    axis_name: Any,
+    strategy: Any = "ring",
+    is_causal: Any = False,
+    local_window_size: Any = None,
+    segment_ids: Any = None,
+    precision: Any = None,
+    **options: Any,
+) -> Array:
+    """Also takes flax's `precision` and `shared_dropout`."""
+    strategy = arguments.choice("strategy", strategy, get_args(Strategy))
     try:
         lax.axis_size(axis_name)
     except NameError:
@@ -60,29 +80,20 @@ def context_parallel_attention(
         ) from None
     query, key, value = arguments.query_key_value(query, key, value)
     arguments.refuse_fp8("context_parallel_attention", query)
-    if strategy == "ring":
+    if strategy != "all_to_all":
         _check_axis_order(axis_name)
-    elif isinstance(segment_ids, jax.Array) and segment_ids.ndim > 0:
-        segment_ids = _narrowed_alike(arguments.integers("segment_ids", segment_ids), axis_name)
-    call = prepare(
-        query,
-        key,
-        value,
-        scale=scale,
-        logits_soft_cap=logits_soft_cap,
-        implementation=implementation,
-        segment_ids=segment_ids,
-        sinks=sinks,
-        dropout_rate=dropout_rate,
-        dropout_rng=dropout_rng,
-    )
+    ids = _ids(segment_ids, query, key, axis_name)
+    call = prepare(query, key, value, segment_ids=ids, kv_segment_ids=ids, **options)
+    if strategy == "ring" and call.operands.seeds is not None:
+        raise ValueError(
+            'The ring takes no dropout_rate. Use strategy="all_gather" or "all_to_all".'
+        )
     left, right = band(local_window_size, is_causal)
-    options = call.options.replace(left=left, right=right)
-    if strategy == "ring":
-        _check_ring(call.operands, call.sinks, options)
-    local = _ring if strategy == "ring" else _all_to_all
-    operands, sinks, options = marked(call.operands, call.sinks, options)
-    out = on_shards(functools.partial(local, options, axis_name), operands, sinks).out
+    whole = call.options.replace(
+        left=left, right=right, precision=precision or call.options.precision
+    )
+    operands, sinks, whole = marked(call.operands._replace(kv_segment_ids=None), call.sinks, whole)
+    out = on_shards(functools.partial(_attend, strategy, whole, axis_name), operands, sinks).out
     return out.reshape(out.shape[call.added_dims :])
 
 
@@ -92,82 +103,52 @@ def _check_axis_order(axis: Any) -> None:
     in_order = tuple(name for name in jax.sharding.get_abstract_mesh().axis_names if name in names)
     if len(in_order) == len(names) and in_order != names:
         raise ValueError(
-            f"On the ring, axis_name {axis!r} must be in the mesh's order. Split the tokens over "
-            f"{in_order!r}."
+            f"axis_name {axis!r} must be in the mesh's order. Split the tokens over {in_order!r}."
         )
 
 
-def _narrowed_alike(ids: Array, axis: Any) -> Array:
-    """Wide ids are renumbered, which all ranks must do in the same way."""
-    if jnp.can_cast(ids.dtype, jnp.int32):
+def _ids(given: Any, query: Array, key: Array, axis: Any) -> Any:
+    if given is None:
+        return None
+    if query.shape[-3:-2] != key.shape[-3:-2]:
+        raise ValueError(
+            f"segment_ids needs as many queries as keys, but a rank has query {query.shape} and "
+            f"key {key.shape}."
+        )
+    ids = arguments.integers("segment_ids", given)
+    if not isinstance(ids, jax.Array) or ids.ndim == 0 or jnp.can_cast(ids.dtype, jnp.int32):
         return ids
+    # Wide ids are renumbered, which all ranks must do in the same way.
     whole = arguments.narrow_ids(lax.all_gather(ids, axis, axis=ids.ndim - 1, tiled=True))
     return lax.dynamic_slice_in_dim(whole, lax.axis_index(axis) * ids.shape[-1], ids.shape[-1], -1)
 
 
-def _check_ring(operands: Operands, sinks: Array | None, options: Options) -> None:
-    extras = {"segment_ids": operands.segment_ids, "sinks": sinks, "dropout_rate": operands.seeds}
-    if given := [name for name, x in extras.items() if x is not None]:
-        raise ValueError(f'The ring takes no {" or ".join(given)}. Use strategy="all_to_all".')
-    if options.has_band and operands.q_len != operands.kv_len:
-        raise ValueError(
-            "On the ring, is_causal and local_window_size need as many queries as keys, but a rank "
-            f'has {operands.q_len} and {operands.kv_len}. Use strategy="all_to_all".'
-        )
-    if min(options.left or 0, options.right or 0) < 0:
-        raise ValueError(
-            f"On the ring, local_window_size cannot be negative, but is ({options.left}, "
-            f"{options.right}). None leaves a side open."
-        )
-
-
 @checked_as_a_whole
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _ring(options: Options, axis: Any, operands: Operands, sinks: None) -> Results:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _attend(
+    strategy: Strategy, options: Options, axis: Any, operands: Operands, sinks: Array | None
+) -> Results:
     if operands.is_empty:
         return attend_locally(operands, sinks, options, with_residual=False)
-    arrays, _ = vary_alike((operands[:3], lax.axis_index(axis)))
-    return Results(ring_attention(arrays[0], arrays[1], arrays[2], options, axis))
+    (operands, sinks), _ = vary_alike(((operands, sinks), lax.axis_index(axis)))
+    if strategy == "ring":
+        return Results(ring_attention(operands, sinks, options, axis))
+    if strategy == "all_gather":
+        return _all_gather(operands, sinks, options, axis)
+
+    def attend(whole: Operands, sinks: Array | None) -> Array:
+        return attend_locally(whole, sinks, simplify_band(whole, options), with_residual=False).out
+
+    return Results(attend_own_heads(attend, operands, sinks, axis))
 
 
-@checked_as_a_whole
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _all_to_all(options: Options, axis: Any, operands: Operands, sinks: Array | None) -> Results:
-    ranks, rank = lax.axis_size(axis), lax.axis_index(axis)
-    (operands, sinks), _ = vary_alike(((operands, sinks), rank))
-    if operands.is_empty:
-        return attend_locally(operands, sinks, options, with_residual=False)
-    if operands.q_heads % ranks:
-        raise ValueError(
-            f'strategy="all_to_all" needs the {ranks} ranks of {axis!r} to divide the '
-            f'{operands.q_heads} heads that query has on each device. Use strategy="ring".'
-        )
-    # Ranks take turns at the key/value heads, so that a sharding of the heads survives the trip.
-    kv_heads, tokens_axis = math.lcm(operands.kv_heads, ranks), len(operands.batch)
-
-    def by_rank(x: Array, heads_axis: int) -> Array:
-        shape = (*x.shape[:heads_axis], kv_heads // ranks, ranks, -1, *x.shape[heads_axis + 1 :])
-        return x.reshape(shape)
-
-    def all_tokens(x: Array) -> Array:
-        if x.shape[-2] < kv_heads:
-            x = jnp.repeat(x, kv_heads // x.shape[-2], -2)
-        x = by_rank(x, tokens_axis + 1)
-        x = lax.all_to_all(x, axis, tokens_axis + 2, tokens_axis, tiled=True)
-        return lax.collapse(x, tokens_axis + 1, tokens_axis + 4)
-
-    def own_heads(x: Array | None, heads_axis: int) -> Array | None:
-        if x is None:
-            return None
-        x = lax.dynamic_slice_in_dim(by_rank(x, heads_axis), rank, 1, heads_axis + 1)
-        return lax.collapse(x, heads_axis, heads_axis + 3)
-
-    query, key, value = map(all_tokens, (operands.query, operands.key, operands.value))
+def _all_gather(operands: Operands, sinks: Array | None, options: Options, axis: Any) -> Results:
     if (ids := operands.segment_ids) is not None:
-        ids = lax.all_gather(ids, axis, axis=tokens_axis, tiled=True)
-    seeds = own_heads(operands.seeds, tokens_axis)
-    whole = Operands(query, key, value, segment_ids=ids, seeds=seeds)
-    out = attend_locally(whole, own_heads(sinks, 0), simplify_band(whole, options), False).out
-    out = out.reshape(*out.shape[:-2], kv_heads // ranks, 1, -1, out.shape[-1])
-    out = lax.all_to_all(out, axis, tokens_axis, tokens_axis + 2, tiled=True)
-    return Results(lax.collapse(out, tokens_axis + 1, tokens_axis + 4))
+        all_ids = lax.all_gather(ids, axis, axis=ids.ndim - 1, tiled=True)
+        operands = operands._replace(kv_segment_ids=all_ids)
+    if operands.seeds is not None:  # Each rank counts its queries from 0.
+        operands = operands._replace(
+            seeds=operands.seeds + lax.axis_index(axis).astype(jnp.uint32) * jnp.uint32(0x9E3779B9)
+        )
+    split = TokenSplit(axis, lax.axis_size(axis), has_keys=True)
+    return attend_on_rank(operands, sinks, options, False, split)

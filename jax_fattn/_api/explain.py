@@ -125,7 +125,7 @@ def _gpu_for(device: str | None, arrays: list[Any]) -> hardware.Hardware | None:
 
 def _explanation(call: FoundCall, gpu: hardware.Hardware | None) -> Explanation:
     forward, backward = _slowest(call.forward), _slowest(call.backward)
-    reasons, rewrites = [], []
+    reasons, rewrites = [], [call.gathers] if call.gathers else []
     for direction, answers in (("forward", call.forward), ("backward", call.backward)):
         for answer in answers:
             findings = answer.refusals if isinstance(answer, Plan) else answer.findings

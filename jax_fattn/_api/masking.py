@@ -9,7 +9,7 @@ from jax import Array
 
 from jax_fattn._api import arguments, pitfalls
 from jax_fattn._problem import FAR, Operands, Options
-from jax_fattn._problem.mask_forms import index_along
+from jax_fattn._problem.mask_forms import index_along, ranges_within
 from jax_fattn._problem.visibility import aligned_window, clamped_lengths
 
 _MOST_RANGES = 4
@@ -99,7 +99,7 @@ def with_key_ranges(operands: Operands, ranges: Any) -> Operands:
 
 
 def _with_bounds(operands: Operands, bounds: list[Any]) -> Operands:
-    """Of starts and ends in turn, each of which broadcasts to [*B, 1, T, 1]."""
+    """Of starts and ends in turn, each of which broadcasts to [*B, 1, T, .]."""
     one_for_each_query = (1,) * (len(operands.batch) + 1) + (operands.q_len, 1)
     *columns, _ = jnp.broadcast_arrays(*bounds, jnp.zeros(one_for_each_query, jnp.int32))
     return operands._replace(key_ranges=jnp.concatenate(columns, -1).clip(0, operands.kv_len))
@@ -133,11 +133,7 @@ def with_traced_window(
     if any(x.shape[axis] != 1 for x in (start, end) for axis in (-3, -1)):
         key = index_along(-1, operands.kv_len, rank)
         return operands, (key >= start) & (key < end)
-    if (ranges := operands.key_ranges) is None:
-        return _with_bounds(operands, [start, end]), None
-    bounds = [ranges[..., i : i + 1] for i in range(ranges.shape[-1])]
-    cut = [jnp.minimum(x, end) if i % 2 else jnp.maximum(x, start) for i, x in enumerate(bounds)]
-    return _with_bounds(operands, cut), None
+    return _with_bounds(operands, [ranges_within(operands.key_ranges, start, end)]), None
 
 
 def with_block_mask(

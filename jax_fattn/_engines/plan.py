@@ -9,7 +9,16 @@ from jax_fattn._ffi.hardware import Hardware
 from jax_fattn._problem import Cotangents, Engine, Operands, Options
 
 # These change no result, so an engine may ignore them.
-_HINTS = {"implementation", "value_head_size", "max_segments", "mask_form", "origin", "traced_at"}
+_HINTS = {
+    "implementation",
+    "value_head_size",
+    "max_segments",
+    "mask_form",
+    "origin",
+    "traced_at",
+    "chunk_starts",
+    "chunk_left",
+}
 _ARGUMENTS = {
     "mask_bits": "mask",
     "window": "a traced local_window_size",

@@ -57,6 +57,14 @@ def in_ranges(ranges: Array, key: Array) -> Array:
     return functools.reduce(jnp.logical_or, inside)
 
 
+def ranges_within(ranges: Array | None, start: Array, end: Array) -> Array:
+    """Cuts ranges [..., T, 2 ranges] to bounds [..., T, 1]. None stands for one with all keys."""
+    if ranges is None:
+        return jnp.concatenate(jnp.broadcast_arrays(start, end), -1)
+    is_end = index_along(-1, ranges.shape[-1], ranges.ndim) % 2 == 1
+    return jnp.where(is_end, jnp.minimum(ranges, end), jnp.maximum(ranges, start))
+
+
 def in_blocks(blocks: Array, size: tuple[int, int], query: Array, key: Array) -> Array:
     """Of indices [t] and [..., 1, s]."""
     if blocks.shape[-2] != 1:
@@ -87,7 +95,7 @@ def spelled_out(operands: Operands, options: Options) -> tuple[Operands, Options
         operands = operands._replace(segment_ids=None, kv_segment_ids=None)
     mask = functools.reduce(jnp.logical_and, masks)
     operands = operands._replace(
-        mask=mask, mask_form=None, key_ranges=None, block_mask=None, window=None
+        mask=mask, chunk_starts=None, mask_form=None, key_ranges=None, block_mask=None, window=None
     )
     return operands, options.replace(block_size=None)
 

@@ -56,6 +56,8 @@ class Operands(NamedTuple):
     new_token_mask: Array | None = None  # bool [sequences, t, t]. It leaves later tokens free.
     slopes: Array | None = None  # float32 [*B, N, 1, 1], for ALiBi. Beside pages, as the window.
     position_offsets: Array | None = None  # int32 [*B], for ALiBi in rows that were cut from one.
+    # int32 [*B, chunks]. A hint: `key_ranges` are those of equal causal chunks that start here.
+    chunk_starts: Array | None = None
     # Only inside the Hopper engine: the bits of a key mask, which it applies to the bias.
     kept_keys: Array | None = None
 

@@ -29,6 +29,7 @@ class Options:
     reproducible: bool = False
     return_max_logits: bool = False  # Only of a forward.
     implementation: Implementation = None
+    chunk_left: int | None = None  # How far back the chunks of `chunk_starts` see.
     max_segments: int | None = None
     # JAX's setting when the call was traced; the XLA route is itself traced later, while lowering.
     precision: Any = dataclasses.field(

@@ -20,9 +20,14 @@ def clamped_lengths(operands: Operands) -> tuple[Array, Array]:
     return clamp(operands.q_lengths, operands.q_len), clamp(operands.kv_lengths, operands.kv_len)
 
 
-def visible_keys(operands: Operands, options: Options) -> tuple[Array, Array]:
-    """The first and last key of each query, int32 [*B, T]. With no key, last is less than first."""
-    position = jnp.arange(operands.q_len, dtype=jnp.int32)
+def visible_keys(
+    operands: Operands, options: Options, queries: Array | None = None
+) -> tuple[Array, Array]:
+    """The first and last key of each query, int32 [*B, T]. With no key, last is less than first.
+
+    `queries` [t] are the indices of those to ask about, if not all.
+    """
+    position = jnp.arange(operands.q_len, dtype=jnp.int32) if queries is None else queries
     position = position.reshape((1,) * len(operands.batch) + position.shape)
     if operands.spans is None:
         q_length, kv_length = clamped_lengths(operands)

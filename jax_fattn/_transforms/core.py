@@ -18,7 +18,8 @@ from jax_fattn._problem.sinks import residual_with_sinks, scaled_for_sinks
 from jax_fattn._transforms.debug_checks import checked_as_a_whole
 from jax_fattn._transforms.gradients import CHECKPOINT_NAME, differentiable
 from jax_fattn._transforms.marks import marked
-from jax_fattn._transforms.meshes import on_shards
+from jax_fattn._transforms.meshes import TokenSplit, on_shards
+from jax_fattn._transforms.own_queries import attend_own_queries, obstacle, with_all_keys
 
 
 def attend(operands: Operands, sinks: Array | None, options: Options, return_residual: bool) -> Any:
@@ -34,13 +35,34 @@ def _attend(
     if options.value_head_size is not None:  # Here, where XLA drops it if no engine reads it.
         operands = operands._replace(value=operands.key[..., : options.value_head_size])
     local = functools.partial(attend_locally, options=options, with_residual=return_residual)
+    if split := None if obstacle(operands, options) else TokenSplit.of(operands):
+        operands = operands._replace(kv_segment_ids=operands.key_ids)
+        local = functools.partial(
+            attend_on_rank, options=options, with_residual=return_residual, split=split
+        )
     out, residual, peaks = on_shards(
-        local, operands, sinks, return_residual, options.return_max_logits
+        local, operands, sinks, return_residual, options.return_max_logits, split
     )
     extras = [] if residual is None else [residual.swapaxes(-2, -1)]
     if peaks is not None:
         extras.append(lax.stop_gradient(peaks).max(-1, initial=-jnp.inf))
     return (out, *(x.astype(jnp.float32) for x in extras)) if extras else out
+
+
+def attend_on_rank(
+    operands: Operands,
+    sinks: Array | None,
+    options: Options,
+    with_residual: bool,
+    split: TokenSplit,
+) -> Results:
+    """Inside a shard_map that splits the queries, but not the keys' ids."""
+
+    def attend(operands: Operands, options: Options) -> Results:
+        return attend_locally(operands, sinks, options, with_residual)
+
+    operands = with_all_keys(operands, split.axis) if split.has_keys else operands
+    return attend_own_queries(attend, operands, options, split.axis)
 
 
 def attend_locally(

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import jaxprs_in_params
-from jax.sharding import AbstractMesh, Mesh, Sharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from jax_fattn._engines.choose import choose
 from jax_fattn._engines.plan import Answer, Plan
@@ -28,6 +28,7 @@ class FoundCall:
     is_differentiated: bool
     forward: list[Answer]
     backward: list[Answer]
+    gathers: str | None  # What the partitioner gathers, and what to do instead.
 
     @property
     def origin(self) -> Origin:
@@ -43,6 +44,7 @@ def find_calls(
         jaxpr = jax.make_jaxpr(lambda x: function(x))(abstract).jaxpr
     equations = list(_walk(jaxpr))
     devices = _count_devices([equation for equation, _ in equations], arrays)
+    split_sizes = _split_sizes([equation for equation, _ in equations], arrays)
     backwards = collections.defaultdict(list)
     for equation, _ in equations:
         if equation.primitive is backward_p:
@@ -52,7 +54,10 @@ def find_calls(
     latest: dict[Origin, FoundCall] = {}
     for equation, is_recomputed in equations:
         if equation.primitive is mark_p:
-            call = FoundCall(**equation.params, forward=[], backward=[])
+            options, is_differentiated = (
+                equation.params[x] for x in ("options", "is_differentiated")
+            )
+            call = FoundCall(options, is_differentiated, [], [], _gathers(equation, split_sizes))
             if not (is_recomputed and call.origin in latest):
                 calls.append(call)
             latest[call.origin] = call
@@ -100,6 +105,41 @@ def _count_devices(equations: list[Any], arrays: list[Any]) -> int:
         placed += _meshes(equation) + jax.tree.leaves(equation.params)
     sizes = [x.size for x in placed if isinstance(x, Mesh | AbstractMesh)]
     return max(1, *sizes, *(x.num_devices for x in placed if isinstance(x, Sharding)))
+
+
+def _split_sizes(equations: list[Any], arrays: list[Any]) -> set[int]:
+    """Those of the dimensions that an input or a constraint splits over an automatic axis."""
+    placed = [
+        (x.shape, getattr(x, "sharding", None))
+        for x in arrays
+        if not isinstance(x, jax.core.Tracer)
+    ]
+    for equation in equations:
+        shardings = equation.params.get("in_shardings", [equation.params.get("sharding")])
+        placed += zip(
+            (getattr(x.aval, "shape", ()) for x in equation.invars), shardings, strict=False
+        )
+    return {
+        size
+        for shape, sharding in placed
+        if isinstance(sharding, NamedSharding)
+        for size, entry in zip(shape, sharding.spec, strict=False)
+        for name in jax.tree.leaves(entry)
+        if name in sharding.mesh.auto_axes and sharding.mesh.shape[name] > 1
+    }
+
+
+def _gathers(mark: Any, split_sizes: set[int]) -> str | None:
+    query, key = (x.aval for x in mark.invars[:2])
+    remedy = "Call context_parallel_attention inside jax.shard_map"
+    if reason := mark.params["obstacle"]:
+        return f"query, key and value are gathered over their tokens, because of {reason}. {remedy}"
+    if {query.shape[-3], key.shape[-3]} & split_sizes and not query.sharding.mesh.manual_axes:
+        return (
+            "the tokens seem to be split over an automatic mesh axis, so XLA gathers query, key "
+            f"and value, and each device attends all of them. {remedy}, or make that axis explicit"
+        )
+    return None
 
 
 def _answer(equation: Any, gpu: Hardware | None, devices: int) -> Answer:

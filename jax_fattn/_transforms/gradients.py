@@ -94,34 +94,32 @@ def _attend_backward(
     residual, sinks = jax.tree.map(from_bits, bits)
     dout, dresidual = (None if isinstance(x, SymbolicZero) else x for x in cotangents[:2])
     dout = jnp.zeros_like(out) if dout is None else dout
+    cotangents, dsinks = past_sinks(Cotangents(out, residual, dout, dresidual), sinks)
+    options = options.replace(return_max_logits=False)
+    grads = primitives.backward(operands, cotangents, options, wants_dbias is not None, mapped_dims)
+    return Operands(*grads), dsinks
+
+
+def past_sinks(given: Cotangents, sinks: Array | None) -> tuple[Cotangents, Array | None]:
+    """From those with the keys' own residual: what the backward needs, and the sinks' gradient."""
+    out, residual, dout, dresidual, _ = given
     total = residual_with_sinks(residual, sinks)
     is_dead = residual == -jnp.inf
     is_inert = is_dead if sinks is None else is_dead | (total == jnp.inf)
     if dresidual is not None:
         dresidual = jnp.where(is_inert, 0, dresidual)  # Often NaN there, from arithmetic on inf.
+    if sinks is None:
+        return Cotangents(out, residual, dout, dresidual), None
 
-    dsinks, share = None, None
-    if sinks is not None:
-        weight = jnp.where(
-            is_inert, 0, jnp.exp(sinks.reshape(*[1] * (total.ndim - 2), -1, 1) - total)
-        )
-        dtotal = -(out.astype(total.dtype) * dout.astype(total.dtype)).sum(-1).swapaxes(-2, -1)
-        dtotal = dtotal if dresidual is None else dtotal + dresidual
-        dtotal = jnp.where(is_dead, 0, dtotal)  # Padding may hold NaN.
-        dsinks = (weight * dtotal).sum((*range(total.ndim - 2), -1)).astype(sinks.dtype)
-        share = jnp.where(is_inert, 0, 1 - weight).astype(total.dtype)
-        # This far above the keys' own, all their weights are zero, and no kernel meets infinity.
-        residual = jnp.where(is_dead, residual, jnp.minimum(total, 2 * abs(residual) + 1e4))
-
-    options = options.replace(return_max_logits=False)
-    grads = primitives.backward(
-        operands,
-        Cotangents(out, residual, dout, dresidual, share),
-        options,
-        wants_dbias is not None,
-        mapped_dims,
-    )
-    return Operands(*grads), dsinks
+    weight = jnp.where(is_inert, 0, jnp.exp(sinks.reshape(*[1] * (total.ndim - 2), -1, 1) - total))
+    dtotal = -(out.astype(total.dtype) * dout.astype(total.dtype)).sum(-1).swapaxes(-2, -1)
+    dtotal = dtotal if dresidual is None else dtotal + dresidual
+    dtotal = jnp.where(is_dead, 0, dtotal)  # Padding may hold NaN.
+    dsinks = (weight * dtotal).sum((*range(total.ndim - 2), -1)).astype(sinks.dtype)
+    share = jnp.where(is_inert, 0, 1 - weight).astype(total.dtype)
+    # This far above the keys' own, all their weights are zero, and no kernel meets infinity.
+    residual = jnp.where(is_dead, residual, jnp.minimum(total, 2 * abs(residual) + 1e4))
+    return Cotangents(out, residual, dout, dresidual, share), dsinks
 
 
 _attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)

@@ -10,6 +10,7 @@ from jax.interpreters import ad, batching
 
 from jax_fattn._problem import Operands, Options
 from jax_fattn._problem.origin import caller
+from jax_fattn._transforms.own_queries import obstacle
 
 # A part of the key of JAX's caches. With a new value, a function that was traced before is traced
 # again, and what is traced meanwhile is never run.
@@ -29,13 +30,15 @@ def marked(
         return operands, sinks, options
     options = options.replace(origin=caller())
     arrays, tree = jax.tree.flatten((*operands[:4], sinks))
-    bind = functools.partial(mark_p.bind, options=options, is_differentiated=False)
+    bind = functools.partial(
+        mark_p.bind, options=options, is_differentiated=False, obstacle=obstacle(operands, options)
+    )
     query, key, value, bias, sinks = jax.tree.unflatten(tree, bind(*arrays))
     return operands._replace(query=query, key=key, value=value, bias=bias), sinks, options
 
 
-def _differentiate(arrays: Any, tangents: Any, *, options: Options, **_: Any) -> tuple[Any, Any]:
-    return mark_p.bind(*arrays, options=options, is_differentiated=True), tangents
+def _differentiate(arrays: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+    return mark_p.bind(*arrays, **params | {"is_differentiated": True}), tangents
 
 
 ad.primitive_jvps[mark_p] = _differentiate

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,20 @@ from jax import Array, P, lax
 from jax_fattn._problem import SHAREABLE, Operands, Results
 
 Attend = Callable[[Operands, Array | None], Results]
+
+
+class TokenSplit(NamedTuple):
+    """How the types split the queries of a problem, and whether they split its keys alike."""
+
+    axis: Any
+    ranks: int
+    has_keys: bool
+
+    @classmethod
+    def of(cls, operands: Operands) -> "TokenSplit | None":
+        axis, mesh = _names(spec_of(operands.query)[-3]), jax.typeof(operands.query).sharding.mesh
+        ranks = math.prod(mesh.shape[name] for name in axis)
+        return cls(axis, ranks, _names(spec_of(operands.key)[-3]) == axis) if ranks > 1 else None
 
 
 def varying_axes(*arrays: Any) -> frozenset[Any]:
@@ -47,8 +61,12 @@ def on_shards(
     sinks: Array | None,
     with_residual: bool = False,
     with_max_logits: bool = False,
+    split: TokenSplit | None = None,
 ) -> Results:
-    """Runs `attend`, on each shard if the mesh is explicit. Results are sharded like the query."""
+    """Runs `attend`, on each shard if the mesh is explicit. Results are sharded like the query.
+
+    Without `split`, a shard has all the tokens.
+    """
     meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves((operands, sinks))]
     mesh = next((m for m in [jax.sharding.get_abstract_mesh(), *meshes] if m.explicit_axes), None)
     if mesh is None:
@@ -66,9 +84,10 @@ def on_shards(
 
     out_specs = result_specs(tokens, features)
 
-    used = {name for entry in (*batch, heads) for name in _names(entry)}
+    own_tokens = tokens if split else None
+    used = {name for entry in (*batch, own_tokens, heads) for name in _names(entry)}
     head_shards = math.prod(mesh.shape[name] for name in _names(heads))
-    in_specs = _specs(operands, batch, heads), None if sinks is None else P(heads)
+    in_specs = _specs(operands, batch, heads, split), None if sinks is None else P(heads)
 
     def with_heads_for_all(operands: Operands) -> Operands:
         if operands.kv_heads % head_shards == 0:
@@ -89,7 +108,7 @@ def on_shards(
         return jax.shard_map(
             lambda *local: attend(*vary_alike(local)),
             in_specs=in_specs,
-            out_specs=result_specs(None, None),
+            out_specs=result_specs(own_tokens, None),
             axis_names=used,
         )(with_heads_for_all(operands), sinks)
 
@@ -112,18 +131,22 @@ def without_types(
     return jax.sharding.auto_axes(function, axes=axes, out_sharding=out_specs)
 
 
-def _specs(operands: Operands, batch: list[Any], heads: Any) -> Any:
+def _specs(operands: Operands, batch: list[Any], heads: Any, split: TokenSplit | None) -> Any:
+    queries = split.axis if split else None
+    keys = queries if split and split.has_keys else None
+
     def spec(name: str, x: Any) -> Any:
         if not isinstance(x, Array):
             return x
-        if name in ("key", "value") and operands.page_table is not None:
-            return P(None, None, heads)
-        if name in ("query", "key", "value"):
-            return P(*batch, None, heads)
+        if name in ("key", "value"):
+            return P(*(batch if operands.page_table is None else [None]), keys, heads)
+        if name == "query":
+            return P(*batch, queries, heads)
         if name in SHAREABLE:
-            return P(
-                *(None if n == 1 else e for n, e in zip(x.shape, (*batch, heads), strict=False))
-            )
+            entries = zip(x.shape, (*batch, heads, queries), strict=False)
+            return P(*(None if n == 1 else entry for n, entry in entries))
+        if name == "segment_ids":
+            return P(*batch, queries)
         return P(*batch, heads) if name in ("seeds", "cache_factors") else P(*batch)
 
     return Operands(*map(spec, Operands._fields, operands))

@@ -13,26 +13,39 @@ from jax.typing import DTypeLike
 
 from jax_fattn._api import arguments
 from jax_fattn._api.attention import attention, prepare, run
+from jax_fattn._api.context_parallel import Strategy
+from jax_fattn.flax._context_parallel import attend_in_parallel
 
 _SET_BY_FLAX = {"query", "key", "value", "dropout_rate", "dropout_rng", "return_residual"}
 _OPTIONS = sorted(set(inspect.signature(attention).parameters) - _SET_BY_FLAX)
 
 
 def make_attention_fn(
-    *, compute_dtype: DTypeLike | None = None, **attention_options: Any
+    *,
+    compute_dtype: DTypeLike | None = None,
+    axis_name: Any = None,
+    strategy: Strategy = "ring",
+    **attention_options: Any,
 ) -> Callable[..., Array]:
     """An `attention_fn` for linen's and nnx's attention modules.
 
     Args:
       compute_dtype: casts query, key and value to this, and the output back. `jnp.bfloat16` makes a
         float32 model's attention several times as fast.
+      axis_name: a mesh axis that splits the tokens, for `context_parallel_attention`, whose options
+        are then the only ones. The module may run inside a `jax.shard_map` over that axis, or
+        outside with the mesh set.
+      strategy: that of `context_parallel_attention`.
       **attention_options: keywords of `jax_fattn.attention`, used in every call.
     """
     if unknown := sorted(set(attention_options) - set(_OPTIONS)):
         raise TypeError(
             f"make_attention_fn does not take {', '.join(unknown)}. Dropout is set on the flax "
-            f"module, and the options are compute_dtype, {', '.join(_OPTIONS)}."
+            f"module, and the options are compute_dtype, axis_name, strategy, "
+            f"{', '.join(_OPTIONS)}."
         )
+    if axis_name is None and strategy != "ring":
+        raise ValueError("strategy needs axis_name: the mesh axis that splits the tokens.")
 
     # linen passes only the keywords that are named here.
     def attention_fn(
@@ -93,6 +106,8 @@ def make_attention_fn(
             block_size=block_size,
         )
 
+        if module is not None and axis_name is not None:
+            raise ValueError("sow_weights needs all the tokens on one device. Leave axis_name out.")
         if module is not None:
             sown_dtype = jnp.float32 if force_fp32_for_softmax else dtype
             _sow(module, _weights(query, key, options, precision, sown_dtype))
@@ -100,7 +115,10 @@ def make_attention_fn(
             options.update(
                 dropout_rate=dropout_rate, dropout_rng=dropout_rng, shared_dropout=broadcast_dropout
             )
-        return _attend(query, key, value, options, precision).astype(dtype)
+        if axis_name is None:
+            return _attend(query, key, value, options, precision).astype(dtype)
+        options |= {"strategy": strategy, "precision": precision}
+        return attend_in_parallel(query, key, value, axis_name, options).astype(dtype)
 
     return attention_fn
 

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from jax_fattn._engines.branches import with_structure
-from jax_fattn._engines.cudnn import alibi, rewrites
+from jax_fattn._engines.cudnn import alibi, chunks, rewrites
 from jax_fattn._engines.cudnn.few_queries import packing_for
 from jax_fattn._engines.cudnn.review import judge
 from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal, Request
@@ -35,6 +35,8 @@ _BESIDE_PAGES = Finding(
 def plan(request: Request) -> Answer:
     if request.hardware is None:
         return Refusal((Finding("device", "cuDNN needs a CUDA device."),))
+    if request.operands.chunk_starts is not None:
+        return chunks.plan_by_chunk(plan, request)
     if request.operands.slopes is not None:
         return alibi.plan_as_bias(plan, request)
     if request.operands.page_table is not None:
