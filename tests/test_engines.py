@@ -65,14 +65,12 @@ def test_our_own_kernels_take_ids_with_no_branch(rows):
 
 
 REFUSED = {
-    "bias": ({"bias": np.ones((256, 256), np.float32)}, "not take bias"),
-    "dropout": ({"dropout_rate": 0.1, "dropout_rng": np.uint32([0, 1])}, "not take dropout_rate"),
-    "wide heads": (abstract(size=264), "up to 256, and these are 264"),
+    "wide heads": (abstract(size=264), "up to 256 in bfloat16, and these are 264"),
     "many sequences": (
         abstract(1, 2**17) | {"segment_ids": np.zeros((1, 2**17), np.int32), "max_segments": 2**17},
         "so many sequences",
     ),
-    "float32": (abstract(dtype=jnp.float32), "Cast query, key and value to bfloat16"),
+    "float32": (abstract(size=136, dtype=jnp.float32), "up to 128 in float32"),
 }
 
 
@@ -84,6 +82,16 @@ def test_the_hopper_engine_refuses_by_name(name):
     x, _, _ = (call.pop(name) for name in ("query", "key", "value"))
     with stand_in.active(), pytest.raises(jax_fattn.UnsupportedError, match=f'"hopper".*{message}'):
         lowered_gradient(x, implementation="hopper", **call)
+
+
+@pytest.mark.parametrize(
+    ("device", "size", "engine"),
+    [("A100", 128, "hopper"), ("sm89", 96, "hopper"), ("sm89", 104, "xla")],
+)
+def test_float32_with_a_bias_needs_shared_memory(device, size, engine):
+    call = abstract(size=size, dtype=jnp.float32) | {"bias": np.ones((256, 256), np.float32)}
+    found = jax_fattn.explain(**call, device=device)
+    assert (found.forward_engine, found.backward_engine) == (engine, engine)
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,9 @@ import pytest
 from flax import serialization
 
 import jax_fattn.flax as ours
-from jax_fattn import FallbackWarning
 from tests.helpers import assert_close, normal, run_python, with_gradients
 from tests.problems import packing
-from tests.routes import cudnn_routes, fused_routes, hopper_at_any_size
+from tests.routes import cudnn_routes, fused_routes, hopper_at_any_size, own_routes
 
 (X,) = normal((2, 24, 64), dtype=np.float32)
 IDS = packing([10, 14], [3, 1, 20], tokens=24)
@@ -137,18 +136,25 @@ def test_flax_masks_reach_kernels_that_skip_work(route, kind):
 
 
 @fused_routes
-def test_a_float32_model_gets_one_warning_with_the_remedy(route):
-    jax.clear_caches()  # Lowering gives the warning.
+def test_a_float32_model_can_compute_in_bfloat16(route):
     mine, stock, variables = linen_pair()
-    with pytest.warns(FallbackWarning, match=r"dtype=jnp.bfloat16.*compute_dtype") as warned:
-        jax.grad(lambda x: mine.apply(variables, mine.apply(variables, x)[:, :9]).sum())(X)
-    assert len(warned) == 1
     cast = mine.clone(attention_fn=ours.make_attention_fn(compute_dtype=jnp.bfloat16))
     with hopper_at_any_size(route.is_hopper):
         out = cast.apply(variables, X)
     assert out.dtype == np.float32
     assert_close(out.astype(jnp.bfloat16), stock.apply(variables, X))
     route.assert_ran("forward")
+
+
+@own_routes
+@pytest.mark.filterwarnings("error::jax_fattn.FallbackWarning")
+def test_a_float32_model_is_fused(route):
+    mine, stock, variables = linen_pair()
+    with jax.default_matmul_precision("highest"):
+        assert_close(
+            *(jax.grad(lambda x, m=m: m.apply(variables, x).sum())(X) for m in (mine, stock))
+        )
+    assert route.portable_calls() == route.hopper_calls() == {"forward": 1, "backward": 1}
 
 
 @pytest.mark.parametrize("is_shared", [False, True])

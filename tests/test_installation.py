@@ -54,10 +54,10 @@ def test_the_thorough_check_runs_each_engine_on_each_device(route, capsys):
         "cudnn: 2 of 2 passed",
         "cudnn then cudnn: 4 of 4 passed",
         "hopper: 2 of 2 passed",
-        "hopper then hopper: 2 of 2 passed",
+        "hopper then hopper: 4 of 4 passed",
         "xla then xla: 2 of 2 passed",
     ]
-    assert route.hopper_calls() == {"forward": 4, "backward": 2}
+    assert route.hopper_calls() == {"forward": 6, "backward": 4}
     assert any("pages=" in plan for plan in route.plans())
 
 

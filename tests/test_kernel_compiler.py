@@ -164,7 +164,7 @@ def test_all_terms_fit_shared_memory_beside_a_mask(sizes):
 
 @pytest.mark.parametrize("which", Pass)
 @pytest.mark.parametrize(
-    ("architecture", "size", "kib"), [(80, 64, 163), (100, 32, 227), (120, 128, 99)]
+    ("architecture", "size", "kib"), [(80, 128, 163), (100, 32, 227), (120, 96, 99)]
 )
 def test_the_portable_kernels_compile_and_fit_on_other_gpus(which, architecture, size, kib):
     shape = Shape(1024, 1024, "float32", size, size, architecture == 80, False, True, ALL_TERMS)

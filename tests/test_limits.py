@@ -258,12 +258,12 @@ def test_an_unknown_gpu_gets_every_workaround_and_no_assumption():
             r"A100 \(sm80\) with cuDNN 9.19.0.*up to 128.*192.*smaller",
         ),
         (Hardware("H100", 90, (9, 19, 0), has_nvrtc=False), "pip install nvidia-cuda-nvrtc"),
-        (Hardware("H100", 90, (9, 8, 0)), "older than 9.12.*pip install -U"),
-        (Hardware("H100", 90, (9, 14, 0)), "9.14.0 is known.*pip install -U"),
+        (Hardware("B200", 100, (9, 8, 0)), "older than 9.12.*pip install -U"),
+        (Hardware("B200", 100, (9, 14, 0)), "9.14.0 is known.*pip install -U"),
     ],
 )
 def test_errors_and_warnings_name_the_limit_the_gpu_and_the_remedy(hardware, message):
-    x, bias = normal((1, 8, 1, 192), (8, 8))  # Our own kernels would take it with no bias.
+    x, bias = normal((1, 8, 1, 192), (8, 8))
 
     def gradient(implementation):
         return jax.grad(

@@ -71,17 +71,14 @@ def test_quarter_of_a_million_tokens(route, is_causal):
     route.assert_ran("forward", "backward")
 
 
-@pytest.mark.gpu
-def test_float32_cross_attention_falls_back_with_one_warning():
+@on(HOPPER)
+def test_float32_cross_attention_is_fused(route):
     case = Case("f32", (64,), (256, 32), (8, 8), (32, 32), jnp.float32)
     arrays, data, cotangents = case.inputs()
     step = jax.jit(lambda arrays: case.train(arrays, data, cotangents, None))
-    with (
-        pytest.warns(jax_fattn.FallbackWarning, match="float32.*bfloat16") as warned,
-        jax.default_matmul_precision("highest"),
-    ):
+    with jax.default_matmul_precision("highest"):
         case.compare(step, arrays, data, cotangents)
-    assert len(warned) == 1
+    route.assert_ran("forward", "backward")
 
 
 @on(STAND_IN, HOPPER_STAND_IN, CUDNN, HOPPER)

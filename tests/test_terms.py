@@ -1,19 +1,26 @@
 """A bias, ALiBi, dropout and float32 on our own kernels."""
 
+import dataclasses
+
 import jax
+import jax.numpy as jnp
 import pytest
 
+from jax_fattn._engines.hopper.terms import Kinds
+from jax_fattn._engines.hopper.tilings import tilings
 from tests.routes import BLOCKWISE, CUDNN, HOPPER, PLAIN, STAND_IN, on, own_routes
 from tests.term_cases import (
     ADDITIVE_MASKS,
     ALIBI,
     FLOAT32,
+    FOUR_WARPGROUPS,
     HUGE_LOGITS,
     RAGGED_ALIBI,
     SHARED,
     SMALL,
     WIDE,
 )
+from tests.test_hopper_forward import tiled_as
 
 
 @pytest.mark.parametrize("case", [*ALIBI, *RAGGED_ALIBI, *ADDITIVE_MASKS, *SHARED, *SMALL], ids=str)
@@ -26,6 +33,17 @@ def test_case(case, route):
 @on(HOPPER)
 def test_terms_at_every_head_size(case, route):
     case.check(route)
+
+
+@pytest.mark.parametrize("size", [16, 64])
+@pytest.mark.parametrize("case", FOUR_WARPGROUPS, ids=str)
+@on(HOPPER)
+def test_four_warpgroups(case, size, route):
+    terms = Kinds(jnp.dtype(case.bias_dtype or case.dtype).name, True, True)
+    tiling = next(tilings(size, size, terms=terms))
+    assert tiling.warpgroups == 4
+    with tiled_as(tiling):
+        dataclasses.replace(case, sizes=(size, size)).check(route)
 
 
 @pytest.mark.parametrize("case", [*ALIBI, *RAGGED_ALIBI], ids=str)

@@ -16,7 +16,6 @@ from tests.routes import (
     fused_routes,
     on,
     primitive_routes,
-    uses,
 )
 
 MAPPED, TOKENS = 3, 48
@@ -57,19 +56,13 @@ def train(function, x):
     return with_gradients(lambda floats: function(x | floats))(floats)
 
 
-def with_extras(*rows):
-    """Parameters whose first value names the extra arguments, marked with what those use."""
-    rows = [row if isinstance(row, tuple) else (row,) for row in rows]
-    return [pytest.param(*x, marks=uses(*x[0].replace("_rng", "").split())) for x in rows]
-
-
 def stack(results):
     return jax.tree.map(lambda *x: jnp.stack(x), *results)
 
 
 @pytest.mark.parametrize(
     ("extra", "mapped"),
-    with_extras(
+    [
         ("", "query key value"),
         ("", "query"),
         ("bias", "value"),
@@ -84,7 +77,7 @@ def stack(results):
         ("local_window_size", "local_window_size"),
         ("dropout_rng", "dropout_rng"),
         ("dropout_rng bias", "query"),
-    ),
+    ],
 )
 @primitive_routes
 def test_vmap_equals_a_loop_inside_and_outside_grad(route, extra, mapped):
@@ -154,7 +147,7 @@ def test_jacrev_and_scan(route):
     route.assert_ran("forward", "backward")
 
 
-@pytest.mark.parametrize("extra", with_extras("", "sinks dropout_rng", "key_ranges block_mask"))
+@pytest.mark.parametrize("extra", ["", "sinks dropout_rng", "key_ranges block_mask"])
 @fused_routes
 def test_a_saved_checkpoint_name_runs_the_forward_once(route, extra):
     x = {name: a[0] for name, a in arguments(*extra.split()).items()}
@@ -185,12 +178,12 @@ def test_nothing_unused_is_computed(route):
 
 @pytest.mark.parametrize(
     "extra",
-    with_extras(
+    [
         "bias sinks scale dropout_rng",
         "segment_ids",
         "mask",
         "key_ranges block_mask segment_ids kv_segment_ids local_window_size",
-    ),
+    ],
 )
 @primitive_routes
 def test_64_bit_mode_changes_nothing(route, extra):
@@ -239,7 +232,6 @@ def test_other_routes_name_the_xla_route_for_those(route, transform):
         transform(lambda x: attend(route, {"query": x, "key": x, "value": x}).sum())(x)
 
 
-@uses("dropout")
 @every_route
 def test_dropout_masks_are_independent(route):
     zeros = np.zeros((2, 64, 2, 64), jnp.bfloat16)

@@ -106,6 +106,7 @@ def _serving() -> list[Case]:
         decoding("decoding ungrouped", heads=(4, 4), sizes=(64, 64), dtype=jnp.float16),
         decoding("decoding one head", batch=(1,), heads=(1, 1), kv_lengths=[1500]),
         decoding("decoding a window", window=(99, 0), sinks=True),
+        decoding("decoding with ALiBi", alibi=(8,)),
         decoding("drafts", lengths=(4, 8192), kv_lengths=[8192, 3, 5000]),
         decoding("paged", page_size=16),
         decoding("paged, one key head", page_size=128, heads=(32, 1)),

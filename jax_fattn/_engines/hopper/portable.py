@@ -60,6 +60,11 @@ def _limits(request: Request) -> Iterator[Finding]:
     vectors *= math.prod(operands.batch[mapped:])
     if max(operands.q_len, operands.kv_len) > 2**28 or vectors > 2**30:
         yield Finding("size", "it takes up to 2**30 vectors, in rows of 2**28. Split the call.")
+    features = operands.query.shape[-1] + operands.value.shape[-1]
+    room = portable_tilings.shared_bytes_of(getattr(request.hardware, "arch", None) or 90)
+    if is_wide and operands.bias is not None and features > 192 and room < 128 << 10:
+        text = "this GPU's shared memory holds float32 heads of up to 96 beside a bias"
+        yield Finding("shared memory", f"{text}. Cast query, key and value to bfloat16.")
     if is_wide and options.implementation is None and _is_a_long_cache(request):
         text = "a few float32 queries over many keys would leave most of the GPU idle"
         yield Finding("cache", f"{text}. Cast query, key and value to bfloat16.")

@@ -64,14 +64,8 @@ def _choice(which: Pass, shape: Shape) -> _Choice:
     if which == Pass.DBIAS:
         if features <= 64:
             return _Choice(4, 1, 64, 2, not shape.is_exact, 168 if is_wide else 128)
-        return _Choice(
-            8,
-            1,
-            128 if features <= 128 and not is_wide else 64,
-            2,
-            features <= 128 and not shape.is_exact,
-            255,
-        )
+        tile = 128 if features <= 128 and not is_wide else 64
+        return _Choice(8, 1, tile, 2, features <= 128 and not shape.is_exact, 255)
     if not is_wide:
         registers = 128 if features <= 64 else 168 if features <= 128 else 255
         return _Choice(4, 1, 64 if features <= 256 else 32, 2, features <= 128, registers)
@@ -79,15 +73,18 @@ def _choice(which: Pass, shape: Shape) -> _Choice:
     has_room = features <= 128 or which == Pass.FORWARD
     slabs = 2 if has_room and (shape.kv_len if which == Pass.DKEYS else shape.q_len) > 64 else 1
     if features <= 64:
-        return _Choice(
-            4, slabs, 64, 2, False, 168 if shape.terms == Kinds() and not shape.is_exact else 255
-        )
+        slabs = slabs if shape.terms == Kinds() else 1
+        return _Choice(4, slabs, 64, 2, False, 255 if shape.is_exact else 168)
     return _Choice(4 if features <= 128 else 8, slabs, 32, 2, False, 255)
+
+
+def shared_bytes_of(architecture: int) -> int:
+    return _SHARED_KIB.get(architecture, 99) << 10
 
 
 def tiling_for(which: Pass, shape: Shape, architecture: int, blocks_in_a_head: float) -> Tiling:
     """`blocks_in_a_head` would give each multiprocessor one."""
-    choice, room = _choice(which, shape), _SHARED_KIB.get(architecture, 99) << 10
+    choice, room = _choice(which, shape), shared_bytes_of(architecture)
     tokens = shape.kv_len if which == Pass.DKEYS else shape.q_len
     most_warps, tile = choice.most_warps, choice.tile
     slabs = math.ceil(tokens / (_SLAB * choice.slabs))
@@ -107,7 +104,8 @@ def tiling_for(which: Pass, shape: Shape, architecture: int, blocks_in_a_head: f
 def dbias_on_hopper(shape: Shape) -> Tiling:
     """Two strips by two halves of the keys, or three strips. With a mask, each is one cell."""
     widths = (64,) if shape.has_mask else (16, 32, 48, 64, 80)
-    choices = [(2, 2 * x) for x in widths if x in (48, 64)] + [(3, x) for x in widths]
+    halves = [x for x in widths if x in (48, 64) and shape.head_size + shape.value_size <= 128]
+    choices = [(2, 2 * x) for x in halves] + [(3, x) for x in widths]
 
     def time(strips: int, keys: int) -> int:
         steps = math.ceil(shape.q_len / (64 * strips)) * math.ceil(shape.kv_len / keys)

@@ -17,6 +17,7 @@ _TILE_BYTES = 226 << 10  # Shared memory, less the barriers and lists.
 _SLOTS = ((2, 4, 4), (2, 3, 3), (2, 2, 2), (1, 3, 3), (1, 2, 2))
 # By warpgroups: (largest value size, keys in a tile) that the registers hold.
 _KEYS = {
+    4: ((64, 64),),
     3: ((64, 128), (80, 112), (112, 96), (128, 80)),
     2: ((128, 128), (192, 96), (256, 80)),
     1: ((128, 128), (256, 64)),
@@ -42,9 +43,12 @@ def tilings(
     size: int, value_size: int, has_mask: bool = False, terms: Kinds | None = None
 ) -> Iterator[Tiling]:
     widest, terms = max(size, value_size), terms or Kinds()
-    for warpgroups in (3, 2, 1) if widest <= 128 else (2, 1):
+    # A bias leaves no room for wide tiles, so there a fourth warpgroup hides more of the waits.
+    takes_four = widest <= 64 and not (terms.has_slopes or terms.has_dropout)
+    most_warpgroups = 4 if takes_four and terms.bias_bytes and not has_mask else 3
+    for warpgroups in range(most_warpgroups if widest <= 128 else 2, 0, -1):
         most = next(keys for limit, keys in _KEYS[warpgroups] if value_size <= limit)
-        holds_query = widest <= {3: 0, 2: 80, 1: 128}[warpgroups]
+        holds_query = widest <= {4: 0, 3: 0, 2: 80, 1: 128}[warpgroups]
         fitting = [
             Tiling(warpgroups, keys, *slots, holds_query)
             for keys in range(most, 0, -16)
@@ -170,9 +174,8 @@ def _time(request: Request, tiling: Tiling) -> float:
 def _time_of_a_key(request: Request, tiling: Tiling) -> float:
     # Fewer warpgroups hide less of the softmax, which matters most to narrow heads.
     is_narrow = request.operands.query.shape[-1] + request.operands.value.shape[-1] <= 128
-    return {4: 1.0, 3: 1.0, 2: 1.24 if is_narrow else 1.14, 1: 1.75}[
-        tiling.warpgroups
-    ] * tiling.warpgroups
+    factors = {4: 1.0, 3: 1.0, 2: 1.24 if is_narrow else 1.14, 1: 1.75}
+    return factors[tiling.warpgroups] * tiling.warpgroups
 
 
 def step_time(request: Request, tiling: Tiling) -> int:
