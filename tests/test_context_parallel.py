@@ -281,8 +281,10 @@ def test_no_transfer_in_the_loop_waits_for_a_kernel():
     bodies = list(loops(train(jnp.zeros((8, 1, 8))).jaxpr))
     assert len(bodies) == 2
     for body in bodies:
-        sends = [equation for equation in body.eqns if equation.primitive.name == "ppermute"]
-        assert sends and all(send.invars[0] in body.invars for send in sends)
+        names = [equation.primitive.name for equation in body.eqns]
+        assert names.count("ppermute") == 1
+        assert "fattn" not in "".join(map(str, body.eqns[: names.index("ppermute")]))
+        assert "fattn" in str(body)
 
 
 @pytest.mark.parametrize(

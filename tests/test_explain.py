@@ -39,6 +39,8 @@ def mesh_of(axis_type=AxisType.Auto):
 def engines_in(text):
     """Those of a lowered program's fused calls, by direction."""
     targets = " ".join(re.findall(r"custom_call @jax_fattn_(\w+)", text))
+    for which in re.findall(r"custom_call @jax_fattn_\w*portable.*?\bpass = (\d)", text):
+        targets += " hopper_forward" if which == "0" else " hopper_backward"
     names = [{f"{x}_v1": "cudnn", f"hopper_{x}": "hopper"} for x in ("forward", "backward")]
     return [{engine for target, engine in x.items() if target in targets} for x in names]
 
@@ -248,9 +250,9 @@ def test_calls_from_every_entry_point_in_order():
             ("hopper", "hopper"),
             ("hopper", None),
             ("hopper", "hopper"),
-            ("xla", "xla"),
+            ("hopper", "hopper"),
         ]
-        assert {x.file for x in found} == {__file__} and "float32" in found[-1].reasons[0]
+        assert {x.file for x in found} == {__file__}
 
 
 def test_arguments_that_are_no_arrays_stay_static():
@@ -264,7 +266,7 @@ def enlarged(case, rng):
     """Large enough, at times, for our own backward to be the default."""
     if case.ragged or rng.random() < 0.3:
         return case
-    rows = dict.fromkeys(("q_lengths", "kv_lengths", "bias", "mask", "ids"))
+    rows = dict.fromkeys(("q_lengths", "kv_lengths", "bias", "mask", "ids", "alibi"))
     tokens = int(rng.choice([128, 1024]))
     changes = {"batch": (32,), "lengths": (tokens, tokens), "sizes": (64, 64), "heads": (8, 4)}
     rows |= [

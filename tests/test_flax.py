@@ -138,6 +138,8 @@ def test_flax_masks_reach_kernels_that_skip_work(route, kind):
 @fused_routes
 def test_a_float32_model_can_compute_in_bfloat16(route):
     mine, stock, variables = linen_pair()
+    jax.clear_caches()  # The engine is chosen while lowering.
+    route.forget_calls()
     cast = mine.clone(attention_fn=ours.make_attention_fn(compute_dtype=jnp.bfloat16))
     with hopper_at_any_size(route.is_hopper):
         out = cast.apply(variables, X)

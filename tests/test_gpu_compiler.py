@@ -15,11 +15,37 @@ from jax_fattn._ffi import hardware
 from tests.helpers import count_ops, run_python
 from tests.programs.eight_gpus import large_copies
 
-
-@pytest.mark.skipif(
+needs_plugin = pytest.mark.skipif(
     not importlib.util.find_spec("jax_cuda13_plugin"),
     reason="needs JAX's CUDA plugin: scripts/setup gpu-compiler",
 )
+GATHERS = ["all-gather", "reduce-scatter"]
+# The collectives, and the MiB that docs/sharding.md allows.
+LONG_CONTEXT = {
+    "ring": (["collective-permute"], 1100),
+    "ring, packed": (["all-gather", "all-to-all", "collective-permute"], 1100),
+    "all_gather": ([*GATHERS, "collective-permute"], 1050),
+    "all_gather, packed": ([*GATHERS, "all-to-all"], 1050),
+    "all_to_all": (["all-to-all"], 600),
+    "all_to_all, packed": (["all-gather", "all-to-all"], 600),
+    "attention": ([*GATHERS, "collective-permute"], 1050),
+    "attention, packed": ([*GATHERS, "all-to-all"], 1050),
+}
+
+
+@needs_plugin
+def test_long_context_on_eight_h100s():
+    found = json.loads(run_python("-m", "tests.programs.long_context", JAX_PLATFORMS="cpu"))
+    for name, (collectives, mib) in LONG_CONTEXT.items():
+        program = found[name]
+        assert program["collectives"] == collectives and program["MiB"] <= mib, name
+        if name.startswith("ring"):
+            assert (program["hidden"], program["exposed"]) == (2, 0), name
+        else:
+            assert program["kernels"] == 2, name
+
+
+@needs_plugin
 def test_a_layer_on_eight_h100s_has_no_gather_and_no_copy():
     printed = run_python("-m", "tests.programs.eight_gpus", JAX_PLATFORMS="cpu")
     for name, found in json.loads(printed).items():

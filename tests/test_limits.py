@@ -263,7 +263,7 @@ def test_an_unknown_gpu_gets_every_workaround_and_no_assumption():
     ],
 )
 def test_errors_and_warnings_name_the_limit_the_gpu_and_the_remedy(hardware, message):
-    x, bias = normal((1, 8, 1, 192), (8, 8))
+    x, bias = normal((1, 8, 1, 128 if hardware.arch == 100 else 192), (8, 8))
 
     def gradient(implementation):
         return jax.grad(

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jax_fattn._problem import FAR, Options
@@ -82,27 +83,44 @@ def _rotate(tree: Any, axis: Any, by: int = 1) -> Any:
     return sent(tree, axis, [(rank, (rank + by) % ranks) for rank in range(ranks)])
 
 
+def _pass_on(tree: Any, axis: Any) -> Any:
+    """To the next rank, side by side in one array: XLA keeps only one collective under way."""
+    leaves, structure = jax.tree.flatten(tree)
+    if not leaves:
+        return tree
+    narrowest = min((x.dtype for x in leaves), key=lambda dtype: dtype.itemsize)
+    # Whole numbers, since XLA may change the bits of what reads as a NaN.
+    carrier = narrowest if len({x.dtype for x in leaves}) == 1 else f"u{narrowest.itemsize}"
+    parts = [x if x.dtype == carrier else x.view(carrier) for x in leaves]
+    arrived = jnp.split(
+        _rotate(jnp.concatenate(parts, -1), axis), np.cumsum([x.shape[-1] for x in parts[:-1]]), -1
+    )
+    pairs = zip(arrived, leaves, strict=True)
+    return jax.tree.unflatten(
+        structure, (x if x.dtype == y.dtype else x.view(y.dtype) for x, y in pairs)
+    )
+
+
 def _go_round(
     visit: Callable[[Any, Any, Array], Totals], keys: Any, own_totals: Totals, axis: Any
 ) -> Totals:
     """Calls `visit(query_total, keys, their_rank)` for each other rank's keys.
 
-    No transfer needs the result of the kernels beside it, so the two can overlap.
+    A step has one transfer, which needs no result of the kernels beside it, so the two overlap.
     """
     ranks, rank = lax.axis_size(axis), lax.axis_index(axis)
 
-    def step(distance: Any, keys: Any, totals: Totals) -> Totals:
-        query_total, key_part = visit(totals[0], keys, (rank - distance) % ranks)
-        return query_total, _add(_rotate(totals[1], axis), key_part)
+    def step(carry: Any, distance: Any, is_last: bool = False) -> tuple[Any, None]:
+        keys, (query_total, key_total) = carry
+        next_keys, key_total = _pass_on((None if is_last else keys, key_total), axis)
+        query_total, key_part = visit(query_total, keys, (rank - distance) % ranks)
+        return (next_keys, (query_total, _add(key_total, key_part))), None
 
-    def step_and_pass_on(carry: Any, distance: Array) -> tuple[Any, None]:
-        return (_rotate(carry[0], axis), step(distance, *carry)), None
-
-    carry = (_rotate(keys, axis), own_totals)
+    carry = (_pass_on(keys, axis), own_totals)
     if ranks > 2:
-        carry, _ = lax.scan(step_and_pass_on, carry, jnp.arange(1, ranks - 1, dtype=jnp.int32))
-    query_total, key_total = step(ranks - 1, *carry)
-    return query_total, _rotate(key_total, axis)
+        carry, _ = lax.scan(step, carry, jnp.arange(1, ranks - 1, dtype=jnp.int32))
+    (_, (query_total, key_total)), _ = step(carry, ranks - 1, is_last=True)
+    return query_total, _pass_on(key_total, axis)
 
 
 def _all_blocks(direction: Pass, queries: Any, keys: Any, options: Options, axis: Any) -> Totals:
@@ -196,15 +214,19 @@ def _striped(direction: Pass, queries: Share, keys: Share, options: Options, axi
     end = position + 1 + (FAR if options.right is None else min(options.right, FAR))
     bounds = jnp.stack([start, jnp.where(position < 0, 0, end)], -1)
 
-    def block(keys: Share, source: Array) -> Totals:
+    all_ids = None if keys.ids is None else lax.all_gather(keys.ids, axis)
+
+    def block(arrays: Any, source: Array) -> Totals:
+        keys = Share(arrays, None if all_ids is None else all_ids[source])
         ranges = of_keys.count_before(source, bounds) if options.has_band else None
         return direction.block(
             queries, keys, Limits(options.replace(left=None, right=None), ranges=ranges)
         )
 
-    def visit(total: Any, keys: Share, source: Array) -> Totals:
-        part, key_part = block(keys, source)
+    def visit(total: Any, arrays: Any, source: Array) -> Totals:
+        part, key_part = block(arrays, source)
         return direction.combine(total, part), key_part
 
-    query_total, key_total = _go_round(visit, keys, block(keys, lax.axis_index(axis)), axis)
+    own = block(keys.arrays, lax.axis_index(axis))
+    query_total, key_total = _go_round(visit, keys.arrays, own, axis)
     return of_queries.collect(query_total), of_keys.collect(key_total)

@@ -50,5 +50,5 @@ for is_packed in (False, True):
             jax_fattn.context_parallel_attention, axis_name="x", strategy=strategy
         )
         on_rank = functools.partial(attend, function, is_packed)
-        unwanted = ("all-gather", *["all-to-all"] * (not is_packed)) if strategy == "ring" else ()
+        unwanted = ("all-gather", "all-to-all") if strategy == "ring" and not is_packed else ()
         check(jax.shard_map(on_rank, in_specs=tokens, out_specs=tokens), tokens, expected, unwanted)

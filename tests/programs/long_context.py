@@ -23,9 +23,7 @@ def exposed_transfers(text):
     for computation in text.split("\n\n"):
         if computation.lstrip().startswith("ENTRY"):
             continue
-        for start in re.finditer(
-            r"(%\S+) = [^\n]*(?:bf16|f32)[^\n]* collective-permute-start\(", computation
-        ):
+        for start in re.finditer(r"(%\S+) = [^\n]* collective-permute-start\(", computation):
             between = computation[start.end() : computation.index(f"-done({start[1]})")]
             is_hidden = 'custom_call_target="jax_fattn_' in between
             exposed, hidden = exposed + (not is_hidden), hidden + is_hidden
