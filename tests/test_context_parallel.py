@@ -143,7 +143,9 @@ def test_ranks_as_a_mapped_axis(route, strategy, case):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "case"), [("ring", RING[2]), *((x, ANY_STRATEGY[0]) for x in STRATEGIES)], ids=str
+    ("strategy", "case"),
+    [("ring", RING[2]), ("ring", OFF_THE_DIAGONAL), *((x, ANY_STRATEGY[0]) for x in STRATEGIES)],
+    ids=str,
 )
 @stand_ins
 def test_ranks_as_a_mapped_axis_without_a_gpu(route, strategy, case):

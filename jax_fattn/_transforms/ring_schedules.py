@@ -201,15 +201,17 @@ def _window(direction: Pass, queries: Any, keys: Any, options: Options, axis: An
     return query_total, key_total
 
 
+def _with_ids(share: Share, positions: Array) -> Share:
+    shape = (*jax.tree.leaves(share)[0].shape[:-2], 1, 1)
+    return share._replace(ids=jnp.broadcast_to(jnp.int32(positions >= 0)[:, None, None], shape))
+
+
 def _striped(direction: Pass, queries: Share, keys: Share, options: Options, axis: Any) -> Totals:
     """With both sides in stripes, each step has a like sample of every document and of any band."""
     of_queries, of_keys = (Stripes(axis, _length(x)) for x in (queries, keys))
-    if keys.ids is None and of_keys.padded != of_keys.tokens:  # Only ids can hide that padding.
-        queries, keys = (
-            x._replace(ids=jnp.ones_like(jax.tree.leaves(x)[0][..., :1, :1], jnp.int32))
-            for x in (queries, keys)
-        )
     queries, keys, position = of_queries.deal(queries), of_keys.deal(keys), of_queries.positions()
+    if keys.ids is None and of_keys.padded != of_keys.tokens:  # Only ids can hide that padding.
+        queries, keys = _with_ids(queries, position), _with_ids(keys, of_keys.positions())
     start = position - (FAR if options.left is None else min(options.left, FAR))
     end = position + 1 + (FAR if options.right is None else min(options.right, FAR))
     bounds = jnp.stack([start, jnp.where(position < 0, 0, end)], -1)
