@@ -10,8 +10,9 @@ from tests.routes import CUDNN, HOPPER, on, primitive_routes
 
 SHARDS = 16
 # Every fused backward takes delta from the rounded output, which naive attention need not. That
-# shows where naive attention is nearly exact, as on cuDNN with this problem's two queries.
-BEYOND_THE_BOUND = 131
+# shows where naive attention happens to be nearly exact: on cuDNN with a problem's two queries, and
+# in TF32 with four sinks. Over 16 draws of the second, our error is 0.8 of naive attention's.
+BEYOND_THE_BOUND = {CUDNN: 131, HOPPER: 109}
 
 
 def check(seed, route):
@@ -28,12 +29,12 @@ def check(seed, route):
 def test_random_problems(route, shard, pytestconfig):
     count = pytestconfig.getoption("problems") or {CUDNN: 20, HOPPER: 8}.get(route, 1)
     for seed in range(shard, count * SHARDS, SHARDS):
-        if (route, seed) != (CUDNN, BEYOND_THE_BOUND):
+        if seed != BEYOND_THE_BOUND.get(route):
             check(seed, route)
 
 
 @pytest.mark.xfail(strict=True, raises=AssertionError, reason="delta is from the rounded output")
-@on(CUDNN)
+@on(CUDNN, HOPPER)
 @pytest.mark.slow
 def test_random_problems_beyond_the_bound(route):
-    check(BEYOND_THE_BOUND, route)
+    check(BEYOND_THE_BOUND[route], route)

@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(128 * (kWarpgroups + 1), 1)
   if (threadIdx.x == 0) {
     shared.unit_ring.Init(kWarpgroups, kWarpgroups);
     shared.query_ring.Init(kWarpgroups, kAttendingWarps);
-    shared.key_ring.Init(kWarpgroups, kAttendingWarps);
+    shared.key_ring.Init(kWarpgroups, kAttendingWarps * (kHasBias && kHasKeptKeys ? 32 : 1));
     shared.value_ring.Init(1, kAttendingWarps);
 #if HAS_MASK
     shared.list_ring.Init(32, kWarpgroups);
