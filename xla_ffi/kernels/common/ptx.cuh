@@ -76,6 +76,10 @@ INLINE void WaitForTheLastKernel() { asm volatile("griddepcontrol.wait;" ::: "me
 // Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
 INLINE void PublishToAsyncUnits() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Before a slot that this thread has just read is freed for the copy engine. An arrival alone does
+// not wait for loads whose results are still unused.
+INLINE void FinishLoads() { PublishToAsyncUnits(); }
+
 // A named barrier. It opens when `threads` have come, whether they wait or not.
 INLINE void SyncAt(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");

@@ -154,14 +154,14 @@ class KeyGradients {
       const Visible visible(p_, shared_, at_, coverage);
       WaitForProducts<kPending>(logits);
       ExponentiateCapped(p_, logits, residuals, addends, probs, slopes);
-      if (kHasBias) at_.bias.Release();
+      if (kHasBias) FinishLoads(), at_.bias.Release();
       visible.ZeroOthers(probs, slopes);
       return visible;
     } else {
       const Visible visible(p_, shared_, at_, coverage);
       WaitForProducts<kPending>(logits);
       if (kHasAddend) addends.ScaleAndAdd(p_.scale, logits);
-      if (kHasBias) at_.bias.Release();
+      if (kHasBias) FinishLoads(), at_.bias.Release();
       const float scale = kHasAddend ? 1 : p_.scale;
       if (has_huge_) SubtractResiduals(logits, scale, Residuals(p_, at_.step()));
       visible.HideOthers(logits, -Infinity());

@@ -24,7 +24,7 @@ class Summer {
       if (!flags) break;
       const uint32_t own = flags >> 8 * warpgroup_ & 0xff;
       own ? Add(item, step, own, sums) : LetPass();
-      at_.steps.Release(), has_bias = true;
+      FinishLoads(), at_.steps.Release(), has_bias = true;
     }
     at_.steps.Release();
     if (has_bias) at_.bias.WaitUntilFull(), at_.bias.Release();

@@ -133,7 +133,7 @@ class Attender {
       for (float& logit : logits) logit = Tanh(logit * p_.inner_scale);
     }
     if (kHasAddend) terms.AddTo(logits, p_.scale, shared_, index);
-    if (kHasBias) kHasKeptKeys ? at_.keys.ReleaseAsLane() : at_.keys.Release();
+    if (kHasBias) FinishLoads(), kHasKeptKeys ? at_.keys.ReleaseAsLane() : at_.keys.Release();
     if (is_partial) visible.HideOthers(logits);
     return flags & kIsLast;
   }
