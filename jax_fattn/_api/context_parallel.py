@@ -45,7 +45,7 @@ def context_parallel_attention(
 
     Args:
       axis_name: the mesh axis that splits the tokens of query, key, value and `segment_ids`.
-      strategy: `"ring"` passes keys and values from rank to rank, and needs the least memory. It
+      strategy: `"ring"` passes keys and values from rank to rank, beside its kernels. It
         takes no dropout. `"all_gather"` gives each rank all the keys and values, which suits
         grouped heads. `"all_to_all"` gives each rank all the tokens of some heads, and pads the
         heads if the ranks do not divide them.

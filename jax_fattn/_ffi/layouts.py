@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax_fattn._ffi.custom_call import Layout, Site, custom_call
 from jax_fattn._ffi.targets import target_name
 from jax_fattn._problem import Operands, Options
-from jax_fattn._problem.mask_forms import KEY_ALIGNMENT
+from jax_fattn._problem.mask_forms import aligned_keys
 
 Shown = tuple[Array, tuple[int, ...]]  # An array, and the order in which its dimensions are shown.
 
@@ -82,7 +82,7 @@ class Layouts:
 
     def like_all_pairs(self) -> Layout:
         operands = self.operands
-        keys = operands.kv_len + -operands.kv_len % KEY_ALIGNMENT
+        keys = aligned_keys(operands.kv_len)
         shape = (*self.batch, self.kv_heads, self.group, operands.q_len, keys)
         return Layout(shape, operands.query.dtype, self.order(0, 4))
 

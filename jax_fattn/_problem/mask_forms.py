@@ -29,12 +29,16 @@ def powers_of_two(dtype: Any, axis: int, rank: int) -> np.ndarray:
     return bits.reshape((1,) * (rank + axis) + (-1,) + (1,) * (-1 - axis))
 
 
+def aligned_keys(keys: int) -> int:
+    return keys + -keys % KEY_ALIGNMENT
+
+
 def with_mask_as_bits(operands: Operands) -> Operands:
     """One fused pass, also over an expression of indices. A key mask gets one line of words."""
     if (mask := operands.mask) is None:
         return operands
     *leading, queries, keys = mask.shape
-    mask = resize(mask, -1, keys + -keys % KEY_ALIGNMENT)
+    mask = resize(mask, -1, aligned_keys(keys))
     if queries == 1:
         bits = jnp.where(mask, jnp.uint16(0xFFFF), jnp.uint16(0))
     else:

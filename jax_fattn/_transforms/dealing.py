@@ -23,6 +23,15 @@ def is_even_in_place(options: Options, has_ids: bool, tokens: int) -> bool:
     return not options.has_band and not has_ids
 
 
+def ids_to_deal(ids: Array | None) -> Array | None:
+    """[*B, tokens, 1, 1], and one more, so that the zeros that pad a share read as padding."""
+    return None if ids is None else ids[..., None, None] + 1
+
+
+def dealt_ids(ids: Array | None) -> Array | None:
+    return None if ids is None else ids[..., 0, 0] - 1
+
+
 def tokens_of(tree: Any, start: int, stop: int) -> Any:
     return jax.tree.map(lambda x: x[..., start:stop, :, :], tree)
 

@@ -11,7 +11,14 @@ from jax import Array, lax
 from jax_fattn._problem import Operands, Options, Results, accumulator_dtype
 from jax_fattn._problem.mask_forms import ranges_within
 from jax_fattn._problem.visibility import visible_keys
-from jax_fattn._transforms.dealing import InPlace, Stripes, Zigzag, is_even_in_place
+from jax_fattn._transforms.dealing import (
+    InPlace,
+    Stripes,
+    Zigzag,
+    dealt_ids,
+    ids_to_deal,
+    is_even_in_place,
+)
 from jax_fattn._transforms.meshes import TokenSplit, vary_alike
 
 
@@ -69,9 +76,8 @@ def attend_own_queries(
     """
     dealing = _dealing(operands, options, axis)
     placed = _by_position(operands, options, dealing)
-    ids = None if (x := operands.segment_ids) is None else x[..., None, None] + 1  # 0 is padding.
-    query, ids = dealing.deal((operands.query, ids))
-    placed = placed._replace(query=query, segment_ids=None if ids is None else ids[..., 0, 0] - 1)
+    query, ids = dealing.deal((operands.query, ids_to_deal(operands.segment_ids)))
+    placed = placed._replace(query=query, segment_ids=dealt_ids(ids))
     left = None if placed.chunk_starts is None else options.left
     options = options.replace(left=None, right=None, bottom_right=False, chunk_left=left)
     out, *scalars = attend(vary_alike(placed), options)

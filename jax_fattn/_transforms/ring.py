@@ -13,6 +13,7 @@ from jax_fattn._problem import Cotangents, Operands, Options, Unknown, accumulat
 from jax_fattn._problem.merging import merge_wide
 from jax_fattn._problem.sinks import scaled_for_sinks
 from jax_fattn._transforms import primitives
+from jax_fattn._transforms.dealing import dealt_ids, ids_to_deal
 from jax_fattn._transforms.gradients import CHECKPOINT_NAME, past_sinks, reverse_mode_only
 from jax_fattn._transforms.meshes import vary_alike
 from jax_fattn._transforms.ring_schedules import Limits, Pass, Share, sweep
@@ -20,7 +21,7 @@ from jax_fattn._transforms.ring_schedules import Limits, Pass, Share, sweep
 
 def ring_attention(operands: Operands, sinks: Array | None, options: Options, axis: Any) -> Array:
     """The band in `options` is over the whole sequence."""
-    ids = None if (x := operands.segment_ids) is None else x[..., None, None] + 1
+    ids = ids_to_deal(operands.segment_ids)
     if options.implementation == "xla":
         return _forward(options, axis, (*operands[:3], sinks), ids)[0]
     return _ring(options.traced_here(), axis, reverse_mode_only((*operands[:3], sinks)), ids)
@@ -28,7 +29,7 @@ def ring_attention(operands: Operands, sinks: Array | None, options: Options, ax
 
 def _operands(query: Array, queries: Share, keys: Share, limits: Limits) -> Operands:
     batch = query.shape[:-3]
-    ids, kv_ids = (None if x.ids is None else x.ids[..., 0, 0] - 1 for x in (queries, keys))
+    ids, kv_ids = dealt_ids(queries.ids), dealt_ids(keys.ids)
     operands = Operands(
         query,
         keys.arrays[0],

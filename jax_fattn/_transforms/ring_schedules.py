@@ -28,7 +28,7 @@ Totals = tuple[Any, Any]  # For the queries, and for the keys.
 
 
 class Share(NamedTuple):
-    """Of one side. Ids are [*B, tokens, 1, 1], and one more than they were given: 0 is padding."""
+    """Of one side. Ids are in the form of `ids_to_deal`."""
 
     arrays: Any
     ids: Array | None

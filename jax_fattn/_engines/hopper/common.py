@@ -18,6 +18,7 @@ SUPPORTED = {
     *MASKS,
     *terms.TERMS,
 }
+SUPPORTED_FORWARD = SUPPORTED | {"sinks", "return_max_logits"}
 
 _OPEN_SIDE = 2**40  # kOpen in xla_ffi/kernels/common/sequences.h.
 _WIDEST, _WIDEST_FLOAT32 = 256, 128

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jax_fattn._engines.hopper.common import (
-    SUPPORTED,
+    SUPPORTED_FORWARD,
     aligned,
     attributes,
     forward_results,
@@ -31,12 +31,11 @@ from jax_fattn._ffi.targets import HOPPER_FORWARD
 from jax_fattn._problem import Results
 from jax_fattn._problem.visibility import with_band_in_window
 
-_SUPPORTED = SUPPORTED | {"sinks", "return_max_logits"}
 _SPLIT_FROM_KEYS = 1536  # As in xla_ffi/hopper/forward.cc.
 
 
 def plan(request: Request) -> Answer:
-    if findings := request.beyond(_SUPPORTED) or list(_own_limits(request)):
+    if findings := request.beyond(SUPPORTED_FORWARD) or list(_own_limits(request)):
         return Refusal(tuple(findings))
     run = functools.partial(_run, request)
     return Plan("hopper", run, rewrites(request.operands), is_preferred=_is_faster(request))

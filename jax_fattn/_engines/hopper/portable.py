@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax_fattn._engines.hopper import portable_tilings
 from jax_fattn._engines.hopper.common import (
     SUPPORTED,
+    SUPPORTED_FORWARD,
     aligned,
     attributes,
     forward_results,
@@ -29,7 +30,7 @@ from jax_fattn._ffi.custom_call import Layout
 from jax_fattn._ffi.layouts import Layouts, Shown
 from jax_fattn._ffi.targets import PORTABLE
 from jax_fattn._problem import Gradients, Results, resize, sum_to_shape
-from jax_fattn._problem.mask_forms import KEY_ALIGNMENT
+from jax_fattn._problem.mask_forms import aligned_keys
 from jax_fattn._problem.visibility import with_band_in_window
 
 _LEAST_STEPS_OF_A_PART = 4
@@ -38,7 +39,7 @@ _EXACT = {"F32_F32_F32", "TF32_TF32_F32_X3", *(f"BF16_BF16_F32_X{n}" for n in (3
 
 
 def plan(request: Request) -> Answer:
-    supported = SUPPORTED if request.is_backward else SUPPORTED | {"sinks", "return_max_logits"}
+    supported = SUPPORTED if request.is_backward else SUPPORTED_FORWARD
     if findings := request.beyond(supported) or list(_limits(request)):
         return Refusal(tuple(findings))
     run = functools.partial(_backward if request.is_backward else _forward, request)
@@ -198,7 +199,7 @@ class Passes:
         parts = self.parts(Pass.DBIAS, blocks, steps)
 
         lines = parts * (operands.q_len if has_lines else tiling.warps)
-        width = operands.kv_len + -operands.kv_len % KEY_ALIGNMENT
+        width = aligned_keys(operands.kv_len)
         is_final = math.prod(leading) * lines == math.prod(bias.shape[:-1]) and bias.itemsize == 2
         shape = (*leading, lines, width)
         result = Layout(shape, bias.dtype if is_final else jnp.float32, tuple(range(len(shape))))

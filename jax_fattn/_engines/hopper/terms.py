@@ -12,7 +12,7 @@ from jax_fattn._engines.hopper.masks import Arguments, differs_within_group
 from jax_fattn._engines.plan import Request
 from jax_fattn._ffi.layouts import Layouts
 from jax_fattn._problem import Operands, Options, resize
-from jax_fattn._problem.mask_forms import KEY_ALIGNMENT, with_mask_as_bits
+from jax_fattn._problem.mask_forms import KEY_ALIGNMENT, aligned_keys, with_mask_as_bits
 
 TERMS = {
     "bias",
@@ -104,7 +104,7 @@ def term_arguments(layouts: Layouts, options: Options) -> Arguments:
     arrays = {"kept_keys": operands.kept_keys}
     if (bias := operands.bias) is not None:
         bias = lax.convert_element_type(bias, kinds.bias)
-        arrays["bias"] = resize(bias, -1, operands.kv_len + -operands.kv_len % KEY_ALIGNMENT)
+        arrays["bias"] = resize(bias, -1, aligned_keys(operands.kv_len))
     named = [(name, layouts.like_logits(x)) for name, x in arrays.items() if x is not None]
     attributes: dict[str, Any] = {
         "bias_dtype": kinds.bias,
