@@ -1,6 +1,8 @@
 """`reproducible=True` on our own backward, whose blocks then wait for each other."""
 
+import concurrent.futures
 import functools
+import json
 
 import jax
 import jax.numpy as jnp
@@ -54,3 +56,14 @@ def test_the_same_inputs_give_the_same_bits(hiding, sizes, route):
 @on(HOPPER)
 def test_it_ends_while_another_kernel_holds_most_multiprocessors(route):
     assert run_python("-m", "tests.programs.crowded_gpu").split() == ["same"] * 4
+
+
+@pytest.mark.slow
+@on(HOPPER)
+def test_steps_repeat_their_bits_on_a_busy_gpu(route):
+    """No copy may fill a slot of shared memory before all the loads from it have ended."""
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        runs = [pool.submit(run_python, "-m", "tests.programs.repeated_steps", 3) for _ in range(3)]
+    for run in runs:
+        counts = json.loads(run.result())
+        assert all(x["steps"] and not x["differing"] for x in counts.values()), counts

@@ -9,13 +9,14 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import json
+import os
 import sys
 
 
 def load_nvrtc():
-    """As JAX's CUDA plugin does when it starts, which takes a GPU."""
+    """As JAX's CUDA plugin does when it starts, which takes a GPU. $NVRTC names another."""
     package = importlib.metadata.distribution("nvidia-cuda-nvrtc")
-    ctypes.CDLL(str(package.locate_file("nvidia/cu13/lib/libnvrtc.so.13")))
+    ctypes.CDLL(os.environ.get("NVRTC") or package.locate_file("nvidia/cu13/lib/libnvrtc.so.13"))
 
 
 if __name__ == "__main__":

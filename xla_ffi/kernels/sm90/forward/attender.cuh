@@ -24,7 +24,7 @@ class Attender {
     if (!TakeQueries()) return;
     if (warpgroup_ == kWarpgroups - 1) PassTurn();
     Logits logits;
-    Sums out;
+    Sums out = {};  // Left undefined, it makes NVRTC 12.8 run the products one at a time.
     at_.keys.WaitUntilFull();
     TakeTurn();
     BeginProducts();
@@ -87,7 +87,7 @@ class Attender {
 #pragma unroll
       for (int i = 0; i < kHeadSize / 16; ++i)
         LoadFragment(QueryTile().FragmentAddress(threadIdx.x / 32 % 4 * 16, i), query_[i]);
-      at_.queries.Release();
+      FinishLoads(), at_.queries.Release();
     }
     return true;
   }

@@ -66,7 +66,7 @@ class Attender {
     softmax.Restart();
     Logits logits;
     Weights weights;
-    Sums out;
+    Sums out = {};  // Left undefined, it makes NVRTC 12.8 run the products one at a time.
 
     at_.keys.WaitUntilFull();
     Begin(takes_turns), StartLogits(logits), PassTurn(takes_turns);
