@@ -113,7 +113,8 @@ def main(argv: list[str] | None = None) -> int:
     if has_hidden_gpu and "cpu" not in (jax.config.jax_platforms or ""):  # type: ignore[attr-defined]
         problems.append(
             "This machine has an NVIDIA driver, but JAX sees no GPU. Install JAX's CUDA packages "
-            "with pip install 'jax-fattn[cuda13]', and check CUDA_VISIBLE_DEVICES."
+            "with the extra cuda13, or cuda12 for a driver before 580, and check "
+            "CUDA_VISIBLE_DEVICES."
         )
     for problem in problems:
         print(f"PROBLEM: {problem}")

@@ -24,6 +24,7 @@ ALWAYS_APPLIED = {
     "ragged 256/128",
     "wide value",
     "partial tiles",
+    "short table",
 }
 
 

@@ -1,9 +1,7 @@
 """Our kernels as NVRTC compiles them, and their caches. Only the last tests need a GPU."""
 
-import importlib.metadata
 import json
 import re
-import subprocess
 
 import pytest
 
@@ -13,6 +11,7 @@ from jax_fattn._engines.hopper.portable_tilings import tiling_for as portable_ti
 from jax_fattn._engines.hopper.serving_tilings import Cache, tiling_for
 from jax_fattn._engines.hopper.terms import Kinds
 from jax_fattn._engines.hopper.tilings import tilings
+from tests import machine_code
 from tests.helpers import run_python
 from tests.programs.compile_kernels import load_nvrtc
 
@@ -120,20 +119,11 @@ VARIANTS = [
 ]
 
 
-def spills_among_the_products(cubin, folder):
-    """Those of the warps that multiply. The helpers have few registers, and may spill."""
-    (folder / "kernel.cubin").write_bytes(cubin)
-    tool = importlib.metadata.distribution("nvidia-cuda-nvdisasm").locate_file(
-        "nvidia/cu13/bin/nvdisasm"
-    )
-    code = subprocess.check_output([tool, "-c", folder / "kernel.cubin"], text=True)
-    roles = (x for x in code.split("USETMAXREG") if "HGMMA" in x)
-    loops = (x[x.index("HGMMA") : x.rindex("WARPGROUP.DEPBAR")] for x in roles)
-    return re.findall(r"\b(?:LDL|STL)\b", "".join(loops))
-
-
 def cubin_and_spills(variant):
     load_nvrtc()
+    architecture = int(re.search(r" sm_(\d+)", str(variant))[1])
+    if architecture > max(_native.nvrtc_architectures()):
+        pytest.skip("this NVRTC is older than the GPU")
     cubin, log = _native.compile(variant)
     # C75xx are ptxas's notes that it serialized wgmma, or ignored setmaxnreg.
     assert not re.search(r"warning|C75\d\d", log), log
@@ -141,16 +131,18 @@ def cubin_and_spills(variant):
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=lambda x: str(x).split("kernels/")[1])
-def test_every_variant_compiles_and_no_main_loop_spills(variant, tmp_path):
+def test_every_variant_compiles_and_no_main_loop_spills_or_races(variant, tmp_path):
     cubin, spills = cubin_and_spills(variant)
     if any(kernel.endswith("_main") for kernel in spills):
-        assert spills_among_the_products(cubin, tmp_path) == []
+        code = machine_code.disassemble(cubin, tmp_path)
+        assert machine_code.fragments_in_flight_at_arrivals(code) == []
+        assert machine_code.spills_among_the_products(code) == []
     else:
         assert set(spills.values()) == {"0"}, spills
 
 
 @pytest.mark.parametrize("sizes", [(96, 96), (192, 128), (256, 256)], ids=str)
-def test_all_terms_fit_shared_memory_beside_a_mask(sizes):
+def test_all_terms_fit_shared_memory_beside_a_mask(sizes, tmp_path):
     """A variant that does not fit fails to compile."""
     *_, tiling = tilings(*sizes, has_mask=True, terms=ALL_TERMS)
     for variant in (
@@ -159,7 +151,22 @@ def test_all_terms_fit_shared_memory_beside_a_mask(sizes):
         dbias_variant(2048, "bfloat16", *sizes, False, False, True, ALL_TERMS),
     ):
         load_nvrtc()
-        assert _native.compile(variant)[0]
+        code = machine_code.disassemble(_native.compile(variant)[0], tmp_path)
+        assert machine_code.fragments_in_flight_at_arrivals(code) == []
+
+
+def test_a_load_that_is_not_waited_for_is_found():
+    """As ptxas encodes them: the load signals scoreboard 0, for which only the addition waits."""
+    load, add, arrival = (
+        f"/*0000*/ {text} ; /* 0x0 */\n /* {high_word} */\n"
+        for text, high_word in [
+            ("LDSM.16.M88.4 R4, [R2]", "0x000e220000000200"),
+            ("FADD R4, R4, R5", "0x001fc80000000000"),
+            ("SYNCS.ARRIVE.TRANS64.A1T0 RZ, [UR7], RZ", "0x000fe20008100007"),
+        ]
+    )
+    assert len(machine_code.fragments_in_flight_at_arrivals(load + arrival + add)) == 1
+    assert machine_code.fragments_in_flight_at_arrivals(load + add + arrival) == []
 
 
 @pytest.mark.parametrize("which", Pass)
@@ -169,7 +176,7 @@ def test_all_terms_fit_shared_memory_beside_a_mask(sizes):
 def test_the_portable_kernels_compile_and_fit_on_other_gpus(which, architecture, size, kib):
     shape = Shape(1024, 1024, "float32", size, size, architecture == 80, False, True, ALL_TERMS)
     tiling = portable_tiling(which, shape, architecture, 1)
-    assert shape.kernel(which, tiling).shared_bytes(tiling.stages) <= kib << 10
+    assert shape.kernel(which, tiling).shared_bytes() <= kib << 10
     assert cubin_and_spills(shape.kernel(which, tiling).variant(architecture))[0]
 
 

@@ -84,6 +84,7 @@ NB_MODULE(_native, module) {
   });
   module.def("ffi_version", [] { return std::tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR); });
   module.def("cudnn_version", cudnn::CudnnVersion);
+  module.def("cudnn_cuda_version", cudnn::CudnnCudaVersion);
   module.def("hopper_calls", [] {
     return std::tuple(hopper::forward::CallsRun() + hopper::serving::CallsRun() +
                           portable::CallsRun(portable::kForward),
@@ -120,7 +121,9 @@ NB_MODULE(_native, module) {
     return hopper::Sizes{head_size, value_size}.key_tile();
   });
 
-  module.def("has_nvrtc", HasNvrtc);
+  module.def("driver_version", DriverVersion);
+  module.def("nvrtc_version", NvrtcVersion);
+  module.def("nvrtc_architectures", NvrtcArchitectures);
   nb::class_<Variant>(module, "Variant").def("__str__", &Variant::Name);
   module.def("hopper_backward_variant",
              [](bool is_half, int64_t head_size, int64_t value_size, bool has_mask, bool has_cap,
@@ -161,7 +164,7 @@ NB_MODULE(_native, module) {
       .def("__init__",
            [](portable::Configuration* self, int pass, std::string type, int64_t head_size,
               int64_t value_size, bool is_exact, bool has_cap, bool has_mask, Kinds terms,
-              std::array<int, 6> t) {
+              std::array<int, 5> t) {
              *self = {portable::Pass(pass),
                       TypeNamed(type),
                       head_size,
@@ -172,10 +175,11 @@ NB_MODULE(_native, module) {
                       has_mask,
                       has_mask,
                       KindsOf(terms),
-                      {t[0], t[1], t[2], t[3], t[4] != 0, t[5]}};
+                      {t[0], t[1], t[2], t[3] != 0, t[4]}};
            })
       .def_rw("is_for_hopper", &portable::Configuration::is_for_hopper)
-      .def("shared_bytes", &portable::Configuration::SharedBytes)
+      .def("shared_bytes",
+           [](const portable::Configuration& c) { return c.SharedBytes(portable::kStages); })
       .def("variant", portable::VariantOf);
   module.def("variant_around_cudnn", cudnn::KernelsAroundCudnn);
   module.def("compile", [](const Variant& variant) {

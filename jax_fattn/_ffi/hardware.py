@@ -19,8 +19,9 @@ class Hardware:
     name: str
     arch: int | None  # 90 for sm90.
     cudnn: Version | None
-    has_nvrtc: bool = True
+    fault: str | None = None  # Why no kernel can be compiled or loaded, and the remedy.
     memory_bytes: int | None = None
+    cuda: int = 13  # The major release that JAX's packages are for.
 
     def __str__(self) -> str:
         if self.arch is None or self.cudnn is None:
@@ -32,6 +33,7 @@ class Hardware:
 ANY_GPU = Hardware("a CUDA GPU that is not yet known", None, None)
 
 NEWEST_TESTED_CUDNN = (9, 29, 0)
+_OLDEST_NVRTC = 12060  # As CUDA writes 12.6, which JAX asks of ptxas too.
 _ARCHITECTURES = {"A100": 80, "H100": 90, "H200": 90, "B200": 100, "B300": 103}
 
 
@@ -56,14 +58,49 @@ def local_gpu() -> Hardware | None:
     except RuntimeError:
         return None
     major, minor = map(int, device.compute_capability.split("."))
-    try:
-        version = native.cudnn_version()
-    except RuntimeError:
-        version = 0
+    arch, cuda = major * 10 + minor, int(device.client.platform_version.split()[-1]) // 1000
     return Hardware(
         name=device.device_kind,
-        arch=major * 10 + minor,
-        cudnn=(version // 10000, version // 100 % 100, version % 100),
-        has_nvrtc=native.has_nvrtc(),
+        arch=arch,
+        cudnn=usable_cudnn(),
+        fault=toolchain_fault(arch, cuda),
         memory_bytes=(device.memory_stats() or {}).get("bytes_limit"),
+        cuda=cuda,
     )
+
+
+def usable_cudnn() -> Version:
+    """Zeros if there is none that the driver runs."""
+    try:
+        fits = native.cudnn_cuda_version() // 1000 <= native.driver_version() // 1000
+        version = native.cudnn_version() if fits else 0
+    except RuntimeError:
+        version = 0
+    return version // 10000, version // 100 % 100, version % 100
+
+
+def toolchain_fault(arch: int, cuda: int) -> str | None:
+    """Our kernels and cuDNN's are both compiled by NVRTC."""
+    if (driver := native.driver_version()) < 1000 * cuda:
+        return (
+            f"the NVIDIA driver runs up to CUDA {_dotted(driver)}, and JAX's packages are for CUDA "
+            f"{cuda}. Upgrade the driver: CUDA 12 needs 525, and CUDA 13 needs 580."
+        )
+    install = "pip install -U nvidia-cuda-nvrtc" + ("-cu12" if cuda == 12 else "")
+    try:
+        nvrtc = native.nvrtc_version()
+    except RuntimeError:
+        return f"NVRTC, which compiles the kernels, is missing. Install it: {install}."
+    if nvrtc < _OLDEST_NVRTC:
+        needed = _dotted(_OLDEST_NVRTC)
+        return f"NVRTC {_dotted(nvrtc)} is older than {needed}. Upgrade it: {install}."
+    if arch >= 80 and arch not in native.nvrtc_architectures():
+        return (
+            f"NVRTC {_dotted(nvrtc)} cannot compile for sm{arch}. Upgrade it: {install}. The "
+            "newest GPUs need CUDA 13."
+        )
+    return None
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"

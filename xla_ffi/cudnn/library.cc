@@ -33,11 +33,13 @@ HandlePool& Handles() {
 
 void* CudnnLibrary() {
   static void* const library =
-      OpenLibrary("libcudnn.so.9", "Install JAX's CUDA packages: pip install 'jax[cuda13]'");
+      OpenLibrary("libcudnn.so.9", "Install jax-fattn[cuda12] or jax-fattn[cuda13]");
   return library;
 }
 
 int64_t CudnnVersion() { return LOOK_UP(CudnnLibrary(), cudnnGetVersion)(); }
+
+int64_t CudnnCudaVersion() { return LOOK_UP(CudnnLibrary(), cudnnGetCudartVersion)(); }
 
 BorrowedHandle::BorrowedHandle(int device, Stream stream) : device_(device) {
   {

@@ -14,7 +14,8 @@ namespace jax_fattn::cudnn {
 using CudnnHandle = cudnnContext*;
 
 void* CudnnLibrary();
-int64_t CudnnVersion();  // 91900 for 9.19.0.
+int64_t CudnnVersion();      // 91900 for 9.19.0.
+int64_t CudnnCudaVersion();  // That it was built for: 12090 for 12.9.
 
 // A handle serves one thread and one device at a time, so each call borrows one from a pool.
 class BorrowedHandle {

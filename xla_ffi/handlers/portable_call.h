@@ -11,7 +11,7 @@ namespace jax_fattn::portable {
 inline Configuration DecodeConfiguration(const Frame& frame) {
   const auto t = frame.Attribute<ffi::Span<const int64_t>>("tiling");
   const int64_t pass = frame.Attribute<int64_t>("pass");
-  Require(t.size() == 6 && pass >= kForward && pass <= kDBias, "an unknown tiling or pass");
+  Require(t.size() == 5 && pass >= kForward && pass <= kDBias, "an unknown tiling or pass");
   return {Pass(pass),
           hopper::DecodeType(frame),
           frame.Attribute<int64_t>("head_size"),
@@ -23,7 +23,7 @@ inline Configuration DecodeConfiguration(const Frame& frame) {
           frame.HasOperand("bits") || frame.HasOperand("ranges") || frame.HasOperand("blocks") ||
               frame.HasOperand("ids"),
           hopper::DecodeTermKinds(frame),
-          {int(t[0]), int(t[1]), int(t[2]), int(t[3]), t[4] != 0, int(t[5])},
+          {int(t[0]), int(t[1]), int(t[2]), t[3] != 0, int(t[4])},
           frame.Attribute<bool>("is_for_hopper")};
 }
 

@@ -48,8 +48,7 @@ inline Variant VariantOf(const Configuration& c, int architecture) {
         Macro("HAS_CAP", c.has_cap), Macro("FINDS_MAX", c.finds_max),
         Macro("HAS_CELLS", c.has_cells), Macro("ASKS_MASK", c.asks_mask),
         Macro("WARPS", tiling.warps), Macro("SLABS", tiling.slabs), Macro("TILE", tiling.tile),
-        Macro("STAGES", tiling.stages), Macro("HOLDS_FRAGMENTS", tiling.holds_fragments),
-        Macro("BLOCKS", tiling.blocks)}});
+        Macro("HOLDS_FRAGMENTS", tiling.holds_fragments), Macro("BLOCKS", tiling.blocks)}});
 }
 
 struct Call {
@@ -64,7 +63,7 @@ struct Call {
         c.pass == kDBias
             ? int64_t{p.sharing.members} * (c.terms.bias_has_lines ? 1 : p.held_tiles.value)
             : int64_t{p.passing_tiles.value} * (c.pass == kDKeys ? p.group.value : 1);
-    return c.SharedBytes(Clamp(steps, 1, c.tiling.stages));
+    return c.SharedBytes(Clamp(steps, 1, kStages));
   }
 
   int64_t Blocks() const {

@@ -5,6 +5,10 @@
 #include "xla_ffi/runtime/disposal.h"
 #include "xla_ffi/runtime/driver.h"
 
+// CUDA 13's header declares only the next version, which drivers before 12.3 lack.
+extern "C" CUresult cuStreamGetCaptureInfo_v2(CUstream, CUstreamCaptureStatus*, cuuint64_t*,
+                                              CUgraph*, const CUgraphNode**, size_t*);
+
 namespace jax_fattn {
 namespace {
 
@@ -19,7 +23,7 @@ Capture::Capture(Stream stream) {
   CALL_DRIVER(cuStreamIsCapturing, stream, &status);
   if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return;
   CUgraph graph;
-  CALL_DRIVER(cuStreamGetCaptureInfo, stream, &status, nullptr, &graph, nullptr, nullptr, nullptr);
+  CALL_DRIVER(cuStreamGetCaptureInfo_v2, stream, &status, nullptr, &graph, nullptr, nullptr);
   CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
   CALL_DRIVER(cuThreadExchangeStreamCaptureMode, &mode);
   graph_ = graph, previous_mode_ = mode;

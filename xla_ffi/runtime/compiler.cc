@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <memory>
 
+#include "xla_ffi/runtime/device.h"
 #include "xla_ffi/runtime/libraries.h"
 
 #define CALL_NVRTC(name, ...) CheckNvrtc(LOOK_UP(Nvrtc().library, name)(__VA_ARGS__), #name)
@@ -12,19 +13,28 @@
 namespace jax_fattn {
 namespace {
 
+// One that JAX has loaded comes first. A driver refuses the code of a later major release.
 void* FindNvrtc() {
-  void* library = dlopen("libnvrtc.so.13", RTLD_NOW);
-  return library ? library : dlopen("libnvrtc.so.12", RTLD_NOW);
+  const int driver = DriverVersion() / 1000;
+  for (int flags : {RTLD_NOW | RTLD_NOLOAD, RTLD_NOW}) {
+    for (int major = driver == 12 ? 12 : 13; major >= 12; --major) {
+      const std::string name = "libnvrtc.so." + std::to_string(major);
+      if (void* library = dlopen(name.c_str(), flags)) return library;
+    }
+  }
+  throw std::runtime_error(
+      "no NVRTC fits the driver: install jax-fattn[cuda12], or with a driver from 580 on "
+      "jax-fattn[cuda13]");
 }
 
 struct Installation {
   void* library;
+  int version;
   std::string identity;
 };
 
 Installation OpenNvrtc() {
   void* library = FindNvrtc();
-  if (!library) throw std::runtime_error("NVRTC is missing: pip install nvidia-cuda-nvrtc");
   void* get_version = Symbol(library, "nvrtcVersion");
   int major, minor;
   reinterpret_cast<decltype(&nvrtcVersion)>(get_version)(&major, &minor);
@@ -36,7 +46,8 @@ Installation OpenNvrtc() {
   dlopen((file.parent_path() / ("libnvrtc-builtins.so." + version)).c_str(), RTLD_NOW);
   // It reports no patch level, for which its size stands in.
   std::error_code ignored;
-  return {library, "NVRTC " + version + " " + std::to_string(file_size(file, ignored))};
+  return {library, 1000 * major + 10 * minor,
+          "NVRTC " + version + " " + std::to_string(file_size(file, ignored))};
 }
 
 const Installation& Nvrtc() {
@@ -104,6 +115,14 @@ std::string CompilationKey(const Variant& variant) {
   return key;
 }
 
-bool HasNvrtc() { return FindNvrtc(); }
+int NvrtcVersion() { return Nvrtc().version; }
+
+std::vector<int> NvrtcArchitectures() {
+  int count;
+  CALL_NVRTC(nvrtcGetNumSupportedArchs, &count);
+  std::vector<int> architectures(count);
+  CALL_NVRTC(nvrtcGetSupportedArchs, architectures.data());
+  return architectures;
+}
 
 }  // namespace jax_fattn

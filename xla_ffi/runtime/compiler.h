@@ -34,7 +34,8 @@ Compiled Compile(const Variant& variant);
 // All that decides the result of Compile: the compiler, its options and the sources.
 std::string CompilationKey(const Variant& variant);
 
-bool HasNvrtc();
+int NvrtcVersion();  // 12090 for 12.9.
+std::vector<int> NvrtcArchitectures();
 
 }  // namespace jax_fattn
 

@@ -43,6 +43,16 @@ int CurrentDevice() {
   return device;
 }
 
+int DriverVersion() {
+  int version;
+  try {
+    CALL_DRIVER(cuDriverGetVersion, &version);
+  } catch (const std::runtime_error&) {
+    return 0;
+  }
+  return version;
+}
+
 std::set<int> VisibleArchitectures() {
   int count;
   CALL_DRIVER(cuDeviceGetCount, &count);
@@ -66,9 +76,8 @@ size_t DeviceMemoryBytes() {
 std::string DescribeDevice() {
   try {
     char name[256];
-    int driver;
+    const int driver = DriverVersion();
     CALL_DRIVER(cuDeviceGetName, name, sizeof(name), CurrentDevice());
-    CALL_DRIVER(cuDriverGetVersion, &driver);
     return std::string(name) + " (sm" + std::to_string(DeviceArchitecture()) + "), CUDA driver " +
            std::to_string(driver / 1000) + "." + std::to_string(driver % 1000 / 10);
   } catch (const std::exception& error) {

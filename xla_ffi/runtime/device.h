@@ -27,6 +27,9 @@ class ScopedContext {
   ScopedContext& operator=(const ScopedContext&) = delete;
 };
 
+// The newest CUDA that it runs: 12040 for 12.4, and 0 if there is no driver.
+int DriverVersion();
+
 // Of all the GPUs that this process can see.
 std::set<int> VisibleArchitectures();
 

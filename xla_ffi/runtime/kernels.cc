@@ -5,7 +5,6 @@
 #include <mutex>
 #include <optional>
 #include <utility>
-#include <vector>
 
 #include "xla_ffi/runtime/capture.h"
 #include "xla_ffi/runtime/disk_cache.h"
@@ -54,21 +53,20 @@ std::string ReadOrCompile(const Variant& variant) {
 CUmodule Load(const std::string& cubin) {
   CUmodule module;
   CALL_DRIVER(cuModuleLoadData, &module, cubin.data());
-  unsigned count;
-  CALL_DRIVER(cuModuleGetFunctionCount, &count, module);
-  std::vector<CUfunction> functions(count);
-  CALL_DRIVER(cuModuleEnumerateFunctions, functions.data(), count, module);
-  int most_shared;
-  CALL_DRIVER(cuDeviceGetAttribute, &most_shared,
-              CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, CurrentDevice());
-  for (CUfunction function : functions) {
-    CALL_DRIVER(cuFuncLoad, function);  // The driver would put that off until the first launch.
-    int declared;
-    CALL_DRIVER(cuFuncGetAttribute, &declared, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function);
-    CALL_DRIVER(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                most_shared - declared);
-  }
   return module;
+}
+
+// Loads it, and lets it have all the shared memory.
+CUfunction FindFunction(CUmodule module, const char* kernel) {
+  CUfunction function;
+  CALL_DRIVER(cuModuleGetFunction, &function, module, kernel);
+  int most, declared;
+  CALL_DRIVER(cuDeviceGetAttribute, &most, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+              CurrentDevice());
+  CALL_DRIVER(cuFuncGetAttribute, &declared, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function);
+  CALL_DRIVER(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+              most - declared);
+  return function;
 }
 
 }  // namespace
@@ -94,8 +92,11 @@ Module::Module(const Variant& variant, Stream stream) : stream_(stream) {
 
 void Module::Launch(const char* kernel, unsigned blocks, unsigned threads, unsigned shared_bytes,
                     const void* params, Start start) const {
-  CUfunction function;
-  CALL_DRIVER(cuModuleGetFunction, &function, module_, kernel);
+  static auto* const functions = new Memo<std::pair<CUmodule, std::string>, CUfunction>;
+  const CUfunction function = functions->Get({module_, kernel}, [&] {
+    const Capture capture(stream_);
+    return FindFunction(module_, kernel);
+  });
   void* arguments[] = {const_cast<void*>(params)};
   CUlaunchAttribute early{};
   early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;

@@ -35,6 +35,8 @@ _BESIDE_PAGES = Finding(
 def plan(request: Request) -> Answer:
     if request.hardware is None:
         return Refusal((Finding("device", "cuDNN needs a CUDA device."),))
+    if request.hardware.fault:
+        return Refusal((Finding("toolchain", request.hardware.fault),))
     if request.operands.chunk_starts is not None:
         return chunks.plan_by_chunk(plan, request)
     if request.operands.slopes is not None:

@@ -19,7 +19,7 @@ _MAX_RAGGED_ELEMENTS = 2**31
 
 _SM80, _SM90, _SM100, _SM110, _SM120 = (range(n, n + 10) for n in (80, 90, 100, 110, 120))
 _SMALL_GPUS = (*_SM80, *range(110, 1000))
-_UPGRADE = "Upgrade it: pip install -U nvidia-cudnn-cu13."
+_UPGRADE = "Upgrade it: pip install -U nvidia-cudnn-cu{cuda}."
 _SMALLER_HEADS = "Use smaller heads."
 
 
@@ -90,9 +90,8 @@ def _has_ragged_edge(f: Facts) -> bool:
     return f.q_len % 128 != 0 or f.kv_len % 128 != 0
 
 
-# In order: a rule sees the call as the rules above it have rewritten it.
-RULES = (
-    # The set-up.
+# Until these are mended, nothing else is worth telling.
+SET_UP = (
     Rule(
         "old GPU",
         lambda f: True,
@@ -103,7 +102,7 @@ RULES = (
     Rule(
         "old cuDNN",
         lambda f: True,
-        "cuDNN is missing, or older than 9.12",
+        "cuDNN is missing, built for a later CUDA than the driver runs, or older than 9.12",
         remedy=_UPGRADE,
         fixed=(9, 12, 0),
         is_silent=True,
@@ -126,6 +125,11 @@ RULES = (
         fixed=(9, 18, 1),
         is_silent=True,
     ),
+)
+
+# In order: a rule sees the call as the rules above it have rewritten it.
+RULES = (
+    *SET_UP,
     # Types.
     Rule(
         "dtype",
@@ -260,6 +264,13 @@ RULES = (
         lambda f: f.page_size is not None and f.page_size & (f.page_size - 1) != 0,
         "cuDNN's pages are a power of two long: pages of {f.page_size} are read as smaller ones",
         rewrite=lambda f: {"page_size": f.page_size and f.page_size & -f.page_size},
+    ),
+    Rule(
+        "short table",
+        lambda f: f.page_size is not None and _may_be(lambda: f.kv_len % 128 != 0),
+        "cuDNN's last tile of keys would reach past the table, and give NaN: the table is widened",
+        rewrite=lambda f: {"kv_len": _round_up(f.kv_len, 128)},
+        is_silent=True,
     ),
     Rule(
         "paged head size",

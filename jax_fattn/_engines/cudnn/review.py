@@ -19,15 +19,14 @@ class Verdict(NamedTuple):
 
 def review(facts: Facts, hardware: Hardware) -> Verdict:
     rewrites, refusals = [], []
-    if not hardware.has_nvrtc:
-        text = "cuDNN compiles its kernels with NVRTC, which is missing"
-        refusals.append(Finding("NVRTC", f"{text}. Install it: pip install nvidia-cuda-nvrtc."))
     for rule in limits.RULES:
         if not (rule.covers(hardware) and rule.applies(facts)):
             continue
         why = rule.why.format(f=facts)
         if rule.rewrite is None:
-            refusals.append(Finding(rule.name, f"{why}. {rule.remedy}"))
+            refusals.append(Finding(rule.name, f"{why}. {rule.remedy.format(cuda=hardware.cuda)}"))
+            if rule in limits.SET_UP:
+                return Verdict(facts, (), tuple(refusals))
         elif (rewritten := dataclasses.replace(facts, **rule.rewrite(facts))) != facts:
             rewrites.append(Finding(rule.name, why))
             facts = rewritten

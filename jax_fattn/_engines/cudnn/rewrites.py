@@ -114,7 +114,12 @@ def _conform(request: Request, facts: Facts) -> HandlerCall | HeadsAsRows:
         parts = key.shape[1] // facts.page_size
         key, value = (x.reshape(-1, facts.page_size, *x.shape[2:]) for x in (key, value))
         table = table[..., None] * parts + jnp.arange(parts, dtype=jnp.int32)[None, None]
-        operands = operands._replace(page_table=table.reshape(table.shape[0], -1))
+        table, lengths = table.reshape(table.shape[0], -1), clamped_lengths(operands)[1][..., 0]
+        # A row's first entry names a page that is finite.
+        spare = jnp.broadcast_to(
+            table[:, :1], (table.shape[0], (facts.kv_len - operands.kv_len) // facts.page_size)
+        )
+        operands = operands._replace(page_table=jnp.hstack([table, spare]), kv_lengths=lengths)
     addends = _addends(operands, facts, request.with_dbias)
     request = request.replace(operands=operands._replace(query=query, key=key, value=value))
     if facts.head_parts > 1:

@@ -48,6 +48,4 @@ def _refusal_of_site(request: Request) -> Finding | None:
     is_portable = _is_float32(request) and (hardware.arch or 0) >= 80
     if hardware.arch != 90 and not is_vouched_for and not is_portable:
         return Finding("architecture", "it needs a Hopper GPU (sm90), such as an H100.")
-    if not hardware.has_nvrtc:
-        return Finding("NVRTC", "it needs NVRTC. Install it: pip install nvidia-cuda-nvrtc.")
-    return None
+    return Finding("toolchain", hardware.fault) if hardware.fault else None

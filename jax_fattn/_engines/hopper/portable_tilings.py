@@ -24,7 +24,6 @@ class Tiling(NamedTuple):
     warps: int
     slabs: int
     tile: int
-    stages: int
     holds_fragments: bool
     blocks: int
 
@@ -52,7 +51,6 @@ class _Choice(NamedTuple):
     most_warps: int
     slabs: int
     tile: int
-    stages: int
     holds_fragments: bool
     registers: int
 
@@ -63,19 +61,19 @@ def _choice(which: Pass, shape: Shape) -> _Choice:
     is_wide = shape.dtype == "float32"
     if which == Pass.DBIAS:
         if features <= 64:
-            return _Choice(4, 1, 64, 2, not shape.is_exact, 168 if is_wide else 128)
+            return _Choice(4, 1, 64, not shape.is_exact, 168 if is_wide else 128)
         tile = 128 if features <= 128 and not is_wide else 64
-        return _Choice(8, 1, tile, 2, features <= 128 and not shape.is_exact, 255)
+        return _Choice(8, 1, tile, features <= 128 and not shape.is_exact, 255)
     if not is_wide:
         registers = 128 if features <= 64 else 168 if features <= 128 else 255
-        return _Choice(4, 1, 64 if features <= 256 else 32, 2, features <= 128, registers)
+        return _Choice(4, 1, 64 if features <= 256 else 32, features <= 128, registers)
     # Two slabs halve the reads of shared memory, if their sums fit the registers.
     has_room = features <= 128 or which == Pass.FORWARD
     slabs = 2 if has_room and (shape.kv_len if which == Pass.DKEYS else shape.q_len) > 64 else 1
     if features <= 64:
         slabs = slabs if shape.terms == Kinds() else 1
-        return _Choice(4, slabs, 64, 2, False, 255 if shape.is_exact else 168)
-    return _Choice(4 if features <= 128 else 8, slabs, 32, 2, False, 255)
+        return _Choice(4, slabs, 64, False, 255 if shape.is_exact else 168)
+    return _Choice(4 if features <= 128 else 8, slabs, 32, False, 255)
 
 
 def shared_bytes_of(architecture: int) -> int:
@@ -94,8 +92,8 @@ def tiling_for(which: Pass, shape: Shape, architecture: int, blocks_in_a_head: f
         tile = 32 * _even_share(math.ceil(shape.kv_len / 32), tile // 32)
     while True:
         warps = _even_share(slabs, most_warps)
-        tiling = Tiling(warps, choice.slabs, tile, choice.stages, choice.holds_fragments, 1)
-        if shape.kernel(which, tiling).shared_bytes(tiling.stages) <= room:
+        tiling = Tiling(warps, choice.slabs, tile, choice.holds_fragments, 1)
+        if shape.kernel(which, tiling).shared_bytes() <= room:
             by_registers = _REGISTERS // (32 * warps * choice.registers)
             return tiling._replace(blocks=max(min(by_registers, 16), 1))
         most_warps, tile = (most_warps, 32) if tile > 32 else (most_warps // 2, tile)
@@ -112,12 +110,12 @@ def dbias_on_hopper(shape: Shape) -> Tiling:
         return steps * (strips * keys + _DBIAS_STEP_OVERHEAD)
 
     strips, keys = min(choices, key=lambda choice: time(*choice))
-    return Tiling(4 * strips, 1, keys, 2, False, 1)
+    return Tiling(4 * strips, 1, keys, False, 1)
 
 
 def resident_blocks(which: Pass, shape: Shape, tiling: Tiling) -> int:
     """On one multiprocessor of an H100."""
-    size = shape.kernel(which, tiling).shared_bytes(tiling.stages) + 1024
+    size = shape.kernel(which, tiling).shared_bytes() + 1024
     return max(min(tiling.blocks, (228 << 10) // size), 1)
 
 

@@ -3,8 +3,8 @@
 #define XLA_FFI_KERNELS_SM80_FORWARD_CUH_
 
 #include "xla_ffi/kernels/common/softmax.cuh"
+#include "xla_ffi/kernels/sm80/key_walk.cuh"
 #include "xla_ffi/kernels/sm80/products.cuh"
-#include "xla_ffi/kernels/sm80/scorer.cuh"
 
 namespace jax_fattn::portable {
 
@@ -19,33 +19,17 @@ class Forward {
   }
 
   INLINE void Run() {
-    const int head = at_.head, row = p_.heads.Quotient(head);
     const Vectors<kHeadSize, true> queries(FixedAddress());
-    queries.Copy(OfQueries<kHeadSize>(p_, p_.query, head), at_.first, {0, p_.q_len});
-    const Range seen = SeenByBlock(p_, row, at_.first);
-    RunSteps(
-        TilesOf(seen),
-        [&](int tile) { return JudgeByCells(p_, head, at_.first, tile * kTile, tile); },
-        [&] { scorer_.SetTokens(row, at_.first), scorer_.SetHead(head); },
-        [&] { queries_.Take(queries); },
-        [&](int tile, uint32_t stage) {
-          Pair<false>(stage).CopyKeys(p_, head, tile * kTile, seen);
-          CopyMatrices(p_, head, {at_.first, tile * kTile}, stage);
-        },
-        [&](Step step, uint32_t stage) {
-#pragma unroll 1
-          for (int chunk = 0; chunk < kChunks; ++chunk) Attend(step, stage, chunk);
-        });
+    queries.Copy(OfQueries<kHeadSize>(p_, p_.query, at_.head), at_.first, {0, p_.q_len});
+    WalkKeys(
+        p_, at_, scorer_, [] {}, [&] { queries_.Take(queries); },
+        [&](const auto&... chunk) { Attend(chunk...); });
 #pragma unroll
     for (int i = 0; i < 2 * kSlabs; ++i) Store(i / 2, i % 2);
   }
 
  private:
-  INLINE void Attend(Step step, uint32_t stage, int number) {
-    const Pair<false> tile(stage);
-    const int first = step.index * kTile + number * kChunkTokens;
-    if (scorer_.reach().Misses(first)) return;
-    const Chunk chunk = scorer_.ChunkAt(first, step.coverage, stage, number);
+  INLINE void Attend(const Chunk& chunk, const Pair<false>& tile, int number) {
     Logits logits[kSlabs], unused;
     Weights weights[kSlabs];
     queries_.Dot(tile.head, number, logits);

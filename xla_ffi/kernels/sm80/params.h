@@ -11,10 +11,11 @@ enum Pass { kForward, kDQuery, kDKeys, kDBias };
 
 // A block holds some tokens of one side, in slabs, and tiles of the other side pass by in chunks.
 inline constexpr int kSlabTokens = 16, kChunkTokens = 32;
+inline constexpr int kStages = 2;  // A tile arrives in one while the other is read.
 
 struct Tiling {
   int warps, slabs;  // The second is of one warp.
-  int tile, stages;
+  int tile;
   bool holds_fragments;  // The held vectors stay in registers.
   int blocks;            // That a multiprocessor's registers must have room for.
 

@@ -7,6 +7,7 @@
 #define XLA_FFI_KERNELS_SM80_QUERY_GRADIENT_CUH_
 
 #include "xla_ffi/kernels/sm80/dlogits.cuh"
+#include "xla_ffi/kernels/sm80/key_walk.cuh"
 
 namespace jax_fattn::portable {
 
@@ -18,27 +19,15 @@ class QueryGradient {
   INLINE explicit QueryGradient(const Params& p) : p_(p), at_(Place::OfBlock(p)), scorer_(p) {}
 
   INLINE void Run() {
-    const int head = at_.head, row = p_.heads.Quotient(head);
     const Pair<true> queries(FixedAddress());
-    queries.CopyQueries(p_, head, at_.first, {0, p_.q_len});
-    const Range seen = SeenByBlock(p_, row, at_.first);
-    RunSteps(
-        TilesOf(seen),
-        [&](int tile) { return JudgeByCells(p_, head, at_.first, tile * kTile, tile); },
+    queries.CopyQueries(p_, at_.head, at_.first, {0, p_.q_len});
+    WalkKeys(
+        p_, at_, scorer_,
         [&] {
-          scorer_.SetTokens(row, at_.first), scorer_.SetHead(head);
 #pragma unroll
           for (int i = 0; i < 2 * kSlabs; ++i) FindScalars(i / 2, i % 2);
         },
-        [&] { held_.Take(queries); },
-        [&](int tile, uint32_t stage) {
-          Pair<false>(stage).CopyKeys(p_, head, tile * kTile, seen);
-          CopyMatrices(p_, head, {at_.first, tile * kTile}, stage);
-        },
-        [&](Step step, uint32_t stage) {
-#pragma unroll 1
-          for (int chunk = 0; chunk < kChunks; ++chunk) Add(step, stage, chunk);
-        });
+        [&] { held_.Take(queries); }, [&](const auto&... chunk) { Add(chunk...); });
 #pragma unroll
     for (int i = 0; i < 2 * kSlabs; ++i) Store(i / 2, i % 2);
   }
@@ -86,12 +75,8 @@ class QueryGradient {
         is_dead ? 0 : (share - 1) * product - share * dresidual;
   }
 
-  INLINE void Add(Step step, uint32_t stage, int number) {
-    const Pair<false> tile(stage);
-    const int first = step.index * kTile + number * kChunkTokens;
-    if (scorer_.reach().Misses(first)) return;
-    const Differentiated own(p_, scorer_, scorer_.ChunkAt(first, step.coverage, stage, number),
-                             held_, tile,
+  INLINE void Add(const Chunk& chunk, const Pair<false>& tile, int number) {
+    const Differentiated own(p_, scorer_, chunk, held_, tile,
                              [&](int slab, int second, int) { return scalars_[slab][second]; });
     Weights weights[kSets];
 #pragma unroll

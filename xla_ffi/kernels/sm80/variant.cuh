@@ -13,7 +13,7 @@ inline constexpr int kHeadSize = HEAD_SIZE, kValueSize = VALUE_SIZE;  // Multipl
 inline constexpr bool kIsExact = IS_EXACT;  // A product of float32 takes three of TF32.
 inline constexpr bool kHasCap = HAS_CAP, kFindsMax = FINDS_MAX;
 inline constexpr bool kHasCells = HAS_CELLS, kAsksMask = ASKS_MASK;
-inline constexpr Tiling kTiling = {WARPS, SLABS, TILE, STAGES, HOLDS_FRAGMENTS, BLOCKS};
+inline constexpr Tiling kTiling = {WARPS, SLABS, TILE, HOLDS_FRAGMENTS, BLOCKS};
 
 inline constexpr int kThreads = 32 * kTiling.warps, kSlabs = kTiling.slabs;
 inline constexpr int kWarpTokens = kSlabs * kSlabTokens, kHeldTokens = kTiling.held();

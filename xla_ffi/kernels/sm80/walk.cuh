@@ -108,7 +108,6 @@ INLINE void RoundStage(uint32_t stage) {
 template <typename Judge, typename Prepare, typename Start, typename Load, typename Compute>
 INLINE void RunSteps(Range candidates, const Judge& judge, const Prepare& prepare,
                      const Start& start, const Load& load, const Compute& compute) {
-  constexpr int kAhead = kTiling.stages - 1;
   Walk<Judge> walk(candidates, judge);
   const auto address = [](int stage) {
     return FixedAddress() + kMemory.fixed + stage * kMemory.stage;
@@ -120,22 +119,18 @@ INLINE void RunSteps(Range candidates, const Judge& judge, const Prepare& prepar
     return step;
   };
 
-  Step steps[kAhead + 1];
-#pragma unroll
-  for (int i = 0; i < kAhead; ++i) steps[i] = begin_next(i);
+  Step step = begin_next(0);
   prepare();
-  WaitForCommittedCopies<kAhead - 1>(), RoundHeld(), RoundStage(address(0));
+  WaitForCommittedCopies<0>(), RoundHeld(), RoundStage(address(0));
   __syncthreads();
   start();
 #pragma unroll 1
-  for (int stage = 0; steps[0].index >= 0;) {
-    steps[kAhead] = begin_next(stage ? stage - 1 : kAhead);
-    if (steps[0].coverage != kHidden) compute(steps[0], address(stage));
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) steps[i] = steps[i + 1];
-    if (steps[0].index < 0) break;
-    stage = stage == kAhead ? 0 : stage + 1;
-    WaitForCommittedCopies<kAhead - 1>(), RoundStage(address(stage));
+  for (int stage = 0; step.index >= 0;) {
+    const Step next = begin_next(stage ^ 1);
+    if (step.coverage != kHidden) compute(step, address(stage));
+    if (next.index < 0) break;
+    step = next, stage ^= 1;
+    WaitForCommittedCopies<0>(), RoundStage(address(stage));
     __syncthreads();
   }
 }

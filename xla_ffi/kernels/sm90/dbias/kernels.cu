@@ -9,7 +9,7 @@ namespace jax_fattn::hopper::dbias {
 // announces. So no input can make it hang.
 extern "C" __global__ void __launch_bounds__(ThreadsOf(kTiling), 1)
     hopper_dbias_main(const __grid_constant__ MainParams params) {
-  static_assert(sizeof(Shared) <= kSharedBytes);
+  static_assert(sizeof(Shared) <= kSharedBytes && kWarpgroups >= 3);
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   constexpr int kSummingWarps = 4 * kWarpgroups;
@@ -23,11 +23,11 @@ extern "C" __global__ void __launch_bounds__(ThreadsOf(kTiling), 1)
 
   const int warp = Uniform(threadIdx.x / 32);
   if (warp < kSummingWarps) {
-    GrowRegisters<kWarpgroups == 4 ? 112 : kWarpgroups == 3 ? 160 : 232>();
+    GrowRegisters<kWarpgroups == 4 ? 112 : 160>();
     Summer summer(params.p, shared, warp / 4);
     for (int i = blockIdx.x; i < params.items; i += gridDim.x) summer.Sum(Item::At(params.p, i));
   } else {
-    ShrinkRegisters<kWarpgroups == 2 ? 40 : 32>();
+    ShrinkRegisters<32>();
     if (warp > kSummingWarps) return;
     Loader loader(params, shared);
     for (int i = blockIdx.x; i < params.items; i += gridDim.x) loader.Load(Item::At(params.p, i));

@@ -1,0 +1,36 @@
+// The walk of a block that holds queries, over the keys that they see.
+#ifndef XLA_FFI_KERNELS_SM80_KEY_WALK_CUH_
+#define XLA_FFI_KERNELS_SM80_KEY_WALK_CUH_
+
+#include "xla_ffi/kernels/sm80/scorer.cuh"
+
+namespace jax_fattn::portable {
+
+// `prepare` and `start` are as for RunSteps. `visit` gets each chunk that the warp may see, its
+// tile, and its number in that.
+template <typename Prepare, typename Start, typename Visit>
+INLINE void WalkKeys(const Params& p, const Place& at, Scorer& scorer, const Prepare& prepare,
+                     const Start& start, const Visit& visit) {
+  const int row = p.heads.Quotient(at.head);
+  const Range seen = SeenByBlock(p, row, at.first);
+  RunSteps(
+      TilesOf(seen),
+      [&](int tile) { return JudgeByCells(p, at.head, at.first, tile * kTile, tile); },
+      [&] { scorer.SetTokens(row, at.first), scorer.SetHead(at.head), prepare(); }, start,
+      [&](int tile, uint32_t stage) {
+        Pair<false>(stage).CopyKeys(p, at.head, tile * kTile, seen);
+        CopyMatrices(p, at.head, {at.first, tile * kTile}, stage);
+      },
+      [&](Step step, uint32_t stage) {
+#pragma unroll 1
+        for (int number = 0; number < kChunks; ++number) {
+          const int first = step.index * kTile + number * kChunkTokens;
+          if (scorer.reach().Misses(first)) continue;
+          visit(scorer.ChunkAt(first, step.coverage, stage, number), Pair<false>(stage), number);
+        }
+      });
+}
+
+}  // namespace jax_fattn::portable
+
+#endif  // XLA_FFI_KERNELS_SM80_KEY_WALK_CUH_
