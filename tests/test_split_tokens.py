@@ -70,7 +70,7 @@ def check(case, route, split=("query", "key", "value")):
 @pytest.mark.parametrize("case", SPLIT, ids=str)
 @stand_ins
 def test_each_shard_attends_its_own_queries(route, case):
-    assert not any("gathered" in text for text in check(case, route).rewrites)
+    assert not any("gathered" in text for text in check(case, route).advice)
     queries = {int(x.split("queries=")[1].split()[0]) for x in route.plans()}
     assert max(queries) <= case.lengths[0] // 4
 
@@ -90,7 +90,7 @@ def test_keys_that_every_shard_has(route):
 @pytest.mark.parametrize(("case", "reason"), GATHERED, ids=str)
 @on(HOPPER_STAND_IN)
 def test_what_cannot_be_split_is_explained(route, case, reason):
-    text = check(case, route).rewrites[0]
+    text = check(case, route).advice[0]
     assert "gathered" in text and reason in text and "context_parallel_attention" in text
 
 

@@ -1,7 +1,7 @@
 """`attention`, the call that most users need."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Unpack, overload
 
 import jax
 from jax import Array
@@ -10,15 +10,72 @@ from jax.typing import ArrayLike
 from jax_fattn._api import arguments, masking
 from jax_fattn._api.canonical import canonical
 from jax_fattn._api.constant_masks import absorb_mask
+from jax_fattn._api.keywords import Alignment, AttentionKeywords, Factors, Integers, Window
 from jax_fattn._problem import FP8_DTYPES, Implementation, Operands, Options
 from jax_fattn._transforms.core import attend
 from jax_fattn._transforms.gradients import without_gradient
 
-Alignment = Literal["top_left", "bottom_right"]
-Window = int | tuple[int | None, int | None] | list[int] | None
-Integers = ArrayLike | list[int] | None
 
-
+@overload
+def attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: Literal[False] = ...,
+    return_max_logits: Literal[False] = ...,
+    **keywords: Unpack[AttentionKeywords],
+) -> Array: ...
+@overload
+def attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: Literal[True],
+    return_max_logits: Literal[False] = ...,
+    **keywords: Unpack[AttentionKeywords],
+) -> tuple[Array, Array]: ...
+@overload
+def attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: Literal[False] = ...,
+    return_max_logits: Literal[True],
+    **keywords: Unpack[AttentionKeywords],
+) -> tuple[Array, Array]: ...
+@overload
+def attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: Literal[True],
+    return_max_logits: Literal[True],
+    **keywords: Unpack[AttentionKeywords],
+) -> tuple[Array, Array, Array]: ...
+@overload
+def attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: bool = ...,
+    return_max_logits: bool = ...,
+    **keywords: Unpack[AttentionKeywords],
+) -> Any: ...
 def attention(
     query: Annotated[ArrayLike, "*B T N D"],
     key: Annotated[ArrayLike, "*B S K D"],
@@ -41,7 +98,7 @@ def attention(
     dropout_rate: float = 0.0,
     dropout_rng: ArrayLike | None = None,
     reproducible: bool = False,
-    descale: tuple[ArrayLike, ArrayLike, ArrayLike] | None = None,
+    descale: Factors | None = None,
     return_max_logits: bool = False,
     key_ranges: Sequence[tuple[Integers, Integers]] | None = None,
     block_mask: Annotated[ArrayLike, "*#B #N #T/rows #S/columns"] | None = None,

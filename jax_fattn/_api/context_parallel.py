@@ -9,8 +9,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_fattn._api import arguments
-from jax_fattn._api.attention import Integers, Window, prepare
+from jax_fattn._api.attention import prepare
 from jax_fattn._api.canonical import band, simplify_band
+from jax_fattn._api.keywords import Integers, Window
 from jax_fattn._problem import Implementation, Operands, Options, Results
 from jax_fattn._transforms.core import attend_locally, attend_on_rank
 from jax_fattn._transforms.debug_checks import checked_as_a_whole
@@ -20,6 +21,10 @@ from jax_fattn._transforms.own_heads import attend_own_heads
 from jax_fattn._transforms.ring import ring_attention
 
 Strategy = Literal["ring", "all_gather", "all_to_all"]
+_PACKED_RING = (
+    "Short documents take several times as long on a ring, whose every step passes over all the "
+    'queries. Pass strategy="all_gather", or off Hopper "all_to_all".'
+)
 
 
 def context_parallel_attention(
@@ -92,7 +97,10 @@ def attend_over_ranks(
     whole = call.options.replace(
         left=left, right=right, precision=precision or call.options.precision
     )
-    operands, sinks, whole = marked(call.operands._replace(kv_segment_ids=None), call.sinks, whole)
+    advice = (_PACKED_RING,) * (strategy == "ring" and ids is not None)
+    operands, sinks, whole = marked(
+        call.operands._replace(kv_segment_ids=None), call.sinks, whole, advice
+    )
     out = on_shards(functools.partial(_attend, strategy, whole, axis_name), operands, sinks).out
     return out.reshape(out.shape[call.added_dims :])
 

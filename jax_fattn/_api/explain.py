@@ -15,21 +15,40 @@ from jax_fattn._ffi import hardware
 from jax_fattn._problem import FP8_DTYPES, Engine
 from jax_fattn._transforms.found_calls import FoundCall, find_calls
 
+_XLA_IS_SLOW = (
+    "XLA takes several times as long as a fused engine. Leave implementation out, unless you need "
+    "jax.jvp or second derivatives."
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """An engine of `None` means that the call would raise, or that it has no backward."""
+    """What a call would run. Printing it shows all of this.
 
-    implementation: Literal["cudnn", "xla"] | None  # "cudnn" for any fused forward.
-    backward_implementation: Engine | None  # The same as `backward_engine`.
-    reasons: tuple[str, ...]  # Why either direction does not take the fused path.
-    rewrites: tuple[str, ...]  # What is changed in the problem so that an engine is right or fast.
+    Attributes:
+      forward_engine: `"hopper"`, `"cudnn"` or `"xla"`. `None` if the one asked for refuses.
+      backward_engine: likewise, and `None` too if there is no backward.
+      implementation: as `forward_engine`, but `"cudnn"` for any fused forward.
+      backward_implementation: the same as `backward_engine`.
+      reasons: why a direction is not fused, each with its remedy.
+      advice: what else makes the call several times slower, and the argument that avoids it.
+      rewrites: what is changed in the problem, so that an engine is right or fast.
+      device: the GPU and its cuDNN.
+      file: from `explain_calls`, that of the nearest caller outside jax_fattn, JAX and flax.
+      line: that caller's line.
+    """
+
+    implementation: Literal["cudnn", "xla"] | None
+    backward_implementation: Engine | None
+    reasons: tuple[str, ...]
+    rewrites: tuple[str, ...]
     device: str
     forward_engine: Engine | None = None
     backward_engine: Engine | None = None
-    # Where the call is made. Equal calls from two places have equal explanations.
+    # Equal calls from two places have equal explanations.
     file: str | None = dataclasses.field(default=None, compare=False)
     line: int | None = dataclasses.field(default=None, compare=False)
+    advice: tuple[str, ...] = ()
     _has_backward: bool = dataclasses.field(default=True, repr=False)
 
     def __str__(self) -> str:
@@ -38,6 +57,7 @@ class Explanation:
         place = "" if self.file is None else f"{self.file}:{self.line}: "
         lines = [f"{place}forward: {forward}, backward: {backward}, on {self.device}"]
         lines += [f"  reason: {reason}" for reason in self.reasons]
+        lines += [f"  advice: {advice}" for advice in self.advice]
         return "\n".join(lines + [f"  rewrite: {rewrite}" for rewrite in self.rewrites])
 
 
@@ -125,7 +145,7 @@ def _gpu_for(device: str | None, arrays: list[Any]) -> hardware.Hardware | None:
 
 def _explanation(call: FoundCall, gpu: hardware.Hardware | None) -> Explanation:
     forward, backward = _slowest(call.forward), _slowest(call.backward)
-    reasons, rewrites = [], [call.gathers] if call.gathers else []
+    reasons, rewrites, advice = [], [], list(call.advice)
     for direction, answers in (("forward", call.forward), ("backward", call.backward)):
         for answer in answers:
             findings = answer.refusals if isinstance(answer, Plan) else answer.findings
@@ -139,6 +159,7 @@ def _explanation(call: FoundCall, gpu: hardware.Hardware | None) -> Explanation:
             if is_asked_for
             else "The call is empty, so no kernel runs."
         ]
+        advice += [_XLA_IS_SLOW] * (is_asked_for and gpu is not None)
     return Explanation(
         implementation="cudnn" if forward == "hopper" else forward,
         backward_implementation=backward,
@@ -149,6 +170,7 @@ def _explanation(call: FoundCall, gpu: hardware.Hardware | None) -> Explanation:
         backward_engine=backward,
         file=call.origin.file,
         line=call.origin.line,
+        advice=tuple(dict.fromkeys(advice)),
         _has_backward=bool(call.backward),
     )
 

@@ -1,6 +1,6 @@
 """`paged_attention`: decoding over a key/value cache that is kept in pages."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_fattn._api import arguments, pitfalls
-from jax_fattn._api.attention import Integers, Window
 from jax_fattn._api.canonical import canonical
+from jax_fattn._api.keywords import Factors, Integers, PagedKeywords, Window
 from jax_fattn._problem import FAR, Implementation, Operands
 from jax_fattn._problem.visibility import aligned_window, clamped_lengths
 from jax_fattn._transforms.core import attend
@@ -18,6 +18,39 @@ from jax_fattn._transforms.gradients import without_gradient
 from jax_fattn._transforms.meshes import spec_of
 
 
+@overload
+def paged_attention(
+    query: ArrayLike,
+    key_pages: ArrayLike,
+    value_pages: ArrayLike | None,
+    page_table: ArrayLike,
+    key_value_seq_lengths: Integers,
+    *,
+    return_residual: Literal[False] = ...,
+    **keywords: Unpack[PagedKeywords],
+) -> Array: ...
+@overload
+def paged_attention(
+    query: ArrayLike,
+    key_pages: ArrayLike,
+    value_pages: ArrayLike | None,
+    page_table: ArrayLike,
+    key_value_seq_lengths: Integers,
+    *,
+    return_residual: Literal[True],
+    **keywords: Unpack[PagedKeywords],
+) -> tuple[Array, Array]: ...
+@overload
+def paged_attention(
+    query: ArrayLike,
+    key_pages: ArrayLike,
+    value_pages: ArrayLike | None,
+    page_table: ArrayLike,
+    key_value_seq_lengths: Integers,
+    *,
+    return_residual: bool = ...,
+    **keywords: Unpack[PagedKeywords],
+) -> Any: ...
 def paged_attention(
     query: Annotated[ArrayLike, "B T N D"],
     key_pages: Annotated[ArrayLike, "pages page_size K D"],
@@ -34,7 +67,7 @@ def paged_attention(
     implementation: Implementation = None,
     return_residual: bool = False,
     cu_seqlens_q: Annotated[Integers, "B+1"] = None,
-    descale: tuple[ArrayLike, ArrayLike, ArrayLike] | None = None,
+    descale: Factors | None = None,
     value_head_size: int | None = None,
     new_token_mask: Annotated[ArrayLike, "#B T T"] | None = None,
     reproducible: bool = False,

@@ -1,17 +1,78 @@
 """`ragged_attention`: sequences laid end to end, with no batch dimension."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Unpack, overload
 
 import jax.numpy as jnp
+from jax import Array
 from jax.typing import ArrayLike
 
 from jax_fattn._api import arguments
-from jax_fattn._api.attention import Alignment, Integers, Window
 from jax_fattn._api.canonical import canonical
+from jax_fattn._api.keywords import Alignment, Integers, RaggedKeywords, Window
 from jax_fattn._problem import Implementation, Operands
 from jax_fattn._transforms.core import attend
 
 
+@overload
+def ragged_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    cu_seqlens_q: Integers,
+    cu_seqlens_kv: Integers = None,
+    *,
+    return_residual: Literal[False] = ...,
+    return_max_logits: Literal[False] = ...,
+    **keywords: Unpack[RaggedKeywords],
+) -> Array: ...
+@overload
+def ragged_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    cu_seqlens_q: Integers,
+    cu_seqlens_kv: Integers = None,
+    *,
+    return_residual: Literal[True],
+    return_max_logits: Literal[False] = ...,
+    **keywords: Unpack[RaggedKeywords],
+) -> tuple[Array, Array]: ...
+@overload
+def ragged_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    cu_seqlens_q: Integers,
+    cu_seqlens_kv: Integers = None,
+    *,
+    return_residual: Literal[False] = ...,
+    return_max_logits: Literal[True],
+    **keywords: Unpack[RaggedKeywords],
+) -> tuple[Array, Array]: ...
+@overload
+def ragged_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    cu_seqlens_q: Integers,
+    cu_seqlens_kv: Integers = None,
+    *,
+    return_residual: Literal[True],
+    return_max_logits: Literal[True],
+    **keywords: Unpack[RaggedKeywords],
+) -> tuple[Array, Array, Array]: ...
+@overload
+def ragged_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    cu_seqlens_q: Integers,
+    cu_seqlens_kv: Integers = None,
+    *,
+    return_residual: bool = ...,
+    return_max_logits: bool = ...,
+    **keywords: Unpack[RaggedKeywords],
+) -> Any: ...
 def ragged_attention(
     query: Annotated[ArrayLike, "total_q N D"],
     key: Annotated[ArrayLike, "total_kv K D"],

@@ -10,6 +10,7 @@ import jax
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
+from jax_fattn._engines.advice import advice_on
 from jax_fattn._engines.choose import choose
 from jax_fattn._engines.plan import Answer, Plan
 from jax_fattn._ffi.custom_call import Site
@@ -28,7 +29,7 @@ class FoundCall:
     is_differentiated: bool
     forward: list[Answer]
     backward: list[Answer]
-    gathers: str | None  # What the partitioner gathers, and what to do instead.
+    advice: list[str]  # What makes it several times slower, and what to do instead.
 
     @property
     def origin(self) -> Origin:
@@ -48,7 +49,7 @@ def find_calls(
     backwards = collections.defaultdict(list)
     for equation, _ in equations:
         if equation.primitive is backward_p:
-            backwards[_identity(equation)].append(_answer(equation, gpu, devices))
+            backwards[_identity(equation)].append(_answer(equation, gpu, devices)[0])
 
     calls: list[FoundCall] = []
     latest: dict[Origin, FoundCall] = {}
@@ -57,13 +58,16 @@ def find_calls(
             options, is_differentiated = (
                 equation.params[x] for x in ("options", "is_differentiated")
             )
-            call = FoundCall(options, is_differentiated, [], [], _gathers(equation, split_sizes))
+            advice = [*equation.params["advice"], *_gathers(equation, split_sizes)]
+            call = FoundCall(options, is_differentiated, [], [], advice)
             if not (is_recomputed and call.origin in latest):
                 calls.append(call)
             latest[call.origin] = call
         elif equation.primitive in FORWARDS:
             call = latest[equation.params["options"].origin]
-            call.forward.append(_answer(equation, gpu, devices))
+            answer, advice = _answer(equation, gpu, devices)
+            call.forward.append(answer)
+            call.advice += advice
             call.backward += backwards[_identity(equation)] if call.is_differentiated else []
     return _as_written(calls)
 
@@ -129,29 +133,30 @@ def _split_sizes(equations: list[Any], arrays: list[Any]) -> set[int]:
     }
 
 
-def _gathers(mark: Any, split_sizes: set[int]) -> str | None:
+def _gathers(mark: Any, split_sizes: set[int]) -> Iterator[str]:
     query, key = (x.aval for x in mark.invars[:2])
     remedy = "Call context_parallel_attention inside jax.shard_map"
     if reason := mark.params["obstacle"]:
-        return f"query, key and value are gathered over their tokens, because of {reason}. {remedy}"
-    if {query.shape[-3], key.shape[-3]} & split_sizes and not query.sharding.mesh.manual_axes:
-        return (
-            "the tokens seem to be split over an automatic mesh axis, so XLA gathers query, key "
-            f"and value, and each device attends all of them. {remedy}, or make that axis explicit"
+        yield f"Query, key and value are gathered over their tokens, because of {reason}. {remedy}."
+    elif {query.shape[-3], key.shape[-3]} & split_sizes and not query.sharding.mesh.manual_axes:
+        yield (
+            "The tokens seem to be split over an automatic mesh axis, so XLA gathers query, key "
+            f"and value, and each device attends all of them. {remedy}, or make that axis explicit."
         )
-    return None
 
 
-def _answer(equation: Any, gpu: Hardware | None, devices: int) -> Answer:
+def _answer(equation: Any, gpu: Hardware | None, devices: int) -> tuple[Answer, list[str]]:
     if manual := next((mesh for mesh in _meshes(equation) if mesh.manual_axes), None):
         devices = math.prod(n for name, n in manual.shape.items() if name not in manual.manual_axes)
     site, found = Site(devices, is_export=False), []
     shapes = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars]
 
     def ask(*arrays: jax.Array) -> None:
-        answer = choose(request_of(gpu, site, *arrays, **equation.params))
+        request = request_of(gpu, site, *arrays, **equation.params)
+        answer = choose(request)
+        advice = [] if request.is_backward else list(advice_on(request, answer))
         # Without what it would run, which holds tracers.
-        found.append(answer.replace(run=None) if isinstance(answer, Plan) else answer)
+        found.append((answer.replace(run=None) if isinstance(answer, Plan) else answer, advice))
 
     jax.eval_shape(ask, *shapes)
     return found[0]

@@ -23,7 +23,7 @@ mark_p.def_abstract_eval(lambda *avals, **_: avals)
 
 
 def marked(
-    operands: Operands, sinks: Array | None, options: Options
+    operands: Operands, sinks: Array | None, options: Options, advice: tuple[str, ...] = ()
 ) -> tuple[Operands, Array | None, Options]:
     """The same problem. The origin in its options leads from its primitives back to the mark."""
     if marking.value is None:
@@ -31,7 +31,11 @@ def marked(
     options = options.replace(origin=caller())
     arrays, tree = jax.tree.flatten((*operands[:4], sinks))
     bind = functools.partial(
-        mark_p.bind, options=options, is_differentiated=False, obstacle=obstacle(operands, options)
+        mark_p.bind,
+        options=options,
+        is_differentiated=False,
+        obstacle=obstacle(operands, options),
+        advice=advice,
     )
     query, key, value, bias, sinks = jax.tree.unflatten(tree, bind(*arrays))
     return operands._replace(query=query, key=key, value=value, bias=bias), sinks, options

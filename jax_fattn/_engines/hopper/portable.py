@@ -88,6 +88,11 @@ def _precisions(precision: Any) -> set[str]:
     return {getattr(precision, "name", str(precision))}
 
 
+def is_exact(request: Request) -> bool:
+    is_wide = request.operands.query.dtype == jnp.float32
+    return is_wide and bool(_precisions(request.options.precision) & _EXACT)
+
+
 def is_faster(request: Request) -> bool:
     """Than the kernels for Hopper alone, whose tiles are too large for small problems."""
     operands = request.operands
@@ -115,14 +120,13 @@ class Passes:
         assert request.hardware is not None
         self._architecture = request.hardware.arch or 90
         query, _, value = self.operands[:3]
-        is_exact = query.itemsize == 4 and bool(_precisions(self.options.precision) & _EXACT)
         self._shape = Shape(
             operands.q_len,
             operands.kv_len,
             query.dtype.name,
             query.shape[-1],
             value.shape[-1],
-            is_exact,
+            is_exact(request),
             self.options.soft_cap is not None,
             bool(mask.named),
             Kinds.of(operands),

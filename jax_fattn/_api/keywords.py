@@ -1,0 +1,52 @@
+"""The types of the public functions' arguments, which their overloads share."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypedDict
+
+from jax.typing import ArrayLike
+
+from jax_fattn._problem import Implementation
+
+Alignment = Literal["top_left", "bottom_right"]
+Window = ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | list[Any] | None
+Integers = ArrayLike | Sequence[Any] | None
+Factors = tuple[ArrayLike, ArrayLike, ArrayLike]
+
+
+class _Common(TypedDict, total=False):
+    scale: ArrayLike | None
+    is_causal: bool
+    local_window_size: Window
+    logits_soft_cap: float | None
+    sinks: ArrayLike | None
+    alibi_slopes: ArrayLike | None
+    reproducible: bool
+    implementation: Implementation
+
+
+class RaggedKeywords(_Common, total=False):
+    """Like the others, without the flags that decide what is returned."""
+
+    causal_alignment: Alignment
+    dropout_rate: float
+    dropout_rng: ArrayLike | None
+
+
+class AttentionKeywords(RaggedKeywords, total=False):
+    query_seq_lengths: Integers
+    key_value_seq_lengths: Integers
+    segment_ids: Integers
+    kv_segment_ids: Integers
+    max_segments: int | None
+    descale: Factors | None
+    key_ranges: Sequence[tuple[Integers, Integers]] | None
+    block_mask: ArrayLike | None
+    block_size: int | tuple[int, int]
+
+
+class PagedKeywords(_Common, total=False):
+    query_seq_lengths: Integers
+    cu_seqlens_q: Integers
+    descale: Factors | None
+    value_head_size: int | None
+    new_token_mask: ArrayLike | None
