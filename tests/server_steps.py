@@ -32,6 +32,7 @@ class ServerStep:
     drafts: int = 0  # The size of new_token_mask.
     reproducible: bool = False
     query_size: float = 1.0  # The query is so much larger, and the scale smaller.
+    has_room: bool = False  # The buffers' sizes follow from the longest sequence alone.
 
     def __str__(self):
         return self.name
@@ -118,16 +119,19 @@ class ServerStep:
         if self.form == "dense":
             return traced | {"key": key, "value": value}
         if self.form == "flat":
-            spare = np.full_like(query[0, :1].repeat(3, 0), unseen)
+            spare = np.full_like(query[0, :1], unseen).repeat(
+                3 + self.has_room * (~is_live).sum(), 0
+            )
             traced |= {"query": np.concatenate([query[is_live], spare]), "query_seq_lengths": None}
             traced["cu_seqlens_q"] = np.cumsum([0, *queries])
         is_kept = is_seen.reshape(len(keys), -1, self.page_size).any(-1)
-        pages = np.random.default_rng(0).permutation(is_kept.sum() + 2)
+        pages = np.random.default_rng(0).permutation((is_kept | self.has_room).sum() + 2)
+        used = pages[: is_kept.sum()]
         table = np.resize([-1, 2**31 - 1, pages[-1]], is_kept.shape)
-        table[is_kept] = pages[:-2]
+        table[is_kept] = used
         for name, x in (("key_pages", key), ("value_pages", value)):
             traced[name] = np.full((len(pages), self.page_size, *x.shape[2:]), np.nan, x.dtype)
-            traced[name][pages[:-2]] = x.reshape(*table.shape, -1, *x.shape[2:])[is_kept]
+            traced[name][used] = x.reshape(*table.shape, -1, *x.shape[2:])[is_kept]
         traced |= {"value_pages": None} if self.shares_pool else {}
         return traced | {"page_table": table, "new_token_mask": drawn["drafts"]}
 
@@ -147,17 +151,21 @@ class ServerStep:
         return jax_fattn.paged_attention(**options | traced, value_head_size=value_size)
 
     def results(self, drawn, implementation, unseen=np.nan):
-        """With a row for each sequence, whatever the form."""
         attend = jax.jit(self.attend, static_argnums=1)
-        out, residual = map(np.asarray, attend(self.arguments(drawn, unseen), implementation))
+        return self.in_rows(drawn, *attend(self.arguments(drawn, unseen), implementation))
+
+    def in_rows(self, drawn, out, residual):
+        """With a row for each sequence, whatever the form."""
+        out, residual = np.asarray(out), np.asarray(residual)
         if self.form != "flat":
             return {"out": out, "residual": residual}
         is_live = np.arange(drawn["query"].shape[1]) < np.array(self.sequences)[:, :1]
-        assert not out[-3:].any() and np.all(residual[-3:] == residual[-1])
+        live = is_live.sum()
+        assert not out[live:].any() and np.all(residual[live:] == residual[-1])
         rows = {}
         for name, x in (("out", out), ("residual", residual)):
             rows[name] = np.broadcast_to(x[-1], (*is_live.shape, *x.shape[1:])).copy()
-            rows[name][is_live] = x[:-3]
+            rows[name][is_live] = x[:live]
         return rows
 
     def mismatches(self, implementation, unseen=np.nan):

@@ -22,6 +22,7 @@ DECODES = ((1, 2100), (1, 0), (1, 77), (1, 640))
 DRAFTS = ((5, 1200), (2, 2), (0, 9), (5, 130))
 ALL = {"window": (300, 0), "cap": 4.0, "sinks": True}
 MLA = {"heads": (16, 1), "sizes": (576, 512), "shares_pool": True, "page_size": 64}
+SHORT = {"page_size": 64, "sizes": (128, 128), "causal": False}
 STEPS = [
     ServerStep("mixed", MIXED, sizes=(128, 128)),
     ServerStep("mixed, padded", MIXED, "padded", heads=(7, 1), page_size=48, dtype=jnp.float16),
@@ -35,6 +36,10 @@ STEPS = [
     ServerStep("decodes", DECODES, "padded", heads=(16, 1), sizes=(256, 256), sinks=True),
     ServerStep("decodes, wide groups", DECODES, heads=(71, 1), page_size=5),
     ServerStep("decodes, 192/128", DECODES, "padded", heads=(2, 2), sizes=(192, 128), cap=2.0),
+    *(
+        ServerStep(f"short table, {x}", ((4, 8), (0, 7), (2, 2)), "padded", **SHORT, reproducible=x)
+        for x in (False, True)
+    ),
     ServerStep("freed pages", ((1, 300),), "padded", window=(64, 0)),
     ServerStep("freed pages, drafts", ((3, 1500), (2, 300)), "padded", window=(64, 0)),
     ServerStep("tree", DRAFTS, "padded", drafts=5, sizes=(128, 128)),

@@ -219,27 +219,27 @@ class Case:
             columns.append(np.asarray(step(flat)["out"]).swapaxes(-3, -2) != 0)
         return np.concatenate(columns, -1)[..., :kv_len]
 
-    def mismatches(self, step: Step, arrays: Arrays, data: Arrays, cotangents: Any) -> list[str]:
-        """`step(arrays)` gives what `train` does."""
-        visible, results = self.visible(data), step(arrays)
-        keep: Any = 1.0
-        if self.dropout:
-            kept = self._dropout_mask(step, arrays)
-            seen = kept[np.broadcast_to(visible, kept.shape)]
-            if abs(seen.sum() - seen.size * (1 - self.dropout)) > 3 * seen.size**0.5:
-                return [f"dropout kept {seen.mean():.1%} of the weights"]
-            keep = kept / (1 - self.dropout)
-        reference = Reference(
+    def reference(self, step: Step, arrays: Arrays, data: Arrays, cotangents: Any) -> Reference:
+        """`step(arrays)` gives what `train` does, and so tells dropout's mask."""
+        keep = self._dropout_mask(step, arrays) / (1 - self.dropout) if self.dropout else 1.0
+        return Reference(
             **arrays,
             dout=cotangents[0],
             dresidual=cotangents[1],
-            visible=visible,
+            visible=self.visible(data),
             keep=keep,
             alibi=self.alibi_terms(data),
             has_tf32=self.has_tf32,
             scale=self.scale,
             soft_cap=self.cap,
         )
+
+    def mismatches(self, step: Step, arrays: Arrays, data: Arrays, cotangents: Any) -> list[str]:
+        results, reference = step(arrays), self.reference(step, arrays, data, cotangents)
+        if self.dropout:
+            seen = reference.keep[np.broadcast_to(reference.visible, reference.keep.shape)] > 0
+            if abs(seen.sum() - seen.size * (1 - self.dropout)) > 3 * seen.size**0.5:
+                return [f"dropout kept {seen.mean():.1%} of the weights"]
         dtypes = {"out": self.dtype, "residual": np.float32, "max_logits": np.float32}
         wrong = [name for name, x in results.items() if x.dtype != dtypes.get(name, x.dtype)]
         return reference.mismatches(results, self.dtype) + [

@@ -48,9 +48,13 @@ class ServingCase(Case):
     def mismatches(self, step: Step, arrays: Arrays, data: Arrays, cotangents: Any) -> list[str]:
         if not self._is_fp8:
             return super().mismatches(step, arrays, data, cotangents)
-        steps = fp8_error(step(arrays)["out"], **arrays, visible=self.visible(data))
+        share = self.fp8_share(step(arrays)["out"], arrays, data)
+        return [] if share < 1 else [f"out is off by {share:.2f} times what is allowed"]
+
+    def fp8_share(self, out: Any, arrays: Arrays, data: Arrays) -> float:
+        """The error, as a share of what is allowed."""
         # Rounding the exact output alone costs a fifth of a step, and the weights are rounded too.
-        return [] if steps < 0.4 else [f"out is off by {steps:.2f} steps, where 0.4 are allowed"]
+        return fp8_error(out, **arrays, visible=self.visible(data)) / 0.4
 
     @property
     def _is_fp8(self) -> bool:

@@ -1,0 +1,107 @@
+"""Runs one program's problems, and compares them with a reference that the device computes."""
+
+import dataclasses
+import functools
+import warnings
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_fattn
+from jax_fattn._check.serving import ServingCase
+from jax_fattn._problem.reference import Reference
+from tests.server_steps import ServerStep
+from tests.soak.problems import implementation_of, problem
+
+_STATIC = "scale", "soft_cap", "has_tf32", "keeps_only_out", "xp"
+
+
+class Report(NamedTuple):
+    program: int
+    engines: str
+    shares: list[float]  # For each problem, its worst error as a share of what is allowed.
+    faults: list[str]
+
+
+@functools.partial(
+    jax.jit,
+    static_argnums=(2, 3),
+    compiler_options={
+        "xla_allow_excess_precision": False,
+        # These only shorten its compilation.
+        "xla_gpu_autotune_level": 0,
+        "xla_gpu_enable_triton_gemm": False,
+    },
+)
+def _shares_on_device(arrays, results, static, dtype):
+    errors = Reference(**arrays, **dict(static)).errors(results, dtype)
+    return {name: error / allowed for name, (error, allowed) in errors.items()}
+
+
+def _shares(reference, results, dtype):
+    """Naive attention here takes delta from its rounded output, as every fused backward must."""
+    fields = vars(dataclasses.replace(reference, keeps_only_out=True, xp=jnp))
+    static = tuple((name, fields.pop(name)) for name in _STATIC)
+    with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+        return jax.device_get(_shares_on_device(fields, results, static, dtype))
+
+
+def _engines(function, *arguments):
+    (found,) = jax_fattn.explain_calls(function, *arguments)
+    engines = " then ".join(filter(None, (found.forward_engine, found.backward_engine)))
+    return engines, "an error" in str(found).splitlines()[0]
+
+
+class Program:
+    def __init__(self, seed):
+        self.seed, first = seed, problem(seed, 0)
+        if isinstance(first, ServerStep):
+            function, arguments = first.attend, (first.arguments(first.draw()),)
+        else:
+            function, arguments = first.train, first.inputs()
+        arguments = jax.tree.map(np.asarray, arguments)
+        for implementation in (implementation_of(seed), None):
+            call = functools.partial(function, implementation=implementation)
+            self.engines, is_refused = _engines(call, *arguments)
+            if not is_refused:
+                break
+        self.run = jax.jit(call)
+
+    def shares(self, case):
+        if isinstance(case, ServerStep):
+            drawn = case.draw()
+            unseen = np.nan if self.engines == "hopper" else 0.0
+            results = case.in_rows(drawn, *self.run(case.arguments(drawn, unseen)))
+            return _shares(case.reference(drawn), results, case.dtype)
+        arrays, *rest = case.inputs()
+        on_device = jax.device_put(rest)
+
+        def step(arrays):
+            return self.run(arrays, *on_device)
+
+        if isinstance(case, ServingCase):
+            return {"out": case.fp8_share(step(arrays)["out"], arrays, rest[0])}
+        has_tf32 = case.has_tf32 and jax.default_backend() == "gpu"
+        reference = dataclasses.replace(case.reference(step, arrays, *rest), has_tf32=has_tf32)
+        return _shares(reference, step(arrays), case.dtype)
+
+
+def check(seed, count):
+    warnings.simplefilter("ignore")  # Of fallbacks, and of masks whose shape is ambiguous.
+    engines, worst, faults, case = "none", [], [], problem(seed, 0)
+    is_exact = case.dtype == jnp.float32 and not case.has_tf32
+    try:
+        with jax.default_matmul_precision("highest" if is_exact else None):
+            program = Program(seed)
+            engines = program.engines
+            for number in range(count):
+                shares = program.shares(case := problem(seed, number))
+                worst.append(float(np.max(list(shares.values()))))
+                if over := [f"{name} {x:.2f}" for name, x in shares.items() if not x <= 1]:
+                    faults.append(f"{case}: {', '.join(over)} times the bound")
+    except Exception as error:
+        faults.append(f"{case}: {type(error).__name__}: {' '.join(str(error).split())[:500]}")
+    jax.clear_caches()
+    return Report(seed, engines, worst, faults)
