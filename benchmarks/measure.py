@@ -67,9 +67,10 @@ def peak_bytes(compiled: Any, call: Call) -> int:
     return peak - before["bytes_in_use"] if peak > before["peak_bytes_in_use"] else planned
 
 
-def kernel_seconds(call: Call, repeats: int = 3) -> dict[str, float]:
+def kernel_seconds(call: Call) -> dict[str, float]:
     """The time that one call spends in each kernel, in the order of their first launches."""
     totals: dict[str, float] = collections.defaultdict(float)
+    repeats = 3
     for name, duration in kernel_launches(call, repeats):
         totals[name] += duration / repeats
     return dict(totals)

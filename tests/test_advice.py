@@ -32,8 +32,8 @@ FP8 = jax.ShapeDtypeStruct(X["key"].shape, jnp.float8_e4m3fn)
             "Leave implementation out",
             {"segment_ids": IDS},
         ),
-        ("B200", {"mask": MASK}, "a mask in which it finds no structure. If is_causal", CAUSAL),
-        ("B200", {"mask": np.arange(256) % 3 > 0}, "no structure", {"mask": np.tri(256) > 0}),
+        ("B200", {"mask": MASK}, "a mask, unless it finds causality", CAUSAL),
+        ("B200", {"mask": np.arange(256) % 3 > 0}, "a mask", {"mask": np.tri(256) > 0}),
         ("A100", {"bias": np.ones((256, 256), jnp.bfloat16)}, "a bias. If is_causal", CAUSAL),
         ("B200", {"key_ranges": [(0, IDS)]}, "key_ranges. If is_causal", CAUSAL),
         (
@@ -48,6 +48,15 @@ FP8 = jax.ShapeDtypeStruct(X["key"].shape, jnp.float8_e4m3fn)
             "beside reproducible=True",
             {"segment_ids": IDS},
         ),
+        (
+            "H100",
+            {"key": FP8, "value": FP8, "mask": MASK},
+            "Pass lengths",
+            {"key": FP8, "value": FP8, "query": abstract(tokens=1)["query"]},
+        ),
+        ("H100", dict.fromkeys(X, FP8) | {"mask": MASK}, "to bfloat16", {"mask": MASK}),
+        ("A100", dict.fromkeys(X, FP8) | {"segment_ids": IDS}, "a row of its own", {}),
+        ("A100", {"mask": MASK}, "local_window_size or lengths can", CAUSAL),
         ("B200", {"return_max_logits": True}, "Pass return_max_logits only", {}),
         ("B200", {"key": FP8, "value": FP8}, "Keep key and value in the query's dtype", {}),
     ],
@@ -84,14 +93,31 @@ def test_paged_calls_are_slow_off_hopper_only(option):
     assert next(iter(option)) in on_b200.advice[0] and on_h100.advice == ()
 
 
-@pytest.mark.parametrize("strategy", ["ring", "all_gather"])
-def test_packed_rows_on_a_ring(strategy):
+@pytest.mark.parametrize(
+    ("device", "strategy", "is_packed", "remedy"),
+    [
+        ("H100", "ring", True, 'strategy="all_gather"'),
+        ("H100", "all_gather", True, None),
+        ("B200", "all_gather", True, 'strategy="all_to_all"'),
+        ("B200", "all_gather", False, None),
+        ("B200", "ring", False, None),
+        ("B200", "all_to_all", True, None),
+    ],
+)
+def test_context_parallelism(device, strategy, is_packed, remedy):
     tokens = P(None, "x")
 
     @functools.partial(jax.shard_map, mesh=mesh_of(), in_specs=tokens, out_specs=tokens)
     def attend(x, ids):
-        options = {"axis_name": "x", "strategy": strategy, "segment_ids": ids}
-        return jax_fattn.context_parallel_attention(x, x, x, **options)
+        options = {"strategy": strategy, "segment_ids": ids if is_packed else None}
+        return jax_fattn.context_parallel_attention(x, x, x, axis_name="x", **CAUSAL, **options)
 
-    (found,) = explain_calls(attend, X["query"], IDS, device="H100")
-    assert ['strategy="all_gather"' in x for x in found.advice] == [True] * (strategy == "ring")
+    (found,) = explain_calls(attend, X["query"], IDS, device=device)
+    assert [remedy in x for x in found.advice] == [True] if remedy else found.advice == ()
+
+
+def test_a_reason_has_a_remedy_that_the_caller_can_take():
+    (reason,) = explain(**X, alibi_slopes=np.ones(4), device="B200").reasons
+    assert "pass the same terms as a bias" in reason
+    (reason,) = explain(**abstract(dtype=jnp.float32, size=192), device="H100").reasons
+    assert "Hopper engine, it takes head sizes up to 128 in float32" in reason

@@ -16,8 +16,8 @@ from jax_fattn._problem import FP8_DTYPES, Engine
 from jax_fattn._transforms.found_calls import FoundCall, find_calls
 
 _XLA_IS_SLOW = (
-    "XLA takes several times as long as a fused engine. Leave implementation out, unless you need "
-    "jax.jvp or second derivatives."
+    "Where a fused engine takes the call, XLA takes several times as long. Leave implementation "
+    "out, unless you need jax.jvp or second derivatives."
 )
 
 

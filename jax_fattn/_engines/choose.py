@@ -7,7 +7,7 @@ from jax_fattn._engines.branches import with_structure
 from jax_fattn._engines.cudnn import engine as cudnn
 from jax_fattn._engines.extras import with_extras
 from jax_fattn._engines.hopper import engine as hopper
-from jax_fattn._engines.plan import Answer, Plan, Planner, Refusal, Request
+from jax_fattn._engines.plan import Answer, Finding, Plan, Planner, Refusal, Request
 from jax_fattn._engines.xla import engine as xla
 from jax_fattn._ffi.hardware import ANY_GPU, named_gpu
 from jax_fattn._problem.errors import UnsupportedError, warn_once
@@ -46,8 +46,13 @@ def _fastest(request: Request) -> Answer:
     if isinstance(ours, Plan):
         return ours
     plain = _ENGINES["xla"](request)
-    # cuDNN takes more than the Hopper engine, so its reasons are the ones to act on.
-    return plain.replace(refusals=theirs.findings) if isinstance(plain, Plan) else plain
+    if isinstance(plain, Refusal):
+        return plain
+    *findings, (name, text) = theirs.findings
+    # Where the Hopper engine could run, its limit may be the easier one to keep.
+    if hopper.refusal_of_site(request) is None:
+        text += f" As for the Hopper engine, {ours.findings[0].text}"
+    return plain.replace(refusals=(*findings, Finding(name, text)))
 
 
 def _is_faster_on_hopper(request: Request) -> bool:

@@ -3,6 +3,8 @@
 from jax_fattn._engines.plan import Answer, Planner, Refusal, Request
 from jax_fattn._problem.fp8 import restored
 
+WIDENED = "the whole FP8 cache is copied"
+
 
 def with_wide_cache(plan: Planner, request: Request) -> Answer:
     operands = request.operands
@@ -12,5 +14,5 @@ def with_wide_cache(plan: Planner, request: Request) -> Answer:
     wide = operands._replace(key=key, value=value, cache_factors=None)
     if isinstance(answer := plan(request.replace(operands=wide)), Refusal):
         return answer
-    text = f"the whole FP8 cache is copied to {key.dtype}"
+    text = f"{WIDENED} to {key.dtype}"
     return answer.replace(rewrites=(text, *answer.rewrites))

@@ -26,7 +26,8 @@ class Hardware:
     def __str__(self) -> str:
         if self.arch is None or self.cudnn is None:
             return self.name
-        return f"{self.name} (sm{self.arch}) with cuDNN {'.'.join(map(str, self.cudnn))}"
+        cudnn = f"cuDNN {'.'.join(map(str, self.cudnn))}" if any(self.cudnn) else "no cuDNN"
+        return f"{self.name} (sm{self.arch}) with {cudnn}"
 
 
 # For a program that may run elsewhere: H100's limits, and the workarounds of every known fault.
@@ -81,6 +82,8 @@ def usable_cudnn() -> Version:
 
 def toolchain_fault(arch: int, cuda: int) -> str | None:
     """Our kernels and cuDNN's are both compiled by NVRTC."""
+    if arch < 80:  # No toolchain would help.
+        return None
     if (driver := native.driver_version()) < 1000 * cuda:
         return (
             f"the NVIDIA driver runs up to CUDA {_dotted(driver)}, and JAX's packages are for CUDA "
@@ -94,7 +97,7 @@ def toolchain_fault(arch: int, cuda: int) -> str | None:
     if nvrtc < _OLDEST_NVRTC:
         needed = _dotted(_OLDEST_NVRTC)
         return f"NVRTC {_dotted(nvrtc)} is older than {needed}. Upgrade it: {install}."
-    if arch >= 80 and arch not in native.nvrtc_architectures():
+    if arch not in native.nvrtc_architectures():
         return (
             f"NVRTC {_dotted(nvrtc)} cannot compile for sm{arch}. Upgrade it: {install}. The "
             "newest GPUs need CUDA 13."

@@ -30,6 +30,7 @@ class FoundCall:
     forward: list[Answer]
     backward: list[Answer]
     advice: list[str]  # What makes it several times slower, and what to do instead.
+    has_compact_mask: bool
 
     @property
     def origin(self) -> Origin:
@@ -59,13 +60,15 @@ def find_calls(
                 equation.params[x] for x in ("options", "is_differentiated")
             )
             advice = [*equation.params["advice"], *_gathers(equation, split_sizes)]
-            call = FoundCall(options, is_differentiated, [], [], advice)
+            call = FoundCall(
+                options, is_differentiated, [], [], advice, equation.params["has_compact_mask"]
+            )
             if not (is_recomputed and call.origin in latest):
                 calls.append(call)
             latest[call.origin] = call
         elif equation.primitive in FORWARDS:
             call = latest[equation.params["options"].origin]
-            answer, advice = _answer(equation, gpu, devices)
+            answer, advice = _answer(equation, gpu, devices, call.has_compact_mask)
             call.forward.append(answer)
             call.advice += advice
             call.backward += backwards[_identity(equation)] if call.is_differentiated else []
@@ -145,7 +148,9 @@ def _gathers(mark: Any, split_sizes: set[int]) -> Iterator[str]:
         )
 
 
-def _answer(equation: Any, gpu: Hardware | None, devices: int) -> tuple[Answer, list[str]]:
+def _answer(
+    equation: Any, gpu: Hardware | None, devices: int, has_compact_mask: bool = False
+) -> tuple[Answer, list[str]]:
     if manual := next((mesh for mesh in _meshes(equation) if mesh.manual_axes), None):
         devices = math.prod(n for name, n in manual.shape.items() if name not in manual.manual_axes)
     site, found = Site(devices, is_export=False), []
@@ -154,7 +159,7 @@ def _answer(equation: Any, gpu: Hardware | None, devices: int) -> tuple[Answer, 
     def ask(*arrays: jax.Array) -> None:
         request = request_of(gpu, site, *arrays, **equation.params)
         answer = choose(request)
-        advice = [] if request.is_backward else list(advice_on(request, answer))
+        advice = [] if request.is_backward else list(advice_on(request, answer, has_compact_mask))
         # Without what it would run, which holds tracers.
         found.append((answer.replace(run=None) if isinstance(answer, Plan) else answer, advice))
 

@@ -36,6 +36,7 @@ def marked(
         is_differentiated=False,
         obstacle=obstacle(operands, options),
         advice=advice,
+        has_compact_mask=operands.has_compact_mask,
     )
     query, key, value, bias, sinks = jax.tree.unflatten(tree, bind(*arrays))
     return operands._replace(query=query, key=key, value=value, bias=bias), sinks, options

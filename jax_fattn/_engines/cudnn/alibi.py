@@ -15,6 +15,11 @@ _NO_ROOM = Finding(
     "cuDNN takes alibi_slopes only as a bias of all pairs: not for ragged or paged calls, nor if "
     "that would take over 1 GiB. Use attention on shorter rows.",
 )
+_NO_FLOAT32 = Finding(
+    "float32 bias",
+    "cuDNN gets alibi_slopes as a float32 bias, which faults on this GPU. Use cuDNN 9.27, or pass "
+    "the same terms as a bias in the dtype of query.",
+)
 
 
 def plan_as_bias(plan: Planner, request: Request) -> Answer:
@@ -37,7 +42,9 @@ def plan_as_bias(plan: Planner, request: Request) -> Answer:
         )
     )
     if isinstance(answer, Refusal):
-        return answer
+        return Refusal(
+            tuple(_NO_FLOAT32 if x.name == _NO_FLOAT32.name else x for x in answer.findings)
+        )
 
     def as_given(grads: Gradients) -> Gradients:
         if grads.bias is None or given is None:

@@ -120,7 +120,7 @@ def _conform(request: Request, facts: Facts) -> HandlerCall | HeadsAsRows:
             table[:, :1], (table.shape[0], (facts.kv_len - operands.kv_len) // facts.page_size)
         )
         operands = operands._replace(page_table=jnp.hstack([table, spare]), kv_lengths=lengths)
-    addends = _addends(operands, facts, request.with_dbias)
+    addends = _addends(operands, request.with_dbias)
     request = request.replace(operands=operands._replace(query=query, key=key, value=value))
     if facts.head_parts > 1:
         return HeadsAsRows(request, facts)
@@ -140,7 +140,7 @@ def _hide_by_last_feature(
     return jnp.where(is_last(query), 2**14, query), jnp.where(is_visible, key, hidden)
 
 
-def _addends(operands: Operands, facts: Facts, with_dbias: bool) -> list[Array]:
+def _addends(operands: Operands, with_dbias: bool) -> list[Array]:
     """The bias and the mask as things to add to the logits, neither expanded by the other."""
     dtype, bias, mask = operands.query.dtype, operands.bias, operands.mask
     addends = []

@@ -7,7 +7,7 @@ from jax_fattn._engines.wide_cache import with_wide_cache
 
 
 def plan(request: Request) -> Answer:
-    if finding := _refusal_of_site(request):
+    if finding := refusal_of_site(request):
         return Refusal((finding,))
     if request.is_backward:
         return _plan_dense(request)
@@ -37,7 +37,7 @@ def _is_float32(request: Request) -> bool:
     return request.operands.query.dtype.name == "float32"
 
 
-def _refusal_of_site(request: Request) -> Finding | None:
+def refusal_of_site(request: Request) -> Finding | None:
     """One that holds whatever the problem's shape is."""
     if (hardware := request.hardware) is None:
         return Finding("device", "it needs a CUDA device.")

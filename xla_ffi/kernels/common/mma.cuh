@@ -52,10 +52,7 @@ INLINE void CopyIf(bool exists, uint32_t shared, const void* global) {
 
 INLINE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-template <int kPending>
-INLINE void WaitForCommittedCopies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
+INLINE void WaitForCommittedCopies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
 
 }  // namespace jax_fattn
 

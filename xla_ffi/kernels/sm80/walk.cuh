@@ -121,7 +121,7 @@ INLINE void RunSteps(Range candidates, const Judge& judge, const Prepare& prepar
 
   Step step = begin_next(0);
   prepare();
-  WaitForCommittedCopies<0>(), RoundHeld(), RoundStage(address(0));
+  WaitForCommittedCopies(), RoundHeld(), RoundStage(address(0));
   __syncthreads();
   start();
 #pragma unroll 1
@@ -130,7 +130,7 @@ INLINE void RunSteps(Range candidates, const Judge& judge, const Prepare& prepar
     if (step.coverage != kHidden) compute(step, address(stage));
     if (next.index < 0) break;
     step = next, stage ^= 1;
-    WaitForCommittedCopies<0>(), RoundStage(address(stage));
+    WaitForCommittedCopies(), RoundStage(address(stage));
     __syncthreads();
   }
 }

@@ -23,6 +23,7 @@ class Visible {
     if (asks && mask.bits.data) {
       const int line = mask.bits.lines > 1 ? threadIdx.x / 32 % 4 : 0;
       ReadMaskBits<kKeyTile>(bits + line * sizeof(StepBits::words[0]), bits_);
+      FinishLoads();  // Nothing else needs them until their slot has been freed.
     }
     if (!(flags & ~(kAsksMask | kIsLast)) && !asks_keys) return;
 
