@@ -1,4 +1,4 @@
-"""Swaps the attention of any Equinox model, and trains a small one both ways."""
+"""Swaps each `eqx.nn.MultiheadAttention` of a model, and trains a small one both ways."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,24 +26,27 @@ class FusedAttention(eqx.Module):
         *,
         key: Array | None = None,
         inference: bool | None = None,
-        process_heads: Callable[..., Any] = lambda *heads: heads,
+        process_heads: Callable[..., Any] | None = None,
     ) -> Array:
         layer = self.layer
         inputs = (layer.query_proj, query), (layer.key_proj, key_), (layer.value_proj, value)
         heads = (jax.vmap(f)(x).reshape(len(x), layer.num_heads, -1) for f, x in inputs)
         is_inference = layer.dropout.inference if inference is None else inference
         rate = 0.0 if is_inference else layer.dropout.p
-        query, key_, value = process_heads(*heads)
+        query, key_, value = process_heads(*heads) if process_heads else heads
+        mask = None if mask is None else mask.astype(bool)
         out = jax_fattn.attention(query, key_, value, mask=mask, dropout_rate=rate, dropout_rng=key)
         return jax.vmap(layer.output_proj)(out.reshape(len(out), -1))
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "layer"), name)
+
 
 def fused(model: Any) -> Any:
-    def is_attention(x: Any) -> bool:
-        return isinstance(x, eqx.nn.MultiheadAttention)
-
     return jax.tree.map(
-        lambda x: FusedAttention(x) if is_attention(x) else x, model, is_leaf=is_attention
+        lambda x: FusedAttention(x) if isinstance(x, eqx.nn.MultiheadAttention) else x,
+        model,
+        is_leaf=lambda x: isinstance(x, eqx.nn.MultiheadAttention | FusedAttention),
     )
 
 

@@ -57,9 +57,11 @@ def _swap(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> A
 def fused() -> Iterator[None]:
     """Whatever is traced in here gets our attention."""
     jax.clear_caches()  # The model jits itself, and its traces do not depend on interceptors.
-    with nn.intercept_methods(_swap):
-        yield
-    jax.clear_caches()
+    try:
+        with nn.intercept_methods(_swap):
+            yield
+    finally:
+        jax.clear_caches()
 
 
 def small_model() -> Any:
@@ -86,6 +88,17 @@ def random_batch(model: Any, tokens: int) -> tuple[np.ndarray, np.ndarray]:
     text = rng.integers(1000, 2000, (1, tokens - 2 * (eyes.num_mm_tokens_per_image + 3)), np.int32)
     text[0, [5, text.size // 2]] = gm.text.Gemma3Tokenizer.special_tokens.START_OF_IMAGE
     return text, rng.integers(0, 256, (1, 2, eyes.image_height, eyes.image_width, 3), np.uint8)
+
+
+def random_weights(model: Any, text: Array, images: Array) -> Any:
+    """The model's own `init` takes minutes to compile."""
+    shapes = jax.eval_shape(model.init, jax.random.key(0), text, images=images)
+    leaves, tree = jax.tree.flatten(shapes)
+    keys = jax.random.split(jax.random.key(0), len(leaves))
+    pairs = zip(keys, leaves, strict=True)
+    return jax.tree.unflatten(
+        tree, [0.02 * jax.random.normal(key, x.shape, x.dtype) for key, x in pairs]
+    )
 
 
 def loss_of(model: Any, variables: Any, text: Array, images: Array) -> Array:
@@ -115,8 +128,7 @@ def main() -> None:
     is_small = parser.parse_args().small
     model = small_model() if is_small else gm.nn.Gemma3_4B()
     text, images = jax.device_put(random_batch(model, 128 if is_small else 4096))
-    variables = jax.jit(model.init)(jax.random.key(0), text, images=images)
-    arguments = variables, text, images
+    arguments = random_weights(model, text, images), text, images
     print("Gemma's own:", measure(lower_step(model, *arguments).compile(), *arguments))
     with fused():
         lowered = lower_step(model, *arguments)

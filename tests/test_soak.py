@@ -28,9 +28,9 @@ def test_every_option_is_drawn(kind):
 def test_problems_differ_and_share_one_program(seed):
     with jax.numpy_rank_promotion("allow"):
         program = check.Program(seed)
-        shares = [max(program.shares(problem(seed, number)).values()) for number in range(3)]
+        errors, bounds = np.transpose([program.errors(problem(seed, x))["out"] for x in range(3)])
     assert program.run._cache_size() == 1
-    assert len(np.unique(shares)) == 3 and max(shares) < 1
+    assert len(np.unique(bounds)) == 3 and all(errors < bounds)
 
 
 def test_a_wrong_answer_is_reported(monkeypatch):

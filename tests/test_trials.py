@@ -72,7 +72,8 @@ def test_an_equinox_layer_keeps_its_checkpoints_masks_and_dropout(tmp_path):
     eqx.tree_serialise_leaves(tmp_path / "layer", stock)
     ours = eqx.tree_deserialise_leaves(tmp_path / "layer", equinox_model.fused(other))
     x, memory, noise = normal((5, 16), (7, 8), (2, 5, 7), dtype=jnp.float32)
-    arguments = x, memory, memory, noise > -1
+    arguments = x, memory, memory, 1.0 * (noise > -1)
+    assert equinox_model.fused(ours).num_heads == 2
     expected = stock(*arguments, inference=True)
     assert_close(eqx.nn.inference_mode(ours)(*arguments), expected)
     assert not jnp.allclose(ours(*arguments, key=jax.random.key(1)), expected, atol=0.01)

@@ -21,8 +21,10 @@ _STATIC = "scale", "soft_cap", "has_tf32", "keeps_only_out", "xp"
 class Report(NamedTuple):
     program: int
     engines: str
-    shares: list[float]  # For each problem, its worst error as a share of what is allowed.
+    # For each problem, its worst error as a share of its own bound, and of its program's.
+    shares: list[tuple[float, float]]
     faults: list[str]
+    has_raised: bool = False  # The GPU may then be of no more use to this process.
 
 
 @functools.partial(
@@ -35,17 +37,16 @@ class Report(NamedTuple):
         "xla_gpu_enable_triton_gemm": False,
     },
 )
-def _shares_on_device(arrays, results, static, dtype):
-    errors = Reference(**arrays, **dict(static)).errors(results, dtype)
-    return {name: error / allowed for name, (error, allowed) in errors.items()}
+def _errors_on_device(arrays, results, static, dtype):
+    return Reference(**arrays, **dict(static)).errors(results, dtype)
 
 
-def _shares(reference, results, dtype):
+def _errors(reference, results, dtype):
     """Naive attention here takes delta from its rounded output, as every fused backward must."""
     fields = vars(dataclasses.replace(reference, keeps_only_out=True, xp=jnp))
     static = tuple((name, fields.pop(name)) for name in _STATIC)
     with jax.enable_x64(True), jax.default_matmul_precision("highest"):
-        return jax.device_get(_shares_on_device(fields, results, static, dtype))
+        return jax.device_get(_errors_on_device(fields, results, static, dtype))
 
 
 def _engines(function, *arguments):
@@ -56,7 +57,7 @@ def _engines(function, *arguments):
 
 class Program:
     def __init__(self, seed):
-        self.seed, first = seed, problem(seed, 0)
+        first = problem(seed, 0)
         if isinstance(first, ServerStep):
             function, arguments = first.attend, (first.arguments(first.draw()),)
         else:
@@ -69,12 +70,12 @@ class Program:
                 break
         self.run = jax.jit(call)
 
-    def shares(self, case):
+    def errors(self, case):
         if isinstance(case, ServerStep):
             drawn = case.draw()
             unseen = np.nan if self.engines == "hopper" else 0.0
             results = case.in_rows(drawn, *self.run(case.arguments(drawn, unseen)))
-            return _shares(case.reference(drawn), results, case.dtype)
+            return _errors(case.reference(drawn), results, case.dtype)
         arrays, *rest = case.inputs()
         on_device = jax.device_put(rest)
 
@@ -82,26 +83,35 @@ class Program:
             return self.run(arrays, *on_device)
 
         if isinstance(case, ServingCase):
-            return {"out": case.fp8_share(step(arrays)["out"], arrays, rest[0])}
+            return {"out": (case.fp8_share(step(arrays)["out"], arrays, rest[0]), 1.0)}
         has_tf32 = case.has_tf32 and jax.default_backend() == "gpu"
         reference = dataclasses.replace(case.reference(step, arrays, *rest), has_tf32=has_tf32)
-        return _shares(reference, step(arrays), case.dtype)
+        return _errors(reference, step(arrays), case.dtype)
 
 
 def check(seed, count):
+    """A result may be off by the greatest bound that any of the program's problems gives it.
+
+    A bound is twice the error that naive attention happens to have. For a result of a few numbers,
+    such as one sink's gradient, that is now and then almost none.
+    """
     warnings.simplefilter("ignore")  # Of fallbacks, and of masks whose shape is ambiguous.
-    engines, worst, faults, case = "none", [], [], problem(seed, 0)
-    is_exact = case.dtype == jnp.float32 and not case.has_tf32
+    cases, found = [problem(seed, number) for number in range(count)], []
+    is_exact = cases[0].dtype == jnp.float32 and not cases[0].has_tf32
     try:
         with jax.default_matmul_precision("highest" if is_exact else None):
             program = Program(seed)
-            engines = program.engines
-            for number in range(count):
-                shares = program.shares(case := problem(seed, number))
-                worst.append(float(np.max(list(shares.values()))))
-                if over := [f"{name} {x:.2f}" for name, x in shares.items() if not x <= 1]:
-                    faults.append(f"{case}: {', '.join(over)} times the bound")
+            found.extend(map(program.errors, cases))
     except Exception as error:
-        faults.append(f"{case}: {type(error).__name__}: {' '.join(str(error).split())[:500]}")
-    jax.clear_caches()
-    return Report(seed, engines, worst, faults)
+        fault = f"{cases[len(found)]}: {type(error).__name__}: {' '.join(str(error).split())[:500]}"
+        return Report(seed, "an error", [], [fault], has_raised=True)
+    finally:
+        jax.clear_caches()
+    errors, bounds = np.moveaxis([list(x.values()) for x in found], -1, 0)
+    shares = errors / bounds.max(0)
+    faults = [
+        f"{cases[number]}: {list(found[0])[result]} has {shares[number, result]:.2f} of its bound"
+        for number, result in np.argwhere(~(shares <= 1))
+    ]
+    worst = list(zip((errors / bounds).max(1), shares.max(1), strict=True))
+    return Report(seed, program.engines, worst, faults)
