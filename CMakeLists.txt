@@ -4,6 +4,7 @@ project(jax_fattn LANGUAGES CXX)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
              ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
 
 # Headers come from the pip packages in pyproject.toml's build requirements.
 function(locate_in_package variable package path)
@@ -35,7 +36,7 @@ target_compile_options(_native PRIVATE -Wall -Wextra)
 target_include_directories(_native PRIVATE "${PROJECT_SOURCE_DIR}")
 target_include_directories(_native SYSTEM PRIVATE
   "${XLA_INCLUDE}" "${FRONTEND_INCLUDE}" "${CUDNN_INCLUDE}" "${CUDA_ROOT}/include")
-target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
+target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 # The frontend only describes graphs; optimising it harder doubles the build for nothing.
 set_source_files_properties(xla_ffi/cudnn/graph.cc PROPERTIES COMPILE_OPTIONS -O1)
 

@@ -18,7 +18,7 @@ from jax_fattn._ffi.targets import export_checks
 from jax_fattn._problem.errors import FallbackWarning, UnsupportedError
 from jax_fattn._transforms.gradients import CHECKPOINT_NAME
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CHECKPOINT_NAME",
