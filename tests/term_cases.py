@@ -321,9 +321,16 @@ HUGE_LOGITS = Case(
     lengths=(40, 24),
     edit=_magnified(query=1e9, key=1e9, value=1e9),
 )
+# No bias here becomes a mask, as a long one that the heads share would.
 FOUR_WARPGROUPS = [
     Case("bias, key mask", lengths=_LONG, heads=GQA, bias=(1, 4, *_LONG), mask=(2, 1, 1, 650)),
-    Case("key bias, causal", **_SQUARE, bias=(2, 1, 1, 600), causal=True, sinks=True, cap=9.0),
+    Case("key bias, causal", **_SQUARE, bias=(2, 2, 1, 600), causal=True, sinks=True, cap=9.0),
     Case("many keys", (1,), (70, 4200), bias=(1, 1, 70, 4200), max_logits=True),
-    Case("float32 bias, packed", **PACKED, bias=(1, 2, 256, 256), bias_dtype=jnp.float32),
+    Case(
+        "float32 bias, lengths",
+        lengths=(256, 256),
+        kv_lengths=[200, 9],
+        bias=(1, 2, 256, 256),
+        bias_dtype=jnp.float32,
+    ),
 ]

@@ -37,8 +37,12 @@ def check(case, route):
 
 @contextlib.contextmanager
 def tiled_as(*ways):
+    def tilings_for(request):
+        assert not request.operands.has_any_mask or all(x.warpgroups <= 3 for x in ways)
+        return [*ways]
+
     jax.clear_caches()
-    with mock.patch.object(forward, "tilings_for", return_value=[*ways]):
+    with mock.patch.object(forward, "tilings_for", tilings_for):
         yield
     jax.clear_caches()
 

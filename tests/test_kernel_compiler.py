@@ -155,6 +155,15 @@ def test_all_terms_fit_shared_memory_beside_a_mask(sizes, tmp_path):
         assert machine_code.fragments_in_flight_at_arrivals(code) == []
 
 
+def test_a_mask_beside_four_warpgroups_is_neither_offered_nor_compiled():
+    assert max(x.warpgroups for x in tilings(64, 64, has_mask=True, terms=BIAS)) == 3
+    four = next(tilings(64, 64, terms=BIAS))
+    variant = _native.hopper_forward_variant(False, 64, 64, False, False, True, False, BIAS, four)
+    load_nvrtc()
+    with pytest.raises(RuntimeError, match="a fourth unit"):
+        _native.compile(variant)
+
+
 def test_a_load_that_is_not_waited_for_is_found():
     """As ptxas encodes them: the load signals scoreboard 0, for which only the addition waits."""
     load, add, arrival = (

@@ -37,7 +37,7 @@ def test_terms_at_every_head_size(case, route):
 
 @pytest.mark.parametrize("size", [16, 64])
 @pytest.mark.parametrize("case", FOUR_WARPGROUPS, ids=str)
-@on(HOPPER)
+@own_routes
 def test_four_warpgroups(case, size, route):
     terms = Kinds(jnp.dtype(case.bias_dtype or case.dtype).name, True, True)
     tiling = next(tilings(size, size, terms=terms))

@@ -89,6 +89,7 @@ inline constexpr int kListSlots = 2;
 
 // One tile of keys. As the lister gives it, it has a byte of flags for each unit, and then these.
 enum ListFlags : uint32_t { kEndsBatch = 1 << 24, kLeads = 1 << 25 };
+static_assert(kWarpgroups <= 3, "a fourth unit's flags would be taken for these, and hang");
 struct alignas(8) Step {
   uint32_t flags;
   int32_t offset;
