@@ -32,9 +32,10 @@ def main() -> None:
     print("`scripts/reference.py` makes this from the docstrings. [The API](api.md) has the rules.")
     for name in [*_FIRST, *others, *(f"flax.{name}" for name in _FLAX)]:
         text = griffe2md.render_object_docs(package[name], _STYLE, format_md=True)
-        # The types' links lead to pages that do not exist, and a signature is no example to run.
+        # Its links lead to anchors that do not exist, and a signature is no example to run.
         text = re.sub(r" \(<code>.*?</code>\) –", ":", text)  # noqa: RUF001
         text = re.sub(r"- <code>.*?</code> –", "-", text)  # noqa: RUF001
+        text = re.sub(r"\[([^\]]+)\]\(#[\w.]+\)", r"\1", text)
         print("\n" + text.replace("```python", "```py").strip())
 
 
