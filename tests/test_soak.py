@@ -42,6 +42,14 @@ def test_a_wrong_answer_is_reported(monkeypatch):
     assert f"program {SERVING}, problem 0: out" in fault
 
 
+def test_a_problem_cannot_borrow_the_bound_of_another(monkeypatch):
+    errors = iter([{"out": (2.0, 1.0)}, {"out": (2.0, 4.0)}])
+    monkeypatch.setattr(check.Program, "errors", lambda self, case: next(errors))
+    with jax.numpy_rank_promotion("allow"):
+        (fault,) = check.check(SERVING, 2).faults
+    assert "problem 0: out has 2.00 of its bound, and 0.50 of its program's greatest" in fault
+
+
 def test_from_the_command_line():
     flags = "--seeds", TRAINING, SERVING, "--each", 2, "--jobs", 1
     assert "4 problems, 0 faults" in run_python("-m", "tests.soak", *flags, JAX_PLATFORMS="cpu")

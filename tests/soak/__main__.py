@@ -8,8 +8,6 @@ import os
 import sys
 import time
 
-import numpy as np
-
 from tests.soak.check import check
 
 _SECONDS_UNTIL_HUNG = 120
@@ -47,11 +45,7 @@ def main():
                     f"{len(left)} programs left after {time.monotonic() - start:.0f} s", flush=True
                 )
     for engines, found in sorted(shares.items()):
-        own, pooled = np.reshape(found, (-1, 2)).T
-        print(
-            f"{engines}: {len(found)} problems, with at most {pooled.max(initial=0):.2f} of their "
-            f"program's bound; {(own > 1).sum()} beyond their own"
-        )
+        print(f"{engines}: {len(found)} problems, at most {max(found, default=0):.2f} of the bound")
     print(f"{sum(map(len, shares.values()))} problems, {faults} faults")
     return bool(left or faults)
 

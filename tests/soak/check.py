@@ -21,8 +21,7 @@ _STATIC = "scale", "soft_cap", "has_tf32", "keeps_only_out", "xp"
 class Report(NamedTuple):
     program: int
     engines: str
-    # For each problem, its worst error as a share of its own bound, and of its program's.
-    shares: list[tuple[float, float]]
+    shares: list[float]  # For each problem, its worst error as a share of what is allowed.
     faults: list[str]
     has_raised: bool = False  # The GPU may then be of no more use to this process.
 
@@ -90,10 +89,10 @@ class Program:
 
 
 def check(seed, count):
-    """A result may be off by the greatest bound that any of the program's problems gives it.
+    """Each result is held to its own problem's bound: twice the error of naive attention.
 
-    A bound is twice the error that naive attention happens to have. For a result of a few numbers,
-    such as one sink's gradient, that is now and then almost none.
+    For a result of a few numbers that error may happen to be almost none. To help tell that from a
+    wrong answer, a fault also gives its share of the greatest bound among the program's problems.
     """
     warnings.simplefilter("ignore")  # Of fallbacks, and of masks whose shape is ambiguous.
     cases, found = [problem(seed, number) for number in range(count)], []
@@ -108,10 +107,10 @@ def check(seed, count):
     finally:
         jax.clear_caches()
     errors, bounds = np.moveaxis([list(x.values()) for x in found], -1, 0)
-    shares = errors / bounds.max(0)
+    shares, pooled = errors / bounds, errors / bounds.max(0)
     faults = [
-        f"{cases[number]}: {list(found[0])[result]} has {shares[number, result]:.2f} of its bound"
+        f"{cases[number]}: {list(found[0])[result]} has {shares[number, result]:.2f} of its bound, "
+        f"and {pooled[number, result]:.2f} of its program's greatest"
         for number, result in np.argwhere(~(shares <= 1))
     ]
-    worst = list(zip((errors / bounds).max(1), shares.max(1), strict=True))
-    return Report(seed, program.engines, worst, faults)
+    return Report(seed, program.engines, shares.max(1).tolist(), faults)
