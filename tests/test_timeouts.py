@@ -2,7 +2,8 @@
 
 import subprocess
 import sys
-from pathlib import Path
+
+from tests.helpers import ROOT
 
 WAITS_IN_NATIVE_CODE = """
 import ctypes
@@ -16,7 +17,7 @@ def test_deadlock():
 
 def test_a_hang_in_native_code_fails_once_and_is_named(tmp_path):
     (tmp_path / "test_hang.py").write_text(WAITS_IN_NATIVE_CODE)
-    settings = Path(__file__).parents[1] / "pyproject.toml"
+    settings = ROOT / "pyproject.toml"
     arguments = ["-c", settings, "--rootdir=.", "-n1", "--dist=loadgroup", "--timeout=1"]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", *arguments, "test_hang.py"],

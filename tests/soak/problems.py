@@ -12,27 +12,19 @@ import numpy as np
 
 from jax_fattn._check.case import Case, packing
 from jax_fattn._check.serving import ServingCase
+from tests.dice import Dice
 from tests.server_steps import ServerStep
 
 _MOST_PAIRS, _MOST_ELEMENTS = 2**22, 2**20  # Of the logits, and of an input.
 _FP8 = jnp.float8_e4m3fn, jnp.float8_e5m2
 
 
-class Dice:
-    def __init__(self, *seeds):
-        self.rng = np.random.default_rng(seeds)
-
-    def pick(self, *choices):
-        return choices[self.rng.integers(len(choices))]
-
-    def chance(self, share):
-        return bool(self.rng.random() < share)
-
+class _Dice(Dice):
     def length(self, most):
         """Often at the edge of a tile."""
         edge = 64 * self.pick(1, 2, 3, 4, 8, 16) + self.pick(-1, 0, 0, 1)
         spread = int(np.exp(self.rng.uniform(0, np.log(most))))
-        return min(self.pick(edge, spread, int(self.rng.integers(1, most + 1))), most)
+        return min(self.pick(edge, spread, self.up_to(most)), most)
 
     def lengths(self, most, shape):
         drawn = self.rng.integers(0, most + 1, shape)
@@ -64,13 +56,13 @@ class Dice:
 
 
 def problem(program, number):
-    static, traced = Dice(program), Dice(program, number + 1)
+    static, traced = _Dice(program), _Dice(program, number + 1)
     draw = static.pick(*[_training] * 19, *[_server_step] * 5, _fp8)
     return draw(f"program {program}, problem {number}", static, traced)
 
 
 def implementation_of(program):
-    return Dice(program, 0, 1).pick(*[None] * 3, *["hopper"] * 3, *["cudnn"] * 3, "xla")
+    return _Dice(program, 0, 1).pick(*[None] * 3, *["hopper"] * 3, *["cudnn"] * 3, "xla")
 
 
 def _shapes(name, static):

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import jax_fattn
+from tests.dice import Dice
 
 Shape = jax.ShapeDtypeStruct
 FP8 = ("float8_e4m3fn", "float8_e5m2")
@@ -38,19 +38,7 @@ class Call:
         return jax.make_jaxpr(run)(self.arrays).jaxpr
 
 
-class _Dice:
-    def __init__(self, seed):
-        self.rng = np.random.default_rng(seed)
-
-    def pick(self, *choices):
-        return choices[self.rng.integers(len(choices))]
-
-    def chance(self, share):
-        return bool(self.rng.random() < share)
-
-    def up_to(self, most):
-        return int(self.rng.integers(1, most + 1))
-
+class _Dice(Dice):
     def length(self):
         odd = self.up_to(self.pick(16, 300, 5000))
         return self.pick(1, 2, 64, 128, 256, 1024, 4096, 32768, odd, odd, odd, odd)
