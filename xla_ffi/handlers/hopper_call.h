@@ -68,11 +68,8 @@ inline forward::Call DecodeForward(const Frame& frame) {
   frame.ForNamedOperands(3, [&](std::string_view name, const ffi::AnyBuffer& buffer) {
     if (name == "sinks") {
       call.sinks = FloatsIn(buffer);
-    } else if (name == "ids") {
-      call.ids = PerRow(buffer, call.rows);
-    } else if (!DecodeMask(frame, name, buffer, call.mask) &&
-               !DecodeTerms(frame, name, buffer, call.terms)) {
-      Require(DecodeExtents(name, buffer, call.rows, call.sequences), "an unknown operand");
+    } else {
+      DecodeCommonOperand(frame, name, buffer, call);
     }
   });
   const size_t results = frame.results.size();
@@ -98,11 +95,8 @@ inline Call DecodeBackward(const Frame& frame) {
       call.shares = FloatsIn(buffer);
     } else if (name == "turns") {
       DecodeMatrices(buffer, frame.Operand(0), call.turns);
-    } else if (name == "ids") {
-      call.ids = PerRow(buffer, call.rows);
-    } else if (!DecodeMask(frame, name, buffer, call.mask) &&
-               !DecodeTerms(frame, name, buffer, call.terms)) {
-      Require(DecodeExtents(name, buffer, call.rows, call.sequences), "an unknown operand");
+    } else {
+      DecodeCommonOperand(frame, name, buffer, call);
     }
   });
   call.dquery = Bytes(frame.Result(0)), call.dkey = Bytes(frame.Result(1));

@@ -1,4 +1,4 @@
-// Decodes a bias, ALiBi and dropout for our own kernels.
+// Decodes what the passes of our own kernels share, such as a bias, ALiBi and dropout.
 #ifndef XLA_FFI_HANDLERS_HOPPER_TERMS_H_
 #define XLA_FFI_HANDLERS_HOPPER_TERMS_H_
 
@@ -39,6 +39,18 @@ inline bool DecodeTerms(const Frame& frame, std::string_view name, const ffi::An
     return false;
   }
   return true;
+}
+
+// One that every pass takes. Any other is an error.
+template <typename AnyCall>
+void DecodeCommonOperand(const Frame& frame, std::string_view name, const ffi::AnyBuffer& buffer,
+                         AnyCall& call) {
+  if (name == "ids") {
+    call.ids = PerRow(buffer, call.rows);
+  } else if (!DecodeMask(frame, name, buffer, call.mask) &&
+             !DecodeTerms(frame, name, buffer, call.terms)) {
+    Require(DecodeExtents(name, buffer, call.rows, call.sequences), "an unknown operand");
+  }
 }
 
 }  // namespace jax_fattn::hopper

@@ -60,11 +60,8 @@ inline void DecodeOperand(const Frame& frame, std::string_view name, const ffi::
     p.scalars = reinterpret_cast<RowScalars*>(hopper::FloatsIn(buffer));
   } else if (name == "sinks") {
     p.sinks = hopper::FloatsIn(buffer);
-  } else if (name == "ids") {
-    p.ids = PerRow(buffer, p.rows);
-  } else if (!hopper::DecodeMask(frame, name, buffer, p.mask) &&
-             !hopper::DecodeTerms(frame, name, buffer, p.terms)) {
-    Require(DecodeExtents(name, buffer, p.rows, p.sequences), "an unknown operand");
+  } else {
+    hopper::DecodeCommonOperand(frame, name, buffer, p);
   }
 }
 
