@@ -220,9 +220,14 @@ def test_the_disk_cache_serves_other_processes_and_survives_damage(tmp_path):
 @pytest.mark.parametrize("engine", ["cudnn", "hopper"])
 @pytest.mark.slow
 def test_a_process_compiles_once_and_never_while_recording(engine, tmp_path):
-    """XLA records this program into a CUDA graph, with a branch that only a later call takes."""
+    """XLA records this program into a CUDA graph, with a branch that only a later call takes.
+
+    The second process loads the program from JAX's compilation cache.
+    """
     program = f"""
 import jax, jax.numpy as jnp, jax_fattn
+events = []
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
 def step(x, flag):
     attend = lambda x: jax_fattn.attention(x, x, x, implementation="{engine}").sum()
     return jax.lax.cond(flag, lambda: jax.grad(attend)(jnp.sin(x)) + x, lambda: x)
@@ -232,10 +237,15 @@ for flag in (False, False, False, True, True):
     out = step(x, flag).block_until_ready()
     counts.append(jax_fattn._native.count_kernels())
 assert jnp.allclose(out, 2, atol=0.05)
-print(*set(counts))
+print(*set(counts), "/jax/compilation_cache/cache_misses" in events)
 """
     flags = "--xla_gpu_graph_min_graph_size=1 --xla_gpu_enable_command_buffer=+CONDITIONAL"
-    environment = {"JAX_FATTN_CACHE_DIR": str(tmp_path), "XLA_FLAGS": flags}
+    environment = {
+        "JAX_FATTN_CACHE_DIR": str(tmp_path / "kernels"),
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "programs"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "XLA_FLAGS": flags,
+    }
     variants = 3 if engine == "hopper" else 1
-    assert run_python("-c", program, **environment) == f"({variants}, 0)\n"
-    assert run_python("-c", program, **environment) == f"(0, {variants})\n"
+    assert run_python("-c", program, **environment) == f"({variants}, 0) True\n"
+    assert run_python("-c", program, **environment) == f"(0, {variants}) False\n"

@@ -82,6 +82,11 @@ NB_MODULE(_native, module) {
     JAX_FATTN_TARGETS(ADD)
     return handlers;
   });
+  module.def("state_type", [] {
+    static auto info = xla::ffi::MakeTypeInfo<KernelsCompiled>();
+    return std::map<std::string, nb::capsule>{{"type_id", nb::capsule(&KernelsCompiled::id)},
+                                              {"type_info", nb::capsule(&info)}};
+  });
   module.def("ffi_version", [] { return std::tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR); });
   module.def("cudnn_version", cudnn::CudnnVersion);
   module.def("cudnn_cuda_version", cudnn::CudnnCudaVersion);

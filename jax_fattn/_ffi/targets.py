@@ -21,6 +21,7 @@ def target_name(target: str, is_recordable: bool = False) -> str:
 def register_targets() -> None:
     """Starts no backend: JAX keeps these until the CUDA plugin loads."""
     _check_ffi_version()
+    jax.ffi.register_ffi_type("jax_fattn_kernels_compiled", native.state_type(), platform="CUDA")
     for name, handler in native.handlers().items():
         jax.ffi.register_ffi_target(name, handler, platform="CUDA")
         jax.ffi.register_ffi_target_as_batch_partitionable(name)

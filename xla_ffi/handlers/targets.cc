@@ -1,5 +1,7 @@
 #include "xla_ffi/handlers/targets.h"
 
+#include <memory>
+
 #include "xla_ffi/handlers/dispatch.h"
 
 namespace jax_fattn {
@@ -27,10 +29,11 @@ ffi::Error HandleRecordable(Stream stream, ffi::ScratchAllocator scratch, Given 
 }
 
 template <Target target>
-ffi::Error Instantiate(ffi::RemainingArgs args, ffi::RemainingRets results,
-                       ffi::Dictionary attributes) {
+ffi::ErrorOr<std::unique_ptr<KernelsCompiled>> Instantiate(ffi::RemainingArgs args,
+                                                           ffi::RemainingRets results,
+                                                           ffi::Dictionary attributes) {
   CompileAhead(target, {args, results, attributes});
-  return ffi::Error::Success();
+  return std::make_unique<KernelsCompiled>();
 }
 
 auto Contexts() {

@@ -22,4 +22,14 @@
 JAX_FATTN_TARGETS(JAX_FATTN_DECLARE)
 #undef JAX_FATTN_DECLARE
 
+namespace jax_fattn {
+
+// The state that instantiating a call leaves. XLA cannot store it, and so instantiates the call
+// again when it loads a compiled program. With no state, it would skip that.
+struct KernelsCompiled {
+  static inline xla::ffi::TypeId id;
+};
+
+}  // namespace jax_fattn
+
 #endif  // XLA_FFI_HANDLERS_TARGETS_H_
