@@ -209,13 +209,14 @@ def test_vmap_of_flat_queries(route, pool_axis):
     route.assert_ran("forward")
 
 
-@pytest.mark.parametrize("step", [STEPS[0], STEPS[21], STEPS[28]], ids=str)
+@pytest.mark.parametrize("name", ["mixed", "FP8", "MLA"])
 @on(HOPPER)
-def test_the_pool_is_read_in_place_by_a_call_that_joins_cuda_graphs(route, step):
+def test_the_pool_is_read_in_place_by_a_call_that_joins_cuda_graphs(route, name):
+    (step,) = (step for step in STEPS if step.name == name)
     traced = step.arguments(step.draw())
-    for name in ("key_pages", "value_pages"):
-        if (x := traced[name]) is not None:
-            traced[name] = jax.ShapeDtypeStruct((2**16, *x.shape[1:]), x.dtype)
+    for pool in ("key_pages", "value_pages"):
+        if (x := traced[pool]) is not None:
+            traced[pool] = jax.ShapeDtypeStruct((2**16, *x.shape[1:]), x.dtype)
     lowered = jax.jit(step.attend, static_argnums=1).lower(traced, None)
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 40 << 20
     assert lowered.as_text().count("@jax_fattn_recordable_hopper_serving") == 1
