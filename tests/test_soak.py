@@ -47,7 +47,22 @@ def test_a_problem_cannot_borrow_the_bound_of_another(monkeypatch):
     monkeypatch.setattr(check.Program, "errors", lambda self, case: next(errors))
     with jax.numpy_rank_promotion("allow"):
         (fault,) = check.check(SERVING, 2).faults
-    assert "problem 0: out has 2.00 of its bound, and 0.50 of its program's greatest" in fault
+    assert fault.endswith("problem 0: out has 2.00 of its bound")
+
+
+@pytest.mark.parametrize(
+    ("first", "others", "is_expected"),
+    [(2.0, 0.5, True), (2.0, 0.8, False), (2.1, 0.5, False), (np.nan, 0.5, False)],
+)
+def test_an_expected_failure_must_stay_as_it_was_and_be_rare(
+    first, others, is_expected, monkeypatch
+):
+    errors = iter([first])
+    monkeypatch.setattr(check.Program, "errors", lambda *_: {"out": (next(errors, others), 1.0)})
+    monkeypatch.setitem(check.BEYOND_THE_BOUND, (SERVING, 0, "out"), 2.0)
+    with jax.numpy_rank_promotion("allow"):
+        report = check.check(SERVING, 1)
+    assert (len(report.expected), len(report.faults)) == (is_expected, not is_expected)
 
 
 def test_from_the_command_line():

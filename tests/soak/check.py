@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import warnings
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +12,21 @@ import jax_fattn
 from jax_fattn._check.serving import ServingCase
 from jax_fattn._problem.reference import Reference
 from tests.server_steps import ServerStep
+from tests.soak.expected import BEYOND_THE_BOUND
 from tests.soak.problems import implementation_of, problem
 
 _STATIC = "scale", "soft_cap", "has_tf32", "keeps_only_out", "xp"
+_DRAWS, _MOST_USUAL_SHARE = 100, 0.75
 
 
-class Report(NamedTuple):
+@dataclasses.dataclass
+class Report:
     program: int
-    engines: str
-    shares: list[float]  # For each problem, its worst error as a share of what is allowed.
-    faults: list[str]
+    engines: str = "no engine"
+    # For each problem, its worst error as a share of what is allowed.
+    shares: list[float] = dataclasses.field(default_factory=list)
+    faults: list[str] = dataclasses.field(default_factory=list)
+    expected: list[str] = dataclasses.field(default_factory=list)
     has_raised: bool = False  # The GPU may then be of no more use to this process.
 
 
@@ -88,29 +92,45 @@ class Program:
         return _errors(reference, step(arrays), case.dtype)
 
 
-def check(seed, count):
-    """Each result is held to its own problem's bound: twice the error of naive attention.
+def _usual_share(program, case, result):
+    """Of the bound, in root mean square over other values. Naive attention's is at most a half."""
+    others = (dataclasses.replace(case, name=f"{case}, draw {i + 1}") for i in range(_DRAWS))
+    error, bound = np.linalg.norm([program.errors(other)[result] for other in others], axis=0)
+    return error / bound
 
-    For a result of a few numbers that error may happen to be almost none. To help tell that from a
-    wrong answer, a fault also gives its share of the greatest bound among the program's problems.
-    """
+
+def _check_problem(program, number, report):
+    """Each result is held to its own problem's bound: twice the error of naive attention."""
+    case = problem(report.program, number)
+    shares = {name: np.divide(*x) for name, x in program.errors(case).items()}
+    report.shares.append(float(np.max(list(shares.values()))))
+    for result, share in shares.items():
+        if share <= 1:
+            continue
+        finding = f"{case}: {result} has {share:.2f} of its bound"
+        if share <= BEYOND_THE_BOUND.get((report.program, number, result), 1):
+            usual = _usual_share(program, case, result)
+            finding += f", and {usual:.2f} over {_DRAWS} draws of its values"
+            (report.expected if usual <= _MOST_USUAL_SHARE else report.faults).append(finding)
+        else:
+            report.faults.append(finding)
+
+
+def check(seed, count):
     warnings.simplefilter("ignore")  # Of fallbacks, and of masks whose shape is ambiguous.
-    cases, found = [problem(seed, number) for number in range(count)], []
-    is_exact = cases[0].dtype == jnp.float32 and not cases[0].has_tf32
+    first, report = problem(seed, 0), Report(seed)
+    is_exact = first.dtype == jnp.float32 and not first.has_tf32
+    number = 0
     try:
         with jax.default_matmul_precision("highest" if is_exact else None):
             program = Program(seed)
-            found.extend(map(program.errors, cases))
+            report.engines = program.engines
+            for number in range(count):
+                _check_problem(program, number, report)
     except Exception as error:
-        fault = f"{cases[len(found)]}: {type(error).__name__}: {' '.join(str(error).split())[:500]}"
-        return Report(seed, "an error", [], [fault], has_raised=True)
+        message = " ".join(str(error).split())[:500]
+        report.faults.append(f"{problem(seed, number)}: {type(error).__name__}: {message}")
+        report.has_raised = True
     finally:
         jax.clear_caches()
-    errors, bounds = np.moveaxis([list(x.values()) for x in found], -1, 0)
-    shares, pooled = errors / bounds, errors / bounds.max(0)
-    faults = [
-        f"{cases[number]}: {list(found[0])[result]} has {shares[number, result]:.2f} of its bound, "
-        f"and {pooled[number, result]:.2f} of its program's greatest"
-        for number, result in np.argwhere(~(shares <= 1))
-    ]
-    return Report(seed, program.engines, shares.max(1).tolist(), faults)
+    return report
