@@ -192,7 +192,7 @@ def test_the_portable_kernels_compile_and_fit_on_other_gpus(which, architecture,
 @pytest.mark.parametrize("size", [64, 128])
 @pytest.mark.parametrize("is_half", [False, True])
 def test_the_usual_backward_spills_in_none_of_its_warps(is_half, size):
-    """The first kernel may: its few spills are in its scheduler, which one warp runs once."""
+    """The first kernel may: its few spills are where it finds centres, and not in its pass."""
     variant = _native.hopper_backward_variant(
         is_half, size, size, False, False, False, True, Kinds(), False
     )
