@@ -5,7 +5,6 @@ from collections.abc import Collection
 
 from benchmarks import races
 from benchmarks.decoder import DecoderRace
-from benchmarks.engines import engine_races
 from benchmarks.few_queries import few_query_races
 from benchmarks.first_call import FirstCallRace
 from benchmarks.forward_engines import forward_engine_races
@@ -20,7 +19,6 @@ def all_races(rows_module: str, peers: Collection[str]) -> list[Race]:
         *races.serving_extras(),
         *races.small_calls(),
         *races.length_sweep(),
-        *engine_races(),
         *forward_engine_races(),
         *few_query_races(),
         *mask_cost_races(),

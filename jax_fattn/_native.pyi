@@ -3,10 +3,11 @@ from typing import Any
 
 class Variant: ...
 
-_Kinds = tuple[str, bool, bool, bool, bool]
+_Kinds = tuple[str, bool, bool, bool, bool, bool]
 
 class PortableKernel:
     is_for_hopper: bool
+    keeps_remainders: bool
     def __init__(
         self,
         which: int,
@@ -71,7 +72,6 @@ def hopper_backward_variant(
     has_mask: bool,
     has_cap: bool,
     is_ordered: bool,
-    recentres: bool,
     terms: _Kinds,
     stores_dbias: bool,
     /,
@@ -86,6 +86,7 @@ def hopper_forward_variant(
     has_ids: bool,
     has_mask: bool,
     finds_max: bool,
+    keeps_remainders: bool,
     terms: _Kinds,
     tiling: tuple[int, ...],
     /,
@@ -99,6 +100,9 @@ def hopper_serving_variants(
     has_slopes: bool,
     shares_pool: bool,
     tiling: tuple[int, ...],
+    has_few_vectors: bool,
+    has_scales: bool,
+    keeps_remainders: bool,
     /,
 ) -> list[Variant]: ...
 def portable_calls(which: int, /) -> int: ...

@@ -302,7 +302,6 @@ FAULTS = [
         dtype=jnp.float16,
         bias=(256, 256),
         mask=(_TOKENS % 7 > 0) & (np.array([150, 256]).reshape(2, 1, 1, 1) <= _TOKENS),
-        kernel="head_size=40/32",
     ),
     Case("window without is_causal", **_SQUARE, window=(31, 0)),
     Case("key bias", **_SQUARE, bias=(2, 1, 1, 256)),

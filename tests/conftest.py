@@ -30,12 +30,6 @@ def pytest_addoption(parser):
     parser.addoption("--sample", action="store_true", help="few parameters of each test")
 
 
-def is_within_reach_of_its_route(item):
-    params = item.callspec.params if hasattr(item, "callspec") else {}
-    features = {name for mark in item.iter_markers("uses") for name in mark.args}
-    return "route" not in params or params["route"].takes(features)
-
-
 def sample(items):
     """The first parameters of each test on each route, and the pairwise mixes of options."""
     firsts = {}
@@ -50,7 +44,6 @@ def sample(items):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    items[:] = filter(is_within_reach_of_its_route, items)
     sampled = sample(items)
     if config.getoption("sample"):
         items[:] = [item for item in items if item in sampled]

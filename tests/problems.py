@@ -31,7 +31,11 @@ class Case(case.Case):
             return train(*inputs, route.implementation)
 
         is_exact = jax.config.jax_default_matmul_precision == "highest"
-        case = dataclasses.replace(self, has_tf32=route.has_tf32 and not is_exact)
+        case = dataclasses.replace(
+            self,
+            has_tf32=route.has_tf32 and not is_exact,
+            has_rounded_delta=route.implementation == "cudnn",
+        )
         case.compare(step, arrays, data, cotangents)
         route.assert_ran("forward", "backward")
         self.assert_kernels(route)

@@ -11,11 +11,9 @@ import pytest
 
 import jax_fattn
 from jax_fattn import _native
-from jax_fattn._engines.hopper import backward, forward
+from jax_fattn._engines.hopper import forward
 from jax_fattn._ffi import hardware
 from tests import stand_in
-
-HOPPER_LACKS = {"many sequences"}
 
 
 def _count_hopper_calls():
@@ -44,10 +42,6 @@ class Route:
     @property
     def has_tf32(self):
         return self.needs_gpu
-
-    def takes(self, features):
-        """What a route lacks, test_engines.py shows it to refuse."""
-        return not (self.is_hopper and HOPPER_LACKS & set(features))
 
     def attention(self, *args, **kwargs):
         return jax_fattn.attention(*args, **{"implementation": self.implementation} | kwargs)
@@ -125,10 +119,7 @@ HOPPER = Route("hopper", "hopper", needs_gpu=True)
 @contextlib.contextmanager
 def hopper_at_any_size(is_faster=True):
     """Makes `implementation=None` prefer our own kernels for small problems too."""
-    with (
-        mock.patch.object(forward, "_is_faster", return_value=is_faster),
-        mock.patch.object(backward, "_is_faster", return_value=is_faster),
-    ):
+    with mock.patch.object(forward, "_is_faster", return_value=is_faster):
         yield
 
 
@@ -140,9 +131,6 @@ def on(*routes):
     ]
     return pytest.mark.parametrize("route", params, indirect=True)
 
-
-# A test is left out on a route that lacks a feature which this marks.
-uses = pytest.mark.uses
 
 every_route = on(PLAIN, BLOCKWISE, STAND_IN, HOPPER_STAND_IN, CUDNN, HOPPER)
 primitive_routes = on(BLOCKWISE, STAND_IN, HOPPER_STAND_IN, CUDNN, HOPPER)

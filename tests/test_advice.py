@@ -54,7 +54,6 @@ FP8 = jax.ShapeDtypeStruct(X["key"].shape, jnp.float8_e4m3fn)
             "Pass lengths",
             {"key": FP8, "value": FP8, "query": abstract(tokens=1)["query"]},
         ),
-        ("H100", dict.fromkeys(X, FP8) | {"mask": MASK}, "to bfloat16", {"mask": MASK}),
         ("A100", dict.fromkeys(X, FP8) | {"segment_ids": IDS}, "a row of its own", {}),
         ("A100", {"mask": MASK}, "local_window_size or lengths can", CAUSAL),
         ("B200", {"return_max_logits": True}, "Pass return_max_logits only", {}),

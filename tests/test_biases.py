@@ -95,13 +95,12 @@ def test_alibi_needs_no_array_of_logits(route):
 
 
 @on(PLAIN, BLOCKWISE)
-def test_alibi_slopes_have_no_gradient_and_may_be_mapped(route):
+def test_alibi_slopes_may_be_mapped(route):
     (x,), slopes = normal((2, 9, 2, 8), dtype=np.float32), np.float32([[0.5, 0.1], [0.2, 0.0]])
 
     def attend(slopes):
         return route.attention(x, x, x, alibi_slopes=slopes)
 
-    assert not np.any(jax.grad(lambda slopes: attend(slopes).sum())(slopes))
     assert_close(jax.vmap(attend)(slopes)[1], attend(slopes[1]))
 
 

@@ -16,7 +16,7 @@ from jax_fattn._ffi.hardware import Hardware
 from jax_fattn._problem import Operands, Options
 from tests import stand_in
 from tests.helpers import abstract, assert_close, normal, with_gradients
-from tests.routes import HOPPER_LACKS, hopper_at_any_size
+from tests.routes import hopper_at_any_size
 
 
 def packed(rows):
@@ -35,10 +35,7 @@ FEW = abstract(rows=32, tokens=512) | {"query": abstract(rows=32, tokens=63)["qu
         ({"implementation": "cudnn"}, "cudnn"),
         ({"logits_soft_cap": 30.0, "reproducible": True}, "hopper"),
         (abstract(tokens=40, size=200), "hopper"),
-        (FEW | {"implementation": "hopper"}, "hopper"),
-        (FEW, "cudnn"),
-        (FEW | {"reproducible": True}, "hopper"),
-        (FEW | {"query": abstract(rows=32, tokens=64)["query"]}, "hopper"),
+        (FEW, "hopper"),
         ({"key_value_seq_lengths": [9, 9000]}, "hopper"),
         (packed(rows=4096), "hopper"),
         ({"device": "B200"}, "cudnn"),
@@ -64,19 +61,21 @@ def test_our_own_kernels_take_ids_with_no_branch(rows):
     assert "stablehlo.case" not in text and "hopper_forward" in text and "hopper_backward" in text
 
 
+def test_more_sequences_than_the_queue_holds_go_to_the_portable_backward():
+    ids = {"segment_ids": np.zeros((1, 2**17), np.int32), "max_segments": 2**17}
+    with stand_in.active():
+        text = lowered_gradient(abstract(1, 2**17)["query"], **ids).as_text()
+    assert "hopper_forward" in text and "portable" in text and "hopper_backward" not in text
+
+
 REFUSED = {
     "wide heads": (abstract(size=264), "up to 256 in bfloat16, and these are 264"),
-    "many sequences": (
-        abstract(1, 2**17) | {"segment_ids": np.zeros((1, 2**17), np.int32), "max_segments": 2**17},
-        "so many sequences",
-    ),
     "float32": (abstract(size=136, dtype=jnp.float32), "up to 128 in float32"),
 }
 
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_the_hopper_engine_refuses_by_name(name):
-    assert set(REFUSED) >= HOPPER_LACKS
     changes, message = REFUSED[name]
     call = abstract() | changes
     x, _, _ = (call.pop(name) for name in ("query", "key", "value"))

@@ -18,7 +18,8 @@ from jax.sharding import AxisType
 import jax_fattn
 import jax_fattn.flax
 from jax_fattn import attention, explain, explain_calls
-from jax_fattn._engines.hopper import forward
+from jax_fattn._engines.hopper import engine as hopper
+from jax_fattn._engines.plan import Finding, Refusal
 from jax_fattn._ffi.hardware import named_gpu
 from tests import stand_in
 from tests.helpers import abstract, normal
@@ -41,7 +42,7 @@ def engines_in(text):
     targets = " ".join(re.findall(r"custom_call @jax_fattn_(\w+)", text))
     for which in re.findall(r"custom_call @jax_fattn_\w*portable.*?\bpass = (\d)", text):
         targets += " hopper_forward" if which == "0" else " hopper_backward"
-    names = [{f"{x}_v1": "cudnn", f"hopper_{x}": "hopper"} for x in ("forward", "backward")]
+    names = [{f"{x}_v": "cudnn", f"hopper_{x}": "hopper"} for x in ("forward", "backward")]
     return [{engine for target, engine in x.items() if target in targets} for x in names]
 
 
@@ -66,7 +67,7 @@ def test_without_a_gpu():
         ({"device": "a100"} | abstract(size=192), "backward: xla, on A100"),
         (abstract(size=512), "reason: the backward takes head sizes up to 256, and these are 512"),
         (abstract(size=512) | {"implementation": "cudnn"}, "forward: cudnn, backward: an error"),
-        (abstract(dtype=jnp.float8_e4m3fn), "forward: cudnn, backward: none"),
+        (abstract(dtype=jnp.float8_e4m3fn), "forward: hopper, backward: none"),
         ({"implementation": "xla"}, "forward: xla, backward: xla"),
         (abstract(rows=0), "reason: The call is empty"),
     ],
@@ -94,11 +95,16 @@ def test_an_unknown_device(device):
 @pytest.fixture
 def choice_by_rows():
     """Makes the forward's engine show how many rows a request has on each device."""
+    plan = hopper.plan
 
-    def has_all_rows(request):
-        return math.prod(request.operands.batch) >= X.shape[0] * request.site.devices
+    def needs_all_rows(request):
+        has_all = math.prod(request.operands.batch) >= X.shape[0] * request.site.devices
+        if has_all or request.is_backward:
+            return plan(request)
+        return Refusal((Finding("rows", "it wants all the rows. Pass them."),))
 
-    with mock.patch.object(forward, "_is_faster", has_all_rows):
+    with mock.patch.object(hopper, "plan", needs_all_rows), warnings.catch_warnings():
+        warnings.simplefilter("ignore", jax_fattn.FallbackWarning)
         yield
 
 
@@ -107,19 +113,15 @@ def test_a_sharded_call_is_judged_by_its_shards(axis_type, choice_by_rows):
     sharding = jax.NamedSharding(mesh_of(axis_type), P("x"))
     sharded = abstract(rows=16, tokens=1024, heads=8, size=128, sharding=sharding)["query"]
 
-    def explained(x):
-        query = jax.ShapeDtypeStruct((x.shape[0], 2, 8, 128), x.dtype, sharding=x.sharding)
-        return explain(query, x, x, device="H100")
-
-    found = [explained(X), explained(sharded)]
+    found = [explain(x, x, x, device="H100") for x in (X, sharded)]
 
     @jax.shard_map(mesh=sharding.mesh, in_specs=P("x"), out_specs=P("x"))
     def on_each_shard(x):
-        found.append(explain(x[:, :2], x, x, device="H100"))
+        found.append(explain(x, x, x, device="H100"))
         return x
 
     jax.eval_shape(on_each_shard, sharded)
-    assert [x.forward_engine for x in found] == ["hopper", "cudnn", "cudnn"]
+    assert [x.forward_engine for x in found] == ["hopper", "xla", "xla"]
 
 
 _I = np.arange(1024)
@@ -174,7 +176,7 @@ def test_a_bias_that_is_not_trained():
 
 # Under `choice_by_rows`, the forward is our own only where a device has all the rows of X.
 def layer(x, implementation=None):
-    return x + attention(x[..., :2, :, :], x, x, implementation=implementation)[..., :1, :, :]
+    return x + attention(x, x, x, implementation=implementation)
 
 
 LINE = inspect.getsourcelines(layer)[1] + 1
@@ -189,7 +191,7 @@ def constrained(x):
 
 
 JITTED = jax.jit(layer)
-WHOLE, PART, FROZEN = ("hopper", "cudnn"), ("cudnn", "cudnn"), ("hopper", None)
+WHOLE, PART, FROZEN = ("hopper", "hopper"), ("xla", "hopper"), ("hopper", None)
 TRANSFORMED = {
     "plain": (layer, [WHOLE]),
     "twice": (lambda x: layer(layer(x)[:1]), [WHOLE, PART]),
@@ -220,7 +222,7 @@ def test_calls_under_transformations(name, choice_by_rows):
         lowered = engines_in(train.lower(X).as_text())  # So JAX has traced it before.
         found = explain_calls(train, X, device="H100")
     assert engines(*found) == expected
-    assert lowered == [set(direction) - {None} for direction in zip(*expected, strict=True)]
+    assert lowered == [set(direction) - {None, "xla"} for direction in zip(*expected, strict=True)]
     assert {(x.file, x.line) for x in found} == {(__file__, LINE)}
     assert str(found[0]).startswith(f"{__file__}:{LINE}: forward: {expected[0][0]}")
 

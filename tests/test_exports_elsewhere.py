@@ -16,10 +16,10 @@ from jax_fattn._ffi.hardware import Hardware
 from tests import stand_in
 from tests.helpers import ROOT, assert_close, normal, with_gradients
 from tests.programs import exported
+from tests.routes import CUDNN, on
 
 # The workarounds that exports of format v1 have had from the start, whatever their shapes.
 ALWAYS_APPLIED = {
-    "FP8 length",
     "soft cap and dbias",
     "ragged 256/128",
     "wide value",
@@ -49,8 +49,6 @@ FAULTS = [
     ("old cuDNN", 90, (9, 11, 0), {}),
     ("bad cuDNN", 90, (9, 14, 0), {}),
     ("sm120 cuDNN", 120, (9, 18, 0), {}),
-    ("FP8 options", 90, (9, 19, 0), FP8 | {"queries": 1}),
-    ("FP8 split keys", 103, (9, 25, 0), FP8),
     ("float32 bias", 100, (9, 28, 0), {"bias": np.ones((8, 16), np.float32)}),
     ("dropout cuDNN", 80, (9, 13, 1), DROPOUT),
     ("reproducible sm120", 120, (9, 29, 0), {"train": True, "reproducible": True}),
@@ -70,12 +68,19 @@ FAULTS = [
         {"train": True, "sizes": (256, 256), "local_window_size": 2},
     ),
     ("one query planner crash", 90, (9, 26, 0), {"queries": 1}),
-    ("one query backward planner crash", 90, (9, 27, 0), {"queries": 1, "train": True}),
+    (
+        "one query backward planner crash",
+        90,
+        (9, 27, 0),
+        {"queries": 1, "train": True, "implementation": "cudnn"},
+    ),
     ("Blackwell one query planner crash", 100, (9, 13, 0), {"queries": 1, "train": True}),
     ("Blackwell decoding", 100, (9, 25, 0), {"queries": 1}),
     ("one ragged query", 90, (9, 19, 0), RAGGED | {"queries": 1}),
     ("one paged query", 100, (9, 29, 0), PAGED | {"queries": 1}),
 ]
+# Only stored programs give cuDNN FP8. The last number counts the queries.
+FP8_FAULTS = [("FP8 options", 90, (9, 19, 0), 1), ("FP8 split keys", 103, (9, 25, 0), 8)]
 
 
 def export_of(function, *arrays):
@@ -84,6 +89,7 @@ def export_of(function, *arrays):
 
 def test_every_silent_fault_is_worked_around_or_guarded():
     guarded = set(re.findall(r'^ +\{"(.+)",', (ROOT / "xla_ffi/cudnn/faults.h").read_text(), re.M))
+    guarded -= {row[0] for row in FP8_FAULTS}
     assert guarded | ALWAYS_APPLIED == {rule.name for rule in limits.RULES if rule.is_silent}
     assert guarded - {row[0] for row in FAULTS} == {"ragged offsets"}  # That takes 4 GiB.
 
@@ -98,8 +104,27 @@ def test_a_program_that_knew_no_fault_is_refused(name, arch, cudnn, options):
             jax.block_until_ready(program.call(*arrays))
 
 
+@pytest.mark.parametrize(("name", "arch", "cudnn", "queries"), FP8_FAULTS)
+def test_the_stored_fp8_program_is_refused_where_it_would_be_wrong(name, arch, cudnn, queries):
+    with (
+        stand_in.active(Hardware("a GPU", arch, cudnn)),
+        pytest.raises(jax.errors.JaxRuntimeError, match=f'known fault "{name}"'),
+    ):
+        jax.block_until_ready(exported.stored("v1-fp8").call(*call(queries, **FP8)[1]))
+
+
+@on(CUDNN)
+def test_the_stored_fp8_program_still_runs(route):
+    function, arrays = call(**FP8, descale=(0.5, 2.0, 4.0))
+    out, expected = exported.stored("v1-fp8").call(*arrays), function(*arrays, implementation="xla")
+    apart = np.float32(out) - np.float32(expected)
+    # The weights and the output are each rounded to three bits.
+    assert np.linalg.norm(apart) < 2**-4 * np.linalg.norm(np.float32(expected))
+    assert [plan.split()[1] for plan in route.plans()] == ["float8_e4m3fn"]
+
+
 def test_the_released_program_is_refused_by_a_bad_cudnn_and_right_on_a_b200():
-    program = export.deserialize(bytearray((ROOT / "tests/stored/v1-cpu.exported").read_bytes()))
+    program = exported.stored("v1-cpu")
     with (
         stand_in.active(Hardware("H100", 90, (9, 14, 0))),
         pytest.raises(jax.errors.JaxRuntimeError, match=r"bad cuDNN.*cuDNN 9\.14\.0"),

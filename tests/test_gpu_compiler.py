@@ -22,12 +22,12 @@ needs_plugin = pytest.mark.skipif(
 GATHERS = ["all-gather", "reduce-scatter"]
 # The collectives, and the MiB that docs/sharding.md allows.
 LONG_CONTEXT = {
-    "ring": (["collective-permute"], 1100),
-    "ring, packed": (["all-gather", "all-to-all", "collective-permute"], 1100),
+    "ring": (["collective-permute"], 1200),
+    "ring, packed": (["all-gather", "all-to-all", "collective-permute"], 1200),
     "all_gather": ([*GATHERS, "collective-permute"], 1050),
     "all_gather, packed": ([*GATHERS, "all-to-all"], 1050),
-    "all_to_all": (["all-to-all"], 600),
-    "all_to_all, packed": (["all-gather", "all-to-all"], 600),
+    "all_to_all": (["all-to-all"], 650),
+    "all_to_all, packed": (["all-gather", "all-to-all"], 650),
     "attention": ([*GATHERS, "collective-permute"], 1050),
     "attention, packed": ([*GATHERS, "all-to-all"], 1050),
 }

@@ -246,7 +246,7 @@ def test_a_sharded_call_is_recordable_and_has_no_branch(spec):
     assert not any(count_ops(compiled, "conditional", "all-gather").values())
 
 
-@pytest.mark.parametrize(("size", "engine"), [(128, "hopper"), (8, "cudnn")])
+@pytest.mark.parametrize(("size", "engine"), [(128, "hopper"), (8, "xla")])
 def test_the_limit_on_vectors_is_a_devices_own_where_they_must_be_spread(size, engine):
     mesh = jax.make_mesh((8,), ("x",), (jax.sharding.AxisType.Auto,))
     arrays = abstract(2048, 8192, 128, size, sharding=jax.NamedSharding(mesh, P("x")))

@@ -1,5 +1,6 @@
 import ctypes
 import dataclasses
+import functools
 import re
 from unittest import mock
 
@@ -47,7 +48,7 @@ def test_the_thorough_check_has_about_a_hundred_problems_with_every_option():
     assert len({case.name for case in cases}) == len(cases) in range(90, 110)
     for field in dataclasses.fields(ServingCase):
         values = {str(getattr(case, field.name, field.default)) for case in cases}
-        assert len(values) > 1, field.name
+        assert len(values) > 1 or field.name == "has_rounded_delta", field.name  # The engine's.
 
 
 @on(STAND_IN)
@@ -70,8 +71,13 @@ def test_the_thorough_check_runs_each_engine_on_each_device(route, capsys):
 @pytest.mark.parametrize("name", ["key bias", "FP8 with lengths", "decoding one head"])
 def test_the_thorough_check_reports_a_wrong_result(name, capsys, monkeypatch):
     assert main(["--thorough", "--only", name, "--jobs", "1"]) == 0
-    real = xla.forward
-    monkeypatch.setattr(xla, "forward", lambda *x: (real(*x)[0] * 1.2, real(*x)[1]))
+
+    def spoiled(real, *arguments):
+        out, *others = real(*arguments)
+        return out * 1.2, *others
+
+    for function in (xla.forward, xla.forward_with_remainders):
+        monkeypatch.setattr(xla, function.__name__, functools.partial(spoiled, function))
     jax.clear_caches()
     assert main(["--thorough", "--only", name, "--jobs", "1"]) == 1
     monkeypatch.undo()

@@ -17,7 +17,7 @@ from tests.programs.compile_kernels import load_nvrtc
 
 FORWARDS = [
     # Each option, beside the tiling of each size that has the least room for it.
-    _native.hopper_forward_variant(is_half, *sizes, *options, Kinds(), tiling)
+    _native.hopper_forward_variant(is_half, *sizes, *options, is_trained, Kinds(), tiling)
     for is_half, sizes, options in [
         (False, (64, 64), (True, True, False, True)),
         (True, (80, 80), (False, True, False, False)),
@@ -31,12 +31,11 @@ FORWARDS = [
         (False, (256, 256), (True, False, True, False)),
     ]
     for tiling in tilings(*sizes, has_mask=options[2])
+    for is_trained in (False, True)
 ]
 BACKWARDS = [
     # For each budget of registers, the sizes that fill it: plain, and with either set of options.
-    _native.hopper_backward_variant(
-        is_half, *sizes, has_mask, has_cap, has_mask, not has_cap, Kinds(), False
-    )
+    _native.hopper_backward_variant(is_half, *sizes, has_mask, has_cap, has_mask, Kinds(), False)
     for sizes in [(64, 64), (96, 96), (112, 112), (128, 128), (192, 128), (256, 256)]
     for is_half, has_mask, has_cap in [
         (False, False, False),
@@ -46,7 +45,7 @@ BACKWARDS = [
 ]
 BACKWARDS += [
     # With a mask, in no fixed order.
-    _native.hopper_backward_variant(is_half, size, size, True, False, False, True, Kinds(), False)
+    _native.hopper_backward_variant(is_half, size, size, True, False, False, Kinds(), False)
     for is_half, size in [(True, 64), (False, 128)]
 ]
 SERVING = [
@@ -59,6 +58,9 @@ SERVING = [
         has_cap and sizes[0] <= 128,
         shares_pool,
         tiling_for(cache, has_one_unit=True),
+        bool(stored),
+        has_cap,
+        has_cap and not stored,
     )
     for dtype, stored, sizes, has_cap, shares_pool in [
         ("bfloat16", None, (64, 64), True, False),
@@ -75,7 +77,7 @@ SERVING = [
     for cache in [Cache(*sizes, is_fp8=bool(stored), shares_pool=shares_pool)]
 ]
 BIAS, DROPOUT = Kinds("bfloat16", True, True), Kinds(has_dropout=True)
-ALL_TERMS = Kinds("float32", True, True, True, True)
+ALL_TERMS = Kinds("float32", True, True, True, True, True)
 WITH_TERMS = [
     variant
     for size, terms in [(32, BIAS), (64, DROPOUT), (64, ALL_TERMS), (128, BIAS), (128, DROPOUT)]
@@ -88,11 +90,12 @@ WITH_TERMS = [
             False,
             False,
             False,
+            True,
             terms,
             next(tilings(size, size, terms=terms)),
         ),
         _native.hopper_backward_variant(
-            False, size, size, False, False, False, True, terms, terms == BIAS and size > 32
+            False, size, size, False, False, False, terms, terms == BIAS and size > 32
         ),
     )
 ]
@@ -148,8 +151,10 @@ def test_all_terms_fit_shared_memory_beside_a_mask(sizes, tmp_path):
     """A variant that does not fit fails to compile."""
     *_, tiling = tilings(*sizes, has_mask=True, terms=ALL_TERMS)
     for variant in (
-        _native.hopper_forward_variant(False, *sizes, True, True, True, False, ALL_TERMS, tiling),
-        _native.hopper_backward_variant(False, *sizes, True, False, True, True, ALL_TERMS, True),
+        _native.hopper_forward_variant(
+            False, *sizes, True, True, True, False, True, ALL_TERMS, tiling
+        ),
+        _native.hopper_backward_variant(False, *sizes, True, False, True, ALL_TERMS, True),
         dbias_variant(2048, "bfloat16", *sizes, False, False, True, ALL_TERMS),
     ):
         load_nvrtc()
@@ -161,7 +166,9 @@ def test_all_terms_fit_shared_memory_beside_a_mask(sizes, tmp_path):
 def test_a_mask_beside_four_warpgroups_is_neither_offered_nor_compiled():
     assert max(x.warpgroups for x in tilings(64, 64, has_mask=True, terms=BIAS)) == 3
     four = next(tilings(64, 64, terms=BIAS))
-    variant = _native.hopper_forward_variant(False, 64, 64, False, False, True, False, BIAS, four)
+    variant = _native.hopper_forward_variant(
+        False, 64, 64, False, False, True, False, False, BIAS, four
+    )
     load_nvrtc()
     with pytest.raises(RuntimeError, match="a fourth unit"):
         _native.compile(variant)
@@ -227,9 +234,9 @@ def test_the_portable_kernels_compile_and_fit_on_other_gpus(which, architecture,
 @pytest.mark.parametrize("size", [64, 128])
 @pytest.mark.parametrize("is_half", [False, True])
 def test_the_usual_backward_spills_in_none_of_its_warps(is_half, size):
-    """The first kernel may: its few spills are where it finds centres, and not in its pass."""
+    """The first kernel may: its few spills are where it fills the queue, and not in its pass."""
     variant = _native.hopper_backward_variant(
-        is_half, size, size, False, False, False, True, Kinds(), False
+        is_half, size, size, False, False, False, Kinds(), False
     )
     _, spills = cubin_and_spills(variant)
     assert spills["hopper_backward_main"] == spills["hopper_backward_after"] == "0"

@@ -17,7 +17,7 @@ from tests import stand_in
 from tests.helpers import assert_close, normal
 from tests.problems import Case
 
-BF16, FP8 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float8_e4m3fn)
+BF16 = jnp.dtype(jnp.bfloat16)
 FORWARD = Facts(BF16, q_len=256, kv_len=256, qk_dim=64, v_dim=64)
 BACKWARD = {"backward": True}
 TRAINED_BIAS = BACKWARD | {"bias_dtype": BF16, "dbias": True}
@@ -31,10 +31,6 @@ ROWS = [
     ("sm120 cuDNN", 120, (9, 18, 0), {}, None),
     ("sm107 cuDNN", 107, (9, 24, 0), {}, None),
     ("dtype", 90, (9, 19, 0), {"dtype": jnp.dtype("float32")}, None),
-    ("FP8 options", 90, (9, 19, 0), {"dtype": FP8, "left": 9}, {"dtype": BF16}),
-    ("FP8 length", 90, (9, 27, 0), {"dtype": FP8, "kv_len": 8193}, {"dtype": BF16}),
-    ("FP8 GPU", 89, (9, 19, 0), {"dtype": FP8}, {"dtype": BF16}),
-    ("FP8 split keys", 100, (9, 25, 0), {"dtype": FP8}, {"dtype": BF16}),
     ("float32 bias", 100, (9, 28, 0), {"bias_dtype": jnp.dtype("float32")}, None),
     ("negative window", 90, (9, 19, 0), {"right": -1}, None),
     ("shared dropout", 90, (9, 19, 0), {"shared_dropout": True}, None),
@@ -65,13 +61,6 @@ ROWS = [
     ("ragged GPU", 120, (9, 27, 0), {"ragged": True}, None),
     ("ragged cuDNN", 90, (9, 17, 0), {"ragged": True}, None),
     ("head size multiple", 90, (9, 19, 0), {"qk_dim": 20}, {"qk_dim": 24}),
-    (
-        "key mask beside a bias",
-        90,
-        (9, 19, 0),
-        {"key_mask": True, "bias_dtype": BF16, "qk_dim": 32},
-        {"qk_dim": 40},
-    ),
     (
         "ragged head size multiple",
         90,
@@ -232,10 +221,6 @@ def test_a_b200_trains_head_size_256_with_causal_bands_only(call, is_fused):
 )
 def test_an_unknown_gpu_is_not_refused_for_the_faults_of_others(call):
     assert not review(dataclasses.replace(FORWARD, **call), ANY_GPU).refusals
-
-
-def test_an_unknown_gpu_computes_fp8_in_bfloat16():
-    assert review(dataclasses.replace(FORWARD, dtype=FP8), ANY_GPU).facts.dtype == BF16
 
 
 def test_a_b300_can_be_named():

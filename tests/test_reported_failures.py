@@ -22,7 +22,6 @@ from tests.routes import (
     fused_routes,
     gpu_routes,
     on,
-    uses,
 )
 
 fused = functools.partial(jax_fattn.attention, implementation="cudnn")
@@ -81,10 +80,9 @@ def test_float32_cross_attention_is_fused(route):
     route.assert_ran("forward", "backward")
 
 
-@on(STAND_IN, HOPPER_STAND_IN, CUDNN, HOPPER)
+@on(HOPPER_STAND_IN, HOPPER)
 def test_head_size_512_trains_with_a_fused_forward(route):
-    # Of such wide heads, our own kernels leave some sizes to cuDNN.
-    case = Case("512", sizes=(512, 512 if route.is_hopper else 448), causal=True)
+    case = Case("512", sizes=(512, 512), causal=True)
     arrays, data, cotangents = case.inputs()
     step = jax.jit(lambda arrays: case.train(arrays, data, cotangents, None))
     with pytest.warns(jax_fattn.FallbackWarning, match="up to 256"):
@@ -92,9 +90,7 @@ def test_head_size_512_trains_with_a_fused_forward(route):
     route.assert_ran("forward")
 
 
-@pytest.mark.parametrize(
-    "source", ["batch", "vmap", pytest.param("segments", marks=uses("many sequences"))]
-)
+@pytest.mark.parametrize("source", ["batch", "vmap", "segments"])
 @on(STAND_IN, CUDNN, HOPPER)
 @pytest.mark.slow
 def test_65536_sequences(route, source):

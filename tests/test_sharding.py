@@ -228,7 +228,7 @@ def test_a_cotangent_sharded_unlike_the_output(route, case):
 
 @stand_ins
 def test_a_batch_that_the_shards_do_not_divide(route):
-    arrays = normal(*[(6, 32, 2, 16)] * 3, *[(1, 2, 32, 32)] * route.takes(["bias"]))
+    arrays = normal(*[(6, 32, 2, 16)] * 3, (1, 2, 32, 32))
     rows = NamedSharding(make_mesh("auto"), P("batch"))
 
     def constrained(query, *rest):

@@ -50,19 +50,10 @@ def test_a_problem_cannot_borrow_the_bound_of_another(monkeypatch):
     assert fault.endswith("problem 0: out has 2.00 of its bound")
 
 
-@pytest.mark.parametrize(
-    ("first", "others", "is_expected"),
-    [(2.0, 0.5, True), (2.0, 0.8, False), (2.1, 0.5, False), (np.nan, 0.5, False)],
-)
-def test_an_expected_failure_must_stay_as_it_was_and_be_rare(
-    first, others, is_expected, monkeypatch
-):
-    errors = iter([first])
-    monkeypatch.setattr(check.Program, "errors", lambda *_: {"out": (next(errors, others), 1.0)})
-    monkeypatch.setitem(check.BEYOND_THE_BOUND, (SERVING, 0, "out"), 2.0)
+def test_an_error_of_nan_is_a_fault(monkeypatch):
+    monkeypatch.setattr(check.Program, "errors", lambda *_: {"out": (np.nan, 1.0)})
     with jax.numpy_rank_promotion("allow"):
-        report = check.check(SERVING, 1)
-    assert (len(report.expected), len(report.faults)) == (is_expected, not is_expected)
+        assert len(check.check(SERVING, 1).faults) == 1
 
 
 def test_from_the_command_line():

@@ -17,8 +17,8 @@ from tests.programs import exported
 from tests.routes import HOPPER, HOPPER_STAND_IN, STAND_IN, cudnn_routes, on
 
 STORED = ROOT / "tests" / "stored"
-V1_TARGETS = ("forward", "backward", "paged")
-V1_ATTRIBUTES = {
+TARGETS = ("forward_v1", "backward_v1", "paged_v1", "forward_v2")
+ATTRIBUTES = {
     *("operands", "shared_axes", "scale", "left", "right", "bottom_right", "soft_cap"),
     *("dropout_rate", "reproducible", "mask_padding", "prefers_hopper", "trusts_padding"),
     *("other_capacities", "mapped_dims", "launch_block"),
@@ -32,9 +32,9 @@ def platform_of(route):
 @cudnn_routes
 def test_programs_of_every_release_still_run(route):
     paths = sorted(STORED.glob(f"v?-{platform_of(route)}.exported"))
-    assert paths
+    assert len(paths) == 2
     for path in paths:
-        results = export.deserialize(bytearray(path.read_bytes())).call(*exported.ARGUMENTS)
+        results = exported.stored(path.stem).call(*exported.ARGUMENTS)
         assert_close(
             results, jax.jit(exported.program, static_argnums=0)("xla", *exported.ARGUMENTS)
         )
@@ -42,9 +42,9 @@ def test_programs_of_every_release_still_run(route):
 
 
 @on(HOPPER_STAND_IN, HOPPER)
-def test_v1_reaches_our_own_backward_where_that_is_faster(route):
-    stored = (STORED / f"v1-hopper-{platform_of(route)}.exported").read_bytes()
-    program, (function, arguments) = export.deserialize(bytearray(stored)), exported.LARGE
+def test_v1_reaches_our_own_backward(route):
+    program = exported.stored(f"v1-hopper-{platform_of(route)}")
+    function, arguments = exported.LARGE
     assert_close(program.call(*arguments), jax.jit(function, static_argnums=0)("xla", *arguments))
     assert route.ran() == {("forward", "cudnn"), ("backward", "hopper")}
 
@@ -56,7 +56,7 @@ def test_a_new_export_prefers_our_own_backward_and_does_not_name_it():
 
 
 def test_v1_prefers_our_own_backward_only_on_a_hopper():
-    program = export.deserialize(bytearray((STORED / "v1-hopper-cpu.exported").read_bytes()))
+    program = exported.stored("v1-hopper-cpu")
     with stand_in.active(named_gpu("B200")):
         jax.block_until_ready(program.call(*exported.LARGE[1]))
         assert not stand_in.hopper_calls() and any("backward" in x for x in stand_in.plans())
@@ -65,9 +65,9 @@ def test_v1_prefers_our_own_backward_only_on_a_hopper():
 def test_new_exports_hold_the_frozen_targets_and_attributes():
     text = export.deserialize(bytearray(exported.serialized("cuda"))).mlir_module()
     calls = re.findall(r"custom_call @(jax_fattn\w+).*?backend_config = \{(.*?)\}", text)
-    assert {name for name, _ in calls} == {f"jax_fattn_{x}_v1" for x in V1_TARGETS}
-    assert all(set(re.findall(r"(\w+) = ", attributes)) == V1_ATTRIBUTES for _, attributes in calls)
-    assert len(jax_fattn.export_checks()) == len(V1_TARGETS)
+    assert {name for name, _ in calls} == {f"jax_fattn_{x}" for x in TARGETS}
+    assert all(set(re.findall(r"(\w+) = ", attributes)) == ATTRIBUTES for _, attributes in calls)
+    assert len(jax_fattn.export_checks()) == len(TARGETS)
 
 
 @cudnn_routes
@@ -120,7 +120,7 @@ def test_symbolic_shapes(route, shape):
 
 @pytest.mark.parametrize("shape", ["3, 96, 2, 16", "b, 96, 2, 16", "3, 32 * t, 2, 16"])
 @cudnn_routes
-def test_every_form_of_mask_is_exported_in_v1(route, shape):
+def test_every_form_of_mask_is_exported(route, shape):
     def train(implementation, x, reach):
         token, block = jnp.arange(x.shape[1]), jnp.arange(x.shape[1] // 32)
         attend = functools.partial(

@@ -61,7 +61,7 @@ def train(dtype, implementation=None):
     ids=lambda x: x if isinstance(x, str) else "",
 )
 def test_without_a_toolchain_xla_runs_after_one_warning(gpu, words, dtype):
-    with stand_in.active(gpu):
+    with stand_in.active(gpu), jax.default_matmul_precision("highest"):
         with pytest.warns(jax_fattn.FallbackWarning, match=words) as caught:
             results = train(dtype)
         assert len(caught) == 1 and stand_in.launches() == 0

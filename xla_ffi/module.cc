@@ -43,11 +43,11 @@ hopper::forward::Tiling TilingOf(const std::array<int, 6>& t) {
 }
 
 // The bias's dtype, and then the other fields.
-using Kinds = std::tuple<std::string, bool, bool, bool, bool>;
+using Kinds = std::tuple<std::string, bool, bool, bool, bool, bool>;
 
 hopper::TermKinds KindsOf(const Kinds& kinds) {
-  const auto& [bias, has_lines, has_kept_keys, has_slopes, has_dropout] = kinds;
-  return {TypeNamed(bias), has_lines, has_kept_keys, has_slopes, has_dropout};
+  const auto& [bias, has_lines, has_kept_keys, has_slopes, has_dropout, has_scales] = kinds;
+  return {TypeNamed(bias), has_lines, has_kept_keys, has_slopes, has_dropout, has_scales};
 }
 
 // For tests. Problems travel as bytes, since each cuDNN needs a process of its own.
@@ -130,32 +130,34 @@ NB_MODULE(_native, module) {
   module.def("nvrtc_version", NvrtcVersion);
   module.def("nvrtc_architectures", NvrtcArchitectures);
   nb::class_<Variant>(module, "Variant").def("__str__", &Variant::Name);
-  module.def("hopper_backward_variant",
-             [](bool is_half, int64_t head_size, int64_t value_size, bool has_mask, bool has_cap,
-                bool is_ordered, bool recentres, Kinds terms, bool stores_dbias) {
-               return hopper::BackwardVariant({is_half ? Type::kF16 : Type::kBF16, head_size,
-                                               value_size, has_mask, has_cap, is_ordered, recentres,
-                                               KindsOf(terms), stores_dbias});
-             });
+  module.def("hopper_backward_variant", [](bool is_half, int64_t head_size, int64_t value_size,
+                                           bool has_mask, bool has_cap, bool is_ordered,
+                                           Kinds terms, bool stores_dbias) {
+    return hopper::BackwardVariant({is_half ? Type::kF16 : Type::kBF16, head_size, value_size,
+                                    has_mask, has_cap, is_ordered, KindsOf(terms), stores_dbias});
+  });
   module.def("hopper_prepare_variant", hopper::forward::PrepareVariant);
   module.def("hopper_jobs_variant", hopper::JobsVariant);
-  module.def("hopper_forward_variant",
-             [](bool is_half, int64_t head_size, int64_t value_size, bool has_cap, bool has_ids,
-                bool has_mask, bool finds_max, Kinds terms, std::array<int, 6> t) {
-               return hopper::forward::MainVariant({is_half ? Type::kF16 : Type::kBF16,
-                                                    head_size,
-                                                    value_size,
-                                                    has_cap,
-                                                    has_ids,
-                                                    has_mask,
-                                                    finds_max,
-                                                    KindsOf(terms),
-                                                    {}},
-                                                   TilingOf(t));
-             });
+  module.def(
+      "hopper_forward_variant",
+      [](bool is_half, int64_t head_size, int64_t value_size, bool has_cap, bool has_ids,
+         bool has_mask, bool finds_max, bool keeps_remainders, Kinds terms, std::array<int, 6> t) {
+        return hopper::forward::MainVariant({is_half ? Type::kF16 : Type::kBF16,
+                                             head_size,
+                                             value_size,
+                                             has_cap,
+                                             has_ids,
+                                             has_mask,
+                                             finds_max,
+                                             KindsOf(terms),
+                                             {},
+                                             keeps_remainders},
+                                            TilingOf(t));
+      });
   module.def("hopper_serving_variants",
              [](std::string type, std::string stored, int64_t head_size, int64_t value_size,
-                bool has_cap, bool has_slopes, bool shares_pool, std::array<int, 6> t) {
+                bool has_cap, bool has_slopes, bool shares_pool, std::array<int, 6> t,
+                bool has_few_vectors, bool has_scales, bool keeps_remainders) {
                return hopper::serving::VariantsOf({TypeNamed(type),
                                                    TypeNamed(stored),
                                                    head_size,
@@ -163,7 +165,10 @@ NB_MODULE(_native, module) {
                                                    has_cap,
                                                    has_slopes,
                                                    shares_pool,
-                                                   {t[0], t[1], t[2], t[3], t[4], t[5]}});
+                                                   {t[0], t[1], t[2], t[3], t[4], t[5]},
+                                                   has_scales,
+                                                   keeps_remainders,
+                                                   has_few_vectors});
              });
   nb::class_<portable::Configuration>(module, "PortableKernel")
       .def("__init__",
@@ -183,6 +188,7 @@ NB_MODULE(_native, module) {
                       {t[0], t[1], t[2], t[3] != 0, t[4]}};
            })
       .def_rw("is_for_hopper", &portable::Configuration::is_for_hopper)
+      .def_rw("keeps_remainders", &portable::Configuration::keeps_remainders)
       .def("shared_bytes",
            [](const portable::Configuration& c) { return c.SharedBytes(portable::kStages); })
       .def("variant", portable::VariantOf);

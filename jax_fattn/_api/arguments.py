@@ -295,28 +295,39 @@ def slopes(x: Any, operands: Operands) -> Array:
         )
     x = jnp.asarray(fit_rank("alibi_slopes", x, shape, "[*batch, heads]"), jnp.float32)
     x = x if operands.page_table is None else broadcast(x, shape)
-    return lax.stop_gradient(x)[..., None, None]
+    return x[..., None, None]
 
 
-def scale(x: Any, query: Array) -> tuple[float, Array]:
-    """A positive number for the kernel, and the query with the rest of the scale folded in."""
+def scale(x: Any, operands: Operands) -> tuple[float, Operands]:
+    """A positive number for the kernel, and the operands with the rest of the scale."""
+    query = operands.query
     if x is None:
-        return query.shape[-1] ** -0.5, query
+        return query.shape[-1] ** -0.5, operands
     if not is_traced(x):
         value = _factor("scale", x, query.dtype, "Pass a smaller one, or None for D ** -0.5.")
-        if abs(value) < float(jnp.finfo(accumulator_dtype(query.dtype)).tiny):
-            value = 0.0  # A kernel would round it to zero, and multiply its -inf by that.
-        if value > 0:
-            return value, query
-        return -value or 1.0, -query if value else query * 0
+        if _is_negligible(value, query.dtype):
+            return 1.0, operands._replace(query=query * 0)
+        return abs(value), operands._replace(query=query if value > 0 else -query)
     if (x := as_array("scale", x)).shape != ():
         raise ValueError(f"scale must be a scalar, but has shape {x.shape}.")
-    return 1.0, _times(query, x)
+    return 1.0, _with_factor_of_query(operands, x)
 
 
-def _times(query: Array, factor: Array) -> Array:
-    wide = accumulator_dtype(query.dtype)
-    return (query.astype(wide) * factor.astype(wide)).astype(query.dtype)
+def _is_negligible(factor: Any, dtype: Any) -> Any:
+    """A kernel would round it to zero, and multiply its -inf by that."""
+    return abs(factor) < float(jnp.finfo(accumulator_dtype(dtype)).tiny)
+
+
+def _with_factor_of_query(operands: Operands, factor: Array) -> Operands:
+    query, wide = operands.query, accumulator_dtype(operands.query.dtype)
+    factor = factor.astype(wide)
+    if query.dtype != wide:
+        # A narrow query takes only the sign, which rounds nothing and carries the whole gradient.
+        size = lax.stop_gradient(jnp.where(_is_negligible(factor, wide), 1, abs(factor)))
+        rows = (1,) * len(operands.batch) if operands.page_table is None else operands.sequences
+        earlier = jnp.ones((*rows, 1, 1, 1), wide) if operands.scales is None else operands.scales
+        operands, factor = operands._replace(scales=earlier * size), factor / size
+    return operands._replace(query=(query.astype(wide) * factor).astype(query.dtype))
 
 
 def soft_cap(x: Any, dtype: Any) -> float | None:
@@ -363,7 +374,7 @@ def with_descale(operands: Operands, x: Any) -> Operands:
         return operands._replace(descale=jnp.broadcast_to(all_three, (*operands.batch, 3)))
     # In the key's factor, the query's could take a widened key out of float16's range.
     if not (isinstance(given[0], numbers.Real) and given[0] == 1):
-        operands = operands._replace(query=_times(operands.query, query[0]))
+        operands = _with_factor_of_query(operands, query[0])
     by_head = jnp.stack(jnp.broadcast_arrays(key, value), -1)[:, None]
     shape = (*operands.sequences, kv_heads, operands.q_heads // max(kv_heads, 1), 2)
     factors = jnp.broadcast_to(by_head, shape).reshape(*operands.sequences, operands.q_heads, 2)

@@ -152,7 +152,7 @@ def attention(
       block_size: `(rows, columns)`, or one number for both. Multiples of 64 are the fastest.
       kv_segment_ids: `[*B, S]` integers, the keys' own ids.
       alibi_slopes: `[N]` or `[*B, N]`. Adds `-slope * abs(position - j)` with the bias, where `j`
-        is the key's index and the position follows `causal_alignment`. It has no gradient.
+        is the key's index and the position follows `causal_alignment`.
 
     Returns:
       The output `[*B, T, N, Dv]` in the query's dtype. With the residual or the max logits, a

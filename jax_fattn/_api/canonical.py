@@ -2,8 +2,6 @@
 
 from typing import Any, get_args
 
-import jax.numpy as jnp
-
 from jax_fattn._api import arguments
 from jax_fattn._problem import Engine, Operands, Options
 
@@ -36,16 +34,7 @@ def canonical(
     is_square = operands.q_len == operands.kv_len and operands.spans is None
     alignments_differ = not is_square or operands.has_lengths
 
-    if operands.descale is not None and arguments.is_traced(scale):
-        # An FP8 query is too coarse to absorb a factor, but its descale can take the size of one.
-        kernel_scale, size = arguments.scale(scale, jnp.ones((), jnp.float32))
-        query = jnp.where(size < 0, -operands.query, operands.query)
-        descale = operands.descale.at[..., 0].multiply(jnp.maximum(abs(size), 1e-30))
-        operands = operands._replace(query=query, descale=descale)
-    else:
-        kernel_scale, query = arguments.scale(scale, operands.query)
-        operands = operands._replace(query=query)
-
+    kernel_scale, operands = arguments.scale(scale, operands)
     options = Options(
         scale=kernel_scale,
         left=left,

@@ -31,6 +31,7 @@ class Case:
     window: tuple[int | None, int | None] | None = None
     bottom_right: bool = False
     scale: float | None = None
+    traces_scale: bool = False
     cap: float | None = None
     q_lengths: Any = None
     kv_lengths: Any = None
@@ -47,11 +48,15 @@ class Case:
     ragged: Any = None  # The query lengths and key lengths of `ragged_attention`.
     sinks: bool = False
     alibi: tuple[int, ...] | None = None  # The shape of its slopes.
+    trains_alibi: bool = False
     dropout: float = 0.0
     residual: bool = False  # Whether the residual gets a cotangent too.
     reproducible: bool = False
     max_logits: bool = False
     has_tf32: bool = False  # Its float32 products may be rounded so.
+    # Both are of the naive attention that it is compared with.
+    has_wide_logits: bool = False
+    has_rounded_delta: bool = False
     edit: Any = None  # Changes the dictionary of random inputs in place.
 
     def __str__(self) -> str:
@@ -108,7 +113,10 @@ class Case:
         if self.traces_window:
             data["local_window_size"] = jax.tree.map(np.int32, self.window)
         if self.alibi is not None:
-            data["alibi_slopes"] = np.exp2(-8 * rng.random(self.alibi, np.float32))
+            slopes = np.exp2(-8 * rng.random(self.alibi, np.float32))
+            (arrays if self.trains_alibi else data)["alibi_slopes"] = slopes
+        if self.traces_scale:
+            data["scale"] = np.float32(self.scale or size**-0.5)
         if self.dropout:
             data["dropout_rng"] = np.array([0, 7], np.uint32)
         return arrays, data, (dout, dresidual)
@@ -117,11 +125,11 @@ class Case:
         options: Arrays = {"max_segments": self.max_segments} if self.max_segments else {}
         options |= {} if self.blocks is None else {"block_size": self.block_size}
         options |= {} if self.traces_window else {"local_window_size": self.window}
+        options |= {} if self.traces_scale else {"scale": self.scale}
         function: Any = ragged_attention if self.ragged else attention
         return function(
             **data | arrays,
             **options,
-            scale=self.scale,
             is_causal=self.causal,
             causal_alignment="bottom_right" if self.bottom_right else "top_left",
             logits_soft_cap=self.cap,
@@ -228,7 +236,9 @@ class Case:
             dresidual=cotangents[1],
             visible=self.visible(data),
             keep=keep,
-            alibi=self.alibi_terms(data),
+            alibi=self.alibi_terms(data | arrays),
+            has_wide_logits=self.has_wide_logits,
+            has_rounded_delta=self.has_rounded_delta,
             has_tf32=self.has_tf32,
             scale=self.scale,
             soft_cap=self.cap,

@@ -43,9 +43,10 @@ def drawn_case(seed: int) -> Case:
         residual=pick(False, False, False, True),
         reproducible=pick(False, False, False, True),
         max_logits=seed % 5 == 2,
+        traces_scale=seed % 11 < 2,
     )
     if seed % 7 == 3 and layout != "ragged":
-        case = dataclasses.replace(case, alibi=case.heads[:1])
+        case = dataclasses.replace(case, alibi=case.heads[:1], trains_alibi=seed % 2 == 0)
     if layout == "ragged":
         parts = pick(1, 3, 9)
         return dataclasses.replace(case, batch=(), ragged=(cut(q_len, parts), cut(kv_len, parts)))

@@ -28,7 +28,7 @@ def _training() -> list[Case]:
     head_sizes = [(n, n) for n in (20, 32, 72, 96, 128, 256, 512)]
     head_sizes += [(160, 128), (192, 128), (64, 256)]
     return [
-        case("plain"),
+        case("plain", has_wide_logits=True),
         case("scale", scale=-0.3),
         case("many tiles", batch=(4,), lengths=(1100, 1100), heads=(8, 8), causal=True),
         case("float16", dtype=jnp.float16, lengths=(113, 203)),

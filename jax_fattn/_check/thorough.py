@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import dataclasses
 import functools
 import multiprocessing
 import os
@@ -66,7 +67,8 @@ def _run(check: Check) -> list[str]:
     try:
         is_exact = check.case.dtype == jnp.float32 and not check.case.has_tf32
         with jax.default_matmul_precision("highest" if is_exact else None):
-            return check.case.check_on(device, check.implementation)
+            case = dataclasses.replace(check.case, has_rounded_delta="cudnn" in check.engines)
+            return case.check_on(device, check.implementation)
     except Exception as error:
         message = f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
         return [message] if _is_alive(device) else [message, _FAULTED]

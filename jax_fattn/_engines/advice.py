@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jax_fattn._engines.choose import choose
+from jax_fattn._engines.fp8 import WIDENED
 from jax_fattn._engines.hopper.portable import is_exact
 from jax_fattn._engines.plan import Answer, Plan, Request
-from jax_fattn._engines.wide_cache import WIDENED
-from jax_fattn._problem import FP8_DTYPES, Cotangents
+from jax_fattn._problem import Cotangents
 
 _DENSE_ON_CUDNN = {
     "bias": "a bias",
@@ -65,7 +65,9 @@ def _backward(forward: Request) -> Request:
     out = jnp.zeros((*operands.query.shape[:-1], operands.value.shape[-1]), operands.query.dtype)
     residual = jnp.zeros((*operands.batch, operands.q_heads, operands.q_len), jnp.float32)
     return _with(forward, sinks=None, return_max_logits=False).replace(
-        cotangents=Cotangents(out, residual, out), with_dbias=operands.bias is not None
+        cotangents=Cotangents(out, residual, out),
+        with_remainders=False,
+        with_dbias=operands.bias is not None,
     )
 
 
@@ -157,12 +159,8 @@ def _hopper_instead(request: Request, tips: list[_Tip]) -> list[_Tip]:
     if not tips and request.operands.segment_ids is None:
         return []
     freed = _with(request, implementation=None)
-    ways = {"Leave implementation out.": freed}
-    if tips and request.operands.query.dtype in FP8_DTYPES:
-        ways["Cast query, key and value to bfloat16."] = _cast(request, jnp.bfloat16)
-    for remedy, followed in ways.items():
-        if getattr(choose(followed), "engine", None) == "hopper":
-            return [_Tip(f"{_SLOWER_THAN_HOPPER} {remedy}", followed)]
+    if getattr(choose(freed), "engine", None) == "hopper":
+        return [_Tip(f"{_SLOWER_THAN_HOPPER} Leave implementation out.", freed)]
     return tips
 
 

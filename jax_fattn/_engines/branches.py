@@ -16,9 +16,10 @@ def with_structure(request: Request, plan: Planner) -> Answer:
     general = plan(request)
     if isinstance(general, Refusal) or not general.wants_structure:
         return general
-    conditions, plans = [], []
+    conditions, plans, given = [], [], request.operands
+    found = request.replace(has_finite_padding=not given.has_lengths and given.spans is None)
     for is_equal, operands, options in _variants(request):
-        answer = plan(request.replace(operands=operands, options=options))
+        answer = plan(found.replace(operands=operands, options=options))
         if isinstance(answer, Plan) and answer.engine != "xla":
             conditions.append(is_equal)
             plans.append(answer)

@@ -6,6 +6,7 @@ from typing import Any
 from jax_fattn._engines.branches import with_structure
 from jax_fattn._engines.cudnn import engine as cudnn
 from jax_fattn._engines.extras import with_extras
+from jax_fattn._engines.fp8 import with_wide_inputs
 from jax_fattn._engines.hopper import engine as hopper
 from jax_fattn._engines.plan import Answer, Finding, Plan, Planner, Refusal, Request
 from jax_fattn._engines.xla import engine as xla
@@ -20,7 +21,7 @@ _ENGINES: dict[str, Planner] = {
 
 
 def choose(request: Request) -> Answer:
-    return with_structure(request, _ask_engines)
+    return with_wide_inputs(functools.partial(with_structure, plan=_ask_engines), request)
 
 
 def _ask_engines(request: Request) -> Answer:
@@ -39,7 +40,7 @@ def _fastest(request: Request) -> Answer:
         and not request.operands.is_a_bias_to_cudnn
         and not request.operands.has_terms
     ):
-        request = request.replace(prefers_hopper=_is_faster_on_hopper(request))
+        request = request.replace(prefers_hopper=_is_ours_on_hopper(request))
     theirs = _ENGINES["cudnn"](request)
     if isinstance(theirs, Plan):
         return theirs
@@ -55,10 +56,9 @@ def _fastest(request: Request) -> Answer:
     return plain.replace(refusals=(*findings, Finding(name, text)))
 
 
-def _is_faster_on_hopper(request: Request) -> bool:
+def _is_ours_on_hopper(request: Request) -> bool:
     site = request.site._replace(is_export=False)
-    answer = hopper.plan(request.replace(hardware=named_gpu("H100"), site=site))
-    return isinstance(answer, Plan) and answer.is_preferred
+    return isinstance(hopper.plan(request.replace(hardware=named_gpu("H100"), site=site)), Plan)
 
 
 def run(request: Request) -> Any:

@@ -1,10 +1,16 @@
-"""Sinks and the greatest logits, made with XLA around the forward of an engine that lacks them."""
+"""Sinks, the greatest logits and remainders, made with XLA around an engine that lacks them.
+
+Asked for remainders, XLA's engine gives a wide output and their scalars. cuDNN has none to give.
+"""
 
 from typing import Any
 
+import jax.numpy as jnp
+
 from jax_fattn._engines.plan import Answer, Planner, Refusal, Request
 from jax_fattn._engines.xla.forward import max_logits
-from jax_fattn._problem import Results
+from jax_fattn._problem import Remainders, Results
+from jax_fattn._problem.remainders import split_output
 from jax_fattn._problem.sinks import scaled_for_sinks
 
 
@@ -23,11 +29,20 @@ def with_extras(plan: Planner, request: Request) -> Answer:
         return answer
 
     def finish(results: Any) -> Results:
-        out, residual = results
+        (out, residual, *scalars), remainders = results, None
+        if request.with_remainders:
+            out = out.astype(residual.dtype)
+        if operands.sinks is not None:
+            out = scaled_for_sinks(out, residual, operands.sinks)
+        if request.with_remainders:
+            out, next_bits = split_output(out, operands.query.dtype)
+            scalars = scalars or [jnp.ones_like(residual), jnp.zeros_like(residual)]
+            remainders = Remainders(next_bits, *scalars)
         return Results(
-            out if operands.sinks is None else scaled_for_sinks(out, residual, operands.sinks),
+            out,
             residual if request.with_residual else None,
             max_logits(operands, options) if options.return_max_logits else None,
+            remainders,
         )
 
     is_slowed = options.return_max_logits and answer.engine != "xla"

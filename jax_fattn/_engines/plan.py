@@ -27,6 +27,7 @@ _ARGUMENTS = {
     "slopes": "alibi_slopes",
     "counts_from_end": "alibi_slopes",
     "position_offsets": "alibi_slopes",
+    "scales": "a traced scale",
     "shared_dropout": "broadcast_dropout",
     "soft_cap": "logits_soft_cap",
     "reproducible": "reproducible=True",
@@ -48,9 +49,12 @@ class Request:
     site: Site
     cotangents: Cotangents | None = None  # Given for a backward.
     with_residual: bool = False
+    with_remainders: bool = False  # A backward follows. It comes with the residual.
     with_dbias: bool = False
+    with_dslopes: bool = False
+    has_finite_padding: bool = False  # Its lengths were found in a mask.
     mapped_dims: int = 0  # How many batch dimensions come from vmap.
-    # The GPU is not yet known. If it turns out to be a Hopper, our kernel is the faster.
+    # The GPU is not yet known. If it turns out to be a Hopper, our backward is the better.
     prefers_hopper: bool = False
 
     def replace(self, **changes: Any) -> "Request":
@@ -59,6 +63,15 @@ class Request:
     @property
     def is_backward(self) -> bool:
         return self.cotangents is not None
+
+    @property
+    def is_trained(self) -> bool:
+        return self.is_backward or self.with_remainders
+
+    @property
+    def is_default_on_hopper(self) -> bool:
+        """Then it has the promises of our own kernels, whichever engine runs it."""
+        return self.options.implementation is None and getattr(self.hardware, "arch", None) == 90
 
     def beyond(self, supported: Collection[str]) -> list[Finding]:
         """A finding for each operand and option that is in use, and not among `supported`."""

@@ -89,8 +89,8 @@ class Layouts:
         return Layout(shape, operands.query.dtype, self.order(0, 4))
 
     def like_row_scalars(self) -> Layout:
-        """A query's residual and delta, as one of our kernels leaves them for the next."""
-        shape = (*self.batch, self.kv_heads, self.group, self.operands.q_len, 2)
+        """Each query's `RowScalars`, as one of our kernels leaves them for the next."""
+        shape = (*self.batch, self.kv_heads, self.group, self.operands.q_len, 4)
         return Layout(shape, jnp.float32, self.order(0, 4))
 
     def like_residual(self, x: Array) -> Shown:
@@ -110,13 +110,15 @@ class Layouts:
             ids = jnp.stack(sides, -2) if is_square else jnp.concatenate(sides, -1)
         if (window := operands.window) is not None:
             window = jnp.broadcast_to(window[..., 0, 0, :], (*operands.sequences, 2))
+        if (scales := operands.scales) is not None:
+            scales = jnp.broadcast_to(scales[..., 0, 0, 0], operands.sequences)
         named = {
             "q_lengths": operands.q_lengths,
             "kv_lengths": operands.kv_lengths,
             "spans": operands.spans,
             "window": window,
             "ids": ids,
-            "descale": operands.descale,
+            "scales": scales,
             "page_table": operands.page_table,
             "new_token_mask": operands.new_token_mask,
         }
@@ -140,12 +142,12 @@ class Layouts:
         }
         return [(name, shown(x)) for name, x in named.items() if x is not None]
 
-    def like_results(self, value_size: int, scalars: int) -> list[Layout]:
-        """Of a forward: the output, and so many arrays like the residual."""
+    def like_results(self, value_size: int) -> tuple[Layout, Layout]:
+        """Of a forward: the output, and the residual."""
         query = self.operands.query
         out = Layout(self.split((*query.shape[:-1], value_size)), query.dtype, self.order(1, 4))
         shape = (*self.batch, self.kv_heads, self.group, self.operands.q_len)
-        return [out, *[Layout(shape, jnp.float32, self.order(0, 3))] * scalars]
+        return out, Layout(shape, jnp.float32, self.order(0, 3))
 
     def recordable_workspace(self, size: int | None) -> Layout | None:
         """Of `size` bytes, if the call is to take its workspace as a result."""

@@ -7,7 +7,9 @@ import jax
 from jax_fattn._ffi import native
 
 # A stored format, so these never change: see docs/formats.md.
-FORWARD_V1, BACKWARD_V1, PAGED_V1 = STORED = "forward_v1", "backward_v1", "paged_v1"
+FORWARD_V1, BACKWARD_V1, PAGED_V1 = "forward_v1", "backward_v1", "paged_v1"
+FORWARD_V2 = "forward_v2"
+STORED = FORWARD_V1, BACKWARD_V1, PAGED_V1, FORWARD_V2
 # No export holds these, so they may change in any release.
 HOPPER_FORWARD, HOPPER_BACKWARD = "hopper_forward", "hopper_backward"
 HOPPER_SERVING, PORTABLE = "hopper_serving", "portable"

@@ -13,7 +13,7 @@ from jax_fattn._problem import Operands, Options, resize
 QUERIES_PER_WORD = 16
 KEY_ALIGNMENT = 8  # Kernels copy 16 bytes at a time.
 _AFFORDABLE_PAIRS = 2**30  # In one device's mask. cuDNN gets two bytes for each.
-_ADDED = ("bias", "slopes")
+_TERMS = ("bias", "slopes", "scales")
 TOO_MANY_PAIRS = "pairs"  # The name of the finding.
 
 
@@ -109,7 +109,7 @@ def is_affordable_as_pairs(operands: Operands, mapped_dims: int, devices: int) -
     """Mapped dimensions do not count: with dropout, both directions must get one engine."""
     if not operands.is_a_bias_to_cudnn or not operands.is_static:
         return True
-    forms = [x for name, x in operands.shareable().items() if name not in _ADDED and x is not None]
+    forms = [x for name, x in operands.shareable().items() if name not in _TERMS and x is not None]
     shapes = [x.shape[:-2] for x in forms]
     shapes += [] if operands.kv_segment_ids is None else [(*operands.batch, 1)]
     matrices = math.prod(jnp.broadcast_shapes(*shapes)[mapped_dims:])

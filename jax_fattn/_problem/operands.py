@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-# Below this, float32 cannot tell a row's logits apart: a bias was used as a mask and hid them all.
-# The native code has the same constant.
-MASKED_RESIDUAL = -1e6
+# A query is masked if its bias is below this for every key that it sees. The native code has the
+# same constant.
+MASKING_BIAS = -1e6
 
 FP8_DTYPES = (jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2))
 
 FAR = 2**29  # A side of a traced window that hides nothing. The native code has the same constant.
 
-SHAREABLE = ("bias", "mask", "mask_bits", "key_ranges", "block_mask", "window", "slopes")
+SHAREABLE = ("bias", "mask", "mask_bits", "key_ranges", "block_mask", "window", "slopes", "scales")
 
 
 @jax.tree_util.register_static
@@ -55,6 +55,9 @@ class Operands(NamedTuple):
     cache_factors: Array | None = None
     new_token_mask: Array | None = None  # bool [sequences, t, t]. It leaves later tokens free.
     slopes: Array | None = None  # float32 [*B, N, 1, 1], for ALiBi. Beside pages, as the window.
+    # float32 [*B, 1, 1, 1]: the size of a traced scale, whose sign the query has. It multiplies the
+    # static one, and is equal along all but the mapped dimensions. Beside pages, as the window.
+    scales: Array | None = None
     position_offsets: Array | None = None  # int32 [*B], for ALiBi in rows that were cut from one.
     # int32 [*B, chunks]. A hint: `key_ranges` are those of equal causal chunks that start here.
     chunk_starts: Array | None = None
@@ -122,7 +125,12 @@ class Operands(NamedTuple):
     @property
     def has_terms(self) -> bool:
         """Which change single logits or weights."""
-        return any(x is not None for x in (self.bias, self.slopes, self.seeds))
+        return any(x is not None for x in (self.bias, self.slopes, self.scales, self.seeds))
+
+    @property
+    def has_wide_key_bias(self) -> bool:
+        """It may be a cumulative sum, whose gradient adds up the errors of all the rows' deltas."""
+        return self.bias is not None and self.bias.shape[-2] == 1 and self.bias.itemsize > 2
 
     @property
     def key_ids(self) -> Array | None:
@@ -132,18 +140,22 @@ class Operands(NamedTuple):
         return {name: getattr(self, name) for name in SHAREABLE}
 
 
+class Remainders(NamedTuple):
+    """What rounding took from a forward's results. They mean nothing where a query sees no key."""
+
+    out: Array | None  # int8 [*B, T, N, Dv]: the next eight bits. None unless the output has 16.
+    # [*B, N, T]. With it, the output is a mean by the weights as they were rounded.
+    factor: Array
+    residual: Array  # [*B, N, T]
+
+
 class Results(NamedTuple):
     """Of a forward. Those that were not asked for are None."""
 
     out: Array  # [*B, T, N, Dv]
     residual: Array | None = None  # [*B, N, T]
     max_logits: Array | None = None  # [*B, N, T]
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Unknown:
-    """Says of a share that other keys hold the rest of the weight, as in a ring."""
+    remainders: Remainders | None = None
 
 
 class Cotangents(NamedTuple):
@@ -153,12 +165,7 @@ class Cotangents(NamedTuple):
     residual: Array  # [*B, N, T]; -inf where a query sees no key
     dout: Array
     dresidual: Array | None = None
-    # [*B, N, T]: the weight that a sink leaves to the keys. None if they have all of it.
-    share: Array | Unknown | None = None
-
-    def knows_row_sums(self, soft_cap: float | None) -> bool:
-        """Those of the logits' gradient, by which an engine can correct dquery."""
-        return soft_cap is None and not isinstance(self.share, Unknown)
+    remainders: Remainders | None = None
 
 
 class Gradients(NamedTuple):
@@ -166,6 +173,7 @@ class Gradients(NamedTuple):
     key: Array
     value: Array
     bias: Array | None = None
+    slopes: Array | None = None
 
 
 def accumulator_dtype(dtype: Any) -> jnp.dtype:

@@ -22,6 +22,7 @@ _BY_ROW = (
     "window",
     "cache_factors",
     "slopes",
+    "scales",
     "position_offsets",
 )
 
@@ -101,7 +102,8 @@ class _Chunks:
             window = aligned_window(by_sequence, options.left, options.right, is_bottom_right=True)
             by_sequence = by_sequence._replace(window=window)
             options = options.replace(left=None, right=None, bottom_right=False)
-        names = ("kv_lengths", "page_table", "window", "cache_factors", "new_token_mask", "slopes")
+        names = ["kv_lengths", "page_table", "window", "cache_factors", "new_token_mask"]
+        names += ["slopes", "scales"]
         own = jax.tree.map(lambda x: x[owner], {x: getattr(by_sequence, x) for x in names})
         first_new = own["kv_lengths"] - q_lengths[owner]
         later = jnp.maximum(left - size, 0)

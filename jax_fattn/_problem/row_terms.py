@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jax_fattn._problem import MASKED_RESIDUAL, Operands, Results, accumulator_dtype
+from jax_fattn._problem import MASKING_BIAS, Operands, Results, accumulator_dtype
 
 
 def take_row_terms(operands: Operands) -> tuple[Operands, Array | None]:
@@ -18,7 +18,7 @@ def take_row_terms(operands: Operands) -> tuple[Operands, Array | None]:
 
 
 def apply_row_terms(results: Results, shift: Array) -> Results:
-    is_hidden = shift < MASKED_RESIDUAL
+    is_hidden = shift < MASKING_BIAS
 
     def shifted(x: Array | None, is_hidden: Array) -> Array | None:
         return None if x is None else jnp.where(is_hidden | (x == -jnp.inf), -jnp.inf, x + shift)

@@ -40,7 +40,7 @@ def _attend(
         local = functools.partial(
             attend_on_rank, options=options, with_residual=return_residual, split=split
         )
-    out, residual, peaks = on_shards(
+    out, residual, peaks, _ = on_shards(
         local, operands, sinks, return_residual, options.return_max_logits, split
     )
     extras = [] if residual is None else [residual.swapaxes(-2, -1)]
@@ -84,7 +84,7 @@ def attend_locally(
     else:
         operands = _packed(operands, options)
         results = differentiable(operands, None, options, with_residual or sinks is not None)
-    out, residual, peaks = results if shift is None else apply_row_terms(results, shift)
+    out, residual, peaks, _ = results if shift is None else apply_row_terms(results, shift)
     if sinks is not None and residual is not None:
         out, residual = scaled_for_sinks(out, residual, sinks), residual_with_sinks(residual, sinks)
     return Results(out, residual if with_residual else None, peaks)

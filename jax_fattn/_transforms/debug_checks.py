@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -28,10 +27,19 @@ def checked_as_a_whole(jitted: Function) -> Function:
     return call  # type: ignore[return-value]
 
 
-def to_bits(x: Array) -> Array:
+def to_bits(tree: Any) -> Any:
     """For what is saved for a backward, which leaves the `jit` unless the gradient is inside it."""
-    return lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.dtype.itemsize}"))
+    return _as_kind("int", tree)
 
 
-def from_bits(x: Array) -> Array:
-    return lax.bitcast_convert_type(x, jnp.dtype(f"float{8 * x.dtype.itemsize}"))
+def from_bits(tree: Any) -> Any:
+    return _as_kind("float", tree)
+
+
+def _as_kind(kind: str, tree: Any) -> Any:
+    """Bytes stay as they are."""
+
+    def cast(x: Array) -> Array:
+        return x if x.itemsize == 1 else lax.bitcast_convert_type(x, f"{kind}{8 * x.itemsize}")
+
+    return jax.tree.map(cast, tree)

@@ -12,7 +12,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from jax_fattn._ffi.custom_call import register_lowering
-from jax_fattn._problem import Cotangents, Operands, Options, Results
+from jax_fattn._problem import Cotangents, Gradients, Operands, Options, Results
+from jax_fattn._problem.remainders import delta_of, sum_and_remainder
 from jax_fattn._problem.sinks import residual_with_sinks
 from jax_fattn._transforms import primitives
 from jax_fattn._transforms.debug_checks import from_bits, to_bits
@@ -24,8 +25,9 @@ CHECKPOINT_NAME = "jax_fattn_attention"
 def differentiable(
     operands: Operands, sinks: Array | None, options: Options, with_residual: bool
 ) -> Results:
-    query, key, value, bias, sinks = reverse_mode_only((*operands[:4], sinks), options)
-    operands = operands._replace(query=query, key=key, value=value, bias=bias)
+    trained = {name: getattr(operands, name) for name in Gradients._fields}
+    trained, sinks = reverse_mode_only((trained, sinks), options)
+    operands, bias = operands._replace(**trained), operands.bias
     options = options.traced_here()
     # JAX cannot differentiate what takes explicit axes off a primitive.
     if bias is not None and sinks is None and not jax.sharding.get_abstract_mesh().explicit_axes:
@@ -40,9 +42,12 @@ def _differentiate_mapped(
     tree: Any,
     options: Options,
     with_residual: bool,
+    with_remainders: bool,
     mapped_dims: int,
 ) -> Any:
-    moving = {i: x for i, x in enumerate(tangents[:4]) if not isinstance(x, ad.Zero)}
+    places, _ = tree.unflatten(range(len(arrays)))
+    trained = jax.tree.leaves([getattr(places, name) for name in Gradients._fields])
+    moving = {i: tangents[i] for i in trained if not isinstance(tangents[i], ad.Zero)}
 
     def attend(moved: dict[int, Array]) -> list[Array]:
         operands, _ = tree.unflatten([moved.get(i, x) for i, x in enumerate(arrays)])
@@ -58,68 +63,69 @@ ad.primitive_jvps[primitives.mappable_p] = _differentiate_mapped
 def _attend(
     options: Options, with_residual: bool, mapped_dims: int, operands: Operands, sinks: Array | None
 ) -> Results:
-    results = _forward(operands, sinks, options, with_residual, mapped_dims)
+    results = primitives.forward(_with_sinks(operands, sinks), options, with_residual, mapped_dims)
     if results.residual is None:
         return results
     return results._replace(residual=residual_with_sinks(results.residual, sinks))
 
 
-def _forward(
-    operands: Operands, sinks: Array | None, options: Options, with_residual: bool, mapped_dims: int
-) -> Results:
-    if sinks is not None:
-        sinks = jnp.broadcast_to(sinks, (*operands.batch, operands.q_heads))
-    return primitives.forward(operands._replace(sinks=sinks), options, with_residual, mapped_dims)
+def _with_sinks(operands: Operands, sinks: Array | None) -> Operands:
+    shape = (*operands.batch, operands.q_heads)
+    return operands if sinks is None else operands._replace(sinks=jnp.broadcast_to(sinks, shape))
 
 
 def _attend_forward(
     options: Options, with_residual: bool, mapped_dims: int, operands: Any, sinks: Any
 ) -> tuple[Results, Any]:
     # An empty tuple or None: the one way to pass a static flag to the backward.
-    wants_dbias = () if operands.bias is not None and operands.bias.perturbed else None
+    wants = [
+        () if x is not None and x.perturbed else None for x in (operands.bias, operands.slopes)
+    ]
     operands, sinks = custom_vjp_primal_tree_values((operands, sinks))
-    out, keys_residual, max_logits = _forward(operands, sinks, options, True, mapped_dims)
-    assert keys_residual is not None
-    residual_bits = checkpoint_name(to_bits(keys_residual), CHECKPOINT_NAME)
-    residual = residual_with_sinks(from_bits(residual_bits), sinks) if with_residual else None
-    out = checkpoint_name(out, CHECKPOINT_NAME)
-    saved = (operands, out, (residual_bits, jax.tree.map(to_bits, sinks)), wants_dbias)
-    return Results(out, residual, max_logits), saved
+    out, keys_residual, max_logits, remainders = primitives.forward(
+        _with_sinks(operands, sinks), options, True, mapped_dims, with_remainders=True
+    )
+    out, bits = checkpoint_name((out, to_bits((keys_residual, remainders))), CHECKPOINT_NAME)
+    residual = residual_with_sinks(from_bits(bits[0]), sinks) if with_residual else None
+    return Results(out, residual, max_logits), (operands, out, (*bits, to_bits(sinks)), wants)
 
 
 def _attend_backward(
     options: Options, _: bool, mapped_dims: int, saved: Any, cotangents: Any
 ) -> tuple[Operands, Array | None]:
-    operands, out, bits, wants_dbias = saved
-    residual, sinks = jax.tree.map(from_bits, bits)
+    operands, out, bits, wants = saved
+    residual, remainders, sinks = from_bits(bits)
     dout, dresidual = (None if isinstance(x, SymbolicZero) else x for x in cotangents[:2])
     dout = jnp.zeros_like(out) if dout is None else dout
-    cotangents, dsinks = past_sinks(Cotangents(out, residual, dout, dresidual), sinks)
+    cotangents, dsinks = past_sinks(Cotangents(out, residual, dout, dresidual, remainders), sinks)
     options = options.replace(return_max_logits=False)
-    grads = primitives.backward(operands, cotangents, options, wants_dbias is not None, mapped_dims)
-    return Operands(*grads), dsinks
+    with_dbias, with_dslopes = (x is not None for x in wants)
+    grads = primitives.backward(
+        operands, cotangents, options, with_dbias, with_dslopes, mapped_dims
+    )
+    return Operands(**grads._asdict()), dsinks
 
 
 def past_sinks(given: Cotangents, sinks: Array | None) -> tuple[Cotangents, Array | None]:
     """From those with the keys' own residual: what the backward needs, and the sinks' gradient."""
-    out, residual, dout, dresidual, _ = given
-    total = residual_with_sinks(residual, sinks)
+    _, residual, _, dresidual, remainders = given
     is_dead = residual == -jnp.inf
-    is_inert = is_dead if sinks is None else is_dead | (total == jnp.inf)
+    sink = None if sinks is None else sinks.reshape(*[1] * (residual.ndim - 2), -1, 1)
+    is_inert = is_dead if sink is None else is_dead | (sink == jnp.inf)
     if dresidual is not None:
         dresidual = jnp.where(is_inert, 0, dresidual)  # Often NaN there, from arithmetic on inf.
-    if sinks is None:
-        return Cotangents(out, residual, dout, dresidual), None
+    if sinks is None or sink is None or remainders is None:
+        return given._replace(dresidual=dresidual), None
 
-    weight = jnp.where(is_inert, 0, jnp.exp(sinks.reshape(*[1] * (total.ndim - 2), -1, 1) - total))
-    dtotal = -(out.astype(total.dtype) * dout.astype(total.dtype)).sum(-1).swapaxes(-2, -1)
-    dtotal = dtotal if dresidual is None else dtotal + dresidual
-    dtotal = jnp.where(is_dead, 0, dtotal)  # Padding may hold NaN.
-    dsinks = (weight * dtotal).sum((*range(total.ndim - 2), -1)).astype(sinks.dtype)
-    share = jnp.where(is_inert, 0, 1 - weight).astype(total.dtype)
+    lead = sink.astype(residual.dtype) - residual
+    weight = jnp.where(is_inert, 0, jax.nn.sigmoid(lead - remainders.residual))
+    dtotal = -delta_of(given) if dresidual is None else dresidual - delta_of(given)
+    dsinks = (weight * dtotal).sum((*range(residual.ndim - 2), -1)).astype(sinks.dtype)
     # This far above the keys' own, all their weights are zero, and no kernel meets infinity.
-    residual = jnp.where(is_dead, residual, jnp.minimum(total, 2 * abs(residual) + 1e4))
-    return Cotangents(out, residual, dout, dresidual, share), dsinks
+    rise = jnp.minimum(jnp.logaddexp(lead, remainders.residual), abs(residual) + 1e4)
+    total, remainder = sum_and_remainder(residual, jnp.where(is_dead, 0, rise))
+    remainders = remainders._replace(residual=remainder)
+    return given._replace(residual=total, dresidual=dresidual, remainders=remainders), dsinks
 
 
 _attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)

@@ -77,6 +77,7 @@ def attend_own_heads(
         all_tokens(heads.of_keys(operands.key)),
         all_tokens(heads.of_keys(operands.value)),
         segment_ids=ids,
+        scales=operands.scales,
         seeds=None if operands.seeds is None else own(operands.seeds),
     )
     out = attend(whole, None if sinks is None else own(sinks[:, None])[:, 0])

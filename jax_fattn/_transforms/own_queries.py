@@ -113,7 +113,8 @@ def _by_position(operands: Operands, options: Options, dealing: InPlace) -> Oper
     if operands.q_lengths is not None:
         own = operands.q_lengths.clip(0, ranks * tokens) - lax.axis_index(dealing.axis) * tokens
         placed = placed._replace(q_lengths=own)
-    is_plain = len(jax.tree.leaves(operands)) == 3 and ranks * tokens <= operands.kv_len
+    is_plain = len(jax.tree.leaves(operands._replace(scales=None))) == 3
+    is_plain &= ranks * tokens <= operands.kv_len
     if is_plain and options.right == 0 and not options.bottom_right:
         starts = jax.tree.map(
             lambda x: jnp.broadcast_to(x, (*operands.batch, x.size)), dealing.starts()

@@ -14,7 +14,15 @@ from jax_fattn._engines import choose
 from jax_fattn._engines.plan import Request
 from jax_fattn._ffi import hardware
 from jax_fattn._ffi.custom_call import Site, like, register_lowering
-from jax_fattn._problem import Cotangents, Gradients, Operands, Options, Results, accumulator_dtype
+from jax_fattn._problem import (
+    Cotangents,
+    Gradients,
+    Operands,
+    Options,
+    Remainders,
+    Results,
+    accumulator_dtype,
+)
 from jax_fattn._transforms.meshes import spec_of, without_types
 from jax_fattn._transforms.mixed_gpus import lowered_for_its_device
 
@@ -38,21 +46,36 @@ def forward(
     with_residual: bool,
     mapped_dims: int = 0,
     primitive: Primitive = forward_p,
+    with_remainders: bool = False,
 ) -> Results:
     operands = operands._replace(query=lowered_for_its_device(operands.query))
     arrays, tree = jax.tree.flatten((operands, None))
+    wanted = {"with_residual": with_residual, "with_remainders": with_remainders}
     bind = functools.partial(
-        primitive.bind,
-        tree=tree,
-        options=options,
-        with_residual=with_residual,
-        mapped_dims=mapped_dims,
+        primitive.bind, tree=tree, options=options, mapped_dims=mapped_dims, **wanted
     )
     *batch, _, heads, _ = spec = spec_of(operands.query)
-    specs = [spec, *[jax.P(*batch, heads)] * (with_residual + options.return_max_logits)]
-    out, *rest = without_types(bind, specs)(*arrays)
+    specs = _results(operands.query.dtype, spec, spec, jax.P(*batch, heads), options, **wanted)
+    leaves, structure = jax.tree.flatten(specs)
+    return jax.tree.unflatten(structure, without_types(bind, leaves)(*arrays))
+
+
+def _results(
+    dtype: Any,
+    out: Any,
+    next_bits: Any,
+    scalars: Any,
+    options: Options,
+    with_residual: bool,
+    with_remainders: bool,
+) -> Results:
+    """Those that a forward has, as types or as specs."""
+    remainders = Remainders(next_bits if dtype.itemsize == 2 else None, scalars, scalars)
     return Results(
-        out, rest[0] if with_residual else None, rest[-1] if options.return_max_logits else None
+        out,
+        scalars if with_residual else None,
+        scalars if options.return_max_logits else None,
+        remainders if with_remainders else None,
     )
 
 
@@ -60,15 +83,24 @@ def backward(
     operands: Operands,
     cotangents: Cotangents,
     options: Options,
-    with_dbias: bool,
+    with_dbias: bool = False,
+    with_dslopes: bool = False,
     mapped_dims: int = 0,
 ) -> Gradients:
     cotangents = cotangents._replace(dout=lowered_for_its_device(cotangents.dout))
     arrays, tree = jax.tree.flatten((operands, cotangents))
+    wanted = {"with_dbias": with_dbias, "with_dslopes": with_dslopes}
     bind = functools.partial(
-        backward_p.bind, tree=tree, options=options, with_dbias=with_dbias, mapped_dims=mapped_dims
+        backward_p.bind, tree=tree, options=options, mapped_dims=mapped_dims, **wanted
     )
-    return Gradients(*without_types(bind, [spec_of(x) for x in arrays[: 3 + with_dbias]])(*arrays))
+    trained, structure = jax.tree.flatten(_trained(operands, **wanted))
+    return jax.tree.unflatten(structure, without_types(bind, list(map(spec_of, trained)))(*arrays))
+
+
+def _trained(operands: Operands, with_dbias: bool, with_dslopes: bool) -> Gradients:
+    """The operands that get a gradient."""
+    bias, slopes = operands.bias if with_dbias else None, operands.slopes if with_dslopes else None
+    return Gradients(*operands[:3], bias, slopes)
 
 
 def refuse_forward_mode(*_: Any, **__: Any) -> NoReturn:
@@ -77,17 +109,21 @@ def refuse_forward_mode(*_: Any, **__: Any) -> NoReturn:
 
 @forward_p.def_abstract_eval
 @mappable_p.def_abstract_eval
-def _forward_types(*avals: Any, options: Options, with_residual: bool, **__: Any) -> list[Any]:
+def _forward_types(*avals: Any, tree: Any, mapped_dims: int, **wanted: Any) -> list[Any]:
     query, _, value = avals[:3]
     *batch, q_len, heads, _ = query.shape
     out = like(query, (*batch, q_len, heads, value.shape[-1]), query.dtype)
     scalars = like(query, (*batch, heads, q_len), accumulator_dtype(query.dtype))
-    return [out, *[scalars] * (with_residual + options.return_max_logits)]
+    next_bits = like(query, out.shape, jnp.int8)
+    return jax.tree.leaves(_results(query.dtype, out, next_bits, scalars, **wanted))
 
 
 @backward_p.def_abstract_eval
-def _backward_types(*avals: Any, with_dbias: bool, **_: Any) -> list[Any]:
-    return [like(avals[0], x.shape, x.dtype) for x in avals[: 4 if with_dbias else 3]]
+def _backward_types(
+    *avals: Any, tree: Any, with_dbias: bool, with_dslopes: bool, **_: Any
+) -> list[Any]:
+    trained = _trained(tree.unflatten(avals)[0], with_dbias, with_dslopes)
+    return [like(avals[0], x.shape, x.dtype) for x in jax.tree.leaves(trained)]
 
 
 def _map_in_front(arrays: Sequence[Array], axes: Sequence[int | None]) -> tuple[int, list[Array]]:
@@ -109,6 +145,7 @@ def _batch_forward(
     tree: Any,
     options: Options,
     with_residual: bool,
+    with_remainders: bool,
     mapped_dims: int,
 ) -> tuple[list[Array], list[int]]:
     size, arrays = _map_in_front(arrays, axes)
@@ -116,7 +153,7 @@ def _batch_forward(
     if operands.page_table is None:
         operands = _fill(operands, size)._replace(**operands.shareable())
         results = jax.tree.leaves(
-            forward(operands, options, with_residual, mapped_dims + 1, primitive)
+            forward(operands, options, with_residual, mapped_dims + 1, primitive, with_remainders)
         )
     else:
         rows = operands.query.shape[1]
@@ -144,14 +181,16 @@ def _batch_backward(
     tree: Any,
     options: Options,
     with_dbias: bool,
+    with_dslopes: bool,
     mapped_dims: int,
 ) -> tuple[list[Array], list[int]]:
     size, arrays = _map_in_front(arrays, axes)
     operands, cotangents = tree.unflatten(arrays)
-    # Each mapped element has a dbias of its own, and dbias has the shape of the bias.
-    shared = operands.shareable() | ({"bias": _fill(operands.bias, size)} if with_dbias else {})
-    operands = _fill(operands, size)._replace(**shared)
-    grads = backward(operands, _fill(cotangents, size), options, with_dbias, mapped_dims + 1)
+    # Each mapped element has gradients of its own, which have the shapes of the operands.
+    filled, trained = _fill(operands, size), {"bias": with_dbias, "slopes": with_dslopes}
+    shared = {name: x for name, x in operands.shareable().items() if not trained.get(name)}
+    operands, cotangents = filled._replace(**shared), _fill(cotangents, size)
+    grads = backward(operands, cotangents, options, with_dbias, with_dslopes, mapped_dims + 1)
     results = jax.tree.leaves(grads)
     return results, [0] * len(results)
 

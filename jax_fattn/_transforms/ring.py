@@ -9,8 +9,9 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_fattn._engines.xla.engine import plain_forward
-from jax_fattn._problem import Cotangents, Operands, Options, Unknown, accumulator_dtype
-from jax_fattn._problem.merging import merge_wide
+from jax_fattn._problem import Cotangents, Operands, Options, Remainders, accumulator_dtype
+from jax_fattn._problem.merging import merge_wide, merge_with_remainders
+from jax_fattn._problem.remainders import exact_output, split_output
 from jax_fattn._problem.sinks import scaled_for_sinks
 from jax_fattn._transforms import primitives
 from jax_fattn._transforms.dealing import dealt_ids, ids_to_deal
@@ -21,14 +22,16 @@ from jax_fattn._transforms.ring_schedules import Limits, Pass, Share, sweep
 
 def ring_attention(operands: Operands, sinks: Array | None, options: Options, axis: Any) -> Array:
     """The band in `options` is over the whole sequence."""
-    ids = ids_to_deal(operands.segment_ids)
+    data = ids_to_deal(operands.segment_ids), operands.scales
     if options.implementation == "xla":
-        return _forward(options, axis, (*operands[:3], sinks), ids)[0]
+        return _forward(options, axis, (*operands[:3], sinks), data)
     trained = reverse_mode_only((*operands[:3], sinks), options)
-    return _ring(options.traced_here(), axis, trained, ids)
+    return _ring(options.traced_here(), axis, trained, data)
 
 
-def _operands(query: Array, queries: Share, keys: Share, limits: Limits) -> Operands:
+def _operands(
+    query: Array, queries: Share, keys: Share, limits: Limits, scales: Array | None
+) -> Operands:
     batch = query.shape[:-3]
     ids, kv_ids = dealt_ids(queries.ids), dealt_ids(keys.ids)
     operands = Operands(
@@ -39,6 +42,7 @@ def _operands(query: Array, queries: Share, keys: Share, limits: Limits) -> Oper
         key_ranges=None if (x := limits.ranges) is None else x[(None,) * (len(batch) + 1)],
         segment_ids=ids,
         kv_segment_ids=kv_ids,
+        scales=scales,
     )
     return vary_alike(operands)
 
@@ -47,54 +51,82 @@ def _widen(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.astype(accumulator_dtype(x.dtype)), tree)
 
 
-# The schedules slice and move whole pytrees, so residuals travel as [*B, T, N, 1].
-def _forward_block(queries: Share, keys: Share, limits: Limits) -> Any:
-    operands, options = _operands(queries.arrays, queries, keys, limits), limits.options
-    if options.implementation == "xla":
-        out, residual = plain_forward(operands, options)
-    else:
-        out, residual, _ = primitives.forward(operands, options, with_residual=True)  # type: ignore[assignment]
-    return (_widen(out), residual.mT[..., None]), None
+def _by_token(*scalars: Array) -> tuple[Array, ...]:
+    """The schedules slice and move whole pytrees, so [*B, N, T] travels as [*B, T, N, 1]."""
+    return tuple(x.mT[..., None] for x in scalars)
 
 
-def _backward_block(queries: Share, keys: Share, limits: Limits) -> Any:
-    query, out, residual, dout = queries.arrays
-    cotangents = Cotangents(out, residual[..., 0].mT, dout, share=Unknown())
-    operands = _operands(query, queries, keys, limits)
-    grads = primitives.backward(operands, cotangents, limits.options, False)
+def _by_head(*scalars: Array) -> tuple[Array, ...]:
+    return tuple(x[..., 0].mT for x in scalars)
+
+
+def _forward_block(scales: Any, queries: Share, keys: Share, limits: Limits) -> Any:
+    operands, options = _operands(queries.arrays, queries, keys, limits, scales), limits.options
+    results: Any = (
+        plain_forward(operands, options)
+        if options.implementation == "xla"
+        else primitives.forward(operands, options, with_residual=True)
+    )
+    return (_widen(results[0]), *_by_token(results[1])), None
+
+
+def _exact_block(scales: Any, queries: Share, keys: Share, limits: Limits) -> Any:
+    operands = _operands(queries.arrays, queries, keys, limits, scales)
+    results: Any = primitives.forward(operands, limits.options, True, with_remainders=True)
+    out, residual, _, remainders = results
+    return (
+        exact_output(out, residual, remainders),
+        *_by_token(residual, remainders.residual),
+    ), None
+
+
+def _backward_block(scales: Any, queries: Share, keys: Share, limits: Limits) -> Any:
+    query, out, next_bits, dout, scalars = queries.arrays
+    residual, remainder = _by_head(*scalars)
+    remainders = Remainders(next_bits, jnp.ones_like(residual), remainder)
+    operands = _operands(query, queries, keys, limits, scales)
+    cotangents = Cotangents(out, residual, dout, remainders=remainders)
+    grads = primitives.backward(operands, cotangents, limits.options)
     return _widen((grads.query, (grads.key, grads.value)))
 
 
-def _forward(options: Options, axis: Any, trained: Any, ids: Array | None) -> Any:
-    """`trained` are query, key, value and sinks."""
-    query, key, value, sinks = trained
-    direction = Pass(_forward_block, merge_wide)
-    (out, residual), _ = sweep(
-        direction, Share(query, ids), Share((key, value), ids), options, axis
-    )
-    residual = residual[..., 0].mT
-    out = out if sinks is None else scaled_for_sinks(out, residual, sinks)
-    out, residual = checkpoint_name((out.astype(query.dtype), residual), CHECKPOINT_NAME)
-    return out, (trained, ids, out, residual)
+def _sweep_forward(
+    block: Any, merge: Any, options: Options, axis: Any, trained: Any, data: Any
+) -> tuple[Array, ...]:
+    """`trained` are query, key, value and sinks, and `data` the ids and the scales."""
+    (query, key, value, sinks), (ids, scales) = trained, data
+    direction = Pass(functools.partial(block, scales), merge)
+    (out, *rest), _ = sweep(direction, Share(query, ids), Share((key, value), ids), options, axis)
+    scalars = _by_head(*rest)
+    return out if sinks is None else scaled_for_sinks(out, scalars[0], sinks), *scalars
+
+
+def _forward(options: Options, axis: Any, trained: Any, data: Any) -> Array:
+    out, residual = _sweep_forward(_forward_block, merge_wide, options, axis, trained, data)
+    return checkpoint_name((out.astype(trained[0].dtype), residual), CHECKPOINT_NAME)[0]
 
 
 def _backward(options: Options, axis: Any, saved: Any, dout: Array) -> tuple[Any, ...]:
-    (query, key, value, sinks), ids, out, residual = saved
-    cotangents, dsinks = past_sinks(Cotangents(out, residual, dout), sinks)
-    queries = Share((query, out, cotangents.residual.mT[..., None], dout), ids)
-    dquery, dkeys = sweep(
-        Pass(_backward_block, jnp.add), queries, Share((key, value), ids), options, axis
-    )
+    (query, key, value, sinks), (ids, scales), (out, next_bits, residual, remainder) = saved
+    remainders = Remainders(next_bits, jnp.ones_like(residual), remainder)
+    cotangents, dsinks = past_sinks(Cotangents(out, residual, dout, None, remainders), sinks)
+    assert cotangents.remainders is not None
+    scalars = _by_token(cotangents.residual, cotangents.remainders.residual)
+    direction = Pass(functools.partial(_backward_block, scales), jnp.add)
+    queries = Share((query, out, next_bits, dout, scalars), ids)
+    dquery, dkeys = sweep(direction, queries, Share((key, value), ids), options, axis)
     return *(x.astype(query.dtype) for x in (dquery, *dkeys)), dsinks
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _ring(options: Options, axis: Any, trained: Any, ids: Array | None) -> Array:
-    return _forward(options, axis, trained, ids)[0]
+_ring = jax.custom_vjp(_forward, nondiff_argnums=(0, 1))
 
 
-def _forward_and_pullback(options: Options, axis: Any, trained: Any, ids: Array | None) -> Any:
-    out, saved = _forward(options, axis, trained, ids)
+def _forward_and_pullback(options: Options, axis: Any, trained: Any, data: Any) -> Any:
+    wide, *scalars = _sweep_forward(
+        _exact_block, merge_with_remainders, options, axis, trained, data
+    )
+    results = checkpoint_name((*split_output(wide, trained[0].dtype), *scalars), CHECKPOINT_NAME)
+    out, saved = results[0], (trained, data, results)
     # Traced now: by the time of the backward, the name of a vmap's axis is no longer bound.
     pullback, constants = jax.closure_convert(
         functools.partial(_backward, options, axis), saved, out

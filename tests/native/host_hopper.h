@@ -8,6 +8,7 @@
 
 #include "tests/native/host_floats.h"
 #include "xla_ffi/hopper/terms.h"
+#include "xla_ffi/kernels/common/remainders.h"
 
 namespace jax_fattn::hopper {
 
@@ -52,13 +53,18 @@ class QueryTerms {
         query_(query),
         position_(query + terms.Shift(queries, keys)) {}
 
-  float Addend(int key) const {
+  float Bias(int key) const {
     const auto line = [&](const auto& all) {
       return all.Line(all.IndexOf(terms_.first_head + head_), query_);
     };
     if (kinds_.has_kept_keys && !line(terms_.kept_keys)[key]) return -INFINITY;
-    return (kinds_.has_bias() ? Load(line(terms_.bias), key, kinds_.bias) : 0) -
-           (kinds_.has_slopes ? terms_.slopes[head_] * std::abs(position_ - key) : 0);
+    return kinds_.has_bias() ? Load(line(terms_.bias), key, kinds_.bias) : 0;
+  }
+
+  int Distance(int key) const { return std::abs(position_ - key); }
+
+  float Addend(int key) const {
+    return Bias(key) - (kinds_.has_slopes ? terms_.slopes[head_] * Distance(key) : 0);
   }
 
   // What dropout multiplies the weight by.
@@ -75,10 +81,76 @@ class QueryTerms {
   const int head_, query_, position_;
 };
 
+inline float TracedScale(const RowValues& scales, int64_t row) {
+  return scales.data ? BitCast<float>(scales.data[row * scales.stride]) : 1;
+}
+
+inline int RemainderShift(Type type) { return type == Type::kF16 ? 5 : 8; }
+
+// One query's forward. No weight is rounded, so its factor for the output is one.
+class Attended {
+ public:
+  struct Key {
+    float logit, kept;
+    const Floats* value;
+  };
+
+  // `keys` is empty for a query that is masked.
+  Attended(const std::vector<Key>& keys, int64_t value_size, float sink) : out_(value_size) {
+    for (const Key& key : keys) peak_ = std::max(peak_, key.logit);
+    if (peak_ == -INFINITY) return;
+    for (const Key& key : keys) total_ += std::exp(key.logit - peak_);
+    const float all = total_ + std::exp(sink - peak_);
+    for (const Key& key : keys)
+      AddScaled(out_, std::exp(key.logit - peak_) / all * key.kept, *key.value);
+  }
+
+  template <typename AnyCall>
+  void StoreIn(const AnyCall& call, Type type, int64_t vector, int64_t scalar) const {
+    const Remainders& remainders = call.remainders;
+    for (size_t d = 0, at = vector * out_.size(); d < out_.size(); ++d, ++at) {
+      Store(call.out, at, type, out_[d]);
+      const int bits = BitCast<int>(out_[d]) - BitCast<int>(Load(call.out, at, type));
+      const int steps = std::lround(std::ldexp(bits, -RemainderShift(type)));
+      if (remainders.out) remainders.out[at] = std::clamp(steps, -128, 127);
+    }
+    const float residual = peak_ + std::log(total_);
+    if (call.residual) call.residual[scalar] = residual;
+    if (!remainders.factor) return;
+    remainders.factor[scalar] = total_ / total_;  // NaN where it means nothing.
+    remainders.residual[scalar] = (peak_ - residual) + std::log(total_);
+  }
+
+ private:
+  Floats out_;
+  float peak_ = -INFINITY, total_ = 0;
+};
+
+// What a backward makes of a query's saved results.
+template <typename AnyCall>
+RowScalars ScalarsOf(const AnyCall& call, Type type, int64_t vector, int64_t scalar, float residual,
+                     const Floats& dout) {
+  if (residual == -INFINITY) return {INFINITY, 0, 0, 0};
+  const auto& [steps, factor, remainder] = call.remainders;
+  Floats out = LoadVector(call.out, vector * dout.size(), dout.size(), type);
+  for (size_t d = 0; steps && d < out.size(); ++d) {
+    const int bits = steps[vector * out.size() + d] * (1 << RemainderShift(type));
+    out[d] = BitCast<float>(BitCast<int>(out[d]) + bits);
+  }
+  const float dresidual = call.dresidual ? call.dresidual[scalar] : 0;
+  return {residual, (factor ? factor[scalar] : 1) * Dot(dout, out) - dresidual,
+          remainder ? -remainder[scalar] * float(M_LOG2E) : 0, 0};
+}
+
+inline float Probability(float logit, const RowScalars& scalars) {
+  return std::exp(logit - scalars.residual) * std::exp2(scalars.log2_remainder);
+}
+
 inline std::string Describe(const RowValues& ids, const Mask& mask, const TermKinds& terms) {
   return std::string(ids.data ? " segment_ids" : "") + (mask.cells.data ? " mask" : "") +
          (terms.has_bias() ? " bias" : "") + (terms.has_kept_keys ? " kept_keys" : "") +
-         (terms.has_slopes ? " alibi" : "") + (terms.has_dropout ? " dropout" : "");
+         (terms.has_slopes ? " alibi" : "") + (terms.has_dropout ? " dropout" : "") +
+         (terms.has_scales ? " traced_scale" : "");
 }
 
 inline std::mutex calls_mutex;

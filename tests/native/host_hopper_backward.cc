@@ -12,7 +12,11 @@ namespace {
 class Head {
  public:
   Head(const Call& call, int64_t row, int64_t kv_head)
-      : call_(call), shape_(call.shape()), row_(row), kv_head_(kv_head) {}
+      : call_(call),
+        shape_(call.shape()),
+        row_(row),
+        kv_head_(kv_head),
+        scale_(call.scale * TracedScale(call.terms.scales, row)) {}
 
   void Run() {
     const auto [size, value_size] = shape_.sizes;
@@ -33,8 +37,7 @@ class Head {
       }
     }
     for (int64_t j = 0; j < shape_.kv_len; ++j) {
-      Put(call_.dkey, KeyAt(j), dkeys_[j], call_.scale),
-          Put(call_.dvalue, KeyAt(j), dvalues_[j], 1);
+      Put(call_.dkey, KeyAt(j), dkeys_[j], scale_), Put(call_.dvalue, KeyAt(j), dvalues_[j], 1);
     }
   }
 
@@ -77,44 +80,38 @@ class Head {
     const float residual = call_.residual[call_.has_residual_by_token ? at : scalar];
     const auto [size, value_size] = shape_.sizes;
     const Floats query = Get(call_.query, at, size), dout = Get(call_.dout, at, value_size);
-    const float product = Dot(dout, Get(call_.out, at, value_size));
-    const float dresidual = call_.dresidual ? call_.dresidual[scalar] : 0;
-    if (call_.scalars)
-      call_.scalars[scalar] = {residual == -INFINITY ? INFINITY : residual, product - dresidual};
+    const RowScalars own = ScalarsOf(call_, call_.configuration.type, at, scalar, residual, dout);
+    if (call_.scalars) call_.scalars[scalar] = own;
     if (residual == -INFINITY) return;
     const QueryTerms terms(call_.configuration.terms, call_.terms, row_ * Heads() + head, i,
                            queries, keys);
     const Extent seen = InBand(call_.sequences, row_, position, queries, keys);
     const int32_t* ids = call_.ids.data + row_ * call_.ids.stride;
-    Floats dquery(size), centre(size);
-    float dlogits = 0;
+    Floats dquery(size);
     for (int64_t j = seen.start; j < seen.start + seen.length; ++j) {
       const bool ids_agree = !call_.ids.data || ids[j] == ids[shape_.kv_len + i];
       if (!IsUnmasked(call_.mask, kKeySide, row_ * Heads() + head, i, j, ids_agree)) continue;
       if (call_.configuration.is_ordered && call_.mask.cells.data) CheckTurn(head, i, j);
-      const float logit = call_.scale * Dot(query, keys_[j]), cap = call_.soft_cap;
-      const float capped = cap ? std::tanh(logit / cap) : 0;
-      const float prob = std::exp((cap ? cap * capped : logit) + terms.Addend(j) - residual);
+      const float logit = scale_ * Dot(query, keys_[j]), cap = call_.soft_cap;
+      const double capped = cap ? std::tanh(logit / call_.soft_cap) : 0;
+      const float prob =
+          Probability((cap ? call_.soft_cap * capped : logit) + terms.Addend(j), own);
       if (prob == 0) continue;
-      const float dlogit = prob * (Dot(dout, values_[j]) * terms.Kept(j) - product + dresidual) *
-                           (1 - capped * capped);
+      const float dlogit =
+          prob * (Dot(dout, values_[j]) * terms.Kept(j) - own.delta) * (1 - capped * capped);
       if (call_.dbias)
         Store(call_.dbias + scalar * call_.DBiasLineBytes(), j, call_.configuration.type, dlogit);
       AddScaled(dvalues_[j], prob * terms.Kept(j), dout);
       AddScaled(dkeys_[j], dlogit, query);
       AddScaled(dquery, dlogit, keys_[j]);
-      AddScaled(centre, prob, keys_[j]), dlogits += dlogit;
     }
-    if (call_.configuration.recentres) {
-      const float share = call_.shares ? call_.shares[scalar] : 1;
-      AddScaled(dquery, (1 - share) * product + share * dresidual - dlogits, centre);
-    }
-    Put(call_.dquery, at, dquery, call_.scale);
+    Put(call_.dquery, at, dquery, scale_);
   }
 
   const Call& call_;
   const Shape shape_;
   const int64_t row_, kv_head_;
+  const double scale_;
   std::vector<Floats> keys_, values_, dkeys_, dvalues_;
 };
 

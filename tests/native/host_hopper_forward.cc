@@ -35,6 +35,7 @@ void AttendWithHead(const Call& call, int64_t row, int64_t head) {
   const Configuration& c = call.configuration;
   const int64_t q_len = call.sequences.tokens[kQuerySide], kv_len = call.sequences.tokens[kKeySide];
   const int64_t heads = call.kv_heads * call.group;
+  const double scale = call.scale * TracedScale(call.terms.scales, row);
   std::vector<Floats> keys, values;
   for (int64_t j = 0; j < kv_len; ++j) {
     const int64_t at = (row * kv_len + j) * call.kv_heads + head / call.group;
@@ -49,24 +50,19 @@ void AttendWithHead(const Call& call, int64_t row, int64_t head) {
     const int64_t index = all.IndexAt(row, i, kQuerySide);
     const QueryTerms terms(c.terms, call.terms, row * heads + head, i,
                            all.Get(row, index, kQuerySide), all.Get(row, index, kKeySide));
-    Floats logits, sum(c.value_size);
-    float peak = -INFINITY, total = 0;
+    std::vector<Attended::Key> weighed;
+    float peak = -INFINITY;
+    bool is_shown = false;
     for (int64_t j : seen) {
-      const float logit = call.scale * Dot(query, keys[j]);
-      logits.push_back((c.has_cap ? call.soft_cap * std::tanh(logit / call.soft_cap) : logit) +
-                       terms.Addend(j));
-      peak = std::max(peak, logits.back());
+      const float dot = scale * Dot(query, keys[j]);
+      const float logit =
+          (c.has_cap ? call.soft_cap * std::tanh(dot / call.soft_cap) : dot) + terms.Addend(j);
+      weighed.push_back({logit, terms.Kept(j), &values[j]});
+      peak = std::max(peak, logit), is_shown |= !(terms.Bias(j) < kMaskingBias);
     }
-    for (size_t j = 0; j < seen.size(); ++j) {
-      const float weight = std::exp(logits[j] - peak);
-      total += weight, AddScaled(sum, weight * terms.Kept(seen[j]), values[seen[j]]);
-    }
-    const bool is_dead = seen.empty() || (c.terms.has_bias() && peak < kMaskedLogit);
-    const float of_sink = call.sinks ? std::exp(call.sinks[row * heads + head] - peak) : 0;
-    for (int64_t d = 0; d < c.value_size; ++d) {
-      Store(call.out, at * c.value_size + d, c.type, is_dead ? 0 : sum[d] / (total + of_sink));
-    }
-    if (call.residual) call.residual[scalar] = is_dead ? -INFINITY : peak + std::log(total);
+    if (!is_shown) weighed.clear();
+    const float sink = call.sinks ? call.sinks[row * heads + head] : -INFINITY;
+    Attended(weighed, c.value_size, sink).StoreIn(call, c.type, at, scalar);
     if (call.max_logits) call.max_logits[scalar] = peak;
   }
 }

@@ -44,27 +44,22 @@ void Attend(const Call& call, int64_t row, int64_t token, int64_t head) {
   const int64_t at = (row * p.q_len + token) * heads + head;
   const Floats query = LoadVector(p.query, at * c.head_size, c.head_size, c.type);
   std::vector<Floats> values;
-  Floats logits, sum(c.value_size);
-  float peak = -INFINITY, total = 0;
+  Floats logits;
+  const float scale = p.scale * TracedScale(p.scales, row * p.sequences.per_row + index);
   const int32_t* slopes = p.slopes.data + (row * p.sequences.per_row + index) * p.slopes.stride;
   for (const auto [place, distance] : KeysOf(p, row, index, token)) {
     const int64_t vector = place * p.kv_heads + head / p.group;
     const Floats key = LoadVector(p.key, vector * c.head_size, c.head_size, c.stored);
     const int64_t value_stride = c.shares_pool ? c.head_size : c.value_size;
     values.push_back(LoadVector(p.value, vector * value_stride, c.value_size, c.stored));
-    const float logit = p.scale * factor(0) * Dot(query, key);
+    const float logit = scale * factor(0) * Dot(query, key);
     logits.push_back(c.has_cap ? p.soft_cap * std::tanh(logit / p.soft_cap) : logit);
     if (c.has_slopes) logits.back() -= BitCast<float>(slopes[head]) * distance;
-    peak = std::max(peak, logits.back());
   }
-  for (size_t j = 0; j < values.size(); ++j) {
-    const float weight = std::exp(logits[j] - peak);
-    total += weight, AddScaled(sum, weight * factor(1), values[j]);
-  }
-  const float of_sink = p.sinks ? std::exp(p.sinks[row * heads + head] - peak) : 0;
-  for (int64_t d = 0; d < c.value_size; ++d)
-    Store(p.out, at * c.value_size + d, c.type, values.empty() ? 0 : sum[d] / (total + of_sink));
-  if (p.residual) p.residual[(row * heads + head) * p.q_len + token] = peak + std::log(total);
+  std::vector<Attended::Key> keys;
+  for (size_t j = 0; j < values.size(); ++j) keys.push_back({logits[j], factor(1), &values[j]});
+  Attended(keys, c.value_size, p.sinks ? p.sinks[row * heads + head] : -INFINITY)
+      .StoreIn(p, c.type, at, (row * heads + head) * p.q_len + token);
 }
 
 }  // namespace

@@ -13,6 +13,7 @@ class Query {
   struct Pair {
     int64_t key;
     float logit, slope, kept;  // The slope is the cap's.
+    int distance;
   };
 
  public:
@@ -25,6 +26,7 @@ class Query {
         token_(token),
         vector_((row_ * p_.q_len + token) * p_.heads.value + head % p_.heads.value),
         scalar_(head * p_.q_len + token),
+        traced_scale_(hopper::TracedScale(p_.terms.scales, row_)),
         query_(Get(p_.query, vector_, c_.head_size)) {
     const Sequences& all = p_.sequences;
     const int64_t index = all.IndexAt(row_, token, kQuerySide);
@@ -36,49 +38,45 @@ class Query {
     for (int64_t j = seen.start; j < seen.start + seen.length; ++j) {
       const bool ids_agree = !p_.ids.data || ids[j] == ids[p_.kv_len + token];
       if (!hopper::IsUnmasked(p_.mask, kQuerySide, head, token, j, ids_agree)) continue;
-      const float dot = Dot(query_, Key(j)), capped = std::tanh(dot * p_.inner_scale);
+      const float dot = traced_scale_ * Dot(query_, Key(j)),
+                  capped = std::tanh(dot * p_.inner_scale);
       const float logit = (c_.has_cap ? p_.soft_cap * capped : p_.scale * dot) + terms.Addend(j);
-      if (logit != -INFINITY) pairs_.push_back({j, logit, 1 - capped * capped, terms.Kept(j)});
+      if (logit != -INFINITY)
+        pairs_.push_back({j, logit, 1 - capped * capped, terms.Kept(j), terms.Distance(j)});
+      is_shown_ |= !(terms.Bias(j) < kMaskingBias);
     }
   }
 
   void Attend() const {
-    Floats sum(c_.value_size);
-    float peak = -INFINITY, total = 0;
-    for (const Pair& pair : pairs_) peak = std::max(peak, pair.logit);
+    std::vector<Floats> values(pairs_.size());
+    std::vector<hopper::Attended::Key> keys;
+    float peak = -INFINITY;
     for (const Pair& pair : pairs_) {
-      const float weight = std::exp(pair.logit - peak);
-      total += weight, AddScaled(sum, weight * pair.kept, Value(pair.key));
+      peak = std::max(peak, pair.logit);
+      if (is_shown_)
+        keys.push_back({pair.logit, pair.kept, &(values[keys.size()] = Value(pair.key))});
     }
-    const bool is_dead = pairs_.empty() || (c_.terms.has_bias() && peak < kMaskedLogit);
-    const float of_sink = p_.sinks ? std::exp(p_.sinks[head_] - peak) : 0;
-    Put(p_.out, vector_, sum, is_dead ? 0 : 1 / (total + of_sink));
-    if (p_.residual) p_.residual[scalar_] = is_dead ? -INFINITY : peak + std::log(total);
+    hopper::Attended(keys, c_.value_size, p_.sinks ? p_.sinks[head_] : -INFINITY)
+        .StoreIn(p_, c_.type, vector_, scalar_);
     if (p_.max_logits) p_.max_logits[scalar_] = peak;
   }
 
   void MakeDQuery() const {
-    const float residual = p_.residual[scalar_];
-    const float product = Dot(DOut(), Get(p_.out, vector_, c_.value_size));
-    const float dresidual = p_.dresidual ? p_.dresidual[scalar_] : 0;
-    const float share = p_.shares ? p_.shares[scalar_] : 1;
-    const bool is_dead = pairs_.empty() || residual == -INFINITY;
+    const float residual = pairs_.empty() ? -INFINITY : p_.residual[scalar_];
     RowScalars& own = p_.scalars[scalar_];
-    own = is_dead ? RowScalars{INFINITY, 0} : RowScalars{residual, product - dresidual};
-    Floats dquery(c_.head_size), centre(c_.head_size);
-    float excess = (share - 1) * product - share * dresidual;
-    ForEachKey([&](const Pair& pair, float prob, float dlogit) {
-      AddScaled(dquery, dlogit * pair.slope, Key(pair.key)), AddScaled(centre, prob, Key(pair.key));
-      excess += dlogit;
+    own = hopper::ScalarsOf(p_, c_.type, vector_, scalar_, residual, DOut());
+    Floats dquery(c_.head_size);
+    ForEachKey([&](const Pair& pair, float, float dlogit) {
+      AddScaled(dquery, dlogit * pair.slope, Key(pair.key));
+      own.dslope -= dlogit * pair.distance;
     });
-    if (p_.recentres && !is_dead) AddScaled(dquery, -excess, centre), own.delta += excess;
-    Put(p_.dquery, vector_, dquery, is_dead ? 0 : p_.scale);
+    Put(p_.dquery, vector_, dquery, residual == -INFINITY ? 0 : p_.scale * traced_scale_);
   }
 
   void AddToKeys(std::vector<Floats>& dkeys, std::vector<Floats>& dvalues) const {
     const Floats dout = DOut();
     ForEachKey([&](const Pair& pair, float prob, float dlogit) {
-      AddScaled(dkeys[pair.key], p_.scale * dlogit * pair.slope, query_);
+      AddScaled(dkeys[pair.key], p_.scale * traced_scale_ * dlogit * pair.slope, query_);
       AddScaled(dvalues[pair.key], prob * pair.kept, dout);
     });
   }
@@ -92,9 +90,9 @@ class Query {
   void ForEachKey(const Visit& visit) const {
     const Floats dout = DOut();
     for (const Pair& pair : pairs_) {
-      const auto [residual, delta] = p_.scalars[scalar_];
-      const float prob = std::exp(pair.logit - residual);
-      if (prob != 0) visit(pair, prob, prob * (Dot(dout, Value(pair.key)) * pair.kept - delta));
+      const RowScalars own = p_.scalars[scalar_];
+      const float prob = hopper::Probability(pair.logit, own);
+      if (prob != 0) visit(pair, prob, prob * (Dot(dout, Value(pair.key)) * pair.kept - own.delta));
     }
   }
 
@@ -115,7 +113,9 @@ class Query {
   const Configuration& c_;
   const Params& p_;
   const int64_t head_, row_, token_, vector_, scalar_;
+  const float traced_scale_;
   const Floats query_;
+  bool is_shown_ = false;
   std::vector<Pair> pairs_;
 };
 

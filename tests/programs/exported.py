@@ -15,7 +15,7 @@ from jax import export
 
 import jax_fattn
 from tests import stand_in
-from tests.helpers import assert_close, normal, with_gradients
+from tests.helpers import ROOT, assert_close, normal, with_gradients
 
 ARGUMENTS = [
     *normal((2, 32, 4, 64), (2, 32, 2, 64), (1, 4, 32, 32)),
@@ -51,6 +51,10 @@ def serialized(platform, function=program, arguments=ARGUMENTS):
     return export.export(jax.jit(functools.partial(function, None)), **options)(
         *arguments
     ).serialize()
+
+
+def stored(name):
+    return export.deserialize(bytearray((ROOT / f"tests/stored/{name}.exported").read_bytes()))
 
 
 def main(command, platform, path):

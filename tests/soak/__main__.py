@@ -23,7 +23,7 @@ def main():
     os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "OPENBLAS_NUM_THREADS": "1"}
 
     seeds = arguments.seeds or range(arguments.programs)
-    left, shares, faults, expected = set(seeds), collections.defaultdict(list), 0, 0
+    left, shares, faults = set(seeds), collections.defaultdict(list), 0
     start = time.monotonic()
     with multiprocessing.get_context("spawn").Pool(arguments.jobs) as pool:
         reports = pool.imap_unordered(functools.partial(check, count=arguments.each), seeds)
@@ -36,10 +36,8 @@ def main():
             left.remove(report.program)
             shares[report.engines] += report.shares
             faults += len(report.faults)
-            expected += len(report.expected)
-            for verdict, findings in (("FAILED", report.faults), ("XFAIL", report.expected)):
-                for finding in findings:
-                    print(f"{verdict} on {report.engines}: {finding}", flush=True)
+            for fault in report.faults:
+                print(f"FAILED on {report.engines}: {fault}", flush=True)
             if report.has_raised:
                 break
             if len(left) % 25 == 0:
@@ -48,7 +46,7 @@ def main():
                 )
     for engines, found in sorted(shares.items()):
         print(f"{engines}: {len(found)} problems, at most {max(found, default=0):.2f} of the bound")
-    print(f"{sum(map(len, shares.values()))} problems, {faults} faults, {expected} expected")
+    print(f"{sum(map(len, shares.values()))} problems, {faults} faults")
     return bool(left or faults)
 
 

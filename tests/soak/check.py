@@ -12,11 +12,9 @@ import jax_fattn
 from jax_fattn._check.serving import ServingCase
 from jax_fattn._problem.reference import Reference
 from tests.server_steps import ServerStep
-from tests.soak.expected import BEYOND_THE_BOUND
 from tests.soak.problems import implementation_of, problem
 
-_STATIC = "scale", "soft_cap", "has_tf32", "keeps_only_out", "xp"
-_DRAWS, _MOST_USUAL_SHARE = 100, 0.75
+_STATIC = "scale", "soft_cap", "has_tf32", "has_wide_logits", "has_rounded_delta", "xp"
 
 
 @dataclasses.dataclass
@@ -26,7 +24,6 @@ class Report:
     # For each problem, its worst error as a share of what is allowed.
     shares: list[float] = dataclasses.field(default_factory=list)
     faults: list[str] = dataclasses.field(default_factory=list)
-    expected: list[str] = dataclasses.field(default_factory=list)
     has_raised: bool = False  # The GPU may then be of no more use to this process.
 
 
@@ -45,8 +42,7 @@ def _errors_on_device(arrays, results, static, dtype):
 
 
 def _errors(reference, results, dtype):
-    """Naive attention here takes delta from its rounded output, as every fused backward must."""
-    fields = vars(dataclasses.replace(reference, keeps_only_out=True, xp=jnp))
+    fields = vars(dataclasses.replace(reference, xp=jnp))
     static = tuple((name, fields.pop(name)) for name in _STATIC)
     with jax.enable_x64(True), jax.default_matmul_precision("highest"):
         return jax.device_get(_errors_on_device(fields, results, static, dtype))
@@ -88,15 +84,12 @@ class Program:
         if isinstance(case, ServingCase):
             return {"out": (case.fp8_share(step(arrays)["out"], arrays, rest[0]), 1.0)}
         has_tf32 = case.has_tf32 and jax.default_backend() == "gpu"
-        reference = dataclasses.replace(case.reference(step, arrays, *rest), has_tf32=has_tf32)
+        reference = dataclasses.replace(
+            case.reference(step, arrays, *rest),
+            has_tf32=has_tf32,
+            has_rounded_delta="cudnn" in self.engines,
+        )
         return _errors(reference, step(arrays), case.dtype)
-
-
-def _usual_share(program, case, result):
-    """Of the bound, in root mean square over other values. Naive attention's is at most a half."""
-    others = (dataclasses.replace(case, name=f"{case}, draw {i + 1}") for i in range(_DRAWS))
-    error, bound = np.linalg.norm([program.errors(other)[result] for other in others], axis=0)
-    return error / bound
 
 
 def _check_problem(program, number, report):
@@ -104,16 +97,8 @@ def _check_problem(program, number, report):
     case = problem(report.program, number)
     shares = {name: np.divide(*x) for name, x in program.errors(case).items()}
     report.shares.append(float(np.max(list(shares.values()))))
-    for result, share in shares.items():
-        if share <= 1:
-            continue
-        finding = f"{case}: {result} has {share:.2f} of its bound"
-        if share <= BEYOND_THE_BOUND.get((report.program, number, result), 1):
-            usual = _usual_share(program, case, result)
-            finding += f", and {usual:.2f} over {_DRAWS} draws of its values"
-            (report.expected if usual <= _MOST_USUAL_SHARE else report.faults).append(finding)
-        else:
-            report.faults.append(finding)
+    beyond = {result: share for result, share in shares.items() if not share <= 1}
+    report.faults += [f"{case}: {name} has {x:.2f} of its bound" for name, x in beyond.items()]
 
 
 def check(seed, count):

@@ -13,6 +13,7 @@ import numpy as np
 from jax_fattn._check.case import Case, packing
 from jax_fattn._check.serving import ServingCase
 from tests.dice import Dice
+from tests.hard_inputs import hardened
 from tests.server_steps import ServerStep
 
 _MOST_PAIRS, _MOST_ELEMENTS = 2**22, 2**20  # Of the logits, and of an input.
@@ -58,7 +59,14 @@ class _Dice(Dice):
 def problem(program, number):
     static, traced = _Dice(program), _Dice(program, number + 1)
     draw = static.pick(*[_training] * 19, *[_server_step] * 5, _fp8)
-    return draw(f"program {program}, problem {number}", static, traced)
+    case = draw(f"program {program}, problem {number}", static, traced)
+    if draw is not _training:
+        return case
+    case = dataclasses.replace(
+        case, traces_scale=static.chance(0.15), trains_alibi=static.chance(0.5)
+    )
+    # cuDNN's delta comes from the rounded output.
+    return case if implementation_of(program) == "cudnn" else hardened(case, program + number)
 
 
 def implementation_of(program):

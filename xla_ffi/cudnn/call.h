@@ -30,6 +30,7 @@ struct Call {
   int64_t rows = 0, kv_heads = 0, group = 0;
   bool mask_padding = false;    // Give cuDNN lengths even where they are all full.
   bool trusts_padding = false;  // cuDNN zeroes the tokens past a length, unless a row is empty.
+  bool masks_by_bias_alone = false;  // In v1, any residual below kMaskingBias masks its query.
 
   char *query = nullptr, *key = nullptr, *value = nullptr, *out = nullptr;
   char *dout = nullptr, *dquery = nullptr, *dkey = nullptr, *dvalue = nullptr;

@@ -144,6 +144,8 @@ class Executor {
     if (step.repacks_residual && p.is_backward) Launch(repack, residuals);
     step.plan->Execute(handle_.get(), pointers, scratch.cudnn);
     if (step.repacks_residual && !p.is_backward) Launch(repack, residuals);
+    if (!p.is_backward && call_.residual && call_.addends[0].data)
+      Launch(MaskedRows(step.slice, pointers), residuals);
 
     if (step.accumulates_dbias) {
       const int64_t depth = call_.dbias.token_stride ? 1 : p.q_len;
@@ -258,16 +260,29 @@ class Executor {
 
   void ClearAfterwards() const {
     const Problem& p = call_.problem;
-    const int64_t heads = call_.q_heads(), width = ByteWidth(p.type);
     if (const ClearDeadTokens params = DeadTokens(); params.target_count && !ClearsBeforehand()) {
       const int64_t tokens = p.is_backward ? std::max(p.q_len, p.kv_len) : p.q_len;
       Launch(params, call_.rows * tokens * kLanesPerToken);
     }
-    if (!p.is_backward && call_.residual && call_.addends[0].data) {
-      Launch(
-          ClearMaskedRows{call_.residual, call_.out, call_.rows, heads, p.q_len, p.v_dim * width},
-          call_.rows * heads * p.q_len);
+  }
+
+  ClearMaskedRows MaskedRows(const Slice& slice, const Pointers& pointers) const {
+    const Problem& p = call_.problem;
+    ClearMaskedRows params{};
+    params.residual = call_.residual, params.out = call_.out;
+    params.heads = call_.q_heads(), params.head_bytes = p.v_dim * ByteWidth(p.type);
+    params.first_row = slice.rows.first, params.rows = slice.rows.count;
+    params.first_head = slice.kv_heads.first * call_.group;
+    params.own_heads = slice.kv_heads.count * call_.group;
+    params.sequences = call_.sequences, params.ids = call_.ids;
+    params.is_bfloat16 = p.type == Type::kBF16;
+    for (int i = 0; call_.masks_by_bias_alone && i < kMaxAddends && call_.addends[i].data; ++i) {
+      const LogitsOperand& addend = call_.addends[i];
+      params.addends[params.addend_count++] = {pointers[kAddend + i], call_.RowOffset(addend, 1),
+                                               addend.head_stride, addend.token_stride,
+                                               addend.type == Type::kF32};
     }
+    return params;
   }
 
   const Call& call_;

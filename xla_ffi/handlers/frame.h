@@ -20,6 +20,7 @@ namespace ffi = xla::ffi;
 
 enum class Target {
   kForward,
+  kForwardV2,
   kBackward,
   kPaged,
   kHopperForward,

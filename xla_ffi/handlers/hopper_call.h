@@ -43,7 +43,8 @@ inline forward::Configuration DecodeForwardConfiguration(const Frame& frame) {
           HasMask(frame),
           frame.Attribute<bool>("finds_max"),
           DecodeTermKinds(frame),
-          ways};
+          ways,
+          frame.Attribute<bool>("keeps_remainders")};
 }
 
 inline Configuration DecodeBackwardConfiguration(const Frame& frame) {
@@ -53,13 +54,11 @@ inline Configuration DecodeBackwardConfiguration(const Frame& frame) {
           HasMask(frame),
           frame.Attribute<double>("soft_cap") > 0,
           frame.Attribute<bool>("reproducible"),
-          frame.Attribute<bool>("recentres"),
           DecodeTermKinds(frame),
           frame.Attribute<bool>("stores_dbias")};
 }
 
 // Operands: query, key, value, and those that are named.
-// Results: out, then the residual and the greatest logits if they are wanted.
 inline forward::Call DecodeForward(const Frame& frame) {
   forward::Call call{};
   call.configuration = DecodeForwardConfiguration(frame);
@@ -72,11 +71,8 @@ inline forward::Call DecodeForward(const Frame& frame) {
       DecodeCommonOperand(frame, name, buffer, call);
     }
   });
-  const size_t results = frame.results.size();
   Require(call.IsCountable(), "a device's share has over 2**30 vectors. Split the call");
-  call.out = Bytes(frame.Result(0));
-  if (call.configuration.finds_max) call.max_logits = FloatsIn(frame.Result(results - 1));
-  if (results > 1u + call.configuration.finds_max) call.residual = FloatsIn(frame.Result(1));
+  call.max_logits = DecodeForwardResults(frame, call.configuration.finds_max, call);
   return call;
 }
 
@@ -89,13 +85,9 @@ inline Call DecodeBackward(const Frame& frame) {
   call.out = Bytes(frame.Operand(3)), call.dout = Bytes(frame.Operand(5));
   call.residual = FloatsIn(frame.Operand(4));
   frame.ForNamedOperands(6, [&](std::string_view name, const ffi::AnyBuffer& buffer) {
-    if (name == "dresidual") {
-      call.dresidual = FloatsIn(buffer);
-    } else if (name == "shares") {
-      call.shares = FloatsIn(buffer);
-    } else if (name == "turns") {
+    if (name == "turns") {
       DecodeMatrices(buffer, frame.Operand(0), call.turns);
-    } else {
+    } else if (!DecodeSaved(name, buffer, call)) {
       DecodeCommonOperand(frame, name, buffer, call);
     }
   });

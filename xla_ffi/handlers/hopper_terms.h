@@ -4,6 +4,7 @@
 
 #include "xla_ffi/handlers/hopper_mask.h"
 #include "xla_ffi/hopper/terms.h"
+#include "xla_ffi/kernels/common/remainders.h"
 
 namespace jax_fattn::hopper {
 
@@ -18,7 +19,8 @@ inline float* FloatsIn(const ffi::AnyBuffer& buffer) {
 
 inline TermKinds DecodeTermKinds(const Frame& frame) {
   return {DecodeType(frame, "bias_dtype"), frame.Attribute<bool>("bias_has_lines"),
-          frame.HasOperand("kept_keys"), frame.HasOperand("slopes"), frame.HasOperand("seeds")};
+          frame.HasOperand("kept_keys"),   frame.HasOperand("slopes"),
+          frame.HasOperand("seeds"),       frame.HasOperand("scales")};
 }
 
 // Takes the operand into `terms`, if it is one of them.
@@ -41,12 +43,47 @@ inline bool DecodeTerms(const Frame& frame, std::string_view name, const ffi::An
   return true;
 }
 
+// A forward's results are the output, and then those of these that it is asked for: the residual,
+// the greatest logits, and the remainders. A float32 output has none.
+template <typename AnyCall>
+float* DecodeForwardResults(const Frame& frame, bool finds_max, AnyCall& call) {
+  size_t index = 0;
+  const auto next = [&] { return frame.Result(index++); };
+  call.out = Bytes(next());
+  if (frame.Attribute<bool>("with_residual")) call.residual = FloatsIn(next());
+  float* const max_logits = finds_max ? FloatsIn(next()) : nullptr;
+  if (!frame.Attribute<bool>("keeps_remainders")) return max_logits;
+  if (TypeOf(frame.Result(0)) != Type::kF32)
+    call.remainders.out = reinterpret_cast<signed char*>(Bytes(next()));
+  call.remainders.factor = FloatsIn(next()), call.remainders.residual = FloatsIn(next());
+  return max_logits;
+}
+
+// Takes the operand into `call`, if it is one that a backward has beside the residual.
+template <typename AnyCall>
+bool DecodeSaved(std::string_view name, const ffi::AnyBuffer& buffer, AnyCall& call) {
+  if (name == "dresidual") {
+    call.dresidual = FloatsIn(buffer);
+  } else if (name == "out_remainder") {
+    call.remainders.out = reinterpret_cast<signed char*>(Bytes(buffer));
+  } else if (name == "out_factor") {
+    call.remainders.factor = FloatsIn(buffer);
+  } else if (name == "residual_remainder") {
+    call.remainders.residual = FloatsIn(buffer);
+  } else {
+    return false;
+  }
+  return true;
+}
+
 // One that every pass takes. Any other is an error.
 template <typename AnyCall>
 void DecodeCommonOperand(const Frame& frame, std::string_view name, const ffi::AnyBuffer& buffer,
                          AnyCall& call) {
   if (name == "ids") {
     call.ids = PerRow(buffer, call.rows);
+  } else if (name == "scales") {
+    call.terms.scales = PerRow(buffer, call.rows);
   } else if (!DecodeMask(frame, name, buffer, call.mask) &&
              !DecodeTerms(frame, name, buffer, call.terms)) {
     Require(DecodeExtents(name, buffer, call.rows, call.sequences), "an unknown operand");

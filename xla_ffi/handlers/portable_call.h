@@ -24,7 +24,8 @@ inline Configuration DecodeConfiguration(const Frame& frame) {
               frame.HasOperand("ids"),
           hopper::DecodeTermKinds(frame),
           {int(t[0]), int(t[1]), int(t[2]), t[3] != 0, int(t[4])},
-          frame.Attribute<bool>("is_for_hopper")};
+          frame.Attribute<bool>("is_for_hopper"),
+          frame.Attribute<bool>("keeps_remainders")};
 }
 
 // Both are shown as for DecodeMatrices.
@@ -52,28 +53,21 @@ inline void DecodeOperand(const Frame& frame, std::string_view name, const ffi::
     p.dout = Bytes(buffer);
   } else if (name == "residual") {
     p.residual = hopper::FloatsIn(buffer);
-  } else if (name == "dresidual") {
-    p.dresidual = hopper::FloatsIn(buffer);
-  } else if (name == "shares") {
-    p.shares = hopper::FloatsIn(buffer);
   } else if (name == "scalars") {
     p.scalars = reinterpret_cast<RowScalars*>(hopper::FloatsIn(buffer));
   } else if (name == "sinks") {
     p.sinks = hopper::FloatsIn(buffer);
-  } else {
+  } else if (!hopper::DecodeSaved(name, buffer, p)) {
     hopper::DecodeCommonOperand(frame, name, buffer, p);
   }
 }
 
 inline void DecodeResults(const Frame& frame, const Configuration& c, Params& p) {
   const ffi::AnyBuffer first = frame.Result(0);
-  const size_t results = frame.results.size();
   if (c.pass == kForward) {
-    p.out = Bytes(first);
-    if (c.finds_max) p.max_logits = hopper::FloatsIn(frame.Result(results - 1));
-    if (results > 1u + c.finds_max) p.residual = hopper::FloatsIn(frame.Result(1));
+    p.max_logits = hopper::DecodeForwardResults(frame, c.finds_max, p);
   } else if (c.pass == kDQuery) {
-    p.dquery = Bytes(first), p.recentres = frame.Attribute<bool>("recentres");
+    p.dquery = Bytes(first);
     p.scalars = reinterpret_cast<RowScalars*>(hopper::FloatsIn(frame.Result(1)));
   } else if (c.pass == kDKeys) {
     p.dkey = Bytes(first), p.dvalue = Bytes(frame.Result(1));

@@ -17,10 +17,13 @@ inline Configuration DecodeConfiguration(const Frame& frame) {
           frame.Attribute<double>("soft_cap") > 0,
           frame.HasOperand("slopes"),
           frame.Attribute<bool>("shares_pool"),
-          {int(t[0]), int(t[1]), int(t[2]), int(t[3]), int(t[4]), int(t[5])}};
+          {int(t[0]), int(t[1]), int(t[2]), int(t[3]), int(t[4]), int(t[5])},
+          frame.HasOperand("scales"),
+          frame.Attribute<bool>("keeps_remainders"),
+          frame.Attribute<bool>("has_few_vectors")};
 }
 
-// Operands: query, key, value, and those that are named. Results: out, and perhaps the residual.
+// Operands: query, key, value, and those that are named.
 // A paged call shows the key/value heads before the batch, and a dense one after it.
 inline Call Decode(const Frame& frame) {
   Call call{DecodeConfiguration(frame), {}};
@@ -55,6 +58,8 @@ inline Call Decode(const Frame& frame) {
       p.sequences.tokens[kKeySide] *= FromEnd(buffer, 1);
     } else if (name == "cache_factors") {
       p.factors = PerRow(buffer, call.sequences());
+    } else if (name == "scales") {
+      p.scales = PerRow(buffer, call.sequences());
     } else if (name == "slopes") {
       p.slopes = PerRow(buffer, call.sequences());
       p.counts_from_end = frame.Attribute<bool>("counts_from_end");
@@ -67,8 +72,7 @@ inline Call Decode(const Frame& frame) {
     }
   });
   Require(IsFp8(call.configuration.stored) == (p.factors.data != nullptr), "FP8 lacks factors");
-  p.out = Bytes(frame.Result(0));
-  if (frame.results.size() > 1) p.residual = FloatsIn(frame.Result(1));
+  DecodeForwardResults(frame, /*finds_max=*/false, p);
   return call;
 }
 

@@ -4,12 +4,13 @@
 
 #include "xla/ffi/api/ffi.h"
 
-// Exported programs store the three v1 targets that are not recordable: see docs/formats.md.
+// Exported programs store the v1 and v2 targets that are not recordable: see docs/formats.md.
 // A recordable twin has a workspace as its first result, so XLA can put it in its CUDA graphs.
 #define JAX_FATTN_TARGETS(X)          \
   X(forward_v1, kForward)             \
   X(backward_v1, kBackward)           \
   X(paged_v1, kPaged)                 \
+  X(forward_v2, kForwardV2)           \
   X(hopper_forward, kHopperForward)   \
   X(hopper_backward, kHopperBackward) \
   X(hopper_serving, kHopperServing)   \

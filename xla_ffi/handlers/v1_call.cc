@@ -110,6 +110,7 @@ Call Decode(Target target, const Frame& frame) {
     call.dvalue = Bytes(frame.Result(2));
   } else {
     call.out = Bytes(frame.Result(0));
+    call.masks_by_bias_alone = target == Target::kForwardV2;
     if (frame.results.size() > 1) call.residual = reinterpret_cast<float*>(Bytes(frame.Result(1)));
   }
 

@@ -34,10 +34,8 @@ Params ParamsOf(const Call& call, void* workspace) {
   p.scale = call.scale, p.soft_cap = call.soft_cap;
   p.inner_scale = InnerScale(call.scale, call.soft_cap);
   p.workers = DeviceMultiprocessors();
-  p.centre_blocks = call.configuration.recentres *
-                    std::min<int64_t>(shape.sequences() * call.kv_heads, 2 * p.workers);
-  p.key = call.key, p.out = call.out, p.dout = call.dout;
-  p.residual = call.residual, p.dresidual = call.dresidual, p.shares = call.shares;
+  p.out = call.out, p.dout = call.dout;
+  p.residual = call.residual, p.dresidual = call.dresidual, p.remainders = call.remainders;
   p.has_residual_by_token = call.has_residual_by_token;
   p.dquery = call.dquery, p.dkey = call.dkey, p.dvalue = call.dvalue;
   shape.LayOutWorkspace(workspace, shape.MostPartials(), p);
@@ -66,8 +64,8 @@ void Launch(const Call& call, const Module& kernels, void* workspace, Stream str
       shape.has_mask ? 0 : CeilDiv<int64_t>(shape.sequences(), kPassThreads / 32);
 
   if (shape.has_mask) FillQueues(p.mask, {{p.jobs, {}}, 1}, stream);
-  kernels.Launch("hopper_backward_before", schedulers + p.centre_blocks + p.pass_blocks,
-                 kPassThreads, 0, &p, shape.has_mask ? Start::kEarly : Start::kInTurn);
+  kernels.Launch("hopper_backward_before", schedulers + p.pass_blocks, kPassThreads, 0, &p,
+                 shape.has_mask ? Start::kEarly : Start::kInTurn);
   kernels.Launch("hopper_backward_main", p.workers, sizes.main_threads(), kMainSharedBytes, &main);
   kernels.Launch("hopper_backward_after", p.most_partials + p.pass_blocks, kPassThreads, 0, &p);
 }

@@ -19,8 +19,7 @@ inline Variant BackwardVariant(const Configuration& c) {
        "sm_90a",
        {ElementMacro(c.type), Macro("HEAD_SIZE", c.head_size), Macro("VALUE_SIZE", c.value_size),
         Macro("HAS_MASK", c.has_mask), Macro("HAS_CAP", c.has_cap),
-        Macro("IS_ORDERED", c.is_ordered), Macro("RECENTRES", c.recentres),
-        Macro("STORES_DBIAS", c.stores_dbias)},
+        Macro("IS_ORDERED", c.is_ordered), Macro("STORES_DBIAS", c.stores_dbias)},
        {"hopper_backward_before", "hopper_backward_main", "hopper_backward_after"}});
 }
 

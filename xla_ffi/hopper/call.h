@@ -17,7 +17,6 @@ struct Configuration {
   int64_t head_size, value_size;
   bool has_mask = false, has_cap = false;
   bool is_ordered = false;  // Equal calls give equal bits.
-  bool recentres = false;   // For a residual of these keys alone, or one that comes with shares.
   TermKinds terms = {};
   bool stores_dbias = false;  // Of every row, head and query, with the keys padded to 8.
 
@@ -39,7 +38,8 @@ struct Call {
 
   // [row, token, head, feature]
   char *query, *key, *value, *out, *dout, *dquery, *dkey, *dvalue;
-  const float *residual, *dresidual, *shares;  // As in Params.
+  const float *residual, *dresidual;  // As in Params.
+  Remainders remainders;
   bool has_residual_by_token;
   char* dbias;
   RowScalars* scalars;
@@ -77,16 +77,18 @@ struct Call {
       for (char** data : {&part.out, &part.dout}) *data += queries * 2 * all.sizes.value;
       for (char** data : {&part.key, &part.dkey}) *data += keys * 2 * all.sizes.head;
       for (char** data : {&part.value, &part.dvalue}) *data += keys * 2 * all.sizes.value;
-      for (const float** data : {&part.residual, &part.dresidual, &part.shares})
+      for (const float** data : {&part.residual, &part.dresidual}) *data += *data ? queries : 0;
+      for (float** data : {&part.remainders.factor, &part.remainders.residual})
         *data += *data ? queries : 0;
+      part.remainders.out += remainders.out ? queries * all.sizes.value : 0;
       part.dbias += dbias ? queries * DBiasLineBytes() : 0;
       part.scalars += scalars ? queries : 0;
       part.terms.first_head = first * kv_heads * group;
       part.terms.slopes += terms.slopes ? part.terms.first_head : 0;
       part.terms.seeds += terms.seeds ? part.terms.first_head : 0;
       Sequences& extents = part.sequences;
-      for (RowValues* values :
-           {&extents.lengths[0], &extents.lengths[1], &extents.spans, &extents.window, &part.ids}) {
+      for (RowValues* values : {&extents.lengths[0], &extents.lengths[1], &extents.spans,
+                                &extents.window, &part.ids, &part.terms.scales}) {
         values->data += first * values->stride;  // An absent one has no stride.
       }
     }

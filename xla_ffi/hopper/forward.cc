@@ -29,7 +29,7 @@ Params ParamsOf(const Call& call) {
   p.scale = call.configuration.has_cap ? call.soft_cap : call.scale;
   p.inner_scale = InnerScale(call.scale, call.soft_cap);
   p.sinks = call.sinks, p.out = call.out, p.residual = call.residual,
-  p.max_logits = call.max_logits;
+  p.max_logits = call.max_logits, p.remainders = call.remainders;
   return p;
 }
 

@@ -17,9 +17,10 @@ inline Variant MainVariant(const Configuration& c, const Tiling& tiling) {
        {ElementMacro(c.type), Macro("HEAD_SIZE", padded(c.head_size)),
         Macro("VALUE_SIZE", padded(c.value_size)), Macro("HAS_CAP", c.has_cap),
         Macro("HAS_IDS", c.has_ids), Macro("HAS_MASK", c.has_mask), Macro("FINDS_MAX", c.finds_max),
-        Macro("WARPGROUPS", tiling.warpgroups), Macro("KEY_TILE", tiling.keys),
-        Macro("QUERY_SLOTS", tiling.query_slots), Macro("KEY_SLOTS", tiling.key_slots),
-        Macro("VALUE_SLOTS", tiling.value_slots), Macro("HOLDS_QUERY", tiling.holds_query)},
+        Macro("KEEPS_REMAINDERS", c.keeps_remainders), Macro("WARPGROUPS", tiling.warpgroups),
+        Macro("KEY_TILE", tiling.keys), Macro("QUERY_SLOTS", tiling.query_slots),
+        Macro("KEY_SLOTS", tiling.key_slots), Macro("VALUE_SLOTS", tiling.value_slots),
+        Macro("HOLDS_QUERY", tiling.holds_query)},
        {"hopper_forward_main"}});
 }
 

@@ -25,6 +25,7 @@ struct Configuration {
   bool has_cap, has_ids, has_mask, finds_max;  // With a mask, ids count as a part of it.
   TermKinds terms;
   std::vector<Way> ways;  // A kernel for each. A mask may have two, of which the device picks one.
+  bool keeps_remainders = false;
 };
 
 // The parts of a workspace. Rows never need more together than apart, so a lowering that asks for
@@ -62,6 +63,7 @@ struct Call {
   char *query, *key, *value, *out;  // [row, token, head, feature]
   const float* sinks;               // As in Params, like the rest.
   float *residual, *max_logits;
+  Remainders remainders;
 
   // Those whose lengths only the device knows.
   int64_t SequencesPerRow() const {

@@ -26,9 +26,8 @@ inline size_t LayOutJobs(const Call& call, int partials, void* workspace, Params
     LayOut(jobs, arena);
   }
   const int64_t vectors = int64_t{partials} * width * kUnitQueries;
-  p.partial_out = arena.Take<uint16_t>(vectors * call.configuration.value_size);
-  p.partial_residual = arena.Take<float>(vectors);
-  p.partial_max_logits = arena.Take<float>(vectors);
+  p.partial_out = arena.Take<float>(vectors * call.configuration.value_size);
+  p.partial_totals = arena.Take<Totals>(vectors);
   return arena.bytes();
 }
 

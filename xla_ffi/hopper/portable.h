@@ -19,6 +19,7 @@ struct Configuration {
   hopper::TermKinds terms;
   Tiling tiling;
   bool is_for_hopper = false;  // The pass is dbias, and sm90/dbias runs it.
+  bool keeps_remainders = false;
 
   const char* KernelName() const {
     constexpr const char* kNames[] = {"portable_forward", "portable_dquery", "portable_dkeys",
@@ -46,9 +47,10 @@ inline Variant VariantOf(const Configuration& c, int architecture) {
         hopper::ElementMacro(c.type), Macro("HEAD_SIZE", c.head_size),
         Macro("VALUE_SIZE", c.value_size), Macro("IS_EXACT", c.is_exact),
         Macro("HAS_CAP", c.has_cap), Macro("FINDS_MAX", c.finds_max),
-        Macro("HAS_CELLS", c.has_cells), Macro("ASKS_MASK", c.asks_mask),
-        Macro("WARPS", tiling.warps), Macro("SLABS", tiling.slabs), Macro("TILE", tiling.tile),
-        Macro("HOLDS_FRAGMENTS", tiling.holds_fragments), Macro("BLOCKS", tiling.blocks)},
+        Macro("KEEPS_REMAINDERS", c.keeps_remainders), Macro("HAS_CELLS", c.has_cells),
+        Macro("ASKS_MASK", c.asks_mask), Macro("WARPS", tiling.warps), Macro("SLABS", tiling.slabs),
+        Macro("TILE", tiling.tile), Macro("HOLDS_FRAGMENTS", tiling.holds_fragments),
+        Macro("BLOCKS", tiling.blocks)},
        {c.KernelName()}});
 }
 

@@ -17,9 +17,11 @@ inline Variant MainVariant(const Configuration& c) {
           {ElementMacro(c.type), ElementMacro(c.stored, "STORED"), Macro("HEAD_SIZE", c.head_size),
            Macro("VALUE_SIZE", c.value_size), Macro("HAS_CAP", c.has_cap),
            Macro("HAS_SLOPES", c.has_slopes), Macro("SHARES_POOL", c.shares_pool),
-           Macro("WARPGROUPS", tiling.warpgroups), Macro("KEY_TILE", tiling.keys),
-           Macro("QUERY_SLOTS", tiling.query_slots), Macro("KEY_SLOTS", tiling.key_slots),
-           Macro("VALUE_SLOTS", tiling.value_slots), Macro("STORED_SLOTS", tiling.stored_slots)},
+           Macro("HAS_FEW_VECTORS", c.has_few_vectors), Macro("HAS_SCALES", c.has_scales),
+           Macro("KEEPS_REMAINDERS", c.keeps_remainders), Macro("WARPGROUPS", tiling.warpgroups),
+           Macro("KEY_TILE", tiling.keys), Macro("QUERY_SLOTS", tiling.query_slots),
+           Macro("KEY_SLOTS", tiling.key_slots), Macro("VALUE_SLOTS", tiling.value_slots),
+           Macro("STORED_SLOTS", tiling.stored_slots)},
           {"hopper_serving_main"}};
 }
 

@@ -17,6 +17,8 @@ struct Configuration {
   int64_t head_size, value_size;
   bool has_cap, has_slopes, shares_pool;
   Tiling tiling;
+  bool has_scales = false, keeps_remainders = false;
+  bool has_few_vectors = false;  // At most eight for a key/value head, which halves the softmax.
 };
 
 // Points `p` into the workspace, and returns the size of that. Rows never need more together than
@@ -27,7 +29,7 @@ inline size_t LayOutWorkspace(void* workspace, int64_t sequences, int64_t partia
   p.plan = arena.Take<Plan>(1);
   p.planned = arena.Take<Planned>(sequences);
   p.partial_out = arena.Take<float>(partials * value_size);
-  p.partial_residual = arena.Take<float>(partials);
+  p.partial_totals = arena.Take<Totals>(partials);
   return arena.bytes();
 }
 
@@ -58,7 +60,7 @@ struct Call {
       throw std::runtime_error("the lowering gave this shard too small a workspace");
     if (p.has_fixed_split || kv_len <= kUnsplitKeys) return needed;
     const int64_t spare = int64_t(bytes) - int64_t(WorkspaceBytes(sequences(), 2, 1));
-    return Clamp(spare / (4 * (p.value_size + 1)), 0, kSaturated);
+    return Clamp(spare / int64_t(4 * p.value_size + sizeof(Totals)), 0, kSaturated);
   }
 };
 

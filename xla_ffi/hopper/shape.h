@@ -110,13 +110,13 @@ struct Shape {
       p.partials = arena.Take<Partial>(partials);
     }
     p.partial_gradients = arena.Take<char>(partials * PartialBytes());
-    p.centres = arena.Take<char>(sequences() * kv_heads * 2 * sizes.head);
-    p.found_huge = arena.Take<uint8_t>(p.pass_blocks);
+    p.findings = arena.Take<uint8_t>(p.pass_blocks);
+    p.headroom = arena.Take<float>(1);
     const int64_t queries = p.PlaceOfQuery(p.heads(), 0);
     p.offsets = arena.Take<Offsets>(queries);
     p.drop_records = arena.Take<DropRecord>(has_dropout * queries);
     p.residuals = arena.Take<float>(queries + kQueryTile);  // Read in whole tiles.
-    p.excesses = arena.Take<float>(queries);
+    p.residual_remainders = arena.Take<float>(queries + kQueryTile);
     p.additions = arena.Take<int32_t>(is_ordered * queries);
     const int chunks = sizes.chunks() - sizes.chunks_in_place();
     p.sums = arena.Take<char>(queries * chunks * kChunkBytes);

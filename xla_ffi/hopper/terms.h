@@ -12,16 +12,16 @@ namespace jax_fattn::hopper {
 struct TermKinds {
   Type bias = Type::kNone;
   bool bias_has_lines = false;  // One for each query.
-  bool has_kept_keys = false, has_slopes = false, has_dropout = false;
+  bool has_kept_keys = false, has_slopes = false, has_dropout = false, has_scales = false;
 
   bool has_bias() const { return bias != Type::kNone; }
 
   Variant Into(Variant variant) const {
-    variant.macros.insert(
-        variant.macros.end(),
-        {ElementMacro(bias, "BIAS"), Macro("HAS_BIAS", has_bias()),
-         Macro("BIAS_HAS_LINES", bias_has_lines), Macro("HAS_KEPT_KEYS", has_kept_keys),
-         Macro("HAS_SLOPES", has_slopes), Macro("HAS_DROPOUT", has_dropout)});
+    variant.macros.insert(variant.macros.end(),
+                          {ElementMacro(bias, "BIAS"), Macro("HAS_BIAS", has_bias()),
+                           Macro("BIAS_HAS_LINES", bias_has_lines),
+                           Macro("HAS_KEPT_KEYS", has_kept_keys), Macro("HAS_SLOPES", has_slopes),
+                           Macro("HAS_DROPOUT", has_dropout), Macro("HAS_SCALES", has_scales)});
     return variant;
   }
 };

@@ -23,7 +23,11 @@ def plan_as_bias(plan: Planner, request: Request) -> Answer:
     if operands.spans is not None or operands.page_table is not None:
         return Refusal((_NO_ROOM,))
     key = index_along(-1, operands.kv_len, operands.query.ndim)
-    bias = -operands.slopes * abs(own_keys(operands, request.options)[..., None, :, None] - key)
+    slopes, distance = (
+        operands.slopes,
+        abs(own_keys(operands, request.options)[..., None, :, None] - key),
+    )
+    bias = -slopes * distance
     bias = bias if given is None else bias + given.astype(jnp.float32)
     # Mapped dimensions do not count: with dropout, both directions must get one engine.
     pairs = math.prod(bias.shape[request.mapped_dims :]) // request.site.devices
@@ -34,6 +38,8 @@ def plan_as_bias(plan: Planner, request: Request) -> Answer:
         request.replace(
             operands=operands._replace(bias=bias, slopes=None),
             options=request.options.replace(counts_from_end=False),
+            with_dbias=request.with_dbias or request.with_dslopes,
+            with_dslopes=False,
         )
     )
     if isinstance(answer, Refusal):
@@ -43,9 +49,12 @@ def plan_as_bias(plan: Planner, request: Request) -> Answer:
         )
 
     def as_given(grads: Gradients) -> Gradients:
-        if grads.bias is None or given is None:
-            return grads
-        return grads._replace(bias=sum_to_shape(grads.bias, given.shape).astype(given.dtype))
+        dbias, grads = grads.bias, grads._replace(bias=None)
+        if dbias is not None and request.with_dslopes:
+            grads = grads._replace(slopes=-sum_to_shape(dbias * distance, slopes.shape))
+        if dbias is not None and given is not None and request.with_dbias:
+            grads = grads._replace(bias=sum_to_shape(dbias, given.shape).astype(given.dtype))
+        return grads
 
     text = "cuDNN gets alibi_slopes as a bias of all pairs, which lasts only for the call"
     return answer.then(as_given if request.is_backward else lambda results: results, text)

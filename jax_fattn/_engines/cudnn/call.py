@@ -1,4 +1,4 @@
-"""Packs a problem that cuDNN accepts into the operands and attributes of the v1 targets."""
+"""Packs a problem that cuDNN accepts into the operands and attributes of the stored targets."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from jax_fattn._engines.cudnn.facts import Facts
 from jax_fattn._engines.plan import Request
 from jax_fattn._ffi.custom_call import Layout
 from jax_fattn._ffi.layouts import Layouts, Shown, scale_and_band
-from jax_fattn._ffi.targets import BACKWARD_V1, FORWARD_V1, PAGED_V1
+from jax_fattn._ffi.targets import BACKWARD_V1, FORWARD_V1, FORWARD_V2, PAGED_V1
 from jax_fattn._problem import Cotangents, Gradients, sum_to_shape
 
 
@@ -27,10 +27,12 @@ class HandlerCall(Layouts):
     def forward(self, with_residual: bool) -> tuple[Array, Array | None]:
         query, value = self.operands.query, self.operands.value
         out_shape = (*query.shape[:-1], value.shape[-1])
-        results = self.like_results(value.shape[-1], scalars=0)
+        results = [self.like_results(value.shape[-1])[0]]
         if with_residual:
             results.append(self._residual_layout())
-        out, *rest = self._call(PAGED_V1 if self.is_paged else FORWARD_V1, [], results)
+        # The two versions differ only under a bias, and earlier releases run the first too.
+        target = PAGED_V1 if self.is_paged else FORWARD_V2 if self.addends else FORWARD_V1
+        out, *rest = self._call(target, [], results)
         if not rest:
             return out.reshape(out_shape), None
         residual = rest[0] if self.operands.spans is None else jnp.moveaxis(rest[0], -3, -1)

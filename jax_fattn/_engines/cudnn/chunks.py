@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_fattn._engines.plan import Answer, Plan, Planner, Refusal, Request
-from jax_fattn._problem import Cotangents, Gradients, accumulator_dtype
+from jax_fattn._problem import Gradients, accumulator_dtype
 
 
 def plan_by_chunk(plan: Planner, request: Request) -> Answer:
@@ -39,10 +39,8 @@ def _of_chunk(request: Request, number: int) -> Request:
         jax.lax.slice_in_dim, start_index=number * size, limit_index=(number + 1) * size
     )
     if cotangents is not None:
-        out, residual, dout, *others = cotangents
-        scalars = jax.tree.map(functools.partial(cut, axis=-1), others)
-        cotangents = Cotangents(
-            cut(out, axis=-3), cut(residual, axis=-1), cut(dout, axis=-3), *scalars
+        cotangents = jax.tree.map(
+            lambda x: cut(x, axis=-3 if x.ndim == operands.query.ndim else -1), cotangents
         )
     return request.replace(
         operands=operands._replace(

@@ -7,17 +7,17 @@ from jax_fattn._engines.branches import with_structure
 from jax_fattn._engines.cudnn import alibi, chunks, rewrites
 from jax_fattn._engines.cudnn.few_queries import packing_for
 from jax_fattn._engines.cudnn.review import judge
+from jax_fattn._engines.fp8 import with_wide_cache
 from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal, Request
-from jax_fattn._engines.wide_cache import with_wide_cache
 from jax_fattn._problem import Operands
-from jax_fattn._problem.fp8 import narrowed, widened
 from jax_fattn._problem.mask_forms import TOO_MANY_PAIRS, is_affordable_as_pairs, spelled_out
+from jax_fattn._problem.padding import with_zero_padding
 from jax_fattn._problem.plain_pages import PlainPages
 
 # The table of limits says in which forms, and on which GPUs.
 _SUPPORTED = {
     *("query", "key", "value", "bias", "mask", "q_lengths", "kv_lengths", "segment_ids", "spans"),
-    *("seeds", "descale", "page_table", "scale", "left", "right", "bottom_right", "soft_cap"),
+    *("seeds", "page_table", "scale", "left", "right", "bottom_right", "soft_cap"),
     *("dropout_rate", "shared_dropout", "reproducible", "precision"),
 }
 _TOO_MANY_PAIRS = Finding(
@@ -31,6 +31,11 @@ _BESIDE_PAGES = Finding(
     "cuDNN reads no pages of FP8, and none under new_token_mask, a traced window, or for flat or "
     "reproducible calls a window that is not causal. Do without those, or use a dense cache.",
 )
+_LESS_TRUE = Finding(
+    "gradients",
+    "cuDNN's gradients are less true than the others', so on a Hopper it trains only if it is "
+    'named. Pass implementation="cudnn" for that.',
+)
 
 
 def plan(request: Request) -> Answer:
@@ -38,10 +43,39 @@ def plan(request: Request) -> Answer:
         return Refusal((Finding("device", "cuDNN needs a CUDA device."),))
     if request.hardware.fault:
         return Refusal((Finding("toolchain", request.hardware.fault),))
+    operands, cotangents = _with_scaled_query(request.operands), request.cotangents
+    # In a decoding step, the copy would take longer than the call.
+    may_copy = (request.is_trained or request.is_default_on_hopper) and operands.page_table is None
+    if may_copy and not request.has_finite_padding:
+        operands, cotangents = with_zero_padding(operands, cotangents)
+    answer = _plan_any(request.replace(operands=operands, cotangents=cotangents))
+    is_barred = request.is_trained and request.is_default_on_hopper and isinstance(answer, Plan)
+    if is_barred:
+        return Refusal((_LESS_TRUE,))
+    if isinstance(answer, Refusal) or request.operands.scales is None or not request.is_backward:
+        return answer
+    return answer.then(
+        lambda grads: grads._replace(
+            query=_with_scaled_query(request.operands._replace(query=grads.query)).query
+        )
+    )
+
+
+def _with_scaled_query(operands: Operands) -> Operands:
+    """cuDNN's backward takes no scale from the device, so the query is rounded again."""
+    if (scales := operands.scales) is None:
+        return operands
+    if operands.page_table is not None:  # A row's sequences have one scale.
+        scales = scales[:: operands.sequences[0] // operands.batch[0]]
+    query = operands.query.astype(scales.dtype) * scales
+    return operands._replace(query=query.astype(operands.query.dtype), scales=None)
+
+
+def _plan_any(request: Request) -> Answer:
     if request.operands.chunk_starts is not None:
-        return chunks.plan_by_chunk(plan, request)
+        return chunks.plan_by_chunk(_plan_any, request)
     if request.operands.slopes is not None:
-        return alibi.plan_as_bias(plan, request)
+        return alibi.plan_as_bias(_plan_any, request)
     if request.operands.page_table is not None:
         return _plan_paged(request)
     return with_wide_cache(_plan_plain, request)
@@ -75,13 +109,8 @@ def _plan_plain(request: Request) -> Answer:
         return _plan_as_mask(request)
     if findings := request.beyond(_SUPPORTED):
         return Refusal(tuple(findings))
-    operands, (facts, changes, refusals) = request.operands, judge(request)
+    facts, changes, refusals = judge(request)
     texts = tuple(text for _, text in changes)
-    if operands.descale is not None and (refusals or facts.dtype.itemsize > 1):
-        wide = _plan_part(request.replace(operands=widened(operands)))
-        if isinstance(wide, Refusal):
-            return wide
-        return wide.then(lambda results: (narrowed(results[0], operands), results[1]), *texts)
     if refusals:
         return Refusal(refusals)
     if (packing := packing_for(request)) and (packed := packing.plan(request, _plan_part)):

@@ -33,10 +33,8 @@ class Facts:
     dropout: bool = False
     shared_dropout: bool = False
     reproducible: bool = False
-    key_mask: bool = False  # The mask has one value for each key, and the scale is moderate.
     # Set only by rewrites.
     separate_dbias: bool = False
-    mask_as_feature: bool = False
     head_parts: int = 1
     trusts_padding: bool = False
 

@@ -129,7 +129,7 @@ def packing_for(request: Request) -> Packing | None:
 
 
 def _is_packable(operands: Operands, options: Options) -> bool:
-    extras = (operands.bias, operands.segment_ids, operands.spans, operands.seeds, operands.descale)
+    extras = (operands.bias, operands.segment_ids, operands.spans, operands.seeds)
     is_key_mask = operands.mask is None or operands.mask.shape[-3:-1] == (1, 1)
     return (
         all(x is None for x in extras)

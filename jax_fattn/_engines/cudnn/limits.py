@@ -10,7 +10,6 @@ from typing import Any
 import jax.numpy as jnp
 
 from jax_fattn._engines.cudnn.facts import Facts, Rule
-from jax_fattn._problem import FP8_DTYPES
 
 _HALF_DTYPES = (jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16))
 _WORKSPACE_BYTES = 3 << 29  # The native code cuts a call into launches of this much.
@@ -54,18 +53,6 @@ def _may_be(test: Callable[[], Any]) -> bool:
         if type(error).__name__ != "InconclusiveDimensionOperation":
             raise
         return True
-
-
-def _is_plain_fp8(f: Facts) -> bool:
-    extras = (f.padding_mask, f.bottom_right, f.mask, f.segment_ids, f.soft_cap, f.dropout)
-    return (
-        not any(extras)
-        and (f.bias_dtype, f.left) == (None, None)
-        and f.right in (None, 0)
-        and f.q_len != 1
-        and f.qk_dim == f.v_dim
-        and f.qk_dim in (64, 128)
-    )
 
 
 def _fitting_group(f: Facts) -> dict[str, Any]:
@@ -144,42 +131,10 @@ RULES = (
     # Types.
     Rule(
         "dtype",
-        lambda f: f.dtype not in _HALF_DTYPES + FP8_DTYPES,
-        "cuDNN takes float16, bfloat16 and FP8, and the inputs are {f.dtype}",
+        lambda f: f.dtype not in _HALF_DTYPES,
+        "cuDNN takes float16 and bfloat16, and the inputs are {f.dtype}",
         remedy="Cast query, key and value to bfloat16. In flax, give the module "
         "dtype=jnp.bfloat16, or use jax_fattn.flax.make_attention_fn(compute_dtype=jnp.bfloat16).",
-    ),
-    Rule(
-        "FP8 options",
-        lambda f: f.dtype in FP8_DTYPES and not _is_plain_fp8(f),
-        "FP8 kernels refuse most options and hang on queries that see no key: computed in bfloat16",
-        rewrite=_to(dtype=jnp.dtype(jnp.bfloat16)),
-        is_silent=True,
-    ),
-    Rule(
-        "FP8 length",
-        lambda f: f.dtype in FP8_DTYPES and _may_be(lambda: f.kv_len > 8192),
-        "FP8 tensor cores lose the small terms of a sum over {f.kv_len} keys: computed in bfloat16",
-        rewrite=_to(dtype=jnp.dtype(jnp.bfloat16)),
-        archs=_SM90,
-        is_silent=True,
-    ),
-    Rule(
-        "FP8 GPU",
-        lambda f: f.dtype in FP8_DTYPES,
-        "FP8 attention is only used on sm90 and sm100: computed in bfloat16",
-        rewrite=_to(dtype=jnp.dtype(jnp.bfloat16)),
-        archs=_SMALL_GPUS,
-    ),
-    Rule(
-        "FP8 split keys",
-        lambda f: f.dtype in FP8_DTYPES,
-        "FP8 plans that split the keys lose their scale factors: computed in bfloat16",
-        rewrite=_to(dtype=jnp.dtype(jnp.bfloat16)),
-        archs=_SM100,
-        since=(9, 24, 0),
-        fixed=(9, 26, 0),
-        is_silent=True,
     ),
     Rule(
         "float32 bias",
@@ -311,13 +266,6 @@ RULES = (
         lambda f: f.qk_dim % 8 != 0 or f.v_dim % 8 != 0,
         "head sizes {f.qk_dim} and {f.v_dim} are padded to multiples of 8",
         rewrite=_pad_heads(8),
-    ),
-    Rule(
-        "key mask beside a bias",
-        lambda f: f.key_mask and f.bias_dtype is not None and not f.soft_cap and f.qk_dim % 64 != 0,
-        "a second bias is slow: the key mask becomes a spare feature of query and key",
-        rewrite=lambda f: {"qk_dim": f.qk_dim + 8, "mask_as_feature": True},
-        archs=_SM90,
     ),
     Rule(
         "ragged head size multiple",

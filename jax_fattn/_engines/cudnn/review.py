@@ -70,7 +70,6 @@ def judge(request: Request) -> Verdict:
         bias_dtype=bias_dtype,
         dbias=with_dbias,
         mask=mask is not None,
-        key_mask=mask is not None and mask.shape[-3:-1] == (1, 1) and 2**-7 <= options.scale <= 1,
         segment_ids=operands.segment_ids is not None,
         soft_cap=options.soft_cap is not None,
         dropout=has_dropout,

@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jax_fattn._engines.cudnn.call import HandlerCall
 from jax_fattn._engines.cudnn.facts import Facts
@@ -12,6 +12,7 @@ from jax_fattn._engines.cudnn.heads_as_rows import HeadsAsRows
 from jax_fattn._engines.cudnn.review import judge
 from jax_fattn._engines.plan import Request
 from jax_fattn._problem import Cotangents, Gradients, Operands, resize
+from jax_fattn._problem.remainders import rounded
 from jax_fattn._problem.visibility import clamped_lengths
 
 # A residual that makes every probability of its row zero. With -inf they would be NaN.
@@ -50,7 +51,7 @@ def _residual_problem(request: Request) -> Request:
     dtype, narrowest = operands.query.dtype, 16
     wanted = -cotangents.dresidual.swapaxes(-2, -1)[..., None]
     # Two terms, so that their sum keeps twice the dtype's digits.
-    high = lax.reduce_precision(wanted, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+    high = rounded(wanted, dtype)
     out = jnp.concatenate([high, wanted - high], -1).astype(dtype)
     out = jnp.pad(out, [(0, 0)] * (out.ndim - 1) + [(0, narrowest - 2)])
     value = jnp.zeros_like(operands.value, shape=(*operands.value.shape[:-1], narrowest))
@@ -97,12 +98,9 @@ def _sum_repeats(gradient: Array, original: Array) -> Array:
 
 
 def _conform(request: Request, facts: Facts) -> HandlerCall | HeadsAsRows:
-    operands, options = request.operands, request.options
+    operands = request.operands
     query, key = (resize(x, -1, facts.qk_dim) for x in (operands.query, operands.key))
     value = resize(operands.value, -1, facts.v_dim)
-    if facts.mask_as_feature and operands.mask is not None:
-        query, key = _hide_by_last_feature(query, key, operands.mask, options.scale)
-        operands = operands._replace(mask=None)
     if (repeats := operands.q_heads // operands.kv_heads // facts.group) > 1:
         key, value = (jnp.repeat(x, repeats, axis=-2) for x in (key, value))
     if facts.q_len != operands.q_len:
@@ -125,19 +123,6 @@ def _conform(request: Request, facts: Facts) -> HandlerCall | HeadsAsRows:
     if facts.head_parts > 1:
         return HeadsAsRows(request, facts)
     return HandlerCall(request, addends, facts)
-
-
-def _hide_by_last_feature(
-    query: Array, key: Array, mask: Array, scale: float
-) -> tuple[Array, Array]:
-    """Gives hidden keys the logit -2**22: past any weight, yet small enough to subtract exactly."""
-
-    def is_last(x: Array) -> Array:
-        return lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1) == x.shape[-1] - 1
-
-    hidden = jnp.where(is_last(key), -(2**8) / scale, 0).astype(key.dtype)
-    is_visible = mask[..., 0, 0, :, None, None]
-    return jnp.where(is_last(query), 2**14, query), jnp.where(is_visible, key, hidden)
 
 
 def _addends(operands: Operands, with_dbias: bool) -> list[Array]:

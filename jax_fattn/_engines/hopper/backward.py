@@ -1,4 +1,4 @@
-"""What the Hopper backward takes, where it is the fastest, and its call."""
+"""What the Hopper backward takes, and its call."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from jax_fattn._engines.hopper.common import (
     gradients,
     limits,
     rewrites,
-    saved_scalars,
+    saved_beside_residual,
 )
 from jax_fattn._engines.hopper.masks import mask_arguments
 from jax_fattn._engines.hopper.portable import Passes
@@ -30,7 +30,7 @@ def plan(request: Request) -> Answer:
     if findings := request.beyond(SUPPORTED) or list(_own_limits(request)):
         return Refusal(tuple(Finding(name, f"for gradients, {text}") for name, text in findings))
     run = functools.partial(_run, request)
-    return Plan("hopper", run, rewrites(request.operands), is_preferred=_is_faster(request))
+    return Plan("hopper", run, rewrites(request.operands))
 
 
 def _own_limits(request: Request) -> Iterator[Finding]:
@@ -40,19 +40,6 @@ def _own_limits(request: Request) -> Iterator[Finding]:
         yield Finding(
             "size", "its queue has no room for so many sequences in one row. Split the call."
         )
-
-
-def _is_faster(request: Request) -> bool:
-    """Than cuDNN, which packs a group's few queries into one tile."""
-    operands, options, cotangents = request.operands, request.options, request.cotangents
-    assert cotangents is not None
-    if operands.is_a_bias_to_cudnn or operands.segment_ids is not None or options.reproducible:
-        return True
-    if request.with_dbias or operands.slopes is not None:  # cuDNN would store all pairs.
-        return True
-    if cotangents.dresidual is not None:  # cuDNN would run twice.
-        return True
-    return operands.q_len >= 64 or (operands.q_len > 1 and operands.kv_len < 512)
 
 
 def workspace_bytes(operands: Operands, options: Options) -> int | None:
@@ -99,28 +86,34 @@ def _run(request: Request) -> Gradients:
     bias = operands.bias if request.with_dbias else None
     # The kernel has the gradient of the dot products, which is the bias's unless there is a cap.
     stores_dbias = bias is not None and bias.shape == logits and options.soft_cap is None
+    stores_dbias &= bias is not None and bias.dtype == dout.dtype  # It has no more digits.
     last = layouts.like_all_pairs() if stores_dbias else for_scalars
     configuration = {
         "stores_dbias": stores_dbias,
         "reproducible": options.reproducible,
-        "recentres": cotangents.knows_row_sums(options.soft_cap),
         **mask.attributes,
         **terms.attributes,
     }
     returned = layouts.call(
         HOPPER_BACKWARD,
         saved,
-        layouts.row_values() + mask.named + terms.named + saved_scalars(layouts, cotangents),
+        layouts.row_values()
+        + mask.named
+        + terms.named
+        + saved_beside_residual(layouts, cotangents),
         layouts.like_gradients() + [last] * request.with_dbias,
         attributes(padded, options) | configuration,
         layouts.recordable_workspace(workspace_bytes(operands, options)),
     )
     grads = gradients(request, *returned[:3])
+    for_dbias = None
+    if request.with_dslopes or (bias is not None and operands.has_wide_key_bias):
+        # Both take a sum along each row, for which the main kernel has no registers.
+        _, dslopes, for_dbias = Passes(request).query_gradient()
+        grads = grads._replace(slopes=dslopes)
     if bias is None:
         return grads
     if stores_dbias:
-        return grads._replace(
-            bias=resize(returned[3], -1, operands.kv_len).reshape(logits).astype(bias.dtype)
-        )
-    for_dbias = [("dout", saved[2]), ("scalars", (returned[3], for_scalars.order))]
+        return grads._replace(bias=resize(returned[3], -1, operands.kv_len).reshape(logits))
+    for_dbias = for_dbias or [("dout", saved[2]), ("scalars", (returned[3], for_scalars.order))]
     return grads._replace(bias=Passes(request).bias_gradient(for_dbias))

@@ -1,5 +1,6 @@
 """What both directions of the Hopper engine ask of a problem, and tell their handlers."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,8 +10,9 @@ from jax import Array
 from jax_fattn._engines.hopper import terms
 from jax_fattn._engines.hopper.masks import MASKS
 from jax_fattn._engines.plan import Finding, Request
+from jax_fattn._ffi.custom_call import Layout
 from jax_fattn._ffi.layouts import Layouts, Shown, scale_and_band
-from jax_fattn._problem import Cotangents, Gradients, Operands, Options, Results, resize
+from jax_fattn._problem import Cotangents, Gradients, Operands, Options, Remainders, Results, resize
 
 SUPPORTED = {
     *("query", "key", "value", "q_lengths", "kv_lengths", "segment_ids", "spans", "window"),
@@ -74,21 +76,53 @@ def attributes(operands: Operands, options: Options) -> dict[str, Any]:
     }
 
 
-def saved_scalars(layouts: Layouts, cotangents: Cotangents) -> list[tuple[str, Shown]]:
-    """Those that a backward may have beside the residual."""
-    scalars = {"dresidual": cotangents.dresidual, "shares": cotangents.share}
-    return [(name, layouts.like_residual(x)) for name, x in scalars.items() if isinstance(x, Array)]
+def saved_beside_residual(layouts: Layouts, cotangents: Cotangents) -> list[tuple[str, Shown]]:
+    assert cotangents.remainders is not None
+    next_bits, factor, remainder = cotangents.remainders
+    scalars = {
+        "dresidual": cotangents.dresidual,
+        "out_factor": factor,
+        "residual_remainder": remainder,
+    }
+    named = [(name, layouts.like_residual(x)) for name, x in scalars.items() if x is not None]
+    if next_bits is not None:
+        next_bits = resize(next_bits, -1, layouts.operands.value.shape[-1])
+        named.append(("out_remainder", layouts.like_query(next_bits)))
+    return named
+
+
+def forward_attributes(request: Request) -> dict[str, Any]:
+    return {
+        "with_residual": request.with_residual,
+        "finds_max": request.options.return_max_logits,
+        "keeps_remainders": request.with_remainders,
+    }
+
+
+def forward_layouts(request: Request, layouts: Layouts, value_size: int) -> list[Layout]:
+    """Of the leaves of `Results`."""
+    out, scalars = layouts.like_results(value_size)
+    wanted = [out, *[scalars] * (request.with_residual + request.options.return_max_logits)]
+    next_bits = [dataclasses.replace(out, dtype=np.int8)] * (out.dtype.itemsize == 2)
+    return wanted + [*next_bits, scalars, scalars] * request.with_remainders
 
 
 def forward_results(request: Request, returned: list[Array]) -> Results:
     """From what a handler has returned, like the next."""
-    given, (out, *rest) = request.operands, returned
-    rest = [x.reshape(*given.batch, given.q_heads, given.q_len) for x in rest]
-    return Results(
-        resize(out.reshape(*given.query.shape[:-1], -1), -1, given.value.shape[-1]),
-        rest[0] if request.with_residual else None,
-        rest[-1] if request.options.return_max_logits else None,
-    )
+    given, rest = request.operands, iter(returned)
+
+    def vectors() -> Array:
+        return resize(next(rest).reshape(*given.query.shape[:-1], -1), -1, given.value.shape[-1])
+
+    def scalars() -> Array:
+        return next(rest).reshape(*given.batch, given.q_heads, given.q_len)
+
+    out, residual = vectors(), scalars() if request.with_residual else None
+    results = Results(out, residual, scalars() if request.options.return_max_logits else None)
+    if not request.with_remainders:
+        return results
+    next_bits = vectors() if out.itemsize == 2 else None
+    return results._replace(remainders=Remainders(next_bits, scalars(), scalars()))
 
 
 def gradients(request: Request, *returned: Array) -> Gradients:

@@ -1,9 +1,9 @@
 """The Hopper engine's answer to a request: see docs/hopper.md and docs/portable.md."""
 
+from jax_fattn._engines.fp8 import with_wide_cache
 from jax_fattn._engines.hopper import backward, forward, portable, serving
 from jax_fattn._engines.hopper.terms import with_masks_for_terms
 from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal, Request
-from jax_fattn._engines.wide_cache import with_wide_cache
 
 
 def plan(request: Request) -> Answer:
@@ -25,12 +25,12 @@ def _plan_dense(request: Request) -> Answer:
     if _is_float32(request) or (isinstance(general, Plan) and portable.is_faster(request)):
         return general
     own = (backward if request.is_backward else forward).plan(request)
+    if isinstance(own, Refusal):
+        return own if isinstance(general, Refusal) and not request.options.dropout_rate else general
     if not request.options.dropout_rate:
         return own
     # No other engine draws our mask, so the kernels that treat both directions alike decide.
-    if isinstance(general, Refusal) or isinstance(own, Refusal):
-        return general
-    return own.replace(is_preferred=True)
+    return general if isinstance(general, Refusal) else own.replace(is_preferred=True)
 
 
 def _is_float32(request: Request) -> bool:

@@ -10,6 +10,8 @@ from jax_fattn._engines.hopper.common import (
     SUPPORTED_FORWARD,
     aligned,
     attributes,
+    forward_attributes,
+    forward_layouts,
     forward_results,
     limits,
     rewrites,
@@ -58,7 +60,7 @@ def _own_limits(request: Request) -> Iterator[Finding]:
 def _is_faster(request: Request) -> bool:
     """Than cuDNN, which spreads a single query's keys over the GPU, also under a mask."""
     operands = request.operands
-    if operands.slopes is not None:  # cuDNN would be given a bias.
+    if operands.slopes is not None or operands.has_lengths:  # cuDNN would get a bias, or a copy.
         return True
     if operands.segment_ids is not None or request.options.return_max_logits:
         return True
@@ -105,12 +107,11 @@ def _run(request: Request) -> Results:
     has_ids = given.segment_ids is not None
     mask, tilings = mask_arguments(layouts, options), tilings_for(request)
     named = layouts.row_values(ids_by_side=given.has_any_mask) + mask.named + terms.named
-    scalars = request.with_residual + options.return_max_logits
-    results = layouts.like_results(value.shape[-1], scalars)
+    results = forward_layouts(request, layouts, value.shape[-1])
     configuration = {
         "capacity": np.int64(_sequences(request) if has_ids else 0),
-        "finds_max": options.return_max_logits,
         "ways": tuple(int(n) for x in tilings for n in (*x, step_time(request, x))),
+        **forward_attributes(request),
         **mask.attributes,
         **terms.attributes,
     }

@@ -3,11 +3,10 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jax_fattn._engines.hopper import portable_tilings
 from jax_fattn._engines.hopper.common import (
@@ -15,11 +14,13 @@ from jax_fattn._engines.hopper.common import (
     SUPPORTED_FORWARD,
     aligned,
     attributes,
+    forward_attributes,
+    forward_layouts,
     forward_results,
     gradients,
     limits,
     rewrites,
-    saved_scalars,
+    saved_beside_residual,
 )
 from jax_fattn._engines.hopper.masks import mask_arguments
 from jax_fattn._engines.hopper.portable_tilings import Pass, Shape, Tiling
@@ -31,11 +32,10 @@ from jax_fattn._ffi.layouts import Layouts, Shown
 from jax_fattn._ffi.targets import PORTABLE
 from jax_fattn._problem import Gradients, Results, resize, sum_to_shape
 from jax_fattn._problem.mask_forms import aligned_keys
+from jax_fattn._problem.precision import EXACT, TF32, precision_names
 from jax_fattn._problem.visibility import with_band_in_window
 
 _LEAST_STEPS_OF_A_PART = 4
-_TF32 = {"TF32_TF32_F32", "BF16_BF16_F32", "F16_F16_F32", "DEFAULT", "HIGH"}
-_EXACT = {"F32_F32_F32", "TF32_TF32_F32_X3", *(f"BF16_BF16_F32_X{n}" for n in (3, 6, 9)), "HIGHEST"}
 
 
 def plan(request: Request) -> Answer:
@@ -54,7 +54,7 @@ def _limits(request: Request) -> Iterator[Finding]:
     yield from limits(request, mapped)
     if not operands.is_static:
         return
-    if is_wide and not _precisions(options.precision) <= _TF32 | _EXACT:
+    if is_wide and not precision_names(options.precision) <= TF32 | EXACT:
         text = f"it has no products of precision {options.precision}"
         yield Finding("precision", f'{text}. Use "default" or "highest".')
     vectors = max(operands.q_len * operands.q_heads, operands.kv_len * operands.kv_heads)
@@ -79,18 +79,9 @@ def _is_a_long_cache(request: Request) -> bool:
     return rows_on_a_device(request) * operands.q_heads < MULTIPROCESSORS
 
 
-def _precisions(precision: Any) -> set[str]:
-    """The names of those that JAX is given, which may be one for each factor."""
-    if isinstance(precision, tuple | list) and len(precision) == 2:
-        return _precisions(precision[0]) | _precisions(precision[1])
-    if precision is None or (isinstance(precision, str) and precision.islower()):
-        precision = lax.Precision(precision)
-    return {getattr(precision, "name", str(precision))}
-
-
 def is_exact(request: Request) -> bool:
     is_wide = request.operands.query.dtype == jnp.float32
-    return is_wide and bool(_precisions(request.options.precision) & _EXACT)
+    return is_wide and bool(precision_names(request.options.precision) & EXACT)
 
 
 def is_faster(request: Request) -> bool:
@@ -143,7 +134,9 @@ class Passes:
         """dbias has a faster kernel there, for all but the rarer options and the shortest rows."""
         shape, names = self._shape, {name for name, _ in self._named}
         is_usual = not (
-            shape.has_cap or shape.dtype == "float32" or names & {"ids", "ranges", "blocks"}
+            shape.has_cap
+            or shape.dtype == "float32"
+            or names & {"ids", "ranges", "blocks", "scales"}
         )
         fills_tiles = shape.terms.bias_has_lines and shape.q_len > UNIT
         return which == Pass.DBIAS and self._architecture == 90 and is_usual and fills_tiles
@@ -154,7 +147,6 @@ class Passes:
         named: Sequence[tuple[str, Shown]],
         results: Sequence[Layout],
         parts: int = 1,
-        **own: Any,
     ) -> list[Array]:
         configuration = {
             "pass": np.int64(which),
@@ -162,9 +154,9 @@ class Passes:
             "parts": np.int64(parts),
             "is_for_hopper": self._is_for_hopper(which),
             "is_exact": self._shape.is_exact,
-            "finds_max": self.options.return_max_logits,
+            **forward_attributes(self.request),
         }
-        named, all_attributes = [*self._named, *named], self._attributes | configuration | own
+        named, all_attributes = [*self._named, *named], self._attributes | configuration
         # There is no workspace, but only a call that has one can join XLA's CUDA graphs.
         unused = self.layouts.workspace_by_row(1)
         return self.layouts.call(PORTABLE, [], named, results, all_attributes, unused)
@@ -177,6 +169,26 @@ class Passes:
         most = max(min(int(steps) // _LEAST_STEPS_OF_A_PART, math.ceil(4 * wave / blocks)), 1)
         # In steps. A part also starts, and writes results that are read again.
         return min(range(1, most + 1), key=lambda n: math.ceil(blocks * n / wave) * (steps / n + 4))
+
+    def query_gradient(self) -> tuple[Array, Array | None, list[tuple[str, Shown]]]:
+        """With that of the slopes if it is wanted, and the operands of the other passes."""
+        layouts, cotangents, slopes = self.layouts, self.request.cotangents, self.operands.slopes
+        assert cotangents is not None
+        out, dout = (
+            (name, layouts.like_query(resize(x, -1, self.operands.value.shape[-1])))
+            for name, x in (("out", cotangents.out), ("dout", cotangents.dout))
+        )
+        residual = ("residual", layouts.like_residual(cotangents.residual))
+        dquery, scalars = self.call(
+            Pass.DQUERY,
+            [out, dout, residual, *saved_beside_residual(layouts, cotangents)],
+            [layouts.like_gradients()[0], for_scalars := layouts.like_row_scalars()],
+        )
+        dslopes = None
+        if self.request.with_dslopes and slopes is not None:
+            shares = scalars[..., -1].reshape(*cotangents.residual.shape, 1)
+            dslopes = sum_to_shape(shares, slopes.shape)
+        return dquery, dslopes, [dout, ("scalars", (scalars, for_scalars.order))]
 
     def key_gradients(self, saved: list[tuple[str, Shown]]) -> list[Array]:
         operands, tiling, parts = self.operands, self.tiling(Pass.DKEYS), 1
@@ -215,26 +227,14 @@ class Passes:
 
 def _forward(request: Request) -> Results:
     passes = Passes(request)
-    scalars = request.with_residual + request.options.return_max_logits
-    results = passes.layouts.like_results(passes.operands.value.shape[-1], scalars)
+    results = forward_layouts(request, passes.layouts, passes.operands.value.shape[-1])
     return forward_results(request, passes.call(Pass.FORWARD, [], results))
 
 
 def _backward(request: Request) -> Gradients:
-    passes, cotangents = Passes(request), request.cotangents
-    assert cotangents is not None
-    layouts, value_size = passes.layouts, passes.operands.value.shape[-1]
-    out, dout = (
-        (name, layouts.like_query(resize(getattr(cotangents, name), -1, value_size)))
-        for name in ("out", "dout")
-    )
-    residual = ("residual", layouts.like_residual(cotangents.residual))
-    dquery, scalars = passes.call(
-        Pass.DQUERY,
-        [out, dout, residual, *saved_scalars(layouts, cotangents)],
-        [layouts.like_gradients()[0], for_scalars := layouts.like_row_scalars()],
-        recentres=cotangents.knows_row_sums(request.options.soft_cap),
-    )
-    saved = [dout, ("scalars", (scalars, for_scalars.order))]
+    passes = Passes(request)
+    dquery, dslopes, saved = passes.query_gradient()
     dbias = passes.bias_gradient(saved) if request.with_dbias else None
-    return gradients(request, dquery, *passes.key_gradients(saved))._replace(bias=dbias)
+    return gradients(request, dquery, *passes.key_gradients(saved))._replace(
+        bias=dbias, slopes=dslopes
+    )

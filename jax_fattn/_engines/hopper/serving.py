@@ -5,7 +5,13 @@ import math
 from collections.abc import Iterator
 
 from jax_fattn._engines.hopper import serving_tilings
-from jax_fattn._engines.hopper.common import attributes, type_limits
+from jax_fattn._engines.hopper.common import (
+    attributes,
+    forward_attributes,
+    forward_layouts,
+    forward_results,
+    type_limits,
+)
 from jax_fattn._engines.hopper.serving_tilings import Cache, Tiling
 from jax_fattn._engines.hopper.tilings import LONG_CACHE, MULTIPROCESSORS, UNIT, rows_on_a_device
 from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal, Request
@@ -18,7 +24,7 @@ from jax_fattn._problem.visibility import with_band_in_window
 _SUPPORTED = {
     *("query", "key", "value", "q_lengths", "kv_lengths", "sinks", "cache_factors", "window"),
     *("scale", "left", "right", "bottom_right", "soft_cap", "reproducible", "precision"),
-    *("slopes", "counts_from_end"),
+    *("slopes", "counts_from_end", "scales"),
 }
 _BESIDE_PAGES = {"page_table", "spans", "new_token_mask"}
 _WORD_BYTES = 16
@@ -111,15 +117,16 @@ def _run(request: Request) -> Results:
         "shares_pool": cache.shares_pool,
         "reproducible": options.reproducible,
         "counts_from_end": options.counts_from_end,
+        "has_few_vectors": given.q_len * layouts.group <= 8,
         "tiling": tuple(tiling),
+        **forward_attributes(request),
     }
-    out, *rest = layouts.call(
+    returned = layouts.call(
         HOPPER_SERVING,
         [],
         layouts.row_values() + layouts.head_values(),
-        layouts.like_results(cache.value_size, request.with_residual),
+        forward_layouts(request, layouts, cache.value_size),
         attributes(given, options) | configuration,
         layouts.workspace_by_row(_row_bytes(request, layouts)),
     )
-    residual = rest[0].reshape(*given.batch, given.q_heads, given.q_len) if rest else None
-    return Results(out.reshape(*given.query.shape[:-1], -1), residual)
+    return forward_results(request, returned)

@@ -18,13 +18,14 @@ TERMS = {
     "bias",
     "kept_keys",
     "slopes",
+    "scales",
     "counts_from_end",
     "seeds",
     "dropout_rate",
     "shared_dropout",
 }
 
-# So far below MASKED_RESIDUAL that a key's weight is zero in any row that counts as live.
+# So far below MASKING_BIAS that it can only be meant to hide a key.
 _HIDING_BIAS = -1e8
 _BLOCK = 64
 # Skipping takes a pass over the bias and a list of jobs. That pays early for what is likely to be a
@@ -40,10 +41,14 @@ class Kinds(NamedTuple):
     has_kept_keys: bool = False
     has_slopes: bool = False
     has_dropout: bool = False
+    has_scales: bool = False
 
     @classmethod
     def of(cls, operands: Operands) -> "Kinds":
-        others = (x is not None for x in (operands.kept_keys, operands.slopes, operands.seeds))
+        others = (
+            x is not None
+            for x in (operands.kept_keys, operands.slopes, operands.seeds, operands.scales)
+        )
         if (bias := operands.bias) is None:
             return cls("none", False, *others)
         return cls(

@@ -79,7 +79,7 @@ def _mask_bytes(keys: int, warpgroups: int, slots: int) -> int:
 def _term_bytes(terms: Kinds, keys: int, slots: int) -> int:
     """For one warpgroup: of each step's bias and kept keys, and of the units that are under way."""
     bias = tile_bytes(terms.bias_bytes * keys, UNIT if terms.bias_has_lines else 8)
-    return 0 if terms == Kinds() else slots * (bias + 2 * keys + 32) + 256
+    return 0 if terms == Kinds() else slots * (bias + 2 * keys + 32) + 256 + 64 * terms.has_scales
 
 
 def _fills_panels(terms: Kinds, keys: int) -> bool:

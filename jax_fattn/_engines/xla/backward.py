@@ -21,10 +21,10 @@ from jax_fattn._engines.xla.block_loop import (
     merge_heads,
     tokens_first,
 )
-from jax_fattn._engines.xla.centres import centres, restored, with_centred_keys
 from jax_fattn._engines.xla.key_store import KeyStore
 from jax_fattn._engines.xla.visible_tiles import VisibleTiles
 from jax_fattn._problem import Cotangents, Gradients, Operands, Options, sum_to_shape
+from jax_fattn._problem.remainders import delta_of
 
 _KEYS_PER_PART, _MOST_PARTS = 1024, 4
 # A share of the tiles. Gathered ones take 1.6 times as long on an H200, and causal parts skip some.
@@ -34,14 +34,17 @@ _GPU_GATHERS_BELOW = 0.4
 class _Rows(NamedTuple):
     block: Block
     dout: Array
-    delta: Array
+    delta: Array  # Less the next.
+    dresidual: Array
     residual: Array  # +inf for a query with no keys, which makes its probabilities zero.
+    remainder: Array  # The residual's.
+    reach: Array | None  # In float16: about the most that an entry of the logits' gradient can be.
+    dslopes: Array | None  # Zeros, if each query's share of it is wanted.
 
 
 class _Part(NamedTuple):
     span: slice
     keys: Keys
-    centred: Array  # The key that dquery is made of.
 
 
 def backward(
@@ -49,43 +52,37 @@ def backward(
     cotangents: Cotangents,
     options: Options,
     with_dbias: bool,
+    with_dslopes: bool = False,
     is_on_gpu: bool = False,
 ) -> Gradients:
     """From the output and the residual, which may cover more keys than these: see the ring."""
     # Else XLA cuts the queries for both directions in one slow kernel, before the forward.
     query, out = lax.optimization_barrier((operands.query, cotangents.out))
     loop = BlockLoop(operands._replace(query=query), options)
-    cotangents = cotangents._replace(out=out)
-    rows = _rows_of(loop, cotangents)
-    is_narrow = loop.dtype.itemsize == 2
-    if not (is_narrow and operands.is_static and cotangents.knows_row_sums(options.soft_cap)):
-        return _gradients(loop, loop, rows, with_dbias, is_on_gpu)
-    of_query, of_key = centres(loop)
-    grads = _gradients(loop, with_centred_keys(loop, of_key), rows, with_dbias, is_on_gpu)
-    return grads._replace(query=restored(loop, grads.query, of_query, cotangents))
+    rows = _rows_of(loop, cotangents._replace(out=out), with_dslopes)
+    grads = _gradients(loop, rows, with_dbias, is_on_gpu)
+    if grads.slopes is None or operands.slopes is None:
+        return grads
+    dslopes = sum_to_shape(merge_heads(grads.slopes), operands.slopes.shape)
+    return grads._replace(slopes=dslopes.astype(operands.slopes.dtype))
 
 
-def _gradients(
-    loop: BlockLoop, centred: BlockLoop, rows: _Rows, with_dbias: bool, is_on_gpu: bool
-) -> Gradients:
-    """`centred` has the keys that dquery is made of."""
-    in_parts = functools.partial(_over_parts, loop, centred, rows, with_dbias)
+def _gradients(loop: BlockLoop, rows: _Rows, with_dbias: bool, is_on_gpu: bool) -> Gradients:
+    in_parts = functools.partial(_over_parts, loop, rows, with_dbias)
     if with_dbias or not VisibleTiles.pays(loop):
         return in_parts()
     tiles = VisibleTiles(loop)
-    gathered = functools.partial(_over_visible_tiles, loop, centred, rows, tiles)
+    gathered = functools.partial(_over_visible_tiles, loop, rows, tiles)
     if not is_on_gpu or tiles.is_count_known:
         return gathered()
     return lax.cond(tiles.share() < _GPU_GATHERS_BELOW, gathered, in_parts)
 
 
-def _over_visible_tiles(
-    loop: BlockLoop, centred: BlockLoop, rows: _Rows, tiles: VisibleTiles
-) -> Gradients:
-    store, centred_store = (KeyStore(x, rows.block, is_widened=False) for x in (loop, centred))
+def _over_visible_tiles(loop: BlockLoop, rows: _Rows, tiles: VisibleTiles) -> Gradients:
+    store = KeyStore(loop, rows.block, is_widened=False)
     chunk = tiles.chunk()
 
-    def step(totals: Any, rows: _Rows) -> tuple[Any, Array]:
+    def step(totals: Any, rows: _Rows) -> tuple[Any, Any]:
         order = tiles.order(rows.block)
         # The last chunk is filled up with tiles past the end.
         widths = [(0, 0)] * (order.ndim - 1) + [(0, -tiles.total % chunk)]
@@ -94,25 +91,24 @@ def _over_visible_tiles(
         def add_chunk(index: Any, sums: Gradients) -> Gradients:
             position = tiles.positions(lax.dynamic_slice_in_dim(order, index * chunk, chunk, -1))
             block, keys = store.at(rows.block, position)
-            key = keys.key if centred is loop else centred_store.at(rows.block, position)[1].key
-            own = _tile_gradients(loop, rows._replace(block=block), keys, key, None)
+            own = _tile_gradients(loop, rows._replace(block=block), keys, None)
             dkey, dvalue = (
                 _add_at(sums.key, position, own.key),
                 _add_at(sums.value, position, own.value),
             )
-            return Gradients(sums.query + own.query, dkey, dvalue)
+            dslopes = jax.tree.map(jnp.add, sums.slopes, own.slopes)
+            return Gradients(sums.query + own.query, dkey, dvalue, None, dslopes)
 
         sums = Gradients(jnp.zeros_like(rows.block.query, loop.wide), *totals)
+        sums = sums._replace(slopes=rows.dslopes)
         chunks = 1 if tiles.is_count_known else -(-tiles.count(rows.block) // chunk)
         sums = lax.fori_loop(0, chunks, add_chunk, sums)
-        return sums[1:3], (sums.query * loop.options.scale).astype(loop.dtype)
+        return sums[1:3], (loop.scaled(sums.query).astype(loop.dtype), sums.slopes)
 
     totals = tuple(jnp.zeros_like(x.swapaxes(-3, -2), loop.wide) for x in loop.operands[1:3])
-    (dkey, dvalue), dquery = loop.scan(step, totals, rows)
-    dkey, dvalue = (
-        x.swapaxes(-3, -2).astype(loop.dtype) for x in (dkey * loop.options.scale, dvalue)
-    )
-    return Gradients(tokens_first(dquery), dkey, dvalue)
+    (dkey, dvalue), (dquery, dslopes) = loop.scan(step, totals, rows)
+    dkey, dvalue = (x.swapaxes(-3, -2).astype(loop.dtype) for x in (loop.scaled(dkey), dvalue))
+    return Gradients(tokens_first(dquery), dkey, dvalue, None, dslopes)
 
 
 def _add_at(total: Array, position: Array, vectors: Array) -> Array:
@@ -124,18 +120,20 @@ def _add_at(total: Array, position: Array, vectors: Array) -> Array:
     return add(total, jnp.broadcast_to(position, vectors.shape[:-1]), vectors)
 
 
-def _over_parts(loop: BlockLoop, centred: BlockLoop, rows: _Rows, with_dbias: bool) -> Gradients:
-    operands, options, parts = loop.operands, loop.options, _parts_of(loop, centred, rows.block)
+def _over_parts(loop: BlockLoop, rows: _Rows, with_dbias: bool) -> Gradients:
+    operands, parts = loop.operands, _parts_of(loop, rows.block)
 
     def zeros(arrays: Any) -> Any:
         return jax.tree.map(lambda x: jnp.zeros_like(x, loop.wide), arrays)
 
     def step(totals: list[Any], rows: _Rows) -> tuple[list[Any], Any]:
-        dquery, new_totals, dbias = zeros(rows.block.query), [], []
+        dquery, dslopes, new_totals, dbias = zeros(rows.block.query), rows.dslopes, [], []
+        if with_dbias and operands.has_wide_key_bias:
+            rows = rows._replace(delta=_summed_delta(loop, rows, parts))
         for part, (dkey, dvalue, dshared) in zip(parts, totals, strict=True):
-            bias, mask = _cut((rows.block.bias, rows.block.mask), part.span)
-            tile = rows._replace(block=rows.block._replace(bias=bias, mask=mask))
-            sums = Gradients(dquery, dkey, dvalue, dshared)
+            tile = _tile_of(rows, part)
+            bias = tile.block.bias
+            sums = Gradients(dquery, dkey, dvalue, dshared, dslopes)
             if with_dbias and bias is not None:
                 sums = sums._replace(bias=zeros(bias))
             add = functools.partial(_add_tile, loop, tile, part)
@@ -143,45 +141,55 @@ def _over_parts(loop: BlockLoop, centred: BlockLoop, rows: _Rows, with_dbias: bo
             sums = add(sums) if may_see is None else lax.cond(may_see, add, lambda x: x, sums)
             if part is not parts[-1]:
                 sums, rows = lax.optimization_barrier((sums, rows))  # One tile at a time.
-            dquery = sums.query
+            dquery, dslopes = sums.query, sums.slopes
             new_totals.append((sums.key, sums.value, None if dshared is None else sums.bias))
             if bias is not None and sums.bias is not None:
                 dbias.append(sums.bias.astype(bias.dtype))
-        return new_totals, ((dquery * options.scale).astype(loop.dtype), dbias)
+        return new_totals, (loop.scaled(dquery).astype(loop.dtype), dbias, dslopes)
 
-    def join(sums: Any, factor: float) -> Array:
-        pieces = [(x * factor).swapaxes(-3, -2).astype(loop.dtype) for x in sums]
-        return jnp.concatenate(pieces, -3)
+    def join(sums: Any) -> Array:
+        return jnp.concatenate([x.swapaxes(-3, -2).astype(loop.dtype) for x in sums], -3)
 
-    totals = zeros(
-        [(keys.key, keys.value, keys.bias if with_dbias else None) for _, keys, _ in parts]
-    )
+    totals = zeros([(keys.key, keys.value, keys.bias if with_dbias else None) for _, keys in parts])
     most = QUERIES_PER_BLOCK * max(len(parts), 2) // 2
-    totals, (dquery, dbias) = loop.scan(step, totals, rows, most)
+    totals, (dquery, dbias, dslopes) = loop.scan(step, totals, rows, most)
     dkey, dvalue, dshared = zip(*totals, strict=True)
-    grads = Gradients(tokens_first(dquery), join(dkey, options.scale), join(dvalue, 1))
+    grads = Gradients(
+        tokens_first(dquery), join(map(loop.scaled, dkey)), join(dvalue), None, dslopes
+    )
     if not with_dbias or operands.bias is None:
         return grads
     dbias = merge_heads(jnp.concatenate(dbias or dshared, -1))
     return grads._replace(bias=dbias.astype(operands.bias.dtype))
 
 
-def _rows_of(loop: BlockLoop, cotangents: Cotangents) -> _Rows:
-    dout, out = loop.heads_first(cotangents.dout), loop.heads_first(cotangents.out)
-    delta = (dout.astype(loop.wide) * out.astype(loop.wide)).sum(-1, keepdims=True)
-    if cotangents.dresidual is not None:
-        delta -= loop.split_heads(cotangents.dresidual[..., None])
-    residual = loop.split_heads(cotangents.residual[..., None])
-    return _Rows(loop.per_query(), dout, delta, jnp.where(residual == -jnp.inf, jnp.inf, residual))
+def _rows_of(loop: BlockLoop, cotangents: Cotangents, with_dslopes: bool) -> _Rows:
+    out, residual, dout, dresidual, remainders = cotangents
+    is_dead, reach = residual == -jnp.inf, None
+    dresidual = jnp.zeros_like(residual) if dresidual is None else dresidual
+    if loop.dtype == jnp.float16:
+        bound = abs(dout).astype(loop.wide) * jnp.maximum(abs(out), 1).astype(loop.wide)
+        reach = jnp.where(is_dead, 0, bound.sum(-1).mT + abs(dresidual))
+    scalars = (
+        delta_of(cotangents) - dresidual,
+        dresidual,
+        jnp.where(is_dead, jnp.inf, residual),
+        jnp.where(
+            is_dead, 0, jnp.zeros_like(residual) if remainders is None else remainders.residual
+        ),
+        reach,
+        jnp.zeros_like(residual) if with_dslopes else None,
+    )
+    by_group = jax.tree.map(lambda x: loop.split_heads(x[..., None]), scalars)
+    return _Rows(loop.per_query(), loop.heads_first(dout), *by_group)
 
 
-def _parts_of(loop: BlockLoop, centred: BlockLoop, block: Block) -> list[_Part]:
+def _parts_of(loop: BlockLoop, block: Block) -> list[_Part]:
     operands, whole = loop.operands, loop.per_key(block)
 
     def part(span: slice) -> _Part:
-        stored = (operands.key, operands.value, centred.operands.key)
-        key, value, centred_key = (x[..., span, :, :].swapaxes(-3, -2) for x in stored)
-        return _Part(span, Keys(key, value, span.start, *_cut(whole[3:], span)), centred_key)
+        key, value = (x[..., span, :, :].swapaxes(-3, -2) for x in (operands.key, operands.value))
+        return _Part(span, Keys(key, value, span.start, *_cut(whole[3:], span)))
 
     if not isinstance(kv_len := operands.kv_len, int):
         return [part(slice(0, None))]
@@ -191,6 +199,20 @@ def _parts_of(loop: BlockLoop, centred: BlockLoop, block: Block) -> list[_Part]:
 
 def _cut(arrays: Any, span: slice) -> Any:
     return jax.tree.map(lambda x: x[..., span], arrays)
+
+
+def _tile_of(rows: _Rows, part: _Part) -> _Rows:
+    bias, mask = _cut((rows.block.bias, rows.block.mask), part.span)
+    return rows._replace(block=rows.block._replace(bias=bias, mask=mask))
+
+
+def _summed_delta(loop: BlockLoop, rows: _Rows, parts: list[_Part]) -> Array:
+    delta = -rows.dresidual
+    for part in parts:
+        probs, dprobs, _ = _probabilities(loop, _tile_of(rows, part), part.keys)
+        delta += jnp.where(probs == 0, 0, probs * dprobs).sum(-1, keepdims=True)
+        delta, rows = lax.optimization_barrier((delta, rows))  # One tile at a time.
+    return delta
 
 
 def _may_see(loop: BlockLoop, block: Block, span: slice) -> Array | None:
@@ -208,25 +230,42 @@ def _may_see(loop: BlockLoop, block: Block, span: slice) -> Array | None:
 
 
 def _add_tile(loop: BlockLoop, rows: _Rows, part: _Part, sums: Gradients) -> Gradients:
-    own = _tile_gradients(
-        loop, rows, part.keys, part.centred, None if sums.bias is None else sums.bias.shape
-    )
+    own = _tile_gradients(loop, rows, part.keys, None if sums.bias is None else sums.bias.shape)
     return jax.tree.map(jnp.add, sums, own)
 
 
+def _probabilities(loop: BlockLoop, rows: _Rows, keys: Keys) -> tuple[Array, Array, Array]:
+    """With their gradient, and the capped logits."""
+    x, capped, _ = loop.logits(rows.block, keys)
+    # The bound keeps them finite where another engine's forward has rounded huge logits otherwise.
+    probs = jnp.exp(jnp.minimum(x - rows.residual, 0) - rows.remainder)
+    dprobs = loop.dot("...kgtd,...ksd->...kgts", rows.dout, keys.value)
+    return probs, loop.drop(rows.block, keys, dprobs), capped
+
+
 def _tile_gradients(
-    loop: BlockLoop, rows: _Rows, keys: Keys, centred: Array, bias_shape: tuple[int, ...] | None
+    loop: BlockLoop, rows: _Rows, keys: Keys, bias_shape: tuple[int, ...] | None
 ) -> Gradients:
     """Those of query and key are not yet scaled."""
-    block = rows.block
-    x, capped = loop.logits(block, keys)
-    probs = jnp.exp(x - rows.residual)
+    block, (probs, dprobs, capped) = rows.block, _probabilities(loop, rows, keys)
     dvalue = loop.dot("...kgts,...kgtd->...ksd", loop.drop(block, keys, probs), rows.dout)
-    dprobs = loop.drop(block, keys, loop.dot("...kgtd,...ksd->...kgts", rows.dout, keys.value))
     dx = jnp.where(probs == 0, 0, probs * (dprobs - rows.delta))  # Padding may have overflowed.
     dbias = None if bias_shape is None else sum_to_shape(dx, bias_shape)
+    dslopes = None
+    if rows.dslopes is not None:
+        dslopes = -(dx * loop.distances(block, keys.positions(dx.shape))).sum(-1, keepdims=True)
     if (cap := loop.options.soft_cap) is not None:
         dx *= 1 - jnp.square(capped / cap)
-    dquery = loop.dot("...kgts,...ksd->...kgtd", dx, centred)
-    dkey = loop.dot("...kgts,...kgtd->...ksd", dx, block.query)
-    return Gradients(dquery, dkey, dvalue, dbias)
+    headroom = _headroom(rows)
+    dquery = loop.dot("...kgts,...ksd->...kgtd", dx / headroom, keys.key) * headroom
+    dkey = loop.dot("...kgts,...kgtd->...ksd", dx / headroom, block.query)
+    return Gradients(
+        dquery, dkey if rows.reach is None else dkey * headroom[..., 0], dvalue, dbias, dslopes
+    )
+
+
+def _headroom(rows: _Rows) -> Any:
+    """What each key/value head's gradient of the logits is divided by, so that it fits float16."""
+    if rows.reach is None:
+        return 1
+    return jnp.clip(rows.reach.max((-3, -2), keepdims=True) / 2**14, 1, 2**14)

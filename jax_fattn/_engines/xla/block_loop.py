@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 
 from jax_fattn._problem import (
+    MASKING_BIAS,
     Operands,
     Options,
     accumulator_dtype,
@@ -60,6 +61,14 @@ class Keys(NamedTuple):
         return self.position
 
 
+class Logits(NamedTuple):
+    """[*B, K, G, t, s]"""
+
+    masked: Array
+    capped: Array  # Before the bias and the masks.
+    is_shown: Array | None  # With a bias: the key is visible, and the bias does not mask it.
+
+
 class BlockLoop:
     """The parts that the forward and the backward have in common."""
 
@@ -86,6 +95,12 @@ class BlockLoop:
         a, b = a.astype(self.dtype), b.astype(self.dtype)
         precision = self.options.precision
         return jnp.einsum(spec, a, b, preferred_element_type=self.wide, precision=precision)
+
+    def scaled(self, x: Array) -> Array:
+        """Of [*B, ...]."""
+        if (scales := self.operands.scales) is None:
+            return x * self.options.scale
+        return x * (self.options.scale * jnp.expand_dims(scales, range(scales.ndim, x.ndim)))
 
     def weigh(self, weights: Array, value: Array, total: Array) -> Array:
         """`weights @ value / total`, differentiated as if the weights were divided first.
@@ -175,9 +190,8 @@ class BlockLoop:
         carry, results = lax.scan(step, carry, jax.tree.map(cut, rows))
         return carry, jax.tree.map(join, results)
 
-    def logits(self, block: Block, keys: Keys) -> tuple[Array, Array]:
-        """The masked logits [*B, K, G, t, s], and their values before the bias and the masks."""
-        x = self.dot("...kgtd,...ksd->...kgts", block.query, keys.key) * self.options.scale
+    def logits(self, block: Block, keys: Keys) -> Logits:
+        x = self.scaled(self.dot("...kgtd,...ksd->...kgts", block.query, keys.key))
         position = keys.positions(x.shape)
         visible = position < block.end_key
         if block.first_key is not None:
@@ -193,25 +207,39 @@ class BlockLoop:
             visible &= (block.ids == keys.ids) & (block.ids >= 0)
         if (cap := self.options.soft_cap) is not None:
             x = cap * jnp.tanh(jnp.where(visible, x, 0) / cap)  # Padding may have overflowed.
-        capped = x
+        capped, is_shown = x, None
         if (bias := keys.bias if block.bias is None else block.bias) is not None:
-            x = x + bias.astype(self.wide)
-        if (slopes := self.operands.slopes) is not None and block.own_key is not None:
-            x = x - self.split_heads(slopes) * abs(block.own_key - position).astype(self.wide)
-        return jnp.where(visible, x, -jnp.inf), capped
+            x, is_shown = (
+                x + bias.astype(self.wide),
+                visible & ~(bias.astype(self.wide) < MASKING_BIAS),
+            )
+        if (slopes := self.operands.slopes) is not None:
+            x = x - self.split_heads(slopes) * self.distances(block, position)
+        # XLA drops a select that hides nothing, and would then fuse the last product with the
+        # subtraction that follows. Unrounded, a huge logit does not cancel its own maximum.
+        return Logits(jnp.where(visible & (x != -jnp.inf), x, -jnp.inf), capped, is_shown)
+
+    def distances(self, block: Block, position: Array) -> Array:
+        """ALiBi's."""
+        assert block.own_key is not None
+        return abs(block.own_key - position).astype(self.wide)
 
     def drop(self, block: Block, keys: Keys, x: Array) -> Array:
-        """Dropout. The mask is a function of a head's seed and of positions, not of the blocks."""
-        if (seeds := self.operands.seeds) is None:
+        if self.operands.seeds is None:
             return x
+        return jnp.where(self.keeps(block, keys, x.shape), x / (1 - self.options.dropout_rate), 0)
+
+    def keeps(self, block: Block, keys: Keys, shape: tuple[int, ...]) -> Array:
+        """Dropout's mask: a function of a head's seed and of positions, not of the blocks."""
+        seeds = self.operands.seeds
+        assert seeds is not None
         seeds = self.split_heads(seeds[..., None, :])
-        columns = keys.positions(x.shape).astype(jnp.uint32)
+        columns = keys.positions(shape).astype(jnp.uint32)
         words = (seeds[..., :1], seeds[..., 1:], block.position, columns)
         # Adding zero gives every word the seeds' varying axes, which the primitive insists on.
-        zero = jnp.broadcast_to(seeds[..., :1] * 0, x.shape)
-        bits, _ = threefry2x32_p.bind(*(lax.add(zero, jnp.broadcast_to(w, x.shape)) for w in words))
-        rate = self.options.dropout_rate
-        return jnp.where(bits >= jnp.uint32(int(rate * 2**32)), x / (1 - rate), 0)
+        zero = jnp.broadcast_to(seeds[..., :1] * 0, shape)
+        bits, _ = threefry2x32_p.bind(*(lax.add(zero, jnp.broadcast_to(w, shape)) for w in words))
+        return bits >= jnp.uint32(int(self.options.dropout_rate * 2**32))
 
 
 def even_share(total: int, parts: int) -> int:

@@ -2,18 +2,22 @@
 
 import functools
 
+import jax.numpy as jnp
 from jax import Array
 
 from jax_fattn._engines.plan import Answer, Plan, Refusal, Request
 from jax_fattn._engines.xla.backward import backward
-from jax_fattn._engines.xla.forward import forward
+from jax_fattn._engines.xla.forward import forward, forward_with_remainders
 from jax_fattn._problem import Operands, Options
 from jax_fattn._problem.fp8 import through_bfloat16
+from jax_fattn._problem.padding import with_zero_padding
 from jax_fattn._problem.plain_pages import PlainPages
+from jax_fattn._problem.precision import TF32, precision_names
+from jax_fattn._problem.remainders import rounded
 
 _SUPPORTED = {
     *("query", "key", "value", "bias", "mask", "q_lengths", "kv_lengths", "segment_ids", "spans"),
-    *("seeds", "descale", "page_table", "scale", "left", "right", "bottom_right", "soft_cap"),
+    *("seeds", "scales", "page_table", "scale", "left", "right", "bottom_right", "soft_cap"),
     *("dropout_rate", "shared_dropout", "reproducible", "precision"),
     *("mask_bits", "key_ranges", "block_mask", "block_size", "kv_segment_ids", "window"),
     *("cache_factors", "new_token_mask", "slopes", "counts_from_end", "position_offsets"),
@@ -29,13 +33,30 @@ def plan(request: Request) -> Answer:
 
 
 def _run(request: Request) -> object:
-    operands, options = request.operands, request.options
-    if request.cotangents is not None:
-        return backward(
-            operands, request.cotangents, options, request.with_dbias, bool(request.hardware)
-        )
-    out, residual = plain_forward(operands, options, request.with_residual)
-    return out, residual if request.with_residual else None
+    operands, options, cotangents = request.operands, request.options, request.cotangents
+    if not request.is_trained:
+        out, residual = plain_forward(operands, options, request.with_residual)
+        return out, residual if request.with_residual else None
+
+    multiplied = operands.query.dtype
+    if _has_tf32(request):
+        # XLA rounds a factor as it likes. Delta must come from the same numbers as dprobs does.
+        multiplied = jnp.dtype(jnp.float16)  # It has as many digits.
+        operands = operands._replace(value=rounded(operands.value, multiplied))
+        cotangents = cotangents and cotangents._replace(dout=rounded(cotangents.dout, multiplied))
+    if cotangents is None:
+        return forward_with_remainders(operands, options, multiplied)
+    operands, cotangents = with_zero_padding(operands, cotangents)
+    assert cotangents is not None
+    wanted = request.with_dbias, request.with_dslopes
+    return backward(operands, cotangents, options, *wanted, is_on_gpu=bool(request.hardware))
+
+
+def _has_tf32(request: Request) -> bool:
+    is_float32 = request.operands.query.dtype == jnp.float32
+    return (
+        bool(request.hardware) and is_float32 and precision_names(request.options.precision) <= TF32
+    )
 
 
 def plain_forward(

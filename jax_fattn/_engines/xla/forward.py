@@ -11,12 +11,9 @@ from jax import Array, lax
 from jax_fattn._engines.xla.block_loop import Block, BlockLoop, Keys, merge_heads, tokens_first
 from jax_fattn._engines.xla.key_store import KeyStore
 from jax_fattn._engines.xla.visible_tiles import VisibleTiles
-from jax_fattn._problem import (
-    MASKED_RESIDUAL,
-    Operands,
-    Options,
-)
+from jax_fattn._problem import Operands, Options
 from jax_fattn._problem.fp8 import widened
+from jax_fattn._problem.remainders import rounded, sum_and_remainder
 
 
 def _over_visible_keys(loop: BlockLoop, attend: Callable[[Block, Keys], Any]) -> Any:
@@ -47,6 +44,24 @@ def _recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.checkpoint(function, prevent_cse=False)
 
 
+def _weigh(
+    loop: BlockLoop, block: Block, keys: Keys, with_residual: bool = True
+) -> tuple[Array, Array, Array, Array]:
+    """The weights, the logit that they are relative to, their sum, and whether there is no key."""
+    x, _, is_shown = loop.logits(block, keys)
+    # The floor keeps a query with no keys finite. Before the reduction it costs no kernel, but
+    # XLA then no longer knows the softmax.
+    fixed, floor = lax.stop_gradient(x), jnp.finfo(x.dtype).min
+    if with_residual:
+        peak = jnp.maximum(fixed, floor).max(-1, keepdims=True)
+    else:
+        peak = jnp.maximum(fixed.max(-1, keepdims=True), floor)
+    weights = jnp.exp(x - peak)
+    total = weights.sum(-1, keepdims=True)
+    is_dead = total == 0 if is_shown is None else (total == 0) | ~is_shown.any(-1, keepdims=True)
+    return weights, peak, total, is_dead
+
+
 def forward(
     operands: Operands, options: Options, with_residual: bool = True
 ) -> tuple[Array, Array]:
@@ -57,17 +72,7 @@ def forward(
     loop = BlockLoop(operands, options)
 
     def attend(block: Block, keys: Keys) -> tuple[Array, Array]:
-        x, _capped = loop.logits(block, keys)
-        # The floor keeps a query with no keys finite. Before the reduction it costs no kernel, but
-        # XLA then no longer knows the softmax.
-        fixed, floor = lax.stop_gradient(x), jnp.finfo(x.dtype).min
-        if with_residual:
-            peak = jnp.maximum(fixed, floor).max(-1, keepdims=True)
-        else:
-            peak = jnp.maximum(fixed.max(-1, keepdims=True), floor)
-        weights = jnp.exp(x - peak)
-        total = weights.sum(-1, keepdims=True)
-        is_dead = total == 0 if loop.bias is None else peak < MASKED_RESIDUAL
+        weights, peak, total, is_dead = _weigh(loop, block, keys, with_residual)
         if with_residual:
             total = jnp.where(is_dead, 1, total)
             out = loop.weigh(loop.drop(block, keys, weights), keys.value, total)
@@ -80,6 +85,27 @@ def forward(
 
     out, residual = _over_visible_keys(loop, attend)
     return tokens_first(out), merge_heads(residual)[..., 0]
+
+
+def forward_with_remainders(operands: Operands, options: Options, multiplied: Any) -> list[Array]:
+    """A wide output, the residual, and the scalars of `Remainders`.
+
+    `multiplied` is a dtype with as many digits as the factors of a product keep.
+    """
+    loop = BlockLoop(operands, options)
+
+    def attend(block: Block, keys: Keys) -> tuple[Array, ...]:
+        weights, peak, total, is_dead = _weigh(loop, block, keys)
+        weights, total = rounded(weights, multiplied), jnp.where(is_dead, 1, total)
+        rate = options.dropout_rate
+        kept = jnp.where(loop.keeps(block, keys, weights.shape), weights, 0) if rate else weights
+        out = loop.dot("...kgts,...ksd->...kgtd", kept, keys.value) / (total * (1 - rate))
+        factor = jnp.where(is_dead, 1, total / weights.sum(-1, keepdims=True))
+        residual = sum_and_remainder(jnp.where(is_dead, -jnp.inf, peak), jnp.log(total))
+        return jnp.where(is_dead, 0, out), residual[0], factor, residual[1]
+
+    out, *scalars = _over_visible_keys(loop, attend)
+    return [tokens_first(out), *(merge_heads(x)[..., 0] for x in scalars)]
 
 
 def max_logits(operands: Operands, options: Options) -> Array:

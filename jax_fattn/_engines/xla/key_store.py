@@ -78,7 +78,8 @@ class KeyStore:
         operands = self.operands
         key, value = restored(operands, key, value)
         has_band = self.options.has_band or operands.window is not None
-        if operands.kv_lengths is None and not (has_band and operands.q_len != operands.kv_len):
+        is_full = operands.kv_lengths is None and operands.spans is None
+        if is_full and not (has_band and operands.q_len != operands.kv_len):
             return key, value
         # What a cache holds that no query sees may be anything, and zero times NaN is NaN.
         begin, end = (x[..., None] for x in seen_keys(operands, self.options))

@@ -56,6 +56,36 @@ __device__ void Clear(const ClearDeadTokens& p) {
   }
 }
 
+__device__ float Widened(uint16_t bits, bool is_bfloat16) {
+  return (is_bfloat16 ? Unpack<BFloat16>(bits) : Unpack<Float16>(bits)).x;
+}
+
+// For a query whose residual is that low, which its dot products may have made it too. `row` and
+// `head` are counted in the launch.
+__device__ bool IsMasked(const ClearMaskedRows& p, int64_t row, int64_t head, int64_t query,
+                         float residual) {
+  const Sequences& all = p.sequences;
+  const int64_t of_all = p.first_row + row, keys = all.Get(of_all, 0, kKeySide).length;
+  const int64_t diagonal =
+      query + (all.bottom_right ? keys - all.Get(of_all, 0, kQuerySide).length : 0);
+  const int32_t* ids = p.ids.data + of_all * p.ids.stride;
+  const int64_t end = Clamp(diagonal + all.right + 1, 0, keys);
+  for (int64_t key = Clamp(diagonal - all.left, 0, keys); key < end; ++key) {
+    if (p.ids.data && ids[key] != ids[all.tokens[kKeySide] + query]) continue;
+    float bias = 0;
+    for (int i = 0; i < p.addend_count; ++i) {
+      const auto& [data, row_stride, head_stride, token_stride, is_wide] = p.addends[i];
+      const int64_t at = row * row_stride + head * head_stride + query * token_stride + key;
+      bias += is_wide ? static_cast<const float*>(data)[at]
+                      : Widened(static_cast<const uint16_t*>(data)[at], p.is_bfloat16);
+    }
+    if (bias >= kMaskingBias) return false;
+    // Hidden keys hold the weight, as in padding. That spares the rest of the walk.
+    if (residual <= 0.999f * bias && residual >= 1.001f * bias) return true;
+  }
+  return true;
+}
+
 }  // namespace
 
 extern "C" __global__ void prepare_launch(const __grid_constant__ PrepareLaunch p) {
@@ -87,12 +117,18 @@ extern "C" __global__ void clear_dead_tokens(const __grid_constant__ ClearDeadTo
   Clear(p);
 }
 
-extern "C" __global__ void clear_masked_rows(const ClearMaskedRows p) {
-  for (int64_t i = FirstIndex(); i < p.rows * p.heads * p.tokens; i += GridSize()) {
-    if (!(p.residual[i] < kMaskedResidual)) continue;
-    const int64_t token = i % p.tokens, head = i / p.tokens % p.heads, row = i / p.tokens / p.heads;
-    p.residual[i] = -Infinity();
-    ZeroChunks(p.out, (row * p.tokens + token) * p.heads + head, p.head_bytes, 0, 1);
+extern "C" __global__ void clear_masked_rows(const __grid_constant__ ClearMaskedRows p) {
+  const int64_t tokens = p.sequences.tokens[kQuerySide];
+  for (int64_t i = FirstIndex(); i < p.rows * p.own_heads * tokens; i += GridSize()) {
+    const int64_t token = i % tokens, own_head = i / tokens % p.own_heads;
+    const int64_t own_row = i / tokens / p.own_heads;
+    const int64_t row = p.first_row + own_row, head = p.first_head + own_head;
+    float& residual = p.residual[(row * p.heads + head) * tokens + token];
+    if (!(residual < kMaskingBias)) continue;
+    const bool is_in_doubt = p.addend_count && residual != -Infinity();
+    if (is_in_doubt && !IsMasked(p, own_row, own_head, token, residual)) continue;
+    residual = -Infinity();
+    ZeroChunks(p.out, (row * tokens + token) * p.heads + head, p.head_bytes, 0, 1);
   }
 }
 
@@ -112,10 +148,8 @@ extern "C" __global__ void accumulate_dbias(const AccumulateDBias p) {
   for (int64_t i = FirstIndex(); i < p.planes * p.width; i += GridSize()) {
     const uint16_t* column = p.part + i / p.width * p.depth * p.width + i % p.width;
     float sum = p.is_first ? 0 : p.total[i];
-    for (int64_t level = 0; level < p.depth; ++level) {
-      const uint16_t bits = column[level * p.width];
-      sum += (p.is_bfloat16 ? Unpack<BFloat16>(bits) : Unpack<Float16>(bits)).x;
-    }
+    for (int64_t level = 0; level < p.depth; ++level)
+      sum += Widened(column[level * p.width], p.is_bfloat16);
     if (!p.is_last) {
       p.total[i] = sum;
     } else {

@@ -2,7 +2,7 @@
 #ifndef XLA_FFI_KERNELS_AROUND_CUDNN_PARAMS_H_
 #define XLA_FFI_KERNELS_AROUND_CUDNN_PARAMS_H_
 
-#include "xla_ffi/kernels/common/sequences.h"
+#include "xla_ffi/kernels/common/terms.h"
 
 namespace jax_fattn {
 
@@ -49,15 +49,24 @@ struct PrepareLaunch {
   ClearDeadTokens clear;  // Saves a launch, where cuDNN will not write to the dead tokens after it.
 };
 
-// Below this, float32 cannot tell a row's logits apart: the bias was a mask, and hid the whole row.
-inline constexpr float kMaskedResidual = -1e6f;
-
-// Zeroes the output of each query and head whose keys a bias hides, and sets its residual to -inf.
+// Zeroes the output of each query and head of a launch whose keys a bias hides, and sets its
+// residual to -inf.
 struct ClearMaskedRows {
   static constexpr const char* kName = "clear_masked_rows";
   float* residual;  // [rows, heads, tokens]
   void* out;        // [rows, tokens, heads, head_bytes]
-  int64_t rows, heads, tokens, head_bytes;
+  int64_t heads, head_bytes;
+  int64_t first_row, rows, first_head, own_heads;
+  Sequences sequences;
+  RowValues ids;
+  // They start at the launch's first row and head. With none, the residual alone decides.
+  struct Addend {
+    const void* data;
+    int64_t row_stride, head_stride, token_stride;
+    bool is_wide;
+  } addends[3];
+  int addend_count;
+  bool is_bfloat16;
 };
 
 // Copies residuals between a slice of the caller's buffer and the packed form that cuDNN needs.

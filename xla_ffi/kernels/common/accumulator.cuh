@@ -57,6 +57,17 @@ INLINE void HideOtherColumns(float (&result)[kCount], const uint32_t (&columns)[
   }
 }
 
+// Over the four lanes that share a row.
+INLINE bool IsAnyInQuad(bool x) { return __ballot_sync(~0u, x) >> Lane() / 4 * 4 & 15; }
+INLINE float SumOfQuad(float x) {
+  x += __shfl_xor_sync(~0u, x, 1);
+  return x + __shfl_xor_sync(~0u, x, 2);
+}
+INLINE float MaxOfQuad(float x) {
+  x = fmaxf(x, __shfl_xor_sync(~0u, x, 1));
+  return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
+}
+
 // Afterwards lane c of each four has word c of all four, in the order of the lanes.
 INLINE void TransposeInQuad(uint32_t (&words)[4]) {
 #pragma unroll
@@ -72,11 +83,16 @@ INLINE void TransposeInQuad(uint32_t (&words)[4]) {
   }
 }
 
+struct NothingBeside {
+  INLINE void operator()(int, bool) const {}
+};
+
 // Scales and narrows one of the lane's rows, into a vector of `words` times 16 bytes. That may be
-// one word narrower than the result, or with kMayBeShort any number.
-template <typename T, bool kMayBeShort = false, int kCount>
+// one word narrower than the result, or with kMayBeShort any number. `beside` is told the first of
+// each four words, and whether the lane has stored its one.
+template <typename T, bool kMayBeShort = false, int kCount, typename Beside = NothingBeside>
 INLINE void StoreRow(const float (&result)[kCount], int second, float factor, uint4* vector,
-                     bool exists, int words) {
+                     bool exists, int words, const Beside& beside = {}) {
   constexpr int kWords = kCount / 4;
 #pragma unroll
   for (int first = 0; first < kWords; first += 4) {
@@ -90,6 +106,7 @@ INLINE void StoreRow(const float (&result)[kCount], int second, float factor, ui
     const bool is_inside = (!kMayBeShort && first + 4 < kWords) ||
                            first + Lane() % 4 < (kMayBeShort ? min(words, kWords) : words);
     StoreIf(exists && is_inside, vector + Lane() % 4 + first, pairs);
+    beside(first, exists && is_inside);
   }
 }
 

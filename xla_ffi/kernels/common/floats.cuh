@@ -71,6 +71,32 @@ INLINE float2 Unpack(uint32_t word) {
   return pair;
 }
 
+template <typename T>
+INLINE uint32_t Times(uint32_t word, float low, float high) {
+  const float2 pair = Unpack<T>(word);
+  return Pack<T>(pair.x * low, pair.y * high);
+}
+
+template <typename T>
+INLINE void Widen(const uint4& word, float (&features)[8]) {
+  const uint32_t pairs[] = {word.x, word.y, word.z, word.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = Unpack<T>(pairs[i]);
+    features[2 * i] = pair.x, features[2 * i + 1] = pair.y;
+  }
+}
+
+INLINE uint32_t NearestTf32(uint32_t bits) {
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  bits &= 0xffffe000;  // Only a product would ignore the rest.
+#endif
+  return bits;
+}
+
 // Four bytes as two pairs of float16, which holds each of them exactly, NaN included.
 INLINE void ToHalves(E4M3, uint32_t bytes, uint32_t& first, uint32_t& second) {
   asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"

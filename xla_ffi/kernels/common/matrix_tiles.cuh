@@ -14,11 +14,9 @@ INLINE int QueryOfLane(int second) { return threadIdx.x / 32 % 4 * 16 + RowInWar
 template <int kSlots, int kKeys>
 using BiasTiles = Tiles<kSlots, kBiasHasLines ? kStripTokens : 8, kKeys*(kIsWide<Bias> ? 2 : 1)>;
 
-// Makes logits of dot products. `kept_keys` is an address, and `distance` ALiBi's for the lane's
-// first query and key.
-template <typename BiasTile, int kCount>
-INLINE void ScaleAndAdd(float (&dots)[kCount], float scale, const BiasTile& tile,
-                        uint32_t kept_keys, float slope, float distance) {
+// Calls `visit(element, bias)` for the lane's first kCount elements. `kept_keys` is an address.
+template <int kCount, typename BiasTile, typename Visit>
+INLINE void ReadBias(const BiasTile& tile, uint32_t kept_keys, const Visit& visit) {
   const int first_query = threadIdx.x / 32 % 4 * 16;
   uint32_t kept[4] = {}, words[4];
 #pragma unroll
@@ -44,12 +42,19 @@ INLINE void ScaleAndAdd(float (&dots)[kCount], float scale, const BiasTile& tile
       } else if constexpr (kHasBias) {
         bias = Unpack<Bias>(WithKeptKeys(words[i], own_kept));
       }
-      const int nearer = 16 * step + i / 2 * 8 - i % 2 * 8;
-      float* pair = dots + 8 * step + 2 * i;
-      pair[0] = fmaf(pair[0], scale, WithSlope(bias.x, slope, distance - nearer));
-      pair[1] = fmaf(pair[1], scale, WithSlope(bias.y, slope, distance - (nearer + 1)));
+      visit(8 * step + 2 * i, bias.x), visit(8 * step + 2 * i + 1, bias.y);
     }
   }
+}
+
+// Makes logits of dot products. `distance` is ALiBi's for the lane's first query and key.
+template <typename BiasTile, int kCount>
+INLINE void ScaleAndAdd(float (&dots)[kCount], float scale, const BiasTile& tile,
+                        uint32_t kept_keys, float slope, float distance) {
+  ReadBias<kCount>(tile, kept_keys, [&](int i, float bias) {
+    const int nearer = i / 4 * 8 + i % 2 - i / 2 % 2 * 8;
+    dots[i] = fmaf(dots[i], scale, WithSlope(bias, slope, distance - nearer));
+  });
 }
 
 // The words of a lane's two queries, and its share of those of a tile's keys.

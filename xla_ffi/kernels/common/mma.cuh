@@ -24,16 +24,6 @@ INLINE void MultiplyAsWarp(float* d, const uint32_t (&a)[4], const uint32_t (&b)
 #undef MMA
 }
 
-INLINE uint32_t NearestTf32(uint32_t bits) {
-#if __CUDA_ARCH__ >= 900
-  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
-#else
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
-  bits &= 0xffffe000;  // Only a product would ignore the rest.
-#endif
-  return bits;
-}
-
 // Or zeros, without any read.
 template <int kBytes>
 INLINE void CopyIf(bool exists, uint32_t shared, const void* global) {

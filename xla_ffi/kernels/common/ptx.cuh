@@ -53,6 +53,17 @@ INLINE int LoadIf(bool condition, const int32_t* global, int otherwise) {
   return otherwise;
 }
 
+// Or zeros. The caches need not keep it.
+INLINE float4 LoadOnceIf(bool condition, const float4* global) {
+  float4 x = {};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global.cs.v4.f32 {%0, %1, %2, %3}, [%5]; }"
+      : "+f"(x.x), "+f"(x.y), "+f"(x.z), "+f"(x.w)
+      : "r"(int{condition}), "l"(global)
+      : "memory");
+  return x;
+}
+
 INLINE bool IsElectedLane() {
   uint32_t is_elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(is_elected));
@@ -246,11 +257,6 @@ INLINE void AddFour(float4* global, float a, float b, float c, float d) {
                : "memory");
 }
 
-INLINE void AddOne(float* global, float value) {
-  asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(global), "f"(value) : "memory");
-}
-
-// Predicated, for the same reason as in ReadWordsAsWarp.
 INLINE void StoreIf(bool condition, uint4* global, const uint32_t (&words)[4]) {
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
@@ -262,6 +268,11 @@ INLINE void StoreIf(bool condition, float2* global, float2 pair) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(
                    int{condition}),
                "l"(global), "f"(pair.x), "f"(pair.y));
+}
+
+INLINE void StoreIf(bool condition, uint2* global, uint2 words) {
+  StoreIf(condition, reinterpret_cast<float2*>(global),
+          {__uint_as_float(words.x), __uint_as_float(words.y)});
 }
 
 INLINE void StoreIf(bool condition, float* global, float value) {

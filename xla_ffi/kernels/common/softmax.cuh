@@ -2,15 +2,22 @@
 //
 // Weights are relative to a reference, which need not be the greatest logit so far, only not far
 // below it. So most tiles skip the maximum and the rescaling: their sums show if a weight grew
-// large.
+// large. Each row decides that alone, so its bits do not depend on its neighbours.
 #ifndef XLA_FFI_KERNELS_COMMON_SOFTMAX_CUH_
 #define XLA_FFI_KERNELS_COMMON_SOFTMAX_CUH_
 
-#include "xla_ffi/kernels/common/accumulator.cuh"
+#include "xla_ffi/kernels/common/mma.cuh"
+#include "xla_ffi/kernels/common/remainders.cuh"
 
 namespace jax_fattn {
 
-template <typename Element, int kKeyTile, int kValueSize>
+// What a lane's weights would add up to under the old references, if that was tried.
+struct Trial {
+  float sums[2] = {kLargestFloat, kLargestFloat};
+};
+
+// With kRows of one, the lane's second row stays empty.
+template <typename Element, int kKeyTile, int kValueSize, int kRows = 2>
 class OnlineSoftmax {
   // Of one lane's weights in a tile. It leaves room for a weight in float16, and for sums of
   // values.
@@ -21,73 +28,79 @@ class OnlineSoftmax {
   using Weights = Narrowed<Element, kKeyTile>;
   using Sums = float[kValueSize / 2];
 
-  OnlineSoftmax() = default;
-  INLINE OnlineSoftmax(float first_scale, float second_scale)
-      : scales_{fminf(first_scale * kLog2E, kLargestFloat),
-                fminf(second_scale * kLog2E, kLargestFloat)} {}
+  INLINE void SetScales(float first, float second) {
+    scales_[0] = fminf(first * kLog2E, kLargestFloat);
+    scales_[1] = fminf(second * kLog2E, kLargestFloat);
+  }
 
-  INLINE void Restart() { reference_[0] = reference_[1] = -Infinity(), total_[0] = total_[1] = 0; }
+  INLINE void Restart() {
+    reference_[0] = reference_[1] = -Infinity();
+    total_[0] = total_[1] = rounded_[0] = rounded_[1] = 0;
+  }
 
-  // Keeps the reference. If that will not do for some row of the warp, it changes only `weights`.
-  INLINE bool TryToWeigh(const Logits& logits, Weights& weights) {
+  // Keeps the references. If that will not do for some row of the warp, the state stays as it is.
+  INLINE bool TryToWeigh(const Logits& logits, Weights& weights, Trial& trial) {
     const float offsets[] = {Offset(0), Offset(1)};
-    float sums[2];
-    Fill(weights, sums, [&](int i, int second) {
+    Fill(weights, trial.sums, [&](int i, int second) {
       return Exp2(fmaf(logits[i], scales_[second], offsets[second]));
     });
-    if (__any_sync(~0u, fmaxf(sums[0], sums[1]) > kLargestSum)) return false;
-    total_[0] += sums[0], total_[1] += sums[1];
+    if (__any_sync(~0u, fmaxf(trial.sums[0], trial.sums[1]) > kLargestSum)) return false;
+    total_[0] += trial.sums[0], total_[1] += trial.sums[1];
     return true;
   }
 
-  // Moves the reference up to the greatest logit, and rescales what has been summed, if anything.
-  INLINE void Weigh(const Logits& logits, Weights& weights, Sums& out, bool has_out) {
-    float factors[2];
-    Weigh(logits, weights, factors);
-    if (has_out) Rescale(out, factors);
-  }
-
-  // Leaves the rescaling to the caller.
-  INLINE void Weigh(const Logits& logits, Weights& weights, float (&factors)[2]) {
-    float bases[2];
+  // Moves the references of the rows that failed the trial up to their greatest logits, and gives
+  // the factors for what has been summed. Any other row gets the very bits of its trial.
+  INLINE void Weigh(const Logits& logits, Weights& weights, Trial trial, float (&factors)[2]) {
+    float bases[2], offsets[2];
+    factors[1] = 1;
 #pragma unroll
-    for (int second = 0; second < 2; ++second) {
+    for (int second = 0; second < kRows; ++second) {
       float peaks[] = {reference_[second], logits[ElementOf(second, 0)]};
 #pragma unroll
       for (int j = 1; j < kKeyTile / 4; ++j)
         peaks[j % 2] = fmaxf(peaks[j % 2], logits[ElementOf(second, j)]);
-      float peak = fmaxf(peaks[0], peaks[1]);
-      peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1));
-      peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 2));
-      bases[second] = peak == -Infinity() ? 0 : peak;
-      factors[second] = Exp2((reference_[second] - bases[second]) * scales_[second]);
-      reference_[second] = peak;
+      const float peak = MaxOfQuad(fmaxf(peaks[0], peaks[1]));
+      const bool moves = IsAnyInQuad(trial.sums[second] > kLargestSum);
+      bases[second] = !moves || peak == -Infinity() ? 0 : peak;
+      offsets[second] = moves ? 0 : Offset(second);
+      factors[second] = moves ? Exp2((reference_[second] - bases[second]) * scales_[second]) : 1;
+      if (moves) reference_[second] = peak;
     }
     // Subtracted first, since a huge logit's rounding in a fused product could overflow.
     float sums[2];
-    Fill(weights, sums,
-         [&](int i, int second) { return Exp2((logits[i] - bases[second]) * scales_[second]); });
+    Fill(weights, sums, [&](int i, int second) {
+      return Exp2(fmaf(logits[i] - bases[second], scales_[second], offsets[second]));
+    });
     total_[0] = total_[0] * factors[0] + sums[0], total_[1] = total_[1] * factors[1] + sums[1];
+    rounded_[0] *= factors[0], rounded_[1] *= factors[1];
   }
 
-  INLINE static void Rescale(Sums& out, const float (&factors)[2]) {
+  // For the remainders, once for each tile: sums its weights as they are multiplied.
+  INLINE void SumRounded(const Weights& weights) {
+    const uint32_t one = kIsWide<Element> ? __float_as_uint(1) : Pack<Element>(1, 1);
+    float sums[4] = {};
 #pragma unroll
-    for (int i = 0; i < kValueSize / 2; ++i) out[i] *= factors[i / 2 % 2];
+    for (const auto& words : weights) {
+      uint32_t taken[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) taken[i] = kIsWide<Element> ? NearestTf32(words[i]) : words[i];
+      MultiplyAsWarp<Element>(sums, taken, {one, one});
+    }
+    // Each of a row's four lanes has the whole sum.
+    rounded_[0] += sums[0] / 4, rounded_[1] += sums[2] / 4;
   }
 
-  struct Row {
-    float factor;  // For the sums of values.
-    float residual, reference;
-  };
+  template <int kCount>
+  INLINE static void Rescale(float (&sums)[kCount], const float (&factors)[2]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sums[i] *= factors[i / 2 % 2];
+  }
 
-  INLINE Row Finish(int second, float scale, float sink) const {
-    float total = total_[second];
-    total += __shfl_xor_sync(~0u, total, 1);
-    total += __shfl_xor_sync(~0u, total, 2);
-    const float reference = reference_[second] * scale;
-    const float of_sink = sink == -Infinity() ? 0 : Exp2((sink - reference) * kLog2E);
-    const float log = kIsWide<Element> ? logf(total) : __logf(total);
-    return {total == 0 ? 0 : __fdividef(1, total + of_sink), reference + log, reference};
+  INLINE Totals Finish(int second, float scale, bool has_summed_rounded) const {
+    const float total = SumOfQuad(total_[second]);
+    return {__fmul_rn(reference_[second], scale), total,
+            has_summed_rounded ? SumOfQuad(rounded_[second]) : total};
   }
 
  private:
@@ -103,21 +116,24 @@ class OnlineSoftmax {
 #pragma unroll
     for (int i = 0; i < kKeyTile / 2; i += 2) {
       const int second = i / 2 % 2;
-      const float low = weight(i, second), high = weight(i + 1, second);
-      sums[second] = i < 4 ? low + high : sums[second] + (low + high);
+      const float low = second < kRows ? weight(i, second) : 0;
+      const float high = second < kRows ? weight(i + 1, second) : 0;
+      sums[second] = i < 4 || second >= kRows ? low + high : sums[second] + (low + high);
       SetWeights<Element>(weights, i, low, high);
     }
   }
 
   float scales_[2];
-  float reference_[2], total_[2];  // Unscaled, and of this lane's columns.
+  float reference_[2];           // Unscaled.
+  float total_[2], rounded_[2];  // Of this lane's columns.
 };
 
 // Beyond this, a residual's rounding in a fused product would show in the probabilities.
 inline constexpr float kHugeResidual = 1024;
 
 // For a backward. Rounded as above is the greatest logit, which so cancels however large it is.
-// After another engine's forward, the bound at least keeps the probability finite.
+// After another engine's forward, the bound at least keeps the probability finite. The residual's
+// remainder is still to be subtracted: it counts the logits that tie.
 template <bool kIsScaled>
 INLINE float LessResidual(float logit, float scale, float residual) {
   return MinOrNan((kIsScaled ? logit : __fmul_rn(logit, scale)) - residual, 0);

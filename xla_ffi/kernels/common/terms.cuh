@@ -2,7 +2,7 @@
 #ifndef XLA_FFI_KERNELS_COMMON_TERMS_CUH_
 #define XLA_FFI_KERNELS_COMMON_TERMS_CUH_
 
-#include "xla_ffi/kernels/common/accumulator.cuh"
+#include "xla_ffi/kernels/common/remainders.cuh"
 #include "xla_ffi/kernels/common/terms.h"
 
 namespace jax_fattn {
@@ -10,7 +10,7 @@ namespace jax_fattn {
 using Bias = BIAS;
 inline constexpr bool kHasBias = HAS_BIAS, kBiasHasLines = BIAS_HAS_LINES;
 inline constexpr bool kHasKeptKeys = HAS_KEPT_KEYS, kHasSlopes = HAS_SLOPES;
-inline constexpr bool kHasDropout = HAS_DROPOUT;
+inline constexpr bool kHasDropout = HAS_DROPOUT, kHasScales = HAS_SCALES;
 // Then the dot products are scaled first, and the softmax sees the logits themselves.
 inline constexpr bool kHasAddend = kHasBias || kHasSlopes;
 
@@ -31,13 +31,45 @@ INLINE float WithSlope(float bias, float slope, float distance) {
   return kHasBias ? fmaf(fabsf(distance), -slope, bias) : __fmul_rn(fabsf(distance), -slope);
 }
 
-// Of what a softmax has finished with.
-template <typename Row>
-INLINE Row WithTerms(const Terms& terms, Row row) {
-  if (kHasDropout) row.factor *= terms.kept_factor;
-  if (kHasBias && row.reference < kMaskedLogit) row.factor = 0, row.residual = -Infinity();
-  return row;
+// A row's traced scale, and a static one with it.
+INLINE float TracedScale(const Terms& terms, int row) {
+  return kHasScales ? __int_as_float(__ldg(terms.scales.data + row * terms.scales.stride)) : 1;
 }
+INLINE float Scaled(float scale, float traced) {
+  return kHasScales ? fminf(scale * traced, kLargestFloat) : scale;
+}
+
+// Finds which of a lane's two rows have a key that the bias does not mask. The logits cannot tell,
+// since dot products may be as low.
+class ShownRows {
+ public:
+  INLINE void Restart() { rows_ = 0; }
+
+  // Whether a look at these sets of columns could tell the warp more.
+  INLINE bool MayGrow(const uint32_t (&visible)[2]) const {
+    return __any_sync(~0u, (visible[0] && !(rows_ & 1)) || (visible[1] && !(rows_ & 2)));
+  }
+
+  // `read(visit)` calls `visit(element, bias)` for some of the lane's elements.
+  template <typename Read>
+  INLINE void Look(const uint32_t (&visible)[2], const Read& read) {
+    uint32_t shown[2] = {};
+    read([&](int i, float bias) {
+      if (!(bias < kMaskingBias)) shown[i / 2 % 2] |= 1u << (i / 4 * 2 + i % 2);
+    });
+    rows_ |= IsAnyInQuad(shown[0] & visible[0]) + 2 * IsAnyInQuad(shown[1] & visible[1]);
+  }
+
+  // A masked row has no weights.
+  INLINE Totals Mask(int second, const Totals& totals) const {
+    return !kHasBias || rows_ >> second & 1 ? totals : Totals{totals.reference, 0, 0};
+  }
+
+ private:
+  uint32_t rows_ = 0;
+};
+
+INLINE float KeptFactor(const Terms& terms) { return kHasDropout ? terms.kept_factor : 1; }
 
 // Zeroes the dropped ones. `own` are the words of the lane's rows, and `of_column(j)` of its j-th
 // column.

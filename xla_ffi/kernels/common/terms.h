@@ -7,8 +7,8 @@
 
 namespace jax_fattn {
 
-// A query whose logits are all below this was hidden by a bias that stands for a mask.
-inline constexpr float kMaskedLogit = -1e6f;
+// A query is masked if its bias is below this for every key that it sees.
+inline constexpr float kMaskingBias = -1e6f;
 
 struct alignas(8) Seeds {
   uint32_t first, second;
@@ -29,6 +29,8 @@ struct Terms {
   Matrices<uint16_t> kept_keys;  // One line: all ones, or zero for a key whose bias becomes -inf.
   uint32_t first_head = 0;       // Of a launch, among those of the two above.
 
+  RowValues scales;  // A float for each row, which multiplies the static scale.
+
   const float* slopes = nullptr;  // [row, head]
   bool counts_from_end = false;   // ALiBi's positions are aligned bottom right.
 
@@ -45,9 +47,11 @@ struct Terms {
 };
 
 // What the gradients need of each query.
-struct alignas(8) RowScalars {
+struct alignas(16) RowScalars {
   float residual;  // Infinite for a query with no keys.
   float delta;
+  float log2_remainder;  // The residual's, times -log2(e).
+  float dslope;          // Its share of ALiBi's gradient, if the portable kernels made these.
 };
 
 // The `index`-th head, if the first `rows` are one head of every row, and so on. That keeps a large

@@ -22,13 +22,11 @@ class Operand {
     return At(step * 16 * kRowBytes + panel * panel_bytes_);
   }
 
-  // Its first panel, and in place of the second, 16 rows at a higher address that every step
-  // shares.
-  INLINE Operand Beside(uint32_t second) const {
+  // Its first panel, and in place of the next, 16 rows at a higher address that every step shares.
+  INLINE uint64_t RowsBeside(int step, uint32_t next) const {
     const uint32_t first = (low_ & 0xffff) << 4;
-    return {first, int(second - first)};
+    return Operand(first, next - first).At(step * 16 * kRowBytes * (1 - (1 << 16)));
   }
-  INLINE uint64_t RowsBeside(int step) const { return At(step * 16 * kRowBytes * (1 - (1 << 16))); }
 
  private:
   INLINE uint64_t At(int bytes) const {
@@ -79,13 +77,7 @@ enum Summed { kByColumns, kByRows };
 #define UP_TO_224(F, AND) UP_TO_208(F, AND) AND() F(104, 105, 106, 107, 108, 109, 110, 111)
 #define UP_TO_240(F, AND) UP_TO_224(F, AND) AND() F(112, 113, 114, 115, 116, 117, 118, 119)
 #define UP_TO_256(F, AND) UP_TO_240(F, AND) AND() F(120, 121, 122, 123, 124, 125, 126, 127)
-#define UP_TO_24(F, AND) UP_TO_16(F, AND) AND() F##_HALF(8, 9, 10, 11)
-#define UP_TO_40(F, AND) UP_TO_32(F, AND) AND() F##_HALF(16, 17, 18, 19)
-#define UP_TO_56(F, AND) UP_TO_48(F, AND) AND() F##_HALF(24, 25, 26, 27)
 #define UP_TO_72(F, AND) UP_TO_64(F, AND) AND() F##_HALF(32, 33, 34, 35)
-#define UP_TO_88(F, AND) UP_TO_80(F, AND) AND() F##_HALF(40, 41, 42, 43)
-#define UP_TO_104(F, AND) UP_TO_96(F, AND) AND() F##_HALF(48, 49, 50, 51)
-#define UP_TO_120(F, AND) UP_TO_112(F, AND) AND() F##_HALF(56, 57, 58, 59)
 #define NAME_8_HALF(a, b, c, d) "%" #a ", %" #b ", %" #c ", %" #d
 #define BIND_8_HALF(i, ...) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define NAME_8(a, b, c, d, e, f, g, h) "%" #a ", %" #b ", %" #c ", %" #d ", %" #e ", %" #f ", %" #g ", %" #h
@@ -114,19 +106,13 @@ enum Summed { kByColumns, kByRows };
           "r"(int{adds}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kSummed}));     \
   }
 PRODUCTS(16, 8, 9, 10, 11, 12, 13, 14)
-PRODUCTS(24, 12, 13, 14, 15, 16, 17, 18)
 PRODUCTS(32, 16, 17, 18, 19, 20, 21, 22)
-PRODUCTS(40, 20, 21, 22, 23, 24, 25, 26)
 PRODUCTS(48, 24, 25, 26, 27, 28, 29, 30)
-PRODUCTS(56, 28, 29, 30, 31, 32, 33, 34)
 PRODUCTS(64, 32, 33, 34, 35, 36, 37, 38)
 PRODUCTS(72, 36, 37, 38, 39, 40, 41, 42)
 PRODUCTS(80, 40, 41, 42, 43, 44, 45, 46)
-PRODUCTS(88, 44, 45, 46, 47, 48, 49, 50)
 PRODUCTS(96, 48, 49, 50, 51, 52, 53, 54)
-PRODUCTS(104, 52, 53, 54, 55, 56, 57, 58)
 PRODUCTS(112, 56, 57, 58, 59, 60, 61, 62)
-PRODUCTS(120, 60, 61, 62, 63, 64, 65, 66)
 PRODUCTS(128, 64, 65, 66, 67, 68, 69, 70)
 PRODUCTS(144, 72, 73, 74, 75, 76, 77, 78)
 PRODUCTS(160, 80, 81, 82, 83, 84, 85, 86)

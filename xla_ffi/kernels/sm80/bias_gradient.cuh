@@ -25,8 +25,8 @@ class BiasGradient {
 
   INLINE void Run() {
     const Sequences& all = p_.sequences;
-    const bool rows_differ =
-        !kBiasHasLines || all.lengths[0].data || all.lengths[1].data || all.window.data;
+    const bool rows_differ = !kBiasHasLines || kHasScales || all.lengths[0].data ||
+                             all.lengths[1].data || all.window.data;
     CopyBias(p_, p_.sharing.HeadOf(matrix_, 0), {query_, key_}, 0);
     RunSteps(
         ShareOf(p_, p_.sharing.members * (kBiasHasLines ? 1 : p_.held_tiles.value), part_),
@@ -72,7 +72,7 @@ class BiasGradient {
         0, p_.sees_all ? p_.q_len : int(p_.sequences.Get(member.row, 0, kQuerySide).length)};
     queries.CopyQueries(p_, member.head, member.first, live);
     keys.CopyKeys(p_, member.head, key_, {0, p_.kv_len});
-    CopyScalars<kHeldTokens>(p_, member.head, member.first, live, keys.value.End());
+    CopyScalars<kHeldTokens, kAsRows>(p_, member.head, member.first, live, keys.value.End());
     CopyMatrices(p_, member.head, {member.first, key_}, stage);
   }
 
@@ -83,9 +83,9 @@ class BiasGradient {
     held.Take(queries);
     RowScalars scalars[kSlabs][2];
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      LoadScalars(keys.value.End(), Warp() * kWarpTokens + slab * kSlabTokens + FirstRowOfLane(),
-                  scalars[slab]);
+    for (int i = 0; i < 2 * kSlabs; ++i) {
+      scalars[i / 2][i % 2] =
+          LoadScalars(keys.value.End(), Warp() * kWarpTokens + 8 * i + Lane() / 4);
     }
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {

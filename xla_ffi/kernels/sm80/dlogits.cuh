@@ -16,9 +16,15 @@ struct HeldPair {
   Held<kValueSize> value;
 };
 
+// A float32 bias of one line may be a cumulative sum, as a forget gate is. Its gradient then adds
+// up the errors of all the rows' deltas, so the later passes get one that is summed from its terms.
+inline constexpr bool kSumsDelta = kPass == kDQuery && kIsWide<Bias> && !kBiasHasLines;
+
 struct Differentiated {
   // The first are dropped only where keys are held. The second stop at the cap for the bias.
   Logits probs[kSlabs], dlogits[kSlabs];
+  // Of the lane's share of each row. The second are the probabilities times their gradient.
+  float dslopes[kSlabs][2] = {}, products[kSlabs][2] = {};
 
   // `scalars_of(slab, second, j)` gives those of an element's query.
   template <typename ScalarsOf>
@@ -37,9 +43,10 @@ struct Differentiated {
 #pragma unroll
       for (int i = 0; i < 2 * kLaneColumns; ++i) {
         const int second = i / 2 % 2, j = i / 4 * 2 + i % 2;
-        const auto [residual, delta] = scalars_of(slab, second, j);
+        const auto [residual, delta, log2_remainder, _] = scalars_of(slab, second, j);
         float &prob = probs[slab][i], &dlogit = dlogits[slab][i];
-        prob = Exp2(LessResidual<kHasAddend>(prob, scorer.scale(), residual) * kLog2E);
+        prob = Exp2(
+            fmaf(LessResidual<kHasAddend>(prob, scorer.scale(), residual), kLog2E, log2_remainder));
         if constexpr (kHasDropout) {
           const bool is_kept = p.terms.Keeps(scorer.DropoutWordsOf(slab)[second], words[j]);
           dlogit = prob * (is_kept ? fmaf(dlogit, p.terms.kept_factor, -delta) : -delta);
@@ -47,6 +54,9 @@ struct Differentiated {
         } else {
           dlogit = prob * (dlogit - delta);
         }
+        if (kSumsDelta) products[slab][second] += fmaf(prob, delta, dlogit);
+        if (kHasSlopes && kPass == kDQuery)
+          dslopes[slab][second] -= dlogit * fabsf(scorer.Distance(chunk, slab, second) - j);
         if (kHasCap && kPass != kDBias) dlogit *= fmaxf(fmaf(-capped[i], capped[i], 1), 0);
       }
     }
@@ -66,6 +76,44 @@ INLINE void Narrow(const Logits& x, Weights& weights) {
 #pragma unroll
   for (int i = 0; i < 2 * kLaneColumns; i += 2) SetWeights<Element>(weights, i, x[i], x[i + 1]);
 }
+
+// A power of two for each of a slab's rows, by which its logits' gradient fits float16.
+class Headroom {
+ public:
+  // Shrinks `dlogits`, and where that takes a smaller factor, also what has been summed from them.
+  template <int kCount>
+  INLINE void Fit(Logits& dlogits, float (&sums)[kCount]) {
+    if (!kIsHalf<Element>) return;
+    float peaks[2] = {};
+#pragma unroll
+    for (int i = 0; i < 2 * kLaneColumns; ++i) {
+      dlogits[i] *= factors_[i / 2 % 2];
+      peaks[i / 2 % 2] = fmaxf(peaks[i / 2 % 2], fabsf(dlogits[i]));
+    }
+    if (!__any_sync(~0u, fmaxf(peaks[0], peaks[1]) > kLargest)) return;
+#pragma unroll
+    for (int second = 0; second < 2; ++second) {
+      const float peak = MaxOfQuad(peaks[second]);
+      const int exponent = peak > kLargest ? 127 + 12 - (__float_as_int(peak) >> 23) : 0;
+      const float step = __int_as_float((127 + exponent) << 23);
+      factors_[second] *= step;
+#pragma unroll
+      for (int j = 0; j < kLaneColumns; ++j) dlogits[ElementOf(second, j)] *= step;
+#pragma unroll
+      for (int j = 0; j < kCount / 2; ++j) sums[ElementOf(second, j)] *= step;
+    }
+  }
+
+  // What multiplies a row's sums in place of `scale`.
+  INLINE float Undo(int second, float scale) const {
+    return kIsHalf<Element> ? scale / factors_[second] : scale;
+  }
+
+ private:
+  static constexpr float kLargest = 1 << 15;
+
+  float factors_[2] = {1, 1};
+};
 
 }  // namespace jax_fattn::portable
 

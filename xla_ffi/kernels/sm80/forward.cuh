@@ -10,12 +10,14 @@ namespace jax_fattn::portable {
 
 class Forward {
   using Softmax = OnlineSoftmax<Element, kChunkTokens, CeilDiv(kValueSize, 16) * 16>;
+  static constexpr bool kSumsRounded = kKeepsRemainders && !kIsExact;
 
  public:
   INLINE explicit Forward(const Params& p) : p_(p), at_(Place::OfBlock(p)), scorer_(p) {
+    scorer_.SetScale(p.heads.Quotient(at_.head));
 #pragma unroll
     for (Softmax& softmax : softmax_)
-      (softmax = Softmax(scorer_.scale(), scorer_.scale())).Restart();
+      softmax.SetScales(scorer_.scale(), scorer_.scale()), softmax.Restart();
   }
 
   INLINE void Run() {
@@ -37,9 +39,15 @@ class Forward {
     if (kHasDropout) scorer_.FindDropoutWords(chunk, words);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      scorer_.Finish(chunk, slab, logits[slab], unused);
-      if (kFindsMax || is_first_ || !softmax_[slab].TryToWeigh(logits[slab], weights[slab]))
-        softmax_[slab].Weigh(logits[slab], weights[slab], out_.of[slab], !is_first_);
+      scorer_.Finish(chunk, slab, logits[slab], unused, &shown_[slab]);
+      Softmax& softmax = softmax_[slab];
+      Trial trial;
+      if (kFindsMax || is_first_ || !softmax.TryToWeigh(logits[slab], weights[slab], trial)) {
+        float factors[2];
+        softmax.Weigh(logits[slab], weights[slab], trial, factors);
+        if (!is_first_) Softmax::Rescale(out_.of[slab], factors);
+      }
+      if (kSumsRounded) softmax.SumRounded(weights[slab]);
       if (kHasDropout) {
         DropWeights<Element>(p_.terms, weights[slab], scorer_.DropoutWordsOf(slab),
                              [&](int j) { return words[j]; });
@@ -53,13 +61,15 @@ class Forward {
     const int token = scorer_.Token(slab, second);
     const bool exists = token < p_.q_len;
     const float sink = p_.sinks ? __ldg(p_.sinks + at_.head) : -Infinity();
-    const auto row = WithTerms(p_.terms, softmax_[slab].Finish(second, scorer_.scale(), sink));
-    out_.Store(slab, second, row.factor, OfQueries<kValueSize>(p_, p_.out, at_.head).At(token),
-               exists);
+    const Totals totals =
+        shown_[slab].Mask(second, softmax_[slab].Finish(second, scorer_.scale(), kSumsRounded));
+    char* const vector = OfQueries<kValueSize>(p_, p_.out, at_.head).At(token);
+    out_.Store(slab, second, FactorOf(totals, sink) * KeptFactor(p_.terms), vector, exists,
+               p_.remainders.out + (vector - p_.out) / 2);
     const int64_t scalar = int64_t{at_.head} * p_.q_len + token;
     const bool speaks = exists && Lane() % 4 == 0;
-    StoreIf(speaks && p_.residual, p_.residual + scalar, row.residual);
-    if (kFindsMax) StoreIf(speaks, p_.max_logits + scalar, row.reference);
+    StoreScalars<Element, kKeepsRemainders>(speaks, totals, p_.residual, p_.remainders, scalar);
+    if (kFindsMax) StoreIf(speaks, p_.max_logits + scalar, totals.reference);
   }
 
   const Params& p_;
@@ -67,6 +77,7 @@ class Forward {
   Scorer scorer_;
   Held<kHeadSize> queries_;
   Softmax softmax_[kSlabs];
+  ShownRows shown_[kSlabs];
   Sums<kValueSize> out_;
   bool is_first_ = true;
 };

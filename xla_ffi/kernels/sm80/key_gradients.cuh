@@ -30,7 +30,8 @@ class KeyGradients {
         [&](int index, uint32_t stage) {
           const Pair<false> tile(stage);
           tile.CopyQueries(p_, head_of(index), first_of(index), seen);
-          CopyScalars<kTile>(p_, head_of(index), first_of(index), seen, tile.value.End());
+          CopyScalars<kTile, kAsColumns>(p_, head_of(index), first_of(index), seen,
+                                         tile.value.End());
           CopyMatrices(p_, head_of(index), {first_of(index), at_.first}, stage);
         },
         [&](Step step, uint32_t stage) {
@@ -46,7 +47,8 @@ class KeyGradients {
     for (int i = 0; i < 2 * kSlabs; ++i) {
       const int slab = i / 2, second = i % 2, token = scorer_.Token(slab, second);
       const bool is_live = scorer_.reach().IsLive(slab, second), exists = token < p_.kv_len;
-      dkey_.Store(slab, second, is_live ? p_.scale : 0, dkey.At(token), exists);
+      dkey_.Store(slab, second, is_live ? headroom_[slab].Undo(second, scorer_.dot_scale()) : 0,
+                  dkey.At(token), exists);
       dvalue_.Store(slab, second, is_live ? p_.terms.kept_factor : 0, dvalue.At(token), exists);
     }
   }
@@ -59,14 +61,16 @@ class KeyGradients {
     const Chunk chunk = scorer_.ChunkAt(first, coverage, stage, number);
     RowScalars scalars[kLaneColumns];
 #pragma unroll
-    for (int j = 0; j < kLaneColumns; j += 2)
-      LoadScalars(tile.value.End(), number * kChunkTokens + FirstColumnOfLane() + j, scalars + j);
-    const Differentiated own(p_, scorer_, chunk, held_, tile,
-                             [&](int, int, int j) { return scalars[j]; });
+    for (int j = 0; j < kLaneColumns; ++j)
+      scalars[j] = LoadScalars(tile.value.End(), number * kChunkTokens + ColumnOfLane(j));
+    Differentiated own(p_, scorer_, chunk, held_, tile,
+                       [&](int, int, int j) { return scalars[j]; });
     Weights probs[kSlabs], dlogits[kSlabs];
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab)
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      headroom_[slab].Fit(own.dlogits[slab], dkey_.of[slab]);
       Narrow(own.probs[slab], probs[slab]), Narrow(own.dlogits[slab], dlogits[slab]);
+    }
     dvalue_.Add(probs, tile.value, number), dkey_.Add(dlogits, tile.head, number);
   }
 
@@ -74,6 +78,7 @@ class KeyGradients {
   const Place at_;
   Scorer scorer_;
   HeldPair held_;
+  Headroom headroom_[kSlabs];
   Sums<kHeadSize> dkey_;
   Sums<kValueSize> dvalue_;
 };

@@ -2,6 +2,7 @@
 #ifndef XLA_FFI_KERNELS_SM80_PARAMS_H_
 #define XLA_FFI_KERNELS_SM80_PARAMS_H_
 
+#include "xla_ffi/kernels/common/remainders.h"
 #include "xla_ffi/kernels/common/terms.h"
 
 namespace jax_fattn::portable {
@@ -107,9 +108,9 @@ struct Params {
   const float* sinks;  // [row, head], or null.
   // [row, head, token], as in the Hopper kernels.
   float *residual, *max_logits;
-  const float *dresidual, *shares;
+  const float* dresidual;
   RowScalars* scalars;
-  bool recentres;
+  Remainders remainders;
 
   // [part, query, key], or for a bias of one line [part, warp, key].
   Matrices<char> dbias;

@@ -86,8 +86,8 @@ class Held {
   Factor<4> fragments_[kSlabs][kSteps];
 };
 
-// So many sets of 16 vectors, which are summed from the same ones with different weights.
-template <int kSize, int kSets = kSlabs>
+// Each slab's 16 vectors, which are summed from the same ones with different weights.
+template <int kSize>
 class Sums {
   static constexpr int kWidth = CeilDiv(kSize, 16) * 16;
   // No instruction transposes float32. So a lane reads a run of features, one for each of so many
@@ -95,7 +95,7 @@ class Sums {
   static constexpr int kRun = kIsWide<Element> && kWidth % 32 == 0 ? 4 : 2;
 
  public:
-  INLINE void Add(const Weights (&weights)[kSets], const Vectors<kSize, false>& passing,
+  INLINE void Add(const Weights (&weights)[kSlabs], const Vectors<kSize, false>& passing,
                   int chunk) {
     constexpr int kDepth = 32 / kBytesOf<Element>, kPitch = Vectors<kSize, false>::kPitch;
     const uint32_t first = passing.RowAddress(chunk * kChunkTokens) +
@@ -103,9 +103,9 @@ class Sums {
                                              : Lane() % 16 * kPitch + Lane() / 16 * 16);
 #pragma unroll
     for (int step = 0; step < kChunkTokens / kDepth; ++step) {
-      Factor<4> own[kSets];
+      Factor<4> own[kSlabs];
 #pragma unroll
-      for (int set = 0; set < kSets; ++set) own[set] = Factor<4>(weights[set][step], false);
+      for (int slab = 0; slab < kSlabs; ++slab) own[slab] = Factor<4>(weights[slab][step], false);
 #pragma unroll
       for (int run = 0; run < kWidth / 8; run += kRun) {
         uint32_t words[2 * kRun];
@@ -114,22 +114,25 @@ class Sums {
         for (int i = 0; i < kRun; ++i) {
           const Factor<2> features(words + 2 * i);
 #pragma unroll
-          for (int set = 0; set < kSets; ++set)
-            AddProduct(of[set] + 4 * (run + i), own[set], features);
+          for (int slab = 0; slab < kSlabs; ++slab)
+            AddProduct(of[slab] + 4 * (run + i), own[slab], features);
         }
       }
     }
   }
 
   // A factor of zero gives zeros, whatever the sums are.
-  INLINE void Store(int set, int second, float factor, char* vector, bool exists) {
-    float (&sums)[kWidth / 2] = of[set];
+  INLINE void Store(int slab, int second, float factor, char* vector, bool exists,
+                    signed char* remainders = nullptr) {
+    float (&sums)[kWidth / 2] = of[slab];
 #pragma unroll
     for (int j = 0; j < kWidth / 4; ++j) {
       if (factor == 0) sums[ElementOf(second, j)] = 0;
     }
     if constexpr (!kIsWide<Element>) {
-      StoreRow<Element>(sums, second, factor, reinterpret_cast<uint4*>(vector), exists, kSize / 8);
+      StoreOutput<Element, kKeepsRemainders>(sums, second, factor, reinterpret_cast<uint4*>(vector),
+                                             reinterpret_cast<uint2*>(remainders), exists,
+                                             kSize / 8);
     } else {
 #pragma unroll
       for (int j = 0; j < kWidth / 4; j += 4) {
@@ -146,7 +149,7 @@ class Sums {
     }
   }
 
-  float of[kSets][kWidth / 2] = {};
+  float of[kSlabs][kWidth / 2] = {};
 
  private:
   // Two words for each product.
@@ -161,15 +164,6 @@ class Sums {
     }
   }
 };
-
-// Adds each row's weights, as they are multiplied, to its two elements of `totals`.
-INLINE void AddRowTotals(const Weights& weights, float (&totals)[4]) {
-  const uint32_t one = kIsWide<Element> ? __float_as_uint(1) : Pack<Element>(1, 1);
-  Factor<2> ones;
-  ones.high[0] = ones.high[1] = one, ones.low[0] = ones.low[1] = 0;
-#pragma unroll
-  for (const auto& step : weights) AddProduct(totals, Factor<4>(step, false), ones);
-}
 
 }  // namespace jax_fattn::portable
 

@@ -1,8 +1,4 @@
 // A block makes dquery for some queries of one head, and their scalars for the other passes.
-//
-// A row of the logits' gradient has a known sum, which rounding misses. The excess multiplies what
-// the keys have in common. So this pass also sums the keys by their probabilities, takes the excess
-// times that mean out of dquery, and adds it to delta.
 #ifndef XLA_FFI_KERNELS_SM80_QUERY_GRADIENT_CUH_
 #define XLA_FFI_KERNELS_SM80_QUERY_GRADIENT_CUH_
 
@@ -12,9 +8,6 @@
 namespace jax_fattn::portable {
 
 class QueryGradient {
-  static constexpr bool kMayRecentre = !kHasCap;
-  static constexpr int kSets = kSlabs * (1 + kMayRecentre);
-
  public:
   INLINE explicit QueryGradient(const Params& p) : p_(p), at_(Place::OfBlock(p)), scorer_(p) {}
 
@@ -37,10 +30,11 @@ class QueryGradient {
 
   // Of out and dout. The second is rounded as for its product with the values.
   INLINE float ProductAt(int token) const {
-    const auto* out =
-        reinterpret_cast<const uint4*>(OfQueries<kValueSize>(p_, p_.out, at_.head).At(token));
-    const auto* dout =
-        reinterpret_cast<const uint4*>(OfQueries<kValueSize>(p_, p_.dout, at_.head).At(token));
+    const char* const vector = OfQueries<kValueSize>(p_, p_.out, at_.head).At(token);
+    const auto* out = reinterpret_cast<const uint4*>(vector);
+    const auto* dout = reinterpret_cast<const uint4*>(p_.dout + (vector - p_.out));
+    const auto* remainders =
+        reinterpret_cast<const uint2*>(p_.remainders.out + (vector - p_.out) / 2);
     constexpr int kWords = kValueSize * kBytesOf<Element> / 16;
     float sum = 0;
 #pragma unroll
@@ -48,63 +42,61 @@ class QueryGradient {
       const int word = first + Lane() % 4;
       const uint4 x = word < kWords ? __ldg(out + word) : uint4{},
                   y = word < kWords ? __ldg(dout + word) : uint4{};
-      const uint32_t xs[] = {x.x, x.y, x.z, x.w}, ys[] = {y.x, y.y, y.z, y.w};
+      if constexpr (kIsWide<Element>) {
+        const uint32_t xs[] = {x.x, x.y, x.z, x.w}, ys[] = {y.x, y.y, y.z, y.w};
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if constexpr (kIsWide<Element>) {
+        for (int i = 0; i < 4; ++i)
           sum += __uint_as_float(xs[i]) * __uint_as_float(kIsExact ? ys[i] : NearestTf32(ys[i]));
-        } else {
-          const float2 a = Unpack<Element>(xs[i]), b = Unpack<Element>(ys[i]);
-          sum += a.x * b.x + a.y * b.y;
-        }
+      } else {
+        float xs[8], ys[8];
+        Restore<Element>(x, word < kWords ? __ldg(remainders + word) : uint2{}, xs);
+        Widen<Element>(y, ys);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) sum += xs[i] * ys[i];
       }
     }
-    sum += __shfl_xor_sync(~0u, sum, 1);
-    return sum + __shfl_xor_sync(~0u, sum, 2);
+    return SumOfQuad(sum);
   }
 
   INLINE void FindScalars(int slab, int second) {
     const int token = min(scorer_.Token(slab, second), p_.q_len - 1);
-    const float residual = __ldg(p_.residual + ScalarAt(token)), product = ProductAt(token);
-    const float dresidual = p_.dresidual ? __ldg(p_.dresidual + ScalarAt(token)) : 0;
-    const float share = p_.shares ? __ldg(p_.shares + ScalarAt(token)) : 1;
+    const auto own = [&](const float* all) { return __ldg(all + ScalarAt(token)); };
+    const float residual = own(p_.residual), remainder = own(p_.remainders.residual);
+    const float delta =
+        own(p_.remainders.factor) * ProductAt(token) - (p_.dresidual ? own(p_.dresidual) : 0);
     const bool is_dead = residual == -Infinity() || !scorer_.reach().IsLive(slab, second);
-    scalars_[slab][second] =
-        is_dead ? RowScalars{Infinity(), 0} : RowScalars{residual, product - dresidual};
-    excesses_[slab][2 * second] = excesses_[slab][2 * second + 1] =
-        is_dead ? 0 : (share - 1) * product - share * dresidual;
+    // With every member given: here NVRTC 13.0 does not zero those that are left out.
+    scalars_[slab][second] = is_dead ? RowScalars{Infinity(), 0, 0, 0}
+                                     : RowScalars{residual, delta, -remainder * kLog2E, 0};
   }
 
   INLINE void Add(const Chunk& chunk, const Pair<false>& tile, int number) {
-    const Differentiated own(p_, scorer_, chunk, held_, tile,
-                             [&](int slab, int second, int) { return scalars_[slab][second]; });
-    Weights weights[kSets];
+    Differentiated own(p_, scorer_, chunk, held_, tile,
+                       [&](int slab, int second, int) { return scalars_[slab][second]; });
+    Weights dlogits[kSlabs];
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      Narrow(own.dlogits[slab], weights[slab]);
-      if constexpr (kMayRecentre) {
-        Narrow(own.probs[slab], weights[kSlabs + slab]);
-        AddRowTotals(weights[slab], excesses_[slab]);
+      headroom_[slab].Fit(own.dlogits[slab], dquery_.of[slab]);
+      Narrow(own.dlogits[slab], dlogits[slab]);
+#pragma unroll
+      for (int second = 0; second < 2; ++second) {
+        if (kHasSlopes) scalars_[slab][second].dslope += own.dslopes[slab][second];
+        if (kSumsDelta) products_[slab][second] += own.products[slab][second];
       }
     }
-    sums_.Add(weights, tile.head, number);
+    dquery_.Add(dlogits, tile.head, number);
   }
 
   INLINE void Store(int slab, int second) {
     const int token = scorer_.Token(slab, second);
     RowScalars scalars = scalars_[slab][second];
     const bool is_dead = scalars.residual == Infinity();
-    if (kMayRecentre && p_.recentres && !is_dead) {
-      const float excess = excesses_[slab][2 * second];
-      scalars.delta += excess;
-#pragma unroll
-      for (int j = 0; j < CeilDiv(kHeadSize, 16) * 4; ++j) {
-        const int i = ElementOf(second, j);
-        sums_.of[slab][i] -= excess * sums_.of[kSets - kSlabs + slab][i];
-      }
-    }
-    sums_.Store(slab, second, is_dead ? 0 : p_.scale,
-                OfQueries<kHeadSize>(p_, p_.dquery, at_.head).At(token), token < p_.q_len);
+    if (kHasSlopes) scalars.dslope = SumOfQuad(is_dead ? 0 : scalars.dslope);
+    const float product = kSumsDelta ? SumOfQuad(products_[slab][second]) : 0;
+    if (kSumsDelta && !is_dead)
+      scalars.delta = product - (p_.dresidual ? __ldg(p_.dresidual + ScalarAt(token)) : 0);
+    dquery_.Store(slab, second, is_dead ? 0 : headroom_[slab].Undo(second, scorer_.dot_scale()),
+                  OfQueries<kHeadSize>(p_, p_.dquery, at_.head).At(token), token < p_.q_len);
     if (token < p_.q_len && Lane() % 4 == 0) p_.scalars[ScalarAt(token)] = scalars;
   }
 
@@ -113,8 +105,9 @@ class QueryGradient {
   Scorer scorer_;
   HeldPair held_;
   RowScalars scalars_[kSlabs][2];
-  float excesses_[kSlabs][4];
-  Sums<kHeadSize, kSets> sums_;  // Each slab's dquery, and then its mean keys.
+  float products_[kSlabs][2] = {};
+  Headroom headroom_[kSlabs];
+  Sums<kHeadSize> dquery_;
 };
 
 }  // namespace jax_fattn::portable

@@ -23,8 +23,10 @@ class Scorer {
   // `first` is the block's first token.
   INLINE void SetTokens(int row, int first) {
     token_ = first + Warp() * kWarpTokens + FirstRowOfLane();
-    reach_.Find(p_, row, token_);
+    reach_.Find(p_, row, token_), SetScale(row);
   }
+
+  INLINE void SetScale(int row) { traced_scale_ = TracedScale(p_.terms, row); }
 
   // After the tokens. It is counted over all rows.
   INLINE void SetHead(int head) {
@@ -39,8 +41,9 @@ class Scorer {
   INLINE int head() const { return head_; }
   INLINE int Token(int slab, int second) const { return token_ + slab * kSlabTokens + second; }
   INLINE const WarpReach& reach() const { return reach_; }
+  INLINE float dot_scale() const { return Scaled(p_.scale, traced_scale_); }
   // What is left to multiply the results of Finish by.
-  INLINE float scale() const { return kHasAddend ? 1 : kHasCap ? p_.soft_cap : p_.scale; }
+  INLINE float scale() const { return kHasAddend ? 1 : kHasCap ? p_.soft_cap : dot_scale(); }
 
   // Of the tokens from `first` on.
   INLINE Chunk ChunkAt(int first, Coverage coverage, uint32_t stage, int number) const {
@@ -48,26 +51,40 @@ class Scorer {
             kAsksMask && coverage == kPartial};
   }
 
-  // Under a cap, `capped` gets the tanh.
-  INLINE void Finish(const Chunk& chunk, int slab, Logits& logits, Logits& capped) const {
+  // ALiBi's, from a row to the lane's first column.
+  INLINE float Distance(const Chunk& chunk, int slab, int second) const {
+    const int ahead = Token(slab, second) - chunk.column, shift = reach_.Shift(slab, second);
+    return ahead + (kHoldsQueries ? shift : -shift);
+  }
+
+  // Under a cap, `capped` gets the tanh. Only a forward asks which rows are `shown`.
+  INLINE void Finish(const Chunk& chunk, int slab, Logits& logits, Logits& capped,
+                     ShownRows* shown = nullptr) const {
     const LaneMatrices matrices(chunk.stage, slab, chunk.number);
     Logits bias = {};
     if (kHasBias) matrices.ReadBias(bias);
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
-      const int ahead = Token(slab, second) - chunk.column, shift = reach_.Shift(slab, second);
-      const float distance = ahead + (kHoldsQueries ? shift : -shift);
+      const float distance = Distance(chunk, slab, second);
 #pragma unroll
       for (int j = 0; j < kLaneColumns; ++j) {
         float& x = logits[ElementOf(second, j)];
-        if (kHasCap) x = capped[ElementOf(second, j)] = Capped(x * p_.inner_scale);
+        if (kHasCap)
+          x = capped[ElementOf(second, j)] = Capped(x * Scaled(p_.inner_scale, traced_scale_));
         if (kHasAddend) {
-          x = fmaf(x, kHasCap ? p_.soft_cap : p_.scale,
+          x = fmaf(x, kHasCap ? p_.soft_cap : dot_scale(),
                    WithSlope(bias[ElementOf(second, j)], slope_, distance - j));
         }
       }
     }
-    if (chunk.is_partial()) Hide(chunk, slab, matrices, logits);
+    uint32_t visible[] = {~0u, ~0u};
+    if (chunk.is_partial())
+      FindVisible(chunk, slab, matrices, visible), HideOtherColumns(logits, visible);
+    if (!kHasBias || !shown || !shown->MayGrow(visible)) return;
+    shown->Look(visible, [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < 2 * kLaneColumns; ++i) visit(i, bias[i]);
+    });
   }
 
   // The lanes find the words of a chunk's columns together.
@@ -84,9 +101,8 @@ class Scorer {
   // The special function unit's is good for 16 bits only.
   INLINE static float Capped(float x) { return kIsWide<Element> ? tanhf(x) : Tanh(x); }
 
-  INLINE void Hide(const Chunk& chunk, int slab, const LaneMatrices& matrices,
-                   Logits& logits) const {
-    uint32_t visible[2];
+  INLINE void FindVisible(const Chunk& chunk, int slab, const LaneMatrices& matrices,
+                          uint32_t (&visible)[2]) const {
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
       const auto [begin, end] = reach_.Seen(slab, second);
@@ -98,7 +114,6 @@ class Scorer {
       if (mask.ranges.data || mask.blocks.data) KeepAllowed(chunk.column, slab, visible);
       if (p_.ids.data) KeepEqualIds(chunk.column, slab, visible);
     }
-    HideOtherColumns(logits, visible);
   }
 
   INLINE void KeepAllowed(int column, int slab, uint32_t (&visible)[2]) const {
@@ -138,7 +153,7 @@ class Scorer {
   const Params& p_;
   int token_, head_ = -1;
   WarpReach reach_;
-  float slope_ = 0;
+  float slope_ = 0, traced_scale_ = 1;
   Seeds seeds_;
   uint32_t words_[kSlabs][2];
 };

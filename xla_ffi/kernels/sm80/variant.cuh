@@ -12,6 +12,7 @@ inline constexpr Pass kPass = Pass(PASS);
 inline constexpr int kHeadSize = HEAD_SIZE, kValueSize = VALUE_SIZE;  // Multiples of 8.
 inline constexpr bool kIsExact = IS_EXACT;  // A product of float32 takes three of TF32.
 inline constexpr bool kHasCap = HAS_CAP, kFindsMax = FINDS_MAX;
+inline constexpr bool kKeepsRemainders = KEEPS_REMAINDERS;
 inline constexpr bool kHasCells = HAS_CELLS, kAsksMask = ASKS_MASK;
 inline constexpr Tiling kTiling = {WARPS, SLABS, TILE, HOLDS_FRAGMENTS, BLOCKS};
 

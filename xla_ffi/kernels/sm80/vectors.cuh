@@ -136,8 +136,8 @@ struct Pair {
   Vectors<kValueSize, kIsHeld> value;
 };
 
-// Of one head, for so many queries, in their own order.
-template <int kTokens>
+// Of one head, for so many queries.
+template <int kTokens, Order kOrder>
 INLINE void CopyScalars(const Params& p, int head, int first, Range wanted, uint32_t shared) {
   const RowScalars* const source = p.scalars + int64_t{head} * p.q_len + first;
 #pragma unroll
@@ -145,17 +145,15 @@ INLINE void CopyScalars(const Params& p, int head, int first, Range wanted, uint
     const int i = turn * kThreads + threadIdx.x;
     if (i < kTokens) {
       CopyIf<sizeof(RowScalars)>(first + i >= wanted.begin && first + i < wanted.end,
-                                 shared + i * sizeof(RowScalars), source + i);
+                                 shared + LineOf<kOrder>(i) * sizeof(RowScalars), source + i);
     }
   }
 }
 
-// Of two neighbours, the first of which is even.
-INLINE void LoadScalars(uint32_t shared, int token, RowScalars* both) {
+INLINE RowScalars LoadScalars(uint32_t shared, int line) {
   uint32_t words[4];
-  LoadWord(shared + token * sizeof(RowScalars), words);
-  both[0] = {__uint_as_float(words[0]), __uint_as_float(words[1])};
-  both[1] = {__uint_as_float(words[2]), __uint_as_float(words[3])};
+  LoadWord(shared + line * sizeof(RowScalars), words);
+  return {__uint_as_float(words[0]), __uint_as_float(words[1]), __uint_as_float(words[2]), 0};
 }
 
 }  // namespace jax_fattn::portable

@@ -3,7 +3,7 @@
 #ifndef XLA_FFI_KERNELS_SM90_BACKWARD_BIAS_GRADIENT_CUH_
 #define XLA_FFI_KERNELS_SM90_BACKWARD_BIAS_GRADIENT_CUH_
 
-#include "xla_ffi/kernels/common/accumulator.cuh"
+#include "xla_ffi/kernels/sm90/backward/findings.cuh"
 #include "xla_ffi/kernels/sm90/backward/shared.cuh"
 
 #if STORES_DBIAS
@@ -13,6 +13,7 @@ namespace jax_fattn::hopper {
 // A warpgroup's job in the current step, for those halves of the keys that have a bit in `halves`.
 INLINE void StoreDBias(const Params& p, const Shared& shared, const Cursors& at, int halves) {
   const Step& step = at.step();
+  const auto found = Findings::FromBits(kIsHalf<Element> ? ReadAsWarp(shared.findings) : 0);
   const int row = ReadAsWarp(step.row), first_key = ReadAsWarp(step.first_key);
   const int queries = ReadAsWarp(step.edges.queries), keys = ReadAsWarp(step.edges.keys);
   const int warp = threadIdx.x / 32 % 4, query = 16 * warp + RowInWarp(0);
@@ -28,6 +29,10 @@ INLINE void StoreDBias(const Params& p, const Shared& shared, const Cursors& at,
       uint32_t pairs[4];
       LoadTransposed(tile.WordAddress(key + Lane(), 2 * warp + second), pairs);
       TransposeInQuad(pairs);
+#pragma unroll
+      for (uint32_t& pair : pairs) {
+        if (found.quarterings) pair = Times<Element>(pair, found.Headroom(), found.Headroom());
+      }
       const bool exists = halves >> key / kHalfTile & 1 && query + 8 * second < queries &&
                           key + Lane() % 4 * 8 < keys;
       StoreIf(exists, first + 8 * second * words + key / 8, pairs);

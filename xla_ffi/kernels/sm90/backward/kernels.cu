@@ -28,8 +28,6 @@ INLINE void SetUp(Shared& shared) {
     const float weight = kind != kNoOffset && term / kTermsPerOffset == kind ? 0.5f : 0;
     shared.selectors[kind][threadIdx.x / 8 % 8].terms[term] = Pack<BFloat16>(weight, 0);
   }
-  for (int i = threadIdx.x; i < sizeof(shared.ones) / 4; i += blockDim.x)
-    shared.ones[i] = Pack<Element>(1, 1);
   PublishToAsyncUnits();
 }
 
@@ -49,9 +47,7 @@ INLINE void Help(const MainParams& params, Shared& shared, int helper) {
 KERNEL(kPassThreads, 4) hopper_backward_before(const __grid_constant__ Params p) {
   // This kernel must not end before those, since the main one waits only for it.
   if (kHasMask && blockIdx.x == 0) WaitForTheLastKernel();
-  const int block = PassBlock(), centre_block = block - p.pass_blocks;
-  if (centre_block < 0) return PrepareQueries(p, block);
-  if (kRecentres && centre_block < p.centre_blocks) return FindCentres(p, centre_block);
+  if (PassBlock() < p.pass_blocks) return PrepareQueries(p, PassBlock());
   const int sequence = blockIdx.x * (kPassThreads / 32) + threadIdx.x / 32;
   if (!kHasMask && sequence < p.rows * p.sequences.per_row)
     ScheduleSequence<kKeyTile, kIsOrdered>(p, sequence);
@@ -65,17 +61,21 @@ KERNEL(kSizes.main_threads(), 1) hopper_backward_main(const __grid_constant__ Ma
   auto& shared = *reinterpret_cast<Shared*>(memory);
   const Params& p = params.p;
   SetUp(shared);
-  const bool has_huge = Uniform(HasHugeResiduals(p));  // It is a barrier too.
+  const Findings found = Findings::OfCall(p);
+  // Not in a register: what the helpers' few cannot keep, ptxas spills in every role.
+  if (threadIdx.x == 0) shared.findings = found.Bits();
+  if (kIsHalf<Element> && blockIdx.x == 0 && threadIdx.x == 0) *p.headroom = found.Headroom();
+  __syncthreads();
 
   const int warp = Uniform(threadIdx.x / 32);
   if (warp < kKeyWarps) {
     GrowRegisters<kKeyRegisters>();
     if constexpr (kDivision != kAllApart) {
-      KeyGradients<true, true>(p, shared, warp / 4, has_huge).Run();
+      KeyGradients<true, true>(p, shared, warp / 4).Run();
     } else if (warp < 4) {
-      KeyGradients<false, true>(p, shared, 0, has_huge).Run();
+      KeyGradients<false, true>(p, shared, 0).Run();
     } else {
-      KeyGradients<true, false>(p, shared, 0, has_huge).Run();
+      KeyGradients<true, false>(p, shared, 0).Run();
     }
   } else if (warp < kKeyWarps + kQueryWarps) {
     ShrinkRegisters<kQueryWarps ? kQueryRegisters : kHelperRegisters>();

@@ -19,11 +19,11 @@ class KeyGradients {
   static constexpr bool kHasOwnSlopes = kHasCap || kHasDropout;  // They are not the weights.
 
  public:
-  INLINE KeyGradients(const Params& p, Shared& shared, int half, bool has_huge)
+  INLINE KeyGradients(const Params& p, Shared& shared, int half)
       : p_(p),
         shared_(shared),
         half_(half),
-        has_huge_(has_huge),
+        found_(Findings::FromBits(ReadAsWarp(shared.findings))),
         at_(shared),
         query_gradients_(p, shared, half) {}
 
@@ -35,7 +35,6 @@ class KeyGradients {
       if constexpr (kHoldsKeys) {
         Hold(key_, shared_.key[KeySlot()]), Hold(value_, shared_.value[KeySlot()]);
       }
-      if (kOwnsDKey) PutOnesBesideKeys(shared_.key[KeySlot()], FirstKeyOfWarp());
       terms_.Read(p_, shared_, KeySlot());
       DKey dkey = {};
       DValue dvalue = {};
@@ -47,15 +46,15 @@ class KeyGradients {
       }
       const ItemHeader item = ReadAsWarp(shared_.items[KeySlot()]);
       at_.keys.Release();
-      if (kOwnsDKey) Store<kHeadWords>(dkey, p_.scale, kDKey, item);
-      if (kOwnsDValue)
-        Store<kValueWords>(dvalue, kHasDropout ? p_.terms.kept_factor : 1, kDValue, item);
+      if (kOwnsDKey) Store<kHeadWords>(dkey, Scale() * found_.Headroom(), kDKey, item);
+      if (kOwnsDValue) Store<kValueWords>(dvalue, KeptFactor(p_.terms), kDValue, item);
       // Without this, the compiler takes the loop for divergent and forgoes uniform registers.
       __syncwarp();
     }
   }
 
  private:
+  INLINE float Scale() const { return Scaled(p_.scale, terms_.scale); }
   INLINE int KeySlot() const { return kSlots.keys > 1 ? at_.keys.slot() : 0; }
   INLINE Operand Queries() const { return shared_.query[at_.queries.slot()].From(0); }
   INLINE Operand DOut() const { return shared_.dout[at_.queries.slot()].From(0); }
@@ -86,8 +85,8 @@ class KeyGradients {
     const Visible visible = Weigh</*kPending=*/1>(coverage, logits, probs, slopes);
     WaitForProducts<0>(dprobs);
     Drop(&probs, &dprobs);
-    kHasCap ? Differentiate(slopes, dprobs, visible, dlogits)
-            : Differentiate(logits, dprobs, visible, dlogits);
+    kHasCap ? Differentiate(slopes, dprobs, visible, found_, dlogits)
+            : Differentiate(logits, dprobs, visible, found_, dlogits);
     at_.dlogits.WaitUntilEmpty();
     PutInSlot(dlogits);
     BeginProducts(), AddProduct(dvalue, probs, DOut()), AddProduct(dkey, dlogits, Queries());
@@ -111,7 +110,7 @@ class KeyGradients {
     }
     WaitForProducts<!kHasOwnSlopes>(dprobs);
     Drop(nullptr, &dprobs);
-    Differentiate(slopes, dprobs, visible, dlogits);
+    Differentiate(slopes, dprobs, visible, found_, dlogits);
     at_.dlogits.WaitUntilEmpty();
     AddToDKey(dlogits, dkey);
     WaitForProducts<0>(dkey, dvalue);
@@ -140,7 +139,7 @@ class KeyGradients {
     SyncAt(kFirstBarrier + at_.dlogits.slot(), kBothThreads);
     Fragments slopes, dlogits;
     Hold(slopes, shared_.dlogits[at_.dlogits.slot()]);
-    Differentiate(slopes, dprobs, visible, dlogits);
+    Differentiate(slopes, dprobs, visible, found_, dlogits);
     AddToDKey(dlogits, dkey);
     WaitForProducts<0>(dkey);
   }
@@ -150,22 +149,26 @@ class KeyGradients {
   INLINE Visible Weigh(int coverage, Logits& logits, Fragments& probs, Fragments& slopes) {
     const Addends addends(p_, shared_, at_, terms_);
     if constexpr (kHasCap) {
-      const Residuals residuals(p_, at_.step());
+      const ByQuery residuals(p_, p_.residuals, at_.step());
       const Visible visible(p_, shared_, at_, coverage);
       WaitForProducts<kPending>(logits);
-      ExponentiateCapped(p_, logits, residuals, addends, probs, slopes);
+      ExponentiateCapped(p_, Scaled(p_.inner_scale, terms_.scale), logits, residuals, addends,
+                         probs, slopes);
       if (kHasBias) FinishLoads(), at_.bias.Release();
+      if (found_.has_huge_residuals) DivideByRemainders(p_, at_.step(), probs, slopes);
       visible.ZeroOthers(probs, slopes);
       return visible;
     } else {
       const Visible visible(p_, shared_, at_, coverage);
       WaitForProducts<kPending>(logits);
-      if (kHasAddend) addends.ScaleAndAdd(p_.scale, logits);
+      if (kHasAddend) addends.ScaleAndAdd(Scale(), logits);
       if (kHasBias) FinishLoads(), at_.bias.Release();
-      const float scale = kHasAddend ? 1 : p_.scale;
-      if (has_huge_) SubtractResiduals(logits, scale, Residuals(p_, at_.step()));
+      const float scale = kHasAddend ? 1 : Scale();
+      if (found_.has_huge_residuals)
+        SubtractResiduals(logits, scale, ByQuery(p_, p_.residuals, at_.step()));
       visible.HideOthers(logits, -Infinity());
-      Exponentiate(logits, has_huge_ ? kLog2E : scale * kLog2E, probs);
+      Exponentiate(logits, found_.has_huge_residuals ? kLog2E : scale * kLog2E, probs);
+      if (found_.has_huge_residuals) DivideByRemainders(p_, at_.step(), probs, logits);
       memcpy(slopes, probs, sizeof(probs));
       return visible;
     }
@@ -187,7 +190,7 @@ class KeyGradients {
 
   INLINE void StartLogits(Logits& logits) const {
     StartDots<!kHasCap>(logits, key_, shared_.key[KeySlot()], Queries(),
-                        has_huge_ ? kNoOffset : kResidual);
+                        found_.has_huge_residuals ? kNoOffset : kResidual);
   }
 
   INLINE void StartDProbs(Logits& dprobs) const {
@@ -260,7 +263,7 @@ class KeyGradients {
   const Params& p_;
   Shared& shared_;
   const int half_;
-  const bool has_huge_;
+  const Findings found_;
   ItemTerms terms_ = {};
   Cursors at_;
   QueryGradients query_gradients_;

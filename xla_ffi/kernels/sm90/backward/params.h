@@ -3,6 +3,7 @@
 #define XLA_FFI_KERNELS_SM90_BACKWARD_PARAMS_H_
 
 #include "xla_ffi/kernels/common/queue.h"
+#include "xla_ffi/kernels/common/remainders.h"
 #include "xla_ffi/kernels/common/sequences.h"
 #include "xla_ffi/kernels/sm90/backward/sizes.h"
 #include "xla_ffi/kernels/sm90/jobs/params.h"
@@ -60,18 +61,18 @@ struct Params {
   Sequences sequences;
   RowValues ids;  // [row, {keys, queries}, token]. Within a sequence, only equal ones attend.
   int32_t rows, kv_heads, group, q_len, kv_len;
-  int32_t workers;                     // Blocks of the main kernel.
-  int32_t pass_blocks, centre_blocks;  // The first is a multiple of 16.
+  int32_t workers;      // Blocks of the main kernel.
+  int32_t pass_blocks;  // A multiple of 16.
   int32_t most_partials;
   float scale, soft_cap, inner_scale;  // The last is the first over the second.
   bool has_dead_keys;
   Terms terms;
   bool goes_by_rows;  // See HeadByRows.
 
-  const void *key, *out, *dout;
-  // [row, head, token]. The last two may be null. A share is what a sink leaves to the keys.
-  const float *residual, *dresidual, *shares;
-  bool has_residual_by_token;  // It is [row, token, head] instead.
+  const void *out, *dout;
+  const float *residual, *dresidual;  // [row, head, token]. The second may be null.
+  Remainders remainders;
+  bool has_residual_by_token;  // The residual is [row, token, head] instead.
   void *dquery, *dkey, *dvalue;
   // One of these at most. The second is [row, head, token], for the pass that sums a shared dbias.
   void* dbias;
@@ -83,13 +84,13 @@ struct Params {
   Partial* partials;
   char* partial_gradients;  // [partial, key of the tile, {dkey, dvalue}]
   char* sums;               // See query_sum.cuh.
-  char* centres;            // [sequence, key/value head, feature]
-  uint8_t* found_huge;      // [block of a pass]: some residual is too large for `offsets`.
+  uint8_t* findings;        // [block of a pass], as Findings::Bits.
+  float* headroom;          // That of all blocks, from the main kernel for the last.
   // One for each query, at PlaceOfQuery.
   Offsets* offsets;
   DropRecord* drop_records;
-  float* residuals;    // Infinite for a query with no keys.
-  float* excesses;     // The sum of its logits' gradient, less what that should be.
+  float* residuals;  // Infinite for a query with no keys.
+  float* residual_remainders;
   int32_t* additions;  // To the tile that starts here.
 
   // Of the sum's chunks that lie in dquery: for a token, and for the one that is eight later.

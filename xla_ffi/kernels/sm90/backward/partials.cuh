@@ -50,7 +50,8 @@ INLINE void SumPartials(const Params& p, int index) {
 #pragma unroll 4
     for (int part = 0; part < own.parts; ++part) {
       float features[8];
-      Widen(__ldcs(PartialVectors(p, result, index - own.part + part).Of(key) + word), features);
+      Widen<Element>(__ldcs(PartialVectors(p, result, index - own.part + part).Of(key) + word),
+                     features);
 #pragma unroll
       for (int j = 0; j < 8; ++j) sums[j] += features[j];
     }

@@ -2,9 +2,9 @@
 #ifndef XLA_FFI_KERNELS_SM90_BACKWARD_PASSES_CUH_
 #define XLA_FFI_KERNELS_SM90_BACKWARD_PASSES_CUH_
 
-#include "xla_ffi/kernels/common/softmax.cuh"
-#include "xla_ffi/kernels/sm90/backward/centres.cuh"
+#include "xla_ffi/kernels/sm90/backward/findings.cuh"
 #include "xla_ffi/kernels/sm90/backward/query_sum.cuh"
+#include "xla_ffi/kernels/sm90/backward/words.cuh"
 
 namespace jax_fattn::hopper {
 
@@ -45,8 +45,19 @@ INLINE void Split(float x, uint16_t* terms) {
 }
 
 struct QueryScalars {
-  float residual, dresidual, share;
+  float residual = 0, dresidual = 0;
+  float factor = 1, remainder = 0;  // As in Remainders.
 };
+
+INLINE QueryScalars LoadScalars(const Params& p, const Portion& at) {
+  const int64_t index = at.HeadsFirst(at.lane);
+  QueryScalars own;
+  own.residual = __ldg(p.residual + (p.has_residual_by_token ? at.TokensFirst(at.lane) : index));
+  if (p.dresidual) own.dresidual = __ldg(p.dresidual + index);
+  if (p.remainders.factor) own.factor = __ldg(p.remainders.factor + index);
+  if (p.remainders.residual) own.remainder = __ldg(p.remainders.residual + index);
+  return own;
+}
 
 // `product` is that of out and dout.
 INLINE void PutScalars(const Params& p, const Portion& at, const QueryScalars& own, float product) {
@@ -55,14 +66,16 @@ INLINE void PutScalars(const Params& p, const Portion& at, const QueryScalars& o
   // A query with no keys gets probabilities of zero, where -inf less -inf would give NaN.
   const bool is_dead = own.residual == -Infinity();
   const float residual = is_dead ? Infinity() : own.residual;
+  const float remainder = is_dead ? 0 : own.remainder;
+  const float delta = is_dead ? 0 : own.factor * product - own.dresidual;
   Offsets offsets = {};
-  Split(-residual / p.scale, offsets.terms + kResidual * kTermsPerOffset);
-  Split(own.dresidual - product, offsets.terms + kDelta * kTermsPerOffset);
-  p.offsets[place] = offsets, p.residuals[place] = residual;
-  if (kRecentres)
-    p.excesses[place] = is_dead ? 0 : (own.share - 1) * product - own.share * own.dresidual;
-  const float delta = is_dead ? 0 : product - own.dresidual;
-  if (kHasBias && p.scalars) p.scalars[at.HeadsFirst(at.lane)] = {residual, delta};
+  Split(-residual / Scaled(p.scale, TracedScale(p.terms, at.row)),
+        offsets.terms + kResidual * kTermsPerOffset);
+  Split(-delta, offsets.terms + kDelta * kTermsPerOffset);
+  p.offsets[place] = offsets;
+  p.residuals[place] = residual, p.residual_remainders[place] = remainder;
+  if (kHasBias && p.scalars)
+    p.scalars[at.HeadsFirst(at.lane)] = {residual, delta, -remainder * kLog2E, 0};
   if (kHasDropout) {
     const Seeds seeds = p.terms.seeds[at.row * at.heads + head];
     p.drop_records[place] = {delta, DropoutWord(seeds, kQuerySide, at.position), seeds};
@@ -73,26 +86,6 @@ INLINE void PutScalars(const Params& p, const Portion& at, const QueryScalars& o
 // Computes the offsets, and zeroes the sum of dquery.
 INLINE void PrepareQueries(const Params& p, int block) {
   const Portion own(p, block);
-  uint4 out[kPassHeads] = {}, dout[kPassHeads] = {};
-#pragma unroll
-  for (int i = 0; i < kPassHeads; ++i) {
-    if (!own.Uses(i) || own.lane >= kValueWords) continue;
-    const int64_t word = own.TokensFirst(i) * kValueWords + own.lane;
-    out[i] = __ldcs(static_cast<const uint4*>(p.out) + word);
-    dout[i] = __ldg(static_cast<const uint4*>(p.dout) + word);
-  }
-  // Each of a token's first lanes speaks for one head.
-  static_assert(Portion::kLanes >= kPassHeads);
-  const bool speaks = own.lane < kPassHeads && own.Uses(own.lane);
-  QueryScalars scalars{0, 0, 1};
-  if (speaks) {
-    const int64_t index = own.HeadsFirst(own.lane);
-    scalars.residual =
-        __ldg(p.residual + (p.has_residual_by_token ? own.TokensFirst(own.lane) : index));
-    if (p.dresidual) scalars.dresidual = __ldg(p.dresidual + index);
-    if (p.shares) scalars.share = __ldg(p.shares + index);
-  }
-  float product = 0;
 #pragma unroll
   for (int i = 0; i < kPassHeads; ++i) {
     const QuerySum sum(p, own.token, own.first_head + i, own.lane % 4);
@@ -102,52 +95,55 @@ INLINE void PrepareQueries(const Params& p, int block) {
       if (own.Uses(i) && chunk < kSizes.chunks()) *sum.Chunk(chunk) = {};
     }
   }
+  uint4 out[kPassHeads] = {}, dout[kPassHeads] = {};
+  uint2 remainders[kPassHeads] = {};
 #pragma unroll
   for (int i = 0; i < kPassHeads; ++i) {
-    const float of_head = SumOfGroup<Portion::kLanes>(Dot(out[i], dout[i]));
-    if (own.lane == i) product = of_head;
+    if (!own.Uses(i) || own.lane >= kValueWords) continue;
+    const int64_t word = own.TokensFirst(i) * kValueWords + own.lane;
+    out[i] = __ldcs(static_cast<const uint4*>(p.out) + word);
+    dout[i] = __ldg(static_cast<const uint4*>(p.dout) + word);
+    if (p.remainders.out) remainders[i] = __ldcs(reinterpret_cast<uint2*>(p.remainders.out) + word);
+  }
+  // Each of a token's first lanes speaks for one head.
+  static_assert(Portion::kLanes >= kPassHeads);
+  const bool speaks = own.lane < kPassHeads && own.Uses(own.lane);
+  QueryScalars scalars;
+  if (speaks) scalars = LoadScalars(p, own);
+  float product = 0, reach = 0;
+#pragma unroll
+  for (int i = 0; i < kPassHeads; ++i) {
+    float x[8], y[8], sum = 0, bound = 0;
+    Restore<Element>(out[i], remainders[i], x), Widen<Element>(dout[i], y);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) sum += x[j] * y[j], bound += fmaxf(fabsf(x[j]), 1) * fabsf(y[j]);
+    sum = SumOfGroup<Portion::kLanes>(sum);
+    if (kIsHalf<Element>) bound = SumOfGroup<Portion::kLanes>(bound);
+    if (own.lane == i) product = sum, reach = bound + fabsf(scalars.dresidual);
   }
   if (speaks) PutScalars(p, own, scalars, product);
-  const float size = fabsf(scalars.residual);
-  const bool found_huge = __syncthreads_or(size > kHugeResidual && size < Infinity());
-  if (threadIdx.x == 0) p.found_huge[block] = found_huge;
+  const bool is_live = speaks && scalars.residual != -Infinity();
+  const Findings found = Findings::OfQuery(scalars.residual, is_live ? reach : 0).OfBlock();
+  if (threadIdx.x == 0) p.findings[block] = found.Bits();
 }
 
-// For all threads of the main kernel.
-INLINE bool HasHugeResiduals(const Params& p) {
-  uint32_t found = 0;
-  for (int i = threadIdx.x; i < p.pass_blocks / 16; i += blockDim.x) {
-    const uint4 word = __ldcg(reinterpret_cast<const uint4*>(p.found_huge) + i);
-    found |= word.x | word.y | word.z | word.w;
-  }
-  return __syncthreads_or(found);
-}
-
-// Puts the features of the sum of dquery in order, then corrects, scales and narrows them.
+// Puts the features of the sum of dquery in order, then scales and narrows them.
 INLINE void FinishQueries(const Params& p, int block) {
   const Portion own(p, block);
   const bool is_odd = own.lane % 2;
-  float4 sums[kPassHeads][2] = {};
+  // The addresses first, or ptxas waits for one head's load among the branches of the next's.
+  const float4* chunks[kPassHeads];
 #pragma unroll
-  for (int i = 0; i < kPassHeads; ++i) {
-    if (!own.Uses(i) || own.lane / 2 >= kSizes.chunks()) continue;
-    const float4* chunk = QuerySum(p, own.token, own.first_head + i, is_odd).Chunk(own.lane / 2);
-    sums[i][0] = __ldcs(chunk), sums[i][1] = __ldcs(chunk + 2);
-  }
-  float own_excess = 0;
-  if (kRecentres && own.lane < kPassHeads && own.Uses(own.lane)) {
-    own_excess = __ldcs(p.excesses + p.PlaceOfQuery(own.first_head + own.lane, own.token));
-    if (p.shares && own_excess != 0) own_excess *= __ldg(p.shares + own.HeadsFirst(own.lane));
-  }
-  const int sequence =
-      kRecentres && own.is_used ? p.sequences.IndexAt(own.row, own.position, kQuerySide) : 0;
-  uint4 centres[kPassHeads] = {};
+  for (int i = 0; i < kPassHeads; ++i)
+    chunks[i] = QuerySum(p, own.token, own.first_head + i, is_odd).Chunk(own.lane / 2);
+  float4 sums[kPassHeads][2];
 #pragma unroll
-  for (int i = 0; i < kPassHeads; ++i) {
-    if (!kRecentres || !own.Uses(i) || own.lane >= kHeadWords) continue;
-    const int kv_head = uint32_t(own.first_head + i) / p.group;
-    centres[i] = __ldg(CentreOf(p, own.row, sequence, kv_head) + own.lane);
+  for (int i = 0; i < 2 * kPassHeads; ++i) {
+    const bool exists = own.Uses(i / 2) && own.lane / 2 < kSizes.chunks();
+    sums[i / 2][i % 2] = LoadOnceIf(exists, chunks[i / 2] + i % 2 * 2);
   }
+  const float scale = Scaled(p.scale, own.exists ? TracedScale(p.terms, own.row) : 1) *
+                      (kIsHalf<Element> ? __ldcg(p.headroom) : 1);
   // The results overwrite what the other token of the pair has just read.
   Portion::kLanes < 32 ? __syncwarp() : __syncthreads();
 #pragma unroll
@@ -161,12 +157,9 @@ INLINE void FinishQueries(const Params& p, int block) {
       features[4 * j] = is_odd ? got[0] : x.x, features[4 * j + 1] = is_odd ? got[1] : x.y;
       features[4 * j + 2] = is_odd ? x.z : got[0], features[4 * j + 3] = is_odd ? x.w : got[1];
     }
-    const float excess = kRecentres ? __shfl_sync(~0u, own_excess, i, own.kLanes) : 0;
     if (!own.exists || !own.HasHead(i) || own.lane >= kHeadWords) continue;
-    float centre[8];
-    Widen(excess != 0 ? centres[i] : uint4{}, centre);  // A spare sequence has none.
 #pragma unroll
-    for (int j = 0; j < 8; ++j) features[j] = (features[j] - excess * centre[j]) * p.scale;
+    for (float& feature : features) feature *= scale;
     static_cast<uint4*>(p.dquery)[own.TokensFirst(i) * kHeadWords + own.lane] = Narrow(features);
   }
 }

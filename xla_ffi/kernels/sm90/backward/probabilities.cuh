@@ -3,18 +3,17 @@
 #ifndef XLA_FFI_KERNELS_SM90_BACKWARD_PROBABILITIES_CUH_
 #define XLA_FFI_KERNELS_SM90_BACKWARD_PROBABILITIES_CUH_
 
-#include "xla_ffi/kernels/common/softmax.cuh"
+#include "xla_ffi/kernels/sm90/backward/findings.cuh"
 #include "xla_ffi/kernels/sm90/backward/terms.cuh"
 
 namespace jax_fattn::hopper {
 
-// Those of a tile's queries. Each lane loads two, and passes them round.
-class Residuals {
+// A float for each of a tile's queries. Each lane loads two, and passes them round.
+class ByQuery {
  public:
-  INLINE Residuals(const Params& p, const Step& step) {
-    const float* own = p.residuals +
-                       p.PlaceOfQuery(ReadAsWarp(step.head), ReadAsWarp(step.first_query)) +
-                       2 * Lane();
+  INLINE ByQuery(const Params& p, const float* all, const Step& step) {
+    const float* own =
+        all + p.PlaceOfQuery(ReadAsWarp(step.head), ReadAsWarp(step.first_query)) + 2 * Lane();
     own_[0] = LoadNow(own), own_[1] = LoadNow(own + 1);
   }
 
@@ -26,7 +25,7 @@ class Residuals {
   float own_[2];
 };
 
-INLINE void SubtractResiduals(Logits& logits, float scale, const Residuals& residuals) {
+INLINE void SubtractResiduals(Logits& logits, float scale, const ByQuery& residuals) {
 #pragma unroll
   for (int j = 0; j < kQueryTile / 4; ++j) {
     const float residual = residuals.Of(ElementOf(0, j));
@@ -35,6 +34,25 @@ INLINE void SubtractResiduals(Logits& logits, float scale, const Residuals& resi
       float& logit = logits[ElementOf(second, j)];
       logit = LessResidual<kHasAddend>(logit, scale, residual);
     }
+  }
+}
+
+INLINE void MultiplyPair(Logits& x, int i, float2 by) { x[i] *= by.x, x[i + 1] *= by.y; }
+INLINE void MultiplyPair(Fragments& x, int i, float2 by) {
+  WordOf(x, i) = Times<Element>(WordOf(x, i), by.x, by.y);
+}
+
+// Only a huge residual's remainder shows. The probabilities have been made without it.
+template <typename Slopes>
+INLINE void DivideByRemainders(const Params& p, const Step& step, Fragments& probs,
+                               Slopes& slopes) {
+  const ByQuery remainders(p, p.residual_remainders, step);
+  // Those of queries past the end were never written, and must leave their zeros alone.
+  const auto factor = [&](int i) { return Exp2(fminf(remainders.Of(i) * -kLog2E, 64)); };
+#pragma unroll
+  for (int i = 0; i < kQueryTile / 2; i += 2) {
+    const float2 by = {factor(i), factor(i + 1)};
+    MultiplyPair(probs, i, by), MultiplyPair(slopes, i, by);
   }
 }
 
@@ -48,8 +66,9 @@ INLINE void Exponentiate(Logits& logits, float log2_scale, Fragments& probs) {
 }
 
 // A slope is a probability times the cap's derivative.
-INLINE void ExponentiateCapped(const Params& p, const Logits& dots, const Residuals& residuals,
-                               const Addends& addends, Fragments& probs, Fragments& slopes) {
+INLINE void ExponentiateCapped(const Params& p, float inner_scale, const Logits& dots,
+                               const ByQuery& residuals, const Addends& addends, Fragments& probs,
+                               Fragments& slopes) {
   float added[8];
 #pragma unroll
   for (int first = 0; first < kQueryTile / 2; first += 4) {
@@ -60,7 +79,7 @@ INLINE void ExponentiateCapped(const Params& p, const Logits& dots, const Residu
       float prob[2], slope[2];
 #pragma unroll
       for (int odd = 0; odd < 2; ++odd) {
-        const float capped = Tanh(dots[i + odd] * p.inner_scale);
+        const float capped = Tanh(dots[i + odd] * inner_scale);
         const float logit = kHasAddend ? fmaf(capped, p.soft_cap, added[i % 8 + odd]) : capped;
         prob[odd] = Exp2(LessResidual<kHasAddend>(logit, p.soft_cap, of_query[odd]) * kLog2E);
         slope[odd] = prob[odd] * fmaf(-capped, capped, 1);
@@ -77,8 +96,12 @@ INLINE float2 PairOf(const Fragments& x, int i) { return Unpack<Element>(x[i / 8
 // `dprobs` have had delta subtracted.
 template <typename Slopes>
 INLINE void Differentiate(const Slopes& slopes, Logits& dprobs, const Visible& visible,
-                          Fragments& dlogits) {
+                          Findings found, Fragments& dlogits) {
   visible.HideOthers(dprobs, 0);  // They can be infinite, and zero times that is NaN.
+  if (found.quarterings) {
+#pragma unroll
+    for (float& dprob : dprobs) dprob *= found.Shrinking();
+  }
 #pragma unroll
   for (int i = 0; i < kQueryTile / 2; i += 2) {
     const float2 pair = PairOf(slopes, i);

@@ -9,17 +9,6 @@
 
 namespace jax_fattn::hopper {
 
-// Eight more features, all ones, make the same product sum each query's row. They lie in the keys'
-// last panel if that has room.
-inline constexpr bool kHasOnesBesideKeys = kRecentres && kHeadSize % kPanelWidth;
-
-INLINE void PutOnesBesideKeys(const Tile<kKeyTile, kHeadSize>& keys, int first_key) {
-  if (!kHasOnesBesideKeys) return;
-  const uint32_t ones = Pack<Element>(1, 1);
-  StoreFragment(keys.FragmentAddress(first_key, kHeadSize / 16), {ones, ones, ones, ones});
-  PublishToAsyncUnits();
-}
-
 class QueryGradients {
   // The features are made in pieces, as wide as the registers allow.
   static constexpr bool kIsWhole =
@@ -27,22 +16,17 @@ class QueryGradients {
   static constexpr int kPieceWidth = kIsWhole ? kHeadSize : kPanelWidth;
   static constexpr int kPieces = CeilDiv(kHeadSize, kPieceWidth);
 
-  // Of two warpgroups that share three pieces, the one with a single piece has time for the ones.
-  static constexpr int kPieceWithOnes =
-      kPieces - 1 - (kDivision != kQueriesApart && kPieces > 2 && !kHasOnesBesideKeys);
-
   template <int kIndex>
   struct Piece {
     static constexpr bool kIsLast = kIndex == kPieces - 1;
-    static constexpr bool kHasOnes = kRecentres && kIndex == kPieceWithOnes;
     static constexpr int kWidth = kIsLast ? kHeadSize - kIndex * kPieceWidth : kPieceWidth;
-    float sums[kWidth / 2 + 4 * kHasOnes];
+    float sums[kWidth / 2];
   };
 
   // Where a lane's first row goes.
   struct Target {
     QuerySum sum;
-    int head, token, queries_left;
+    int queries_left;
   };
 
  public:
@@ -71,7 +55,7 @@ class QueryGradients {
 #endif
     const int query = threadIdx.x / 32 % 4 * 16 + RowInWarp(0);
     const int token = ReadAsWarp(step.first_query) + query, head = ReadAsWarp(step.head);
-    const Target target{QuerySum(p_, token, head, Lane() % 4), head, token,
+    const Target target{QuerySum(p_, token, head, Lane() % 4),
                         ReadAsWarp(step.edges.queries) - query};
     if constexpr (kDivision == kAllApart) {
       Piece<0> first;
@@ -131,14 +115,10 @@ class QueryGradients {
   INLINE void StartProduct(Piece<kIndex>& piece, int first_key) const {
     const Operand dlogits = shared_.dlogits[at_.dlogits.slot()].From(first_key);
     const Operand keys = shared_.key[kSlots.keys > 1 ? at_.keys.slot() : 0].From(first_key, kIndex);
-    const Operand with_ones = keys.Beside(SharedAddress(shared_.ones));
     BeginProducts();
 #pragma unroll
-    for (int i = 0; i < kKeys / 16; ++i) {
-      const uint64_t features =
-          piece.kHasOnes && !kHasOnesBesideKeys ? with_ones.RowsBeside(i) : keys.Rows(i);
-      Multiply<Element, kByRows>(piece.sums, dlogits.Rows(i), features, /*adds=*/i > 0);
-    }
+    for (int i = 0; i < kKeys / 16; ++i)
+      Multiply<Element, kByRows>(piece.sums, dlogits.Rows(i), keys.Rows(i), /*adds=*/i > 0);
     CommitProducts();
   }
 
@@ -155,14 +135,6 @@ class QueryGradients {
         const float* x = &piece.sums[i * 8 + 2 * second];
         AddFour(target.sum.Chunk(kFirstChunk + i, second), x[0], x[1], x[4], x[5]);
       }
-    }
-    if constexpr (Piece<kIndex>::kHasOnes) {
-      // Both of a row's equal sums are read, since ptxas serializes a product with unused results.
-      const float* x = &piece.sums[kWidth / 2];
-      const int second = Lane() % 4;
-      const float sum = second ? fmaxf(x[2], x[3]) : fmaxf(x[0], x[1]);
-      if (second < 2 && 8 * second < target.queries_left)
-        AddOne(p_.excesses + p_.PlaceOfQuery(target.head, target.token + 8 * second), sum);
     }
   }
 

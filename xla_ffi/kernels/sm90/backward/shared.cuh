@@ -91,11 +91,11 @@ struct Shared {
 #if HAS_BIAS
   Tiles<kSlots.bias, kBiasRows, kKeyTile * kBytesOf<Bias> / 2> bias;
 #endif
-  uint32_t ones[16 * kRowBytes / 4];  // A panel for keys that leave no room in their own.
   Offsets offsets[kSlots.queries][kQueryTile];
   DropRecord drop_records[kSlots.queries][kHasDropout ? kQueryTile : 1];
   uint16_t kept_keys[kSlots.keys][kHasKeptKeys ? kKeyTile : 8];
   Offsets selectors[3][8];  // One half for the terms of each OffsetKind.
+  uint32_t findings;        // As Findings::Bits.
   Step steps[kStepSlots];
   ItemHeader items[kSlots.keys];
   Ring<kSlots.keys> key_ring;

@@ -11,8 +11,10 @@ struct ItemTerms {
   int first_head;  // Of its row.
   int shift;       // A query's index over all rows, plus this, is its position less the first key.
   uint32_t kept[2];  // Ones, if the lane's key is kept.
+  float scale;       // The traced one.
 
   INLINE void Read(const Params& p, const Shared& shared, int slot) {
+    if (kHasScales) scale = TracedScale(p.terms, ReadAsWarp(shared.items[slot].row));
     if constexpr (kHasKeptKeys) {
       // Transposed, each row of a quarter has one key in all its columns.
       uint32_t words[4];

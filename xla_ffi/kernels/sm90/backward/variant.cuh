@@ -11,7 +11,6 @@ using Element = ELEMENT;
 inline constexpr Sizes kSizes = {HEAD_SIZE, VALUE_SIZE};
 inline constexpr bool kHasMask = HAS_MASK, kHasCap = HAS_CAP;
 inline constexpr bool kIsOrdered = IS_ORDERED;  // See turns.cuh.
-inline constexpr bool kRecentres = RECENTRES;   // See centres.cuh.
 
 // As they are multiplied. The TMA fills them up with zeros.
 inline constexpr int kHeadSize = Sizes::Padded(kSizes.head);

@@ -6,26 +6,9 @@
 
 namespace jax_fattn::hopper {
 
-INLINE void Widen(const uint4& word, float (&features)[8]) {
-  const uint32_t pairs[] = {word.x, word.y, word.z, word.w};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float2 pair = Unpack<Element>(pairs[i]);
-    features[2 * i] = pair.x, features[2 * i + 1] = pair.y;
-  }
-}
-
 INLINE uint4 Narrow(const float (&x)[8]) {
   return {Pack<Element>(x[0], x[1]), Pack<Element>(x[2], x[3]), Pack<Element>(x[4], x[5]),
           Pack<Element>(x[6], x[7])};
-}
-
-INLINE float Dot(const uint4& a, const uint4& b) {
-  float x[8], y[8], sum = 0;
-  Widen(a, x), Widen(b, y);
-#pragma unroll
-  for (int i = 0; i < 8; ++i) sum += x[i] * y[i];
-  return sum;
 }
 
 // Over each kLanes neighbours.

@@ -105,12 +105,13 @@ class Summer {
   // Of the warp's sixteen queries. As a fragment, so that the warp reads them as one.
   INLINE static void ReadScalars(uint32_t address, RowScalars (&scalars)[2]) {
     uint32_t words[4];
-    LoadFragment(address + Lane() % 16 / 2 * 16, words);
-    const int source = Lane() / 4 * 4 + Lane() / 4 % 2 * 2;
+    LoadFragment(address + Lane() % 16 * sizeof(RowScalars), words);
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
-      const float own = __uint_as_float(words[second]);
-      scalars[second] = {__shfl_sync(~0u, own, source), __shfl_sync(~0u, own, source + 1)};
+      const auto field = [&](int i) {
+        return __shfl_sync(~0u, __uint_as_float(words[second]), i, 4);
+      };
+      scalars[second] = {field(0), field(1), field(2), 0};
     }
   }
 
@@ -121,7 +122,7 @@ class Summer {
 #pragma unroll
       for (int i = 0; i < kOwnKeys / 2; ++i)
         logits[i] = LessResidual<true>(logits[i], 1, scalars[i / 2 % 2].residual);
-      offsets[0] = offsets[1] = 0;
+      offsets[0] = scalars[0].log2_remainder, offsets[1] = scalars[1].log2_remainder;
     }
 #pragma unroll
     for (int i = 0; i < kOwnKeys / 2; ++i)

@@ -6,60 +6,65 @@
 #ifndef XLA_FFI_KERNELS_SM90_FORWARD_ATTENDER_CUH_
 #define XLA_FFI_KERNELS_SM90_FORWARD_ATTENDER_CUH_
 
-#include "xla_ffi/kernels/common/softmax.cuh"
+#include "xla_ffi/kernels/sm90/forward/sums.cuh"
 #include "xla_ffi/kernels/sm90/forward/terms.cuh"
 
 namespace jax_fattn::hopper::forward {
 
 class Attender {
-  using Softmax = OnlineSoftmax<Element, kKeyTile, kValueSize>;
-  using Weights = Softmax::Weights;
-  using Sums = Softmax::Sums;
+  using Softmax = Sums::Softmax;
+  static constexpr bool kAddsRounded = kKeepsRemainders && !kHasOnes;
 
  public:
   INLINE Attender(const Params& p, Shared& shared, int warpgroup)
-      : p_(p), shared_(shared), warpgroup_(warpgroup), at_(shared), softmax_(Scale(), Scale()) {}
+      : p_(p), shared_(shared), warpgroup_(warpgroup), at_(shared) {}
 
   INLINE void Run() {
     if (!TakeQueries()) return;
     if (warpgroup_ == kWarpgroups - 1) PassTurn();
     Logits logits;
-    Sums out = {};  // Left undefined, it makes NVRTC 12.8 run the products one at a time.
+    Sums out;
     at_.keys.WaitUntilFull();
     TakeTurn();
     BeginProducts();
     StartLogits(logits);
     PassTurn();
+    softmax_.SetScales(StepTerms().ScaleOfSoftmax(p_), StepTerms().ScaleOfSoftmax(p_));
     softmax_.Restart();
     for (bool is_first = true, goes_on = true; goes_on;) {
       StepTerms terms;
       const bool is_last = FinishLogits(logits, terms);
-      Weights weights;
-      if (kFindsMax || is_first || terms.IsSteep() || !softmax_.TryToWeigh(logits, weights)) {
-        softmax_.Weigh(logits, weights, out, !is_first);
+      const float scale = terms.ScaleOfSoftmax(p_);
+      if (kHasScales) softmax_.SetScales(scale, scale);
+      Softmax::Weights weights;
+      Trial trial;
+      if (kFindsMax || is_first || terms.IsSteep() ||
+          !softmax_.TryToWeigh(logits, weights, trial)) {
+        float factors[2];
+        softmax_.Weigh(logits, weights, trial, factors);
+        if (!is_first) out.Rescale(factors);
       }
+      if (kAddsRounded) softmax_.SumRounded(weights);
       if (kHasDropout) terms.Drop(p_, weights);
       const uint32_t item = at_.items - 1;
-      if (is_last) goes_on = TakeQueries();
+      goes_on = !is_last || TakeQueries();
       at_.values.WaitUntilFull();
       if (goes_on) at_.keys.WaitUntilFull();
 
       TakeTurn();
       BeginProducts();
-      StartSums(out, weights, /*adds=*/!is_first);
+      out.StartAdding(weights, shared_, at_.values.slot(), /*adds=*/!is_first);
       StartLogits(logits);  // The very last are of stale keys, and unused.
       PassTurn();
-      WaitForProducts<1>(out);
+      out.Wait<1>();
       at_.values.Release();
-      if (is_last) Store(out, item), softmax_.Restart();
+      if (is_last) Store(out, item, scale), softmax_.Restart(), shown_.Restart();
       is_first = is_last;
     }
     WaitForProducts<0>(logits);
   }
 
  private:
-  INLINE float Scale() const { return kHasAddend ? 1 : p_.scale; }
-
   INLINE void TakeTurn() const {
     if (kWarpgroups > 1) SyncAt(1 + warpgroup_, 256);
   }
@@ -120,52 +125,54 @@ class Attender {
 #else
     if (is_partial) visible.Read(p_, flags, step);
 #endif
-    if (kHasSlopes || kHasDropout) {
+    if (kHasSlopes || kHasDropout || kHasScales) {
       terms.Read(
           SharedAddress(shared_.terms, (at_.items - 1) % kItemSlots * kWarpgroups + warpgroup_),
           step);
+    }
+    if constexpr (kHasBias) {
+      const uint32_t columns[] = {is_partial ? visible.Of(0) : ~0u,
+                                  is_partial ? visible.Of(1) : ~0u};
+      StepTerms::FindShown(columns, shared_, index, shown_);
     }
     WaitForProducts<0>(logits);
     if (!kHasBias) at_.keys.Release();
     if (!kTiling.holds_query && flags & kIsLast) at_.queries.Release();
     if constexpr (kHasCap) {
 #pragma unroll
-      for (float& logit : logits) logit = Tanh(logit * p_.inner_scale);
+      for (float& logit : logits) logit = Tanh(logit * terms.InnerScale(p_));
     }
-    if (kHasAddend) terms.AddTo(logits, p_.scale, shared_, index);
+    if (kHasAddend) terms.AddTo(logits, terms.OuterScale(p_), shared_, index);
     if (kHasBias) FinishLoads(), kHasKeptKeys ? at_.keys.ReleaseAsLane() : at_.keys.Release();
     if (is_partial) visible.HideOthers(logits);
     return flags & kIsLast;
   }
 
-  INLINE void StartSums(Sums& out, const Weights& weights, bool adds) const {
-    const Operand value = shared_.value[at_.values.slot()].From(0);
-#pragma unroll
-    for (int i = 0; i < kKeyTile / 16; ++i)
-      Multiply<Element, kByRows>(out, weights[i], value.Rows(i), adds || i > 0);
-    CommitProducts();
-  }
-
-  INLINE void Store(const Sums& out, uint32_t item) const {
+  INLINE void Store(const Sums& sums, uint32_t item, float scale) const {
+    Softmax::Sums out;
+    sums.Read(out);
     const auto to = ReadWordsAsWarp<Destination>(DestinationAddress(item));
-    const int words_of_vector = p_.value_size / 8;
-    const bool is_part = kHasMask && to.vector < 0;
-    float* const residual = is_part ? p_.partial_residual : p_.residual;
+    const int words = p_.value_size / 8;
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
-      const int query = QueryOfLane(second);
-      const bool exists = query < to.queries;
-      const Softmax::Row row = WithTerms(p_.terms, softmax_.Finish(second, Scale(), to.sink));
-      const uint32_t vector =
-          is_part ? to.scalar + query : to.vector + query * p_.kv_heads * p_.group;
-      uint4* const all = static_cast<uint4*>(is_part ? p_.partial_out : p_.out);
-      StoreRow<Element>(out, second, row.factor, all + uint64_t{vector} * words_of_vector, exists,
-                        words_of_vector);
-      StoreIf(exists && residual && Lane() % 4 == 0, residual + to.scalar + query, row.residual);
-      if (kFindsMax) {
-        float* const max_logits = is_part ? p_.partial_max_logits : p_.max_logits;
-        StoreIf(exists && Lane() % 4 == 0, max_logits + to.scalar + query, row.reference);
+      const int query = QueryOfLane(second), scalar = to.scalar + query;
+      const bool exists = query < to.queries, speaks = exists && Lane() % 4 == 0;
+      Totals totals = softmax_.Finish(second, scale, kAddsRounded);
+      if (kHasOnes) totals.rounded = sums.OfOnes(second);
+      totals = shown_.Mask(second, totals);
+      const float factor = FactorOf(totals, to.sink) * KeptFactor(p_.terms);
+      if (kHasMask && to.vector < 0) {
+        float* const vector = p_.partial_out + int64_t{scalar} * p_.value_size;
+        StoreWideRow(out, second, factor, vector, exists, words);
+        StorePart(speaks, totals, p_.partial_totals + scalar);
+        continue;
       }
+      StoreScalars<Element, kKeepsRemainders>(speaks, totals, p_.residual, p_.remainders, scalar);
+      if (kFindsMax) StoreIf(speaks, p_.max_logits + scalar, totals.reference);
+      const uint64_t word = uint64_t{uint32_t(to.vector + query * p_.kv_heads * p_.group)} * words;
+      StoreOutput<Element, kKeepsRemainders>(
+          out, second, factor, static_cast<uint4*>(p_.out) + word,
+          reinterpret_cast<uint2*>(p_.remainders.out) + word, exists, words);
     }
   }
 
@@ -174,6 +181,7 @@ class Attender {
   const int warpgroup_;
   Cursors at_;
   Softmax softmax_;
+  ShownRows shown_;
   uint32_t query_[kHeadSize / 16][4];
 };
 

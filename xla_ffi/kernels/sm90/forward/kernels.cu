@@ -32,6 +32,7 @@ extern "C" __global__ void __launch_bounds__(128 * (kWarpgroups + 1), 1)
     shared.list_ring.Init(32, kWarpgroups);
 #endif
   }
+  PutOnes(shared);
   PublishToAsyncUnits();
   __syncthreads();
 

@@ -3,6 +3,7 @@
 #define XLA_FFI_KERNELS_SM90_FORWARD_PARAMS_H_
 
 #include "xla_ffi/kernels/common/queue.h"
+#include "xla_ffi/kernels/common/remainders.h"
 #include "xla_ffi/kernels/common/sequences.h"
 #include "xla_ffi/kernels/common/tensor_map.h"
 #include "xla_ffi/kernels/common/terms.h"
@@ -53,6 +54,7 @@ struct Params {
   const float* sinks;  // [row, head], or null.
   void* out;
   float *residual, *max_logits;  // [row, head, token], or null. Neither counts the sink.
+  Remainders remainders;
 
   WorkQueue* queue;  // Null if the items are so few that they are dealt out in advance.
   Queued* order;     // Has 32 spare entries.
@@ -62,8 +64,8 @@ struct Params {
   JobLists lists;
   int32_t way;
   // The results of the parts of split jobs, by [partial, unit, query]. They count no sink.
-  void* partial_out;
-  float *partial_residual, *partial_max_logits;
+  float* partial_out;
+  Totals* partial_totals;
 
   int ItemsPerHead(int queries) const {
     return CeilDiv<uint32_t>(CeilDiv(queries, kUnitQueries) * group, warpgroups);

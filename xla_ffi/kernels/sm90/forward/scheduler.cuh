@@ -75,6 +75,9 @@ INLINE Unit UnitOf(const Params& p, const Queued& sequence, const Strip& strip, 
                      kHasSlopes ? all.slopes[strip.head] : 0,
                      kHasBias ? all.bias.IndexOf(strip.head) : 0,
                      kHasKeptKeys ? all.kept_keys.IndexOf(strip.head) : 0};
+#if HAS_SCALES
+    terms[Lane()].scale = TracedScale(all, row);
+#endif
   }
   return unit;
 }

@@ -12,6 +12,7 @@ namespace jax_fattn::hopper::forward {
 using Element = ELEMENT;
 inline constexpr int kHeadSize = HEAD_SIZE, kValueSize = VALUE_SIZE;  // Multiples of 16.
 inline constexpr bool kHasCap = HAS_CAP, kFindsMax = FINDS_MAX;
+inline constexpr bool kKeepsRemainders = KEEPS_REMAINDERS;
 inline constexpr bool kHasMask = HAS_MASK, kHasIds = HAS_IDS || HAS_MASK;
 inline constexpr Tiling kTiling = {WARPGROUPS, KEY_TILE,    QUERY_SLOTS,
                                    KEY_SLOTS,  VALUE_SLOTS, HOLDS_QUERY};
@@ -61,11 +62,12 @@ struct Tokens {
   int32_t first_query, queries, first_key;
 };
 
-// Slots for what the warps share of a unit for as long as it runs.
-inline constexpr int kItemSlots = 8;
+// Slots for what the warps share of a unit for as long as it runs. Six leave a masked
+// kernel room for the ones of its sums.
+inline constexpr int kItemSlots = kHasMask && kKeepsRemainders ? 6 : 8;
 static_assert(kTiling.query_slots + 3 <= kItemSlots);
 
-inline constexpr bool kHasTerms = kHasAddend || kHasDropout;
+inline constexpr bool kHasTerms = kHasAddend || kHasDropout || kHasScales;
 
 struct UnitTerms {
   int32_t query, key;  // The first ones, in their row.
@@ -73,6 +75,9 @@ struct UnitTerms {
   int32_t position;  // Of that query, among the keys.
   float slope;
   int32_t bias, kept_keys;  // The indices of its head's matrices.
+#if HAS_SCALES
+  float scale;
+#endif
 };
 
 #if HAS_MASK

@@ -1,4 +1,4 @@
-// A step's bias, ALiBi and dropout, as a warpgroup applies them.
+// A step's bias, ALiBi, dropout and traced scale, as a warpgroup applies them.
 #ifndef XLA_FFI_KERNELS_SM90_FORWARD_TERMS_CUH_
 #define XLA_FFI_KERNELS_SM90_FORWARD_TERMS_CUH_
 
@@ -24,7 +24,17 @@ class StepTerms {
       slope_ = slope, distance_ = position + QueryOfLane(0) - key - ColumnOfLane(0);
     }
     if (kHasDropout) words_.Find(ReadWordsAsWarp<Seeds>(unit + sizeof(Start)), start.query, key);
+    constexpr int kScaleAt = sizeof(Start) + sizeof(Seeds) + sizeof(Alibi) + 2 * sizeof(int);
+    if (kHasScales) scale_ = ReadWordsAsWarp<float>(unit + kScaleAt);
   }
+
+  // What multiplies a dot product inside a cap's tanh, and then what multiplies that or the
+  // product.
+  INLINE float InnerScale(const Params& p) const { return Scaled(p.inner_scale, scale_); }
+  INLINE float OuterScale(const Params& p) const {
+    return kHasCap ? p.scale : Scaled(p.scale, scale_);
+  }
+  INLINE float ScaleOfSoftmax(const Params& p) const { return kHasAddend ? 1 : OuterScale(p); }
 
   // Then most tiles would outgrow the softmax's reference.
   INLINE bool IsSteep() const { return kHasSlopes && slope_ * kKeyTile > 6; }
@@ -39,6 +49,19 @@ class StepTerms {
 #endif
   }
 
+  // The first few keys nearly always settle it.
+  INLINE static void FindShown(const uint32_t (&visible)[2], const Shared& shared, int index,
+                               ShownRows& shown) {
+#if HAS_BIAS
+    const uint32_t kept_keys = SharedAddress(shared.kept_keys, index);
+    if (!shown.MayGrow(visible)) return;
+    shown.Look(visible, [&](auto visit) { ReadBias<8>(shared.bias[index], kept_keys, visit); });
+    if (!shown.MayGrow(visible)) return;
+    shown.Look(visible,
+               [&](auto visit) { ReadBias<kKeyTile / 2>(shared.bias[index], kept_keys, visit); });
+#endif
+  }
+
   INLINE void Drop(const Params& p, Narrowed<Element, kKeyTile>& weights) const {
     DropWeights<Element>(p.terms, weights, words_.of_queries,
                          [&](int j) { return words_.OfColumn(j); });
@@ -46,6 +69,7 @@ class StepTerms {
 
  private:
   float slope_ = 0, distance_ = 0;  // The second is of the lane's first query and key.
+  float scale_ = 1;
   DropoutWords<kKeyTile> words_;
 };
 

@@ -61,6 +61,7 @@ class Visible {
 #endif
 
   INLINE void HideOthers(Logits& logits) const { HideOtherColumns(logits, bits_); }
+  INLINE uint32_t Of(int second) const { return bits_[second]; }
 
  private:
   INLINE void KeepInside(const Edges& edges) {

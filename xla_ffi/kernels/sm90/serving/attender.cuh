@@ -62,7 +62,8 @@ class Attender {
     const Visibility visibility(p_, item, unit);
     const Scales scales = TakeQueries(item);
     if (kHasSlopes) FindAlibi(item, unit);
-    Softmax softmax(scales.OfSoftmax(p_, 0), scales.OfSoftmax(p_, 1));
+    Softmax softmax;
+    softmax.SetScales(scales.OfSoftmax(p_, 0), scales.OfSoftmax(p_, 1));
     softmax.Restart();
     Logits logits;
     Weights weights;
@@ -72,7 +73,8 @@ class Attender {
     Begin(takes_turns), StartLogits(logits), PassTurn(takes_turns);
     FinishLogits(logits, visibility, scales, 0, tiles);
     float factors[2];
-    softmax.Weigh(logits, weights, factors);
+    softmax.Weigh(logits, weights, Trial(), factors);
+    if (kKeepsRemainders) softmax.SumRounded(weights);
     HandOn(shared_, at_, &weights, factors);
     for (int tile = 1; tile < tiles; ++tile) {
       if constexpr (kSharesPool) {
@@ -89,8 +91,10 @@ class Attender {
       }
       FinishLogits(logits, visibility, scales, tile, tiles);
       factors[0] = factors[1] = 1;
-      if (!softmax.TryToWeigh(logits, weights))
-        softmax.Weigh(logits, weights, factors), Softmax::Rescale(out, factors);
+      Trial trial;
+      if (!softmax.TryToWeigh(logits, weights, trial))
+        softmax.Weigh(logits, weights, trial, factors), Softmax::Rescale(out, factors);
+      if (kKeepsRemainders) softmax.SumRounded(weights);
       HandOn(shared_, at_, &weights, factors);
     }
     AddLastValues(out, weights, /*adds=*/tiles > 1, takes_turns);
@@ -112,20 +116,23 @@ class Attender {
     return shared_.query[at_.queries.slot() + (at_.keys.slot() >> 30)];
   }
 
-  INLINE float FactorOf(const Item& item, int of_value) const {
+  INLINE float CacheFactor(const Item& item, int of_value) const {
     if (!kWidens) return 1;
     const int32_t* own = p_.factors.data + ReadAsWarp(item.sequence) * p_.factors.stride;
     return __int_as_float(__ldg(own + 2 * ReadAsWarp(item.kv_head) * p_.group + of_value));
   }
 
   INLINE Scales TakeQueries(const Item& item) const {
-    const float factor = FactorOf(item, 0);
+    const float factor = CacheFactor(item, 0);
+    const int32_t* traced = p_.scales.data + ReadAsWarp(item.sequence) * p_.scales.stride;
+    const float given =
+        HAS_SCALES ? fminf(p_.scale * __int_as_float(__ldg(traced)), kLargestFloat) : p_.scale;
     at_.queries.WaitUntilFull();
-    Scales scales{{p_.scale, p_.scale}};
+    Scales scales{{given, given}};
     if constexpr (kWidens) {
       NarrowQueries(QueryTile(), factor, kQueryBarriers + warpgroup_, scales.inner);
 #pragma unroll
-      for (float& scale : scales.inner) scale = fmaxf(scale * p_.scale, kLeastFloat);
+      for (float& scale : scales.inner) scale = fmaxf(scale * given, kLeastFloat);
     }
     return scales;
   }
@@ -159,7 +166,7 @@ class Attender {
     const Operand query = QueryTile().From(0), key = shared_.key[at_.keys.slot()].From(0);
 #pragma unroll
     for (int i = 0; i < kHeadSize / 16; ++i)
-      Multiply<Multiplied, kByColumns>(logits, query.Columns(i), key.Columns(i), i > 0);
+      Multiply<KeyElement, kByColumns>(logits, query.Columns(i), key.Columns(i), i > 0);
     CommitProducts();
   }
 
@@ -190,17 +197,19 @@ class Attender {
 
   INLINE void Store(const Item& item, int unit, const Sums& out, const Softmax& softmax,
                     const Scales& scales) {
-    const float of_value = FactorOf(item, 1);
+    const float of_value = CacheFactor(item, 1);
     const Destination to[] = {{p_, item, unit, 0}, {p_, item, unit, 1}};
     float factors[2];
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
       const auto& [_, exists, is_part, place] = to[second];
       const float sink = p_.sinks && !is_part ? __ldg(p_.sinks + place.head) : -Infinity();
-      const auto row = softmax.Finish(second, scales.OfSoftmax(p_, second), sink);
-      float* const residual = is_part ? p_.partial_residual : p_.residual;
-      StoreIf(exists && residual && Lane() % 4 == 0, residual + place.scalar, row.residual);
-      factors[second] = row.factor * of_value;
+      const Totals totals = softmax.Finish(second, scales.OfSoftmax(p_, second), kKeepsRemainders);
+      const bool speaks = exists && Lane() % 4 == 0;
+      StorePart(speaks && is_part, totals, p_.partial_totals + place.scalar);
+      StoreScalars<Element, kKeepsRemainders>(speaks && !is_part, totals, p_.residual,
+                                              p_.remainders, place.scalar);
+      factors[second] = FactorOf(totals, sink) * of_value;
     }
     HandOn(shared_, at_, nullptr, factors);
 #pragma unroll

@@ -2,7 +2,7 @@
 #ifndef XLA_FFI_KERNELS_SM90_SERVING_MERGE_CUH_
 #define XLA_FFI_KERNELS_SM90_SERVING_MERGE_CUH_
 
-#include "xla_ffi/kernels/common/ptx.cuh"
+#include "xla_ffi/kernels/common/remainders.cuh"
 #include "xla_ffi/kernels/sm90/serving/params.h"
 
 namespace jax_fattn::hopper::serving {
@@ -27,18 +27,20 @@ INLINE void MergeFeatures(const Params& p, const Planned& own, int merged, int f
   const int first = own.partials - own.parts * vectors + vector;
   const Place to = p.PlaceOf(p.RowOf(own), own.first_query, vector / per_head, vector % per_head);
   const bool exists = feature < p.value_size;
-  const auto residual_of = [&](int part) {
-    return part < own.parts ? __ldcg(p.partial_residual + first + part * vectors) : -Infinity();
+  const auto totals_of = [&](int part) {
+    const auto* all = reinterpret_cast<const float4*>(p.partial_totals);
+    const float4 x = part < own.parts ? __ldcg(all + first + part * vectors) : float4{0, 0, 0, 0};
+    return Totals{x.x, x.y, x.z};
   };
   const float sink = p.sinks ? p.sinks[to.head] : -Infinity();
   WaitForTheLastKernel();
 
   // In batches whose loads are all under way at once.
   constexpr int kBatch = 8;
-  float peak = -Infinity(), total = 0;
+  Totals all{-Infinity(), 0, 0};
   float4 sum = {};
   for (int begin = 0; begin < own.parts; begin += kBatch) {
-    const float residual = residual_of(begin + Lane() % kBatch);
+    const Totals part = totals_of(begin + Lane() % kBatch);
     float4 parts[kBatch] = {};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -46,29 +48,24 @@ INLINE void MergeFeatures(const Params& p, const Planned& own, int merged, int f
       if (exists && begin + i < own.parts)
         parts[i] = __ldcg(reinterpret_cast<const float4*>(p.partial_out + index));
     }
-    float next = fmaxf(peak, residual);
+    float next = fmaxf(all.reference, ReferenceOf(part));
 #pragma unroll
     for (int bit = 1; bit < kBatch; bit *= 2) next = fmaxf(next, __shfl_xor_sync(~0u, next, bit));
-    const auto weight_of = [&](float x) {
-      return x == -Infinity() ? 0 : x == next ? 1 : __expf(x - next);
-    };
-    const float kept = weight_of(peak), own_weight = weight_of(residual);
-    sum = {sum.x * kept, sum.y * kept, sum.z * kept, sum.w * kept}, total *= kept, peak = next;
+    const Totals weighed = RelativeTo(part, next);
+    const float kept = RelativeTo({all.reference, 1, 1}, next).exact;
+    sum = {sum.x * kept, sum.y * kept, sum.z * kept, sum.w * kept};
+    all = {next, all.exact * kept, all.rounded * kept};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const float weight = __shfl_sync(~0u, own_weight, i);
+      const float weight = __shfl_sync(~0u, weighed.exact, i);
       sum.x += weight * parts[i].x, sum.y += weight * parts[i].y;
       sum.z += weight * parts[i].z, sum.w += weight * parts[i].w;
-      total += weight;
+      all.exact += weight, all.rounded += __shfl_sync(~0u, weighed.rounded, i);
     }
   }
-  const float factor =
-      total == 0 ? 0 : 1 / (total + (sink == -Infinity() ? 0 : __expf(sink - peak)));
-  if (exists) {
-    static_cast<uint2*>(p.out)[(int64_t{to.vector} * p.value_size + feature) / 4] = {
-        Pack<T>(sum.x * factor, sum.y * factor), Pack<T>(sum.z * factor, sum.w * factor)};
-  }
-  if (feature == 0 && p.residual) p.residual[to.scalar] = peak + __logf(total);
+  const int64_t quad = (int64_t{to.vector} * p.value_size + feature) / 4;
+  if (exists) StoreMerged<T>(sum, FactorOf(all, sink), p.out, p.remainders, quad);
+  StoreScalars<T>(feature == 0, all, p.residual, p.remainders, to.scalar);
 }
 
 // The plan is complete, since the main kernel waits for it before it lets this one start.

@@ -3,6 +3,7 @@
 #define XLA_FFI_KERNELS_SM90_SERVING_PARAMS_H_
 
 #include "xla_ffi/kernels/common/queue.h"
+#include "xla_ffi/kernels/common/remainders.h"
 #include "xla_ffi/kernels/common/sequences.h"
 
 namespace jax_fattn::hopper::serving {
@@ -64,10 +65,11 @@ struct Place {
 };
 
 struct Params {
-  Sequences sequences;    // A window, like all of the next four, has an entry for each sequence.
+  Sequences sequences;    // A window, like all of the next five, has an entry for each sequence.
   RowValues table;        // Absent for a dense cache, whose rows are its pages.
   RowValues factors;      // Floats, [head, {key, value}], for FP8.
   RowValues slopes;       // Floats, [head], for ALiBi.
+  RowValues scales;       // A float, as in Terms.
   const uint8_t* drafts;  // [new token, new token], or null.
   int64_t drafts_stride;
   int32_t draft_tokens;
@@ -84,12 +86,14 @@ struct Params {
   const float* sinks;  // [row, head], or null.
   void* out;
   float* residual;  // [row, head, token], or null. It does not count the sink.
+  Remainders remainders;
 
   // The workspace.
   Plan* plan;
   Planned* planned;
   // By a split sequence's [part, key/value head, vector]. They count no sink.
-  float *partial_out, *partial_residual;
+  float* partial_out;
+  Totals* partial_totals;
 
   int RowOf(const Planned& own) const { return per_row.Quotient(own.sequence); }
   int ItemsPerHead(const Planned& own) const { return item_vectors.RoundedUp(own.queries * group); }

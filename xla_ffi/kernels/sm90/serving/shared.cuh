@@ -11,18 +11,20 @@ namespace jax_fattn::hopper::serving {
 using Element = ELEMENT;  // Of the query and the output.
 using Stored = STORED;    // Of the cache.
 inline constexpr bool kHasCap = HAS_CAP, kHasSlopes = HAS_SLOPES;
+inline constexpr bool kKeepsRemainders = KEEPS_REMAINDERS;
 inline constexpr bool kSharesPool = SHARES_POOL;  // A value is the start of its key.
 inline constexpr Tiling kTiling = {WARPGROUPS, KEY_TILE,    QUERY_SLOTS,
                                    KEY_SLOTS,  VALUE_SLOTS, STORED_SLOTS};
 inline constexpr int kWarpgroups = kTiling.warpgroups, kKeyTile = kTiling.keys;
 static_assert(kKeyTile == 32 || kKeyTile == 64 || kKeyTile == 128);
 
-// FP8 is multiplied as float16, to which one instruction widens it.
+// One instruction widens FP8 to float16. But weights have the query's type, whose range may be
+// greater, and so must the values.
 inline constexpr bool kWidens = kTiling.stored_slots > 0;
-#if STORED_SLOTS
-using Multiplied = Float16;
+#if STORED_SLOTS && !SHARES_POOL
+using KeyElement = Float16;
 #else
-using Multiplied = Element;
+using KeyElement = Element;
 #endif
 
 // As they are stored, in words of 16 bytes.

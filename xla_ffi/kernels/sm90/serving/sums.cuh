@@ -7,7 +7,7 @@
 
 namespace jax_fattn::hopper::serving {
 
-using Softmax = OnlineSoftmax<Multiplied, kKeyTile, kOwnValueSize>;
+using Softmax = OnlineSoftmax<Element, kKeyTile, kOwnValueSize, HAS_FEW_VECTORS ? 1 : 2>;
 using Weights = Softmax::Weights;
 using Sums = Softmax::Sums;
 
@@ -25,7 +25,7 @@ INLINE void StartSums(Shared& shared, Cursors& at, int first_feature, const Weig
   const Operand value = ValueTile(shared, at).From(0, first_feature / kPanelWidth);
 #pragma unroll
   for (int i = 0; i < kKeyTile / 16; ++i)
-    MultiplyRows<Multiplied>(out, weights[i], value, i, adds || i > 0);
+    MultiplyRows<Element>(out, weights[i], value, i, adds || i > 0);
   CommitProducts();
 }
 
@@ -45,8 +45,9 @@ struct Destination {
     if (is_part) {
       StoreWideRow(out, second, factor, p.partial_out + first, exists, kWords);
     } else {
-      StoreRow<Element>(out, second, factor, static_cast<uint4*>(p.out) + first / 8, exists,
-                        kWords);
+      StoreOutput<Element, kKeepsRemainders>(
+          out, second, factor, static_cast<uint4*>(p.out) + first / 8,
+          reinterpret_cast<uint2*>(p.remainders.out) + first / 8, exists, kWords);
     }
   }
 

@@ -1,4 +1,4 @@
-// Brings an FP8 cache, and the queries that meet it, to float16.
+// Brings an FP8 cache, and the queries that meet it, to 16 bits.
 #ifndef XLA_FFI_KERNELS_SM90_SERVING_WIDENING_CUH_
 #define XLA_FFI_KERNELS_SM90_SERVING_WIDENING_CUH_
 
@@ -22,16 +22,16 @@ class Widener {
       at_.items.Release();
 #pragma unroll 1
       for (; tiles > 0; --tiles) {
-        Widen<kKeyWords>(shared_.key, at_.keys);
+        Widen<KeyElement, kKeyWords>(shared_.key, at_.keys);
 #if !SHARES_POOL
-        Widen<kValueWords>(shared_.value, at_.values);
+        Widen<Element, kValueWords>(shared_.value, at_.values);
 #endif
       }
     }
   }
 
  private:
-  template <int kWords, typename Slots, typename At>
+  template <typename T, int kWords, typename Slots, typename At>
   INLINE void Widen(const Slots& slots, At& at) {
     constexpr int kPerRow = 128 / kKeyTile, kBatch = 4;
     // Through a shuffle, or ptxas keeps each ring's address for the whole loop, and spills.
@@ -62,6 +62,13 @@ class Widener {
           uint32_t pairs[4];
           ToHalves(Stored{}, bytes[i][2 * half], pairs[0], pairs[1]);
           ToHalves(Stored{}, bytes[i][2 * half + 1], pairs[2], pairs[3]);
+#pragma unroll
+          for (uint32_t& pair : pairs) {
+            const float2 wide = Unpack<Float16>(pair);
+            // Exact, so the upper halves will do.
+            if (!kIsHalf<T>)
+              pair = __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);
+          }
           StoreWord(further(to, 2 * word + half), pairs);
         }
       }
@@ -97,8 +104,7 @@ INLINE void NarrowQueries(const Tile<kUnitVectors, kHeadSize>& tile, float facto
   }
 #pragma unroll
   for (int second = 0; second < 2; ++second) {
-    float peak = fmaxf(peaks[second], __shfl_xor_sync(~0u, peaks[second], 1));
-    peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 2));
+    const float peak = MaxOfQuad(peaks[second]);
     const int exponent = min(127 + 14 - (__float_as_int(peak) >> 23), 64);
     const float power = __int_as_float((127 + exponent) << 23);
     powers[second] = factor > 0 ? power : factor < 0 ? -power : factor;
@@ -111,7 +117,7 @@ INLINE void NarrowQueries(const Tile<kUnitVectors, kHeadSize>& tile, float facto
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float2 pair = Unpack<Element>(words[i]);
-      words[i] = Pack<Float16>(pair.x * powers[i % 2], pair.y * powers[i % 2]);
+      words[i] = Pack<KeyElement>(pair.x * powers[i % 2], pair.y * powers[i % 2]);
     }
     StoreFragment(tile.FragmentAddress(row, step), words);
   }

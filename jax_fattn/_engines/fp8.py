@@ -1,0 +1,31 @@
+"""FP8 inputs and dense FP8 caches, widened by XLA for a kernel that reads only 16 bits."""
+
+from jax_fattn._engines.plan import Answer, Planner, Refusal, Request
+from jax_fattn._problem.fp8 import narrowed, restored, widened
+
+WIDENED = "the whole FP8 cache is copied"
+
+
+def with_wide_inputs(plan: Planner, request: Request) -> Answer:
+    """cuDNN's FP8 kernels lose the small weights of a row, and shrink its output."""
+    operands = request.operands
+    if operands.descale is None:
+        return plan(request)
+    if isinstance(answer := plan(request.replace(operands=widened(operands))), Refusal):
+        return answer
+    return answer.then(
+        lambda results: results._replace(out=narrowed(results.out, operands)),
+        "FP8 kernels lose small weights: computed in bfloat16",
+    )
+
+
+def with_wide_cache(plan: Planner, request: Request) -> Answer:
+    operands = request.operands
+    if operands.cache_factors is None:
+        return plan(request)
+    key, value = restored(operands, operands.key, operands.value)
+    wide = operands._replace(key=key, value=value, cache_factors=None)
+    if isinstance(answer := plan(request.replace(operands=wide)), Refusal):
+        return answer
+    text = f"{WIDENED} to {key.dtype}"
+    return answer.replace(rewrites=(text, *answer.rewrites))

@@ -1,0 +1,51 @@
+"""Takes remainders from wide results, and adds them back. docs/gradients.md says why."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_fattn._problem import Cotangents, Remainders, accumulator_dtype
+
+
+def rounded(x: Array, dtype: Any) -> Array:
+    """To the digits of `dtype`, but still wide. XLA may drop a cast and its inverse."""
+    return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(dtype).nmant)
+
+
+def _bits_below_a_step(dtype: Any) -> int:
+    return int(jnp.finfo(jnp.float32).nmant - jnp.finfo(dtype).nmant - 8)
+
+
+def split_output(wide: Array, dtype: Any) -> tuple[Array, Array | None]:
+    if jnp.dtype(dtype).itemsize != 2:
+        return wide, None
+    out, shift = rounded(wide, dtype).astype(dtype), _bits_below_a_step(dtype)
+    apart = wide.view(jnp.int32) - out.astype(wide.dtype).view(jnp.int32)
+    return out, ((apart + (1 << shift - 1)) >> shift).clip(-128, 127).astype(jnp.int8)
+
+
+def exact_output(out: Array, residual: Array, remainders: Remainders | None) -> Array:
+    """Wide, and such that a row of the logits' gradient that is made from it sums to zero."""
+    wide = out.astype(accumulator_dtype(out.dtype))
+    if remainders is None:
+        return wide
+    if remainders.out is not None:
+        apart = remainders.out.astype(jnp.int32) << _bits_below_a_step(out.dtype)
+        wide = (wide.view(jnp.int32) + apart).view(wide.dtype)
+    return jnp.where(
+        (residual == -jnp.inf).mT[..., None], 0, wide * remainders.factor.mT[..., None]
+    )
+
+
+def delta_of(cotangents: Cotangents) -> Array:
+    """The dot product of out and dout, [*B, N, T]."""
+    out, residual, dout, _, remainders = cotangents
+    wide = exact_output(out, residual, remainders)
+    delta = (wide * dout.astype(wide.dtype)).sum(-1).mT
+    return jnp.where(residual == -jnp.inf, 0, delta)  # Padding may hold NaN.
+
+
+def sum_and_remainder(large: Array, small: Array) -> tuple[Array, Array]:
+    total = large + small
+    return total, jnp.where(jnp.isfinite(total), (large - total) + small, 0)
