@@ -381,6 +381,45 @@ def test_a_traced_scale_is_as_true_as_a_static_one(case, route):
     route.assert_ran("forward", "backward")
 
 
+@on(HOPPER_STAND_IN, HOPPER)
+def test_one_masked_query_keeps_its_traced_scale_by_default(route):
+    case = Case("decoding", (1,), (1, 2048), mask=(2048,), edit=with_large_logits, scale=0.31)
+    arrays, data, _ = case.inputs()
+    attend = jax.jit(dataclasses.replace(case, traces_scale=True).results, static_argnums=2)
+    found = attend(arrays, data | {"scale": np.float32(case.scale)}, None)
+    assert_close(found["out"], case.results(arrays, data, "xla")["out"])
+    route.assert_ran("forward")
+
+
+@pytest.mark.parametrize("scale", [1e-4, -1e-7])
+@on(PLAIN, BLOCKWISE, HOPPER_STAND_IN, HOPPER)
+def test_the_gradient_of_a_tiny_scale_in_float16(scale, route):
+    *arrays, dout = normal(*[(1, 128, 2, 64)] * 4, dtype=np.float16)
+
+    def gradient(attend, dtype):
+        inputs = [x.astype(dtype) for x in arrays]
+        _, pullback = jax.vjp(lambda s: attend(*inputs, scale=s), np.float32(scale))
+        return float(pullback((dout / 1024).astype(dtype))[0])
+
+    with jax.default_matmul_precision("highest"):
+        wanted = gradient(jax.nn.dot_product_attention, np.float32)
+    assert gradient(route.attention, np.float16) == pytest.approx(wanted, rel=0.02)
+    route.assert_ran("forward", "backward")
+
+
+@pytest.mark.filterwarnings("ignore::jax_fattn.FallbackWarning")
+@on(HOPPER_STAND_IN)
+def test_a_gradient_does_not_change_the_dropout_of_a_call_that_our_kernels_refuse(route):
+    (x,) = normal((*[1] * 7, 32, 2, 64))
+    options = {"mask": np.arange(32) % 3 > 0, "dropout_rate": 0.3, "dropout_rng": jax.random.key(0)}
+
+    def attend(x):
+        return jax_fattn.attention(x, x, x, **options)
+
+    assert_close(jax.vjp(attend, x)[0], attend(x))
+    route.assert_ran()
+
+
 @every_route
 def test_each_mapped_scale_has_its_own_result_and_gradient(route):
     *arrays, dout = normal(*[(2, 96, 2, 32)] * 4)

@@ -324,6 +324,10 @@ def _with_factor_of_query(operands: Operands, factor: Array) -> Operands:
     if query.dtype != wide:
         # A narrow query takes only the sign, which rounds nothing and carries the whole gradient.
         size = lax.stop_gradient(jnp.where(_is_negligible(factor, wide), 1, abs(factor)))
+        if query.dtype == jnp.float16:
+            # And a tiny factor's power of two, or that gradient would underflow on its way.
+            fraction, exponent = jnp.frexp(size)
+            size = jnp.where(exponent < -5, fraction / 32, size)
         rows = (1,) * len(operands.batch) if operands.page_table is None else operands.sequences
         earlier = jnp.ones((*rows, 1, 1, 1), wide) if operands.scales is None else operands.scales
         operands, factor = operands._replace(scales=earlier * size), factor / size

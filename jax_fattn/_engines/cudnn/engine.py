@@ -49,8 +49,9 @@ def plan(request: Request) -> Answer:
     if may_copy and not request.has_finite_padding:
         operands, cotangents = with_zero_padding(operands, cotangents)
     answer = _plan_any(request.replace(operands=operands, cotangents=cotangents))
-    is_barred = request.is_trained and request.is_default_on_hopper and isinstance(answer, Plan)
-    if is_barred:
+    # Dropout must draw the same mask with and without a gradient.
+    is_for_training = request.is_trained or request.options.dropout_rate
+    if is_for_training and request.is_default_on_hopper and isinstance(answer, Plan):
         return Refusal((_LESS_TRUE,))
     if isinstance(answer, Refusal) or request.operands.scales is None or not request.is_backward:
         return answer

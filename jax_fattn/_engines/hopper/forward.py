@@ -62,6 +62,8 @@ def _is_faster(request: Request) -> bool:
     operands = request.operands
     if operands.slopes is not None or operands.has_lengths:  # cuDNN would get a bias, or a copy.
         return True
+    if operands.scales is not None:  # It would round the query again.
+        return True
     if operands.segment_ids is not None or request.options.return_max_logits:
         return True
     is_short = operands.kv_len < LONG_CACHE and not operands.has_any_mask
