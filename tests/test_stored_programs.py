@@ -38,7 +38,8 @@ def test_programs_of_every_release_still_run(route):
         assert_close(
             results, jax.jit(exported.program, static_argnums=0)("xla", *exported.ARGUMENTS)
         )
-    route.assert_ran("forward", "backward")
+    # The second version's unbiased backwards prefer our own.
+    assert route.ran() == {("forward", "cudnn"), ("backward", "cudnn"), ("backward", "hopper")}
 
 
 @on(HOPPER_STAND_IN, HOPPER)
@@ -90,6 +91,7 @@ def test_lowering_for_cuda_needs_no_gpu():
     train = jax.jit(with_gradients(functools.partial(jax_fattn.attention, implementation="cudnn")))
     text = train.trace(x, x, x).lower(lowering_platforms=("cuda",)).as_text()
     assert "forward_v1" in text and "backward_v1" in text
+    assert "reduce_precision" not in text  # cuDNN's output is not rounded again.
 
 
 def test_one_export_serves_both_platforms():

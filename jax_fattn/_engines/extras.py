@@ -30,9 +30,8 @@ def with_extras(plan: Planner, request: Request) -> Answer:
 
     def finish(results: Any) -> Results:
         (out, residual, *scalars), remainders = results, None
-        if request.with_remainders:
-            out = out.astype(residual.dtype)
         if operands.sinks is not None:
+            out = out.astype(residual.dtype) if request.with_remainders else out
             out = scaled_for_sinks(out, residual, operands.sinks)
         if request.with_remainders:
             out, next_bits = split_output(out, operands.query.dtype)

@@ -20,6 +20,8 @@ def _bits_below_a_step(dtype: Any) -> int:
 def split_output(wide: Array, dtype: Any) -> tuple[Array, Array | None]:
     if jnp.dtype(dtype).itemsize != 2:
         return wide, None
+    if wide.dtype == dtype:  # Rounding it again would cost a pass.
+        return wide, jnp.zeros_like(wide, jnp.int8)
     out, shift = rounded(wide, dtype).astype(dtype), _bits_below_a_step(dtype)
     apart = wide.view(jnp.int32) - out.astype(wide.dtype).view(jnp.int32)
     return out, ((apart + (1 << shift - 1)) >> shift).clip(-128, 127).astype(jnp.int8)
