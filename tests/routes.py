@@ -11,6 +11,7 @@ import pytest
 
 import jax_fattn
 from jax_fattn import _native
+from jax_fattn._engines import choose
 from jax_fattn._engines.hopper import forward
 from jax_fattn._ffi import hardware
 from tests import stand_in
@@ -97,6 +98,13 @@ class Route:
             jax_fattn.clear_plan_cache()
         elif self.is_fused:
             stand_in.forget_calls()
+
+    def as_the_default(self):
+        def ask_this_engine(request, ask=choose._ask_engines):
+            options = request.options.replace(implementation=self.implementation)
+            return ask(request.replace(options=options) if request.hardware else request)
+
+        return mock.patch.object(choose, "_ask_engines", ask_this_engine)
 
     @contextlib.contextmanager
     def active(self):

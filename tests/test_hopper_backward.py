@@ -98,7 +98,7 @@ def test_any_lengths(lengths, is_reproducible, route):
 @on(HOPPER_STAND_IN, HOPPER)
 def test_nan_past_the_lengths_changes_no_bit(layout, size, cap, route):
     arrays = normal(*[(3, 200, heads, size) for heads in (4, 2, 2, 4)], (3, 200, 4, 1))
-    arrays[1] += arrays[1][0, 0] * 2  # So that the keys have a centre.
+    arrays[1] += arrays[1][0, 0] * 2
     lengths = np.array([200, 77, 0] if layout == "ragged" else [131, 0, 64])
     is_dead = np.arange(200) >= lengths[:, None]
     options = {"implementation": "hopper", "return_residual": True, "reproducible": True}

@@ -24,6 +24,7 @@ OVER_LOOPBACK = {
     ("name", "ranks", "platform"),
     [
         ("HOPPER_STAND_IN", 2, "cpu"),
+        ("STAND_IN", 2, "cpu"),
         pytest.param("HOPPER", 4, "cuda", marks=pytest.mark.gpu),
         pytest.param("CUDNN", 4, "cuda", marks=pytest.mark.gpu),
     ],

@@ -91,7 +91,7 @@ def test_head_size_512_trains_with_a_fused_forward(route):
 
 
 @pytest.mark.parametrize("source", ["batch", "vmap", "segments"])
-@on(STAND_IN, CUDNN, HOPPER)
+@on(STAND_IN, HOPPER_STAND_IN, CUDNN, HOPPER)
 @pytest.mark.slow
 def test_65536_sequences(route, source):
     arrays = normal(*[(65536, 2, 1, 16)] * 3)
@@ -101,7 +101,9 @@ def test_65536_sequences(route, source):
             return jax.vmap(route.attention)(*(x.reshape(256, 256, 2, 1, 16) for x in arrays))
         if source == "segments":
             flat = (x.reshape(-1, 1, 16) for x in arrays)
-            return jax_fattn.ragged_attention(*flat, 2 * np.arange(65537), implementation="cudnn")
+            return jax_fattn.ragged_attention(
+                *flat, 2 * np.arange(65537), implementation=route.implementation
+            )
         return route.attention(*arrays)
 
     train = with_gradients(lambda *x: attend(*x).reshape(x[0].shape))

@@ -157,20 +157,20 @@ FP8 = [jnp.float8_e4m3fn, jnp.float8_e5m2]
 
 @pytest.mark.parametrize("dtype", FP8)
 @pytest.mark.parametrize(
-    ("case", "is_native"),
+    "case",
     [
-        (Case("plain", lengths=(200, 300)), True),
-        (Case("causal", lengths=(1024, 1024), heads=(8, 2), sizes=(128, 128), causal=True), True),
-        (Case("causal, more queries", lengths=(300, 100), causal=True), True),
-        (Case("no keys", lengths=(256, 256), kv_lengths=[0, 200], sinks=True), False),
-        (Case("queries before the keys", lengths=(384, 64), causal=True, bottom_right=True), False),
-        (Case("window", lengths=(512, 128), window=(10, 0), cap=3.0), False),
-        (Case("one query", lengths=(1, 300), bias=(2, 1, 300)), False),
+        Case("plain", lengths=(200, 300)),
+        Case("causal", lengths=(1024, 1024), heads=(8, 2), sizes=(128, 128), causal=True),
+        Case("causal, more queries", lengths=(300, 100), causal=True),
+        Case("no keys", lengths=(256, 256), kv_lengths=[0, 200], sinks=True),
+        Case("queries before the keys", lengths=(384, 64), causal=True, bottom_right=True),
+        Case("window", lengths=(512, 128), window=(10, 0), cap=3.0),
+        Case("one query", lengths=(1, 300), bias=(2, 1, 300)),
     ],
     ids=str,
 )
-@on(BLOCKWISE, CUDNN)
-def test_fp8(route, case, is_native, dtype):
+@on(BLOCKWISE, CUDNN, HOPPER)
+def test_fp8(route, case, dtype):
     arrays, data, _ = case.inputs()
     stored = {name: arrays.pop(name).astype(dtype) for name in ("query", "key", "value")}
     out, _ = case.attend(stored | arrays, data | {"descale": DESCALE}, route.implementation)
@@ -178,22 +178,19 @@ def test_fp8(route, case, is_native, dtype):
     # Rounding the exact output alone costs a fifth of a step, and the weights are rounded too.
     assert fp8_error(out, **stored, **arrays, visible=case.visible(data), soft_cap=case.cap) < 0.4
     route.assert_ran("forward")
-    assert all(("float8" in plan) == is_native for plan in route.plans())
+    assert not any("float8" in plan for plan in route.plans())
 
 
-# Up to 8,192 keys the FP8 kernel runs, which the manual says may lose up to a step on such sums.
-@pytest.mark.parametrize(
-    ("tokens", "is_causal", "steps"), [(8192, False, 1), (16384, False, 0.4), (262144, True, 0.4)]
-)
-@on(CUDNN)
+@pytest.mark.parametrize(("tokens", "is_causal"), [(8192, False), (262144, True)])
+@on(HOPPER)
 @pytest.mark.slow
-def test_fp8_keeps_the_small_terms_of_long_sums(route, tokens, is_causal, steps):
+def test_fp8_keeps_the_small_terms_of_long_sums(route, tokens, is_causal):
     query, key, value = normal((tokens, 2, 128), *[(tokens, 1, 128)] * 2, dtype=FP8[0])
     value = (value.astype(np.float32) + 1).astype(FP8[0])  # So that the sum keeps growing.
     out = jax_fattn.attention(query, key, value, is_causal=is_causal, descale=DESCALE)
     rows = np.array([0, 1000, tokens // 2, tokens - 1])
     visible = np.arange(tokens) <= rows[:, None] if is_causal else True
-    assert fp8_error(out[rows], query[rows], key, value, visible=visible) < steps
+    assert fp8_error(out[rows], query[rows], key, value, visible=visible) < 0.4
     route.assert_ran("forward")
 
 

@@ -2,6 +2,7 @@
 
 Arguments: `store`, `run` or `cache`; a platform; a path. Files in tests/stored are never rewritten:
 a release that changes a target adds its own, with `store` under the oldest supported JAX.
+`v1-fp8` is an FP8 forward with a symbolic count of queries, which only 0.1.0 could export.
 """
 
 import contextlib

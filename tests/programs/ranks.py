@@ -142,8 +142,7 @@ def main(port, ranks, rank, route):
         address, int(ranks), int(rank), local_device_ids=[0], coordinator_bind_address=address
     )
     check_attention(route, int(ranks))
-    # The example names no implementation.
-    with routes.hopper_at_any_size(route.is_hopper):
+    with route.as_the_default():  # The example names no implementation.
         check_fsdp(route, int(ranks))
 
 
