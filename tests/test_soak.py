@@ -21,6 +21,7 @@ def test_every_option_is_drawn(kind):
     drawn = [x for x in (problem(seed, 0) for seed in range(500)) if issubclass(kind, type(x))]
     fields = [field.name for field in dataclasses.fields(kind)]
     constant = {name for name in fields if len({repr(getattr(x, name, None)) for x in drawn}) == 1}
+    constant -= {"has_rounded_delta"}  # It follows the engine that runs.
     assert constant <= {"edit", "page_size" * (kind is ServingCase), "query_size", "has_room"}
 
 
