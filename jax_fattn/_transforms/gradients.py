@@ -114,13 +114,14 @@ def past_sinks(given: Cotangents, sinks: Array | None) -> tuple[Cotangents, Arra
     is_inert = is_dead if sink is None else is_dead | (sink == jnp.inf)
     if dresidual is not None:
         dresidual = jnp.where(is_inert, 0, dresidual)  # Often NaN there, from arithmetic on inf.
-    if sinks is None or sink is None or remainders is None:
+    if sink is None:
         return given._replace(dresidual=dresidual), None
 
+    assert remainders is not None
     lead = sink.astype(residual.dtype) - residual
     weight = jnp.where(is_inert, 0, jax.nn.sigmoid(lead - remainders.residual))
     dtotal = -delta_of(given) if dresidual is None else dresidual - delta_of(given)
-    dsinks = (weight * dtotal).sum((*range(residual.ndim - 2), -1)).astype(sinks.dtype)
+    dsinks = (weight * dtotal).sum((*range(residual.ndim - 2), -1)).astype(sink.dtype)
     # This far above the keys' own, all their weights are zero, and no kernel meets infinity.
     rise = jnp.minimum(jnp.logaddexp(lead, remainders.residual), abs(residual) + 1e4)
     total, remainder = sum_and_remainder(residual, jnp.where(is_dead, 0, rise))

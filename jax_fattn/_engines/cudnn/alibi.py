@@ -23,10 +23,8 @@ def plan_as_bias(plan: Planner, request: Request) -> Answer:
     if operands.spans is not None or operands.page_table is not None:
         return Refusal((_NO_ROOM,))
     key = index_along(-1, operands.kv_len, operands.query.ndim)
-    slopes, distance = (
-        operands.slopes,
-        abs(own_keys(operands, request.options)[..., None, :, None] - key),
-    )
+    slopes = operands.slopes
+    distance = abs(own_keys(operands, request.options)[..., None, :, None] - key)
     bias = -slopes * distance
     bias = bias if given is None else bias + given.astype(jnp.float32)
     # Mapped dimensions do not count: with dropout, both directions must get one engine.

@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+from jax import Array
+
 from jax_fattn._engines.branches import with_structure
 from jax_fattn._engines.cudnn import alibi, chunks, rewrites
 from jax_fattn._engines.cudnn.few_queries import packing_for
@@ -43,7 +45,8 @@ def plan(request: Request) -> Answer:
         return Refusal((Finding("device", "cuDNN needs a CUDA device."),))
     if request.hardware.fault:
         return Refusal((Finding("toolchain", request.hardware.fault),))
-    operands, cotangents = _with_scaled_query(request.operands), request.cotangents
+    given, cotangents = request.operands, request.cotangents
+    operands = given._replace(query=_scaled(given.query, given), scales=None)
     # In a decoding step, the copy would take longer than the call.
     may_copy = (request.is_trained or request.is_default_on_hopper) and operands.page_table is None
     if may_copy and not request.has_finite_padding:
@@ -53,23 +56,18 @@ def plan(request: Request) -> Answer:
     is_for_training = request.is_trained or request.options.dropout_rate
     if is_for_training and request.is_default_on_hopper and isinstance(answer, Plan):
         return Refusal((_LESS_TRUE,))
-    if isinstance(answer, Refusal) or request.operands.scales is None or not request.is_backward:
+    if isinstance(answer, Refusal) or not request.is_backward:
         return answer
-    return answer.then(
-        lambda grads: grads._replace(
-            query=_with_scaled_query(request.operands._replace(query=grads.query)).query
-        )
-    )
+    return answer.then(lambda grads: grads._replace(query=_scaled(grads.query, given)))
 
 
-def _with_scaled_query(operands: Operands) -> Operands:
-    """cuDNN's backward takes no scale from the device, so the query is rounded again."""
+def _scaled(x: Array, operands: Operands) -> Array:
+    """The query or its gradient, rounded again: cuDNN's backward takes no scale from the device."""
     if (scales := operands.scales) is None:
-        return operands
+        return x
     if operands.page_table is not None:  # A row's sequences have one scale.
         scales = scales[:: operands.sequences[0] // operands.batch[0]]
-    query = operands.query.astype(scales.dtype) * scales
-    return operands._replace(query=query.astype(operands.query.dtype), scales=None)
+    return (x.astype(scales.dtype) * scales).astype(x.dtype)
 
 
 def _plan_any(request: Request) -> Answer:

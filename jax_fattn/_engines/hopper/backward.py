@@ -84,9 +84,10 @@ def _run(request: Request) -> Gradients:
     terms, for_scalars = term_arguments(layouts, options), layouts.like_row_scalars()
     logits = (*operands.batch, operands.q_heads, operands.q_len, operands.kv_len)
     bias = operands.bias if request.with_dbias else None
-    # The kernel has the gradient of the dot products, which is the bias's unless there is a cap.
-    stores_dbias = bias is not None and bias.shape == logits and options.soft_cap is None
-    stores_dbias &= bias is not None and bias.dtype == dout.dtype  # It has no more digits.
+    # The kernel has the gradient of the dot products in the inputs' dtype, which is the bias's
+    # unless there is a cap.
+    is_like_logits = bias is not None and (bias.shape, bias.dtype) == (logits, dout.dtype)
+    stores_dbias = is_like_logits and options.soft_cap is None
     last = layouts.like_all_pairs() if stores_dbias else for_scalars
     configuration = {
         "stores_dbias": stores_dbias,

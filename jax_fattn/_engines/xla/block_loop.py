@@ -209,10 +209,8 @@ class BlockLoop:
             x = cap * jnp.tanh(jnp.where(visible, x, 0) / cap)  # Padding may have overflowed.
         capped, is_shown = x, None
         if (bias := keys.bias if block.bias is None else block.bias) is not None:
-            x, is_shown = (
-                x + bias.astype(self.wide),
-                visible & ~(bias.astype(self.wide) < MASKING_BIAS),
-            )
+            bias = bias.astype(self.wide)
+            x, is_shown = x + bias, visible & ~(bias < MASKING_BIAS)
         if (slopes := self.operands.slopes) is not None:
             x = x - self.split_heads(slopes) * self.distances(block, position)
         # XLA drops a select that hides nothing, and would then fuse the last product with the
