@@ -10,30 +10,21 @@ import pytest
 
 import jax_fattn
 from tests import hard_inputs
+from tests.gradient_errors import BASE, SMALL, errors_in_norm, on_a_ring, training, varied
 from tests.hard_inputs import offsets, sink
 from tests.helpers import assert_close, normal
-from tests.problems import Case, packing
+from tests.problems import packing
 from tests.routes import (
     BLOCKWISE,
     CUDNN,
     HOPPER,
     HOPPER_STAND_IN,
     PLAIN,
-    every_route,
     on,
 )
 
 IDS = packing([500, 24, 300, 130], tokens=1024)
-BASE = Case("", (1,), (1024, 1024), (2, 2), (128, 128), causal=True, has_wide_logits=True)
-SMALL = dataclasses.replace(BASE, lengths=(256, 256), heads=(2, 1), sizes=(64, 64))
 FEW_QUERIES = {"lengths": (32, 2048), "heads": (8, 2), "causal": False}
-
-
-def varied(base, **changes_by_name):
-    return [
-        dataclasses.replace(base, name=name.replace("_", " "), **changes)
-        for name, changes in changes_by_name.items()
-    ]
 
 
 INPUTS = varied(
@@ -70,32 +61,10 @@ OPTIONS = varied(
 )
 
 
-def errors_in_norm(case, train, has_tf32=False):
-    """Relative ones by result: of `train(arrays, data, cotangents)`, and of unfused attention."""
-    arrays, data, cotangents = case.inputs()
-    step = functools.partial(jax.jit(train), data=data, cotangents=cotangents)
-    reference = dataclasses.replace(case, has_tf32=has_tf32).reference(
-        step, arrays, data, cotangents
-    )
-    found, exact, naive = step(arrays), reference.compute(), reference.compute(case.dtype)
-    return {
-        name: [
-            np.linalg.norm(np.float64(x[name]) - exact[name]) / np.linalg.norm(exact[name])
-            for x in (found, naive)
-        ]
-        for name in ("dquery", "dkey", "dvalue", "dbias")
-        if name in found
-    }
-
-
 def assert_as_true_as_unfused(case, train, has_tf32=False):
     errors = errors_in_norm(case, train, has_tf32)
     print(case, *(f"{name} {x:.2%} {y:.2%}" for name, (x, y) in errors.items()), sep=", ")
     assert all(ours <= 2 * theirs for ours, theirs in errors.values()), errors
-
-
-def training(case, implementation):
-    return functools.partial(case.train, implementation=implementation)
 
 
 @pytest.mark.parametrize("case", INPUTS + OPTIONS, ids=str)
@@ -170,16 +139,6 @@ def in_two_parts(attend, query, key, value):
     is_early = np.arange(key.shape[-3]) < key.shape[-3] // 3
     parts = (attend(query, key, value, mask=x, return_residual=True) for x in (is_early, ~is_early))
     return jax_fattn.merge(*parts)[0]
-
-
-def on_a_ring(attend, query, key, value):
-    def deal(x):
-        return x.reshape(4, 1, -1, *x.shape[-2:])
-
-    ring = functools.partial(
-        jax_fattn.context_parallel_attention, axis_name="ranks", strategy="ring", **attend.keywords
-    )
-    return jax.vmap(ring, axis_name="ranks")(*map(deal, (query, key, value))).reshape(query.shape)
 
 
 def recomputed(attend, query, key, value):
@@ -264,149 +223,6 @@ def test_a_gradient_does_not_change_the_output(case, route):
     route.assert_ran("forward", "backward")
 
 
-HUGE = [
-    (777, 128, {"is_causal": True}),
-    (777, 128, {}),
-    (777, 64, {"sinks": np.ones(2, np.float32)}),
-    (777, 192, {"key_ranges": [(3, 700)], "reproducible": True}),
-    (777, 256, {"logits_soft_cap": 1e7}),
-    (777, 64, {"bias": np.zeros((777, 777), np.float32)}),
-    (64, 32, {"bias": np.zeros((64, 64), np.float32)}),
-]
-
-
-def assert_weights_sum_to_one(attend, query, key, value, dout):
-    """Then dvalue and the cotangent have the same sum."""
-    pull_back = jax.jit(lambda *x: jax.vjp(attend, *x)[1](dout))
-    gradients = [np.float64(x) for x in pull_back(query, key, value)]
-    assert all(np.isfinite(x).all() for x in gradients)
-    wanted = np.float64(dout).sum(1)
-    assert np.linalg.norm(gradients[2].sum(1) - wanted) < 0.03 * np.linalg.norm(wanted)
-
-
-@pytest.mark.parametrize("deviation", [30, 1000, 30000, 1e15])
-@pytest.mark.parametrize(("tokens", "size", "options"), HUGE)
-@on(PLAIN, BLOCKWISE, HOPPER)
-def test_huge_logits(deviation, tokens, size, options, route):
-    """Each key comes 16 times, so that the greatest logits tie."""
-    query, key, value, dout = normal(*[(1, tokens, 2, size)] * 4)
-    key = key[:, np.arange(tokens) % (tokens // 16)]
-    query, key = (x * x.dtype.type(deviation) for x in (query, key))
-    if "sinks" in options:
-        query, key = abs(query), abs(key)  # Or a sink would take some rows.
-    assert_weights_sum_to_one(
-        functools.partial(route.attention, **options), query, key, value, dout
-    )
-    route.assert_ran("forward", "backward")
-
-
-@pytest.mark.parametrize(
-    ("queries", "mask"), [(4, None), (128, np.eye(128, 8192) == 0)], ids=["serving", "masked"]
-)
-@on(BLOCKWISE, HOPPER)
-def test_huge_logits_that_tie_across_the_parts_of_a_row(queries, mask, route):
-    query, dout, key, value = normal(*[(1, queries, 2, 64)] * 2, *[(1, 8192, 2, 64)] * 2)
-    tied = np.r_[200:215, 8000]
-    query, key[:, tied] = abs(query) * query.dtype.type(3e4), 3e4
-    attend = functools.partial(jax_fattn.attention, mask=mask, implementation=route.implementation)
-    wanted = np.broadcast_to(np.float32(value[:, tied]).mean(1, keepdims=True), query.shape)
-    assert_close(attend(query, key, value), wanted)
-    assert_weights_sum_to_one(attend, query, key, value, dout)
-    route.assert_ran("forward", "backward")
-
-
-@on(BLOCKWISE, HOPPER_STAND_IN, HOPPER)
-def test_huge_logits_that_tie_across_a_ring(route):
-    query, key, value, dout = normal(*[(1, 64, 2, 32)] * 4)
-    query, key = (x * x.dtype.type(3e4) for x in (query, key[:, np.arange(64) % 3]))
-    attend = functools.partial(jax_fattn.attention, implementation=route.implementation)
-    assert_weights_sum_to_one(functools.partial(on_a_ring, attend), query, key, value, dout)
-    route.assert_ran("forward", "backward")
-
-
-def with_a_loss_scale(arrays):
-    """The logits' gradient is far past float16's range before it is scaled."""
-    arrays["dout"] *= 2048
-    arrays["value"] *= 16
-    arrays["query"] /= 4
-    arrays["key"] /= 4
-
-
-@pytest.mark.parametrize(
-    "case",
-    varied(
-        dataclasses.replace(SMALL, dtype=jnp.float16, edit=with_a_loss_scale),
-        narrow={},
-        usual={"sizes": (128, 128)},
-        wide={"sizes": (256, 256), "cap": 30.0},
-        short_and_biased={"lengths": (64, 64), "bias": (64, 64), "bias_dtype": jnp.float32},
-        biased={"bias": (1, 2, 256, 256), "bias_dtype": jnp.float32},
-    ),
-    ids=str,
-)
-@on(PLAIN, BLOCKWISE, HOPPER)
-def test_float16_under_a_loss_scale(case, route):
-    arrays, data, cotangents = case.inputs()
-    found = jax.jit(training(case, route.implementation))(arrays, data, cotangents)
-    exact = case.reference(None, arrays, data, cotangents).compute()
-    assert max(abs(exact[name]).max() for name in ("dquery", "dkey", "dvalue")) < 60000
-    assert_close(found, {name: exact[name] for name in found})
-    route.assert_ran("forward", "backward")
-
-
-def with_large_logits(arrays):
-    arrays["query"] *= 8
-
-
-@pytest.mark.parametrize(
-    "case",
-    varied(
-        dataclasses.replace(SMALL, edit=with_large_logits, scale=0.1),
-        plain={},
-        negative_and_capped={"scale": -0.1, "cap": 50.0},
-        biased={"bias": (256, 256), "mask": (256, 256)},
-        short_and_biased={"lengths": (64, 64), "bias": (64, 64)},
-        few_queries={"lengths": (4, 1024), "causal": False},
-    ),
-    ids=str,
-)
-@on(PLAIN, BLOCKWISE, HOPPER_STAND_IN, HOPPER)
-def test_a_traced_scale_is_as_true_as_a_static_one(case, route):
-    static, traced = (
-        errors_in_norm(x, training(x, route.implementation))
-        for x in (case, dataclasses.replace(case, traces_scale=True))
-    )
-    assert all(ours <= 2 * theirs for ours, theirs in traced.values())
-    assert all(traced[name][0] <= 1.15 * error for name, (error, _) in static.items())
-    route.assert_ran("forward", "backward")
-
-
-@on(HOPPER_STAND_IN, HOPPER)
-def test_one_masked_query_keeps_its_traced_scale_by_default(route):
-    case = Case("decoding", (1,), (1, 2048), mask=(2048,), edit=with_large_logits, scale=0.31)
-    arrays, data, _ = case.inputs()
-    attend = jax.jit(dataclasses.replace(case, traces_scale=True).results, static_argnums=2)
-    found = attend(arrays, data | {"scale": np.float32(case.scale)}, None)
-    assert_close(found["out"], case.results(arrays, data, "xla")["out"])
-    route.assert_ran("forward")
-
-
-@pytest.mark.parametrize("scale", [1e-4, -1e-7])
-@on(PLAIN, BLOCKWISE, HOPPER_STAND_IN, HOPPER)
-def test_the_gradient_of_a_tiny_scale_in_float16(scale, route):
-    *arrays, dout = normal(*[(1, 128, 2, 64)] * 4, dtype=np.float16)
-
-    def gradient(attend, dtype):
-        inputs = [x.astype(dtype) for x in arrays]
-        _, pullback = jax.vjp(lambda s: attend(*inputs, scale=s), np.float32(scale))
-        return float(pullback((dout / 1024).astype(dtype))[0])
-
-    with jax.default_matmul_precision("highest"):
-        wanted = gradient(jax.nn.dot_product_attention, np.float32)
-    assert gradient(route.attention, np.float16) == pytest.approx(wanted, rel=0.02)
-    route.assert_ran("forward", "backward")
-
-
 @pytest.mark.filterwarnings("ignore::jax_fattn.FallbackWarning")
 @on(HOPPER_STAND_IN)
 def test_a_gradient_does_not_change_the_dropout_of_a_call_that_our_kernels_refuse(route):
@@ -418,58 +234,3 @@ def test_a_gradient_does_not_change_the_dropout_of_a_call_that_our_kernels_refus
 
     assert_close(jax.vjp(attend, x)[0], attend(x))
     route.assert_ran()
-
-
-@every_route
-def test_each_mapped_scale_has_its_own_result_and_gradient(route):
-    *arrays, dout = normal(*[(2, 96, 2, 32)] * 4)
-
-    def step(attend, dtype, scale):
-        inputs = [x.astype(dtype) for x in arrays]
-        out, pullback = jax.vjp(lambda s: attend(*inputs, scale=s, is_causal=True), scale)
-        return out, pullback(dout.astype(dtype))[0]
-
-    scales = np.float32([0.3, -0.11, 0])
-    found = jax.jit(jax.vmap(functools.partial(step, route.attention, dout.dtype)))(scales)
-    with jax.default_matmul_precision("highest"):
-        wanted = jax.vmap(functools.partial(step, jax.nn.dot_product_attention, np.float32))(scales)
-    assert_close(found, wanted)
-    route.assert_ran("forward", "backward")
-
-
-@pytest.mark.parametrize(
-    "case",
-    varied(
-        dataclasses.replace(SMALL, batch=(2,), alibi=(2,), trains_alibi=True),
-        causal={},
-        by_row_and_capped={"alibi": (2, 2), "causal": False, "cap": 5.0, "sinks": True},
-        beside_a_bias={"bias": (256, 256), "kv_lengths": [200, 31], "bottom_right": True},
-        in_a_window={"lengths": (1024, 1024), "window": (20, 0), "sizes": (16, 16)},
-    ),
-    ids=str,
-)
-@every_route
-def test_learned_alibi_slopes(case, route):
-    case.check(route)
-
-
-@every_route
-def test_learned_alibi_slopes_under_vmap(route):
-    *arrays, dout, bias = normal(*[(3, 1, 64, 2, 32)] * 4, (64, 64))
-    distance = abs(np.arange(64)[:, None] - np.arange(64))
-
-    def gradient(attend):
-        def loss(slopes):
-            out = jax.vmap(lambda *x: attend(slopes, *x))(*arrays)
-            return (out.astype(np.float32) * dout).sum()
-
-        return jax.jit(jax.grad(loss))(np.float32([0.05, 0.2])).astype(bias.dtype)
-
-    found = gradient(lambda s, *x: route.attention(*x, bias, alibi_slopes=s))
-    as_bias = gradient(
-        lambda s, *x: jax.nn.dot_product_attention(
-            *x, bias[None] - s[:, None, None] * distance[None]
-        )
-    )
-    assert_close(found, as_bias)
-    route.assert_ran("forward", "backward")
