@@ -164,11 +164,9 @@ class KeyGradients {
       if (kHasAddend) addends.ScaleAndAdd(Scale(), logits);
       if (kHasBias) FinishLoads(), at_.bias.Release();
       const float scale = kHasAddend ? 1 : Scale();
-      if (found_.has_huge_residuals)
-        SubtractResiduals(logits, scale, ByQuery(p_, p_.residuals, at_.step()));
+      if (found_.has_huge_residuals) SubtractResiduals(p_, at_.step(), logits, scale);
       visible.HideOthers(logits, -Infinity());
       Exponentiate(logits, found_.has_huge_residuals ? kLog2E : scale * kLog2E, probs);
-      if (found_.has_huge_residuals) DivideByRemainders(p_, at_.step(), probs, logits);
       memcpy(slopes, probs, sizeof(probs));
       return visible;
     }

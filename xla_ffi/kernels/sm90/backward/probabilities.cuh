@@ -25,34 +25,31 @@ class ByQuery {
   float own_[2];
 };
 
-INLINE void SubtractResiduals(Logits& logits, float scale, const ByQuery& residuals) {
+INLINE void SubtractResiduals(const Params& p, const Step& step, Logits& logits, float scale) {
+  const auto by_query = [&](const float* all, const auto& subtract) {
+    const ByQuery own(p, all, step);
 #pragma unroll
-  for (int j = 0; j < kQueryTile / 4; ++j) {
-    const float residual = residuals.Of(ElementOf(0, j));
-#pragma unroll
-    for (int second = 0; second < 2; ++second) {
-      float& logit = logits[ElementOf(second, j)];
-      logit = LessResidual<kHasAddend>(logit, scale, residual);
+    for (int j = 0; j < kQueryTile / 4; ++j) {
+      const float x = own.Of(ElementOf(0, j));
+      subtract(logits[ElementOf(0, j)], x), subtract(logits[ElementOf(1, j)], x);
     }
-  }
+  };
+  by_query(p.residuals,
+           [&](float& logit, float x) { logit = LessResidual<kHasAddend>(logit, scale, x); });
+  by_query(p.residual_remainders, [](float& logit, float x) { logit -= x; });
 }
 
-INLINE void MultiplyPair(Logits& x, int i, float2 by) { x[i] *= by.x, x[i + 1] *= by.y; }
-INLINE void MultiplyPair(Fragments& x, int i, float2 by) {
-  WordOf(x, i) = Times<Element>(WordOf(x, i), by.x, by.y);
-}
-
-// Only a huge residual's remainder shows. The probabilities have been made without it.
-template <typename Slopes>
+// Only a huge residual's remainder shows. Capped probabilities have been made without it.
 INLINE void DivideByRemainders(const Params& p, const Step& step, Fragments& probs,
-                               Slopes& slopes) {
+                               Fragments& slopes) {
   const ByQuery remainders(p, p.residual_remainders, step);
   // Those of queries past the end were never written, and must leave their zeros alone.
   const auto factor = [&](int i) { return Exp2(fminf(remainders.Of(i) * -kLog2E, 64)); };
 #pragma unroll
   for (int i = 0; i < kQueryTile / 2; i += 2) {
     const float2 by = {factor(i), factor(i + 1)};
-    MultiplyPair(probs, i, by), MultiplyPair(slopes, i, by);
+    WordOf(probs, i) = Times<Element>(WordOf(probs, i), by.x, by.y);
+    WordOf(slopes, i) = Times<Element>(WordOf(slopes, i), by.x, by.y);
   }
 }
 
