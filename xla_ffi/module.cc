@@ -195,7 +195,7 @@ NB_MODULE(_native, module) {
   module.def("variant_around_cudnn", cudnn::KernelsAroundCudnn);
   module.def("copy_back_variant", CopyBackVariant);
   module.def("compile", [](const Variant& variant) {
-    const Compiled compiled = Compile(variant);
+    const Compiled compiled = (nb::gil_scoped_release(), Compile(variant));
     return std::tuple(nb::bytes(compiled.cubin.data(), compiled.cubin.size()), compiled.log);
   });
   module.def("cubin", [](const Variant& variant) {

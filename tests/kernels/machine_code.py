@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import re
 import subprocess
+import tempfile
 from typing import NamedTuple
 
 _LINE = re.compile(
@@ -18,12 +19,18 @@ class Instruction(NamedTuple):
     waits: int  # The scoreboards that it waits for.
 
 
-def disassemble(cubin, folder):
-    (folder / "kernel.cubin").write_bytes(cubin)
+def disassemble(cubin):
     package = importlib.metadata.distribution("nvidia-cuda-nvdisasm")
     tool = package.locate_file("nvidia/cu13/bin/nvdisasm")
-    command = [tool, "-c", "-hex", folder / "kernel.cubin"]
-    return subprocess.run(command, capture_output=True, check=True, text=True).stdout
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(cubin)
+        return subprocess.check_output([tool, "-c", "-hex", file.name], text=True)
+
+
+def instructions(code):
+    """Their texts, without labels, symbols and the offsets of parameters."""
+    texts = (predicate + text for _, predicate, text, _ in _LINE.findall(code) if text)
+    return [re.sub(r"`\(.*\)|c\[0x\w\]\[\S*\]", "", x) for x in texts]
 
 
 def spills_among_the_products(code):
