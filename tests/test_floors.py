@@ -5,9 +5,9 @@ import re
 from tests.helpers import ROOT
 
 MAY_INCLUDE = {
-    "handlers": {"cudnn", "hopper", "runtime", "kernels"},
+    "handlers": {"cudnn", "launch", "runtime", "kernels"},
     "cudnn": {"runtime", "kernels"},
-    "hopper": {"runtime", "kernels"},
+    "launch": {"runtime", "kernels"},
     "runtime": set(),
     "kernels": set(),
 }

@@ -15,11 +15,11 @@
 #include "xla_ffi/handlers/described_call.h"
 #include "xla_ffi/handlers/overlap.h"
 #include "xla_ffi/handlers/targets.h"
-#include "xla_ffi/hopper/backward.h"
-#include "xla_ffi/hopper/forward.h"
-#include "xla_ffi/hopper/forward_jobs.h"
-#include "xla_ffi/hopper/portable.h"
-#include "xla_ffi/hopper/serving.h"
+#include "xla_ffi/launch/backward.h"
+#include "xla_ffi/launch/forward.h"
+#include "xla_ffi/launch/forward_jobs.h"
+#include "xla_ffi/launch/portable.h"
+#include "xla_ffi/launch/serving.h"
 #include "xla_ffi/runtime/kernels.h"
 
 namespace nb = nanobind;
@@ -91,27 +91,27 @@ NB_MODULE(_native, module) {
   module.def("cudnn_version", cudnn::CudnnVersion);
   module.def("cudnn_cuda_version", cudnn::CudnnCudaVersion);
   module.def("hopper_calls", [] {
-    return std::tuple(hopper::forward::CallsRun() + hopper::serving::CallsRun() +
+    return std::tuple(hopper::forward::CallsRun() + hopper::decode::CallsRun() +
                           portable::CallsRun(portable::kForward),
                       hopper::CallsRun() + portable::CallsRun(portable::kDQuery));
   });
   module.def("portable_calls", [](int pass) { return portable::CallsRun(portable::Pass(pass)); });
-  module.def("hopper_serving_calls", hopper::serving::CallsRun);
-  module.def("hopper_serving_bytes", hopper::serving::WorkspaceBytes);
-  module.def("hopper_fixed_partials", hopper::serving::FixedPartials);
+  module.def("hopper_serving_calls", hopper::decode::CallsRun);
+  module.def("hopper_serving_bytes", hopper::decode::WorkspaceBytes);
+  module.def("hopper_fixed_partials", hopper::decode::FixedSlots);
   module.def("hopper_forward_row_bytes", [](int64_t sequences, bool has_ids) {
     return hopper::forward::Scratch(nullptr, 1, sequences, has_ids).bytes;
   });
   module.def("hopper_masked_row_bytes",
              [](int64_t q_len, int64_t kv_heads, int64_t group, bool differs_within_group,
-                int64_t value_size, std::vector<std::array<int, 6>> tilings, int partials) {
+                int64_t value_size, std::vector<std::array<int, 6>> tilings, int slots) {
                hopper::forward::Call row{};
                row.rows = 1, row.kv_heads = kv_heads, row.group = group;
                row.sequences.tokens[kQuerySide] = q_len;
                row.mask.differs_within_group = differs_within_group;
                row.configuration.value_size = value_size;
                for (const auto& t : tilings) row.configuration.ways.push_back({TilingOf(t), 1});
-               return hopper::forward::JobBytes(row, partials);
+               return hopper::forward::JobBytes(row, slots);
              });
   module.def("hopper_backward_bytes",
              [](int64_t rows, int64_t q_len, int64_t kv_len, int64_t kv_heads, int64_t group,
@@ -158,17 +158,17 @@ NB_MODULE(_native, module) {
              [](std::string type, std::string stored, int64_t head_size, int64_t value_size,
                 bool has_cap, bool has_slopes, bool shares_pool, std::array<int, 6> t,
                 bool has_few_vectors, bool has_scales, bool keeps_remainders) {
-               return hopper::serving::VariantsOf({TypeNamed(type),
-                                                   TypeNamed(stored),
-                                                   head_size,
-                                                   value_size,
-                                                   has_cap,
-                                                   has_slopes,
-                                                   shares_pool,
-                                                   {t[0], t[1], t[2], t[3], t[4], t[5]},
-                                                   has_scales,
-                                                   keeps_remainders,
-                                                   has_few_vectors});
+               return hopper::decode::VariantsOf({TypeNamed(type),
+                                                  TypeNamed(stored),
+                                                  head_size,
+                                                  value_size,
+                                                  has_cap,
+                                                  has_slopes,
+                                                  shares_pool,
+                                                  {t[0], t[1], t[2], t[3], t[4], t[5]},
+                                                  has_scales,
+                                                  keeps_remainders,
+                                                  has_few_vectors});
              });
   nb::class_<portable::Configuration>(module, "PortableKernel")
       .def("__init__",

@@ -49,12 +49,13 @@ def recorded():
 
 
 def main(words):
+    load_nvrtc()
+    assert _native.nvrtc_version() == NVRTC
     old = recorded()
     labels = [x for x in VARIANTS if set(words) <= set(x.split())]
     with concurrent.futures.ThreadPoolExecutor() as pool:
         summaries = pool.map(lambda x: Compiled.of(VARIANTS[x]).summary, labels)
         new = old | dict(zip(labels, summaries, strict=True))
-    assert _native.nvrtc_version() == NVRTC
     for label in (x for x in labels if new[x] != old.get(x)):
         print(f"{label}: {old.get(label)} -> {new[label]}")
     FILE.write_text("".join(f"{label}: {new[label]}\n" for label in VARIANTS))

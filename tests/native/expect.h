@@ -1,5 +1,4 @@
-#ifndef TESTS_NATIVE_EXPECT_H_
-#define TESTS_NATIVE_EXPECT_H_
+#pragma once
 
 #include <cstdio>
 #include <cstdlib>
@@ -9,5 +8,3 @@
     std::fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition); \
     std::exit(1);                                                        \
   }
-
-#endif  // TESTS_NATIVE_EXPECT_H_

@@ -1,6 +1,5 @@
 // kernels/common/floats.cuh for the host, and the arithmetic of the stand-ins.
-#ifndef TESTS_NATIVE_HOST_FLOATS_H_
-#define TESTS_NATIVE_HOST_FLOATS_H_
+#pragma once
 
 #include <cmath>
 #include <cstdint>
@@ -79,5 +78,3 @@ inline void AddScaled(Floats& total, float factor, const Floats& x) {
 }
 
 }  // namespace jax_fattn
-
-#endif  // TESTS_NATIVE_HOST_FLOATS_H_

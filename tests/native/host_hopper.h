@@ -1,14 +1,13 @@
 // What the stand-ins for the Hopper engine's kernels share: visibility, and a list of their calls.
-#ifndef TESTS_NATIVE_HOST_HOPPER_H_
-#define TESTS_NATIVE_HOST_HOPPER_H_
+#pragma once
 
 #include <algorithm>
 #include <mutex>
 #include <string>
 
 #include "tests/native/host_floats.h"
-#include "xla_ffi/hopper/terms.h"
-#include "xla_ffi/kernels/common/remainders.h"
+#include "xla_ffi/kernels/attention/remainders.h"
+#include "xla_ffi/launch/terms.h"
 
 namespace jax_fattn::hopper {
 
@@ -114,11 +113,11 @@ class Attended {
       const int steps = std::lround(std::ldexp(bits, -RemainderShift(type)));
       if (remainders.out) remainders.out[at] = std::clamp(steps, -128, 127);
     }
-    const float residual = peak_ + std::log(total_);
-    if (call.residual) call.residual[scalar] = residual;
+    const float lse = peak_ + std::log(total_);
+    if (call.lse) call.lse[scalar] = lse;
     if (!remainders.factor) return;
     remainders.factor[scalar] = total_ / total_;  // NaN where it means nothing.
-    remainders.residual[scalar] = (peak_ - residual) + std::log(total_);
+    remainders.lse[scalar] = (peak_ - lse) + std::log(total_);
   }
 
  private:
@@ -128,22 +127,22 @@ class Attended {
 
 // What a backward makes of a query's saved results.
 template <typename AnyCall>
-RowScalars ScalarsOf(const AnyCall& call, Type type, int64_t vector, int64_t scalar, float residual,
-                     const Floats& dout) {
-  if (residual == -INFINITY) return {INFINITY, 0, 0, 0};
+QueryScalars ScalarsOf(const AnyCall& call, Type type, int64_t vector, int64_t scalar, float lse,
+                       const Floats& dout) {
+  if (lse == -INFINITY) return {INFINITY, 0, 0, 0};
   const auto& [steps, factor, remainder] = call.remainders;
   Floats out = LoadVector(call.out, vector * dout.size(), dout.size(), type);
   for (size_t d = 0; steps && d < out.size(); ++d) {
     const int bits = steps[vector * out.size() + d] * (1 << RemainderShift(type));
     out[d] = BitCast<float>(BitCast<int>(out[d]) + bits);
   }
-  const float dresidual = call.dresidual ? call.dresidual[scalar] : 0;
-  return {residual, (factor ? factor[scalar] : 1) * Dot(dout, out) - dresidual,
+  const float dlse = call.dlse ? call.dlse[scalar] : 0;
+  return {lse, (factor ? factor[scalar] : 1) * Dot(dout, out) - dlse,
           remainder ? -remainder[scalar] * float(M_LOG2E) : 0, 0};
 }
 
-inline float Probability(float logit, const RowScalars& scalars) {
-  return std::exp(logit - scalars.residual) * std::exp2(scalars.log2_remainder);
+inline float Probability(float logit, const QueryScalars& scalars) {
+  return std::exp(logit - scalars.lse) * std::exp2(scalars.log2_remainder);
 }
 
 inline std::string Describe(const RowValues& ids, const Mask& mask, const TermKinds& terms) {
@@ -182,5 +181,3 @@ void Record(const std::string& direction, const EitherCall& call) {
 }
 
 }  // namespace jax_fattn::hopper
-
-#endif  // TESTS_NATIVE_HOST_HOPPER_H_

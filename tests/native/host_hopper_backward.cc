@@ -3,7 +3,7 @@
 
 #include "tests/native/host_floats.h"
 #include "tests/native/host_hopper.h"
-#include "xla_ffi/hopper/backward.h"
+#include "xla_ffi/launch/backward.h"
 
 namespace jax_fattn::hopper {
 namespace {
@@ -59,7 +59,7 @@ class Head {
   }
 
   // A wrong one would hang the kernel, or let its bits vary.
-  void CheckTurn(int64_t head, int query, int key) const {
+  void CheckTicket(int64_t head, int query, int key) const {
     const auto line = [&](const auto& all, int i) {
       return all.Line(all.IndexOf(row_ * Heads() + head), i);
     };
@@ -71,18 +71,18 @@ class Head {
     int earlier = 0;
     for (int first = 0; first + tile <= key; first += tile)
       earlier += has_cell(first) || has_cell(first + tile - 1);
-    if (line(call_.turns, key / tile)[cell] != earlier) throw std::runtime_error("a wrong turn");
+    if (line(call_.tickets, key / tile)[cell] != earlier) throw std::runtime_error("a wrong turn");
   }
 
   void AddQuery(int64_t head, int64_t position, const Extent& queries, const Extent& keys) {
     const int64_t i = queries.start + position, at = QueryAt(head, i);
     const int64_t scalar = (row_ * Heads() + head) * shape_.q_len + i;
-    const float residual = call_.residual[call_.has_residual_by_token ? at : scalar];
+    const float lse = call_.lse[call_.has_lse_by_token ? at : scalar];
     const auto [size, value_size] = shape_.sizes;
     const Floats query = Get(call_.query, at, size), dout = Get(call_.dout, at, value_size);
-    const RowScalars own = ScalarsOf(call_, call_.configuration.type, at, scalar, residual, dout);
+    const QueryScalars own = ScalarsOf(call_, call_.configuration.type, at, scalar, lse, dout);
     if (call_.scalars) call_.scalars[scalar] = own;
-    if (residual == -INFINITY) return;
+    if (lse == -INFINITY) return;
     const QueryTerms terms(call_.configuration.terms, call_.terms, row_ * Heads() + head, i,
                            queries, keys);
     const Extent seen = InBand(call_.sequences, row_, position, queries, keys);
@@ -91,7 +91,7 @@ class Head {
     for (int64_t j = seen.start; j < seen.start + seen.length; ++j) {
       const bool ids_agree = !call_.ids.data || ids[j] == ids[shape_.kv_len + i];
       if (!IsUnmasked(call_.mask, kKeySide, row_ * Heads() + head, i, j, ids_agree)) continue;
-      if (call_.configuration.is_ordered && call_.mask.cells.data) CheckTurn(head, i, j);
+      if (call_.configuration.is_ordered && call_.mask.cells.data) CheckTicket(head, i, j);
       const float logit = scale_ * Dot(query, keys_[j]), cap = call_.soft_cap;
       const double capped = cap ? std::tanh(logit / call_.soft_cap) : 0;
       const float prob =
@@ -121,10 +121,10 @@ void RunBackward(const Call& call, Stream, const Workspace& workspace) {
   if (workspace.data && workspace.bytes != call.shape().WorkspaceBytes()) {
     throw std::runtime_error("the lowering and the handler disagree on the workspace");
   }
-  for (const Call& part : call.Launches()) {
-    if (!part.shape().Fits()) throw std::runtime_error("a launch does not fit the queue");
-    for (int64_t row = 0; row < part.rows; ++row) {
-      for (int64_t head = 0; head < part.kv_heads; ++head) Head(part, row, head).Run();
+  for (const Call& launch : call.Launches()) {
+    if (!launch.shape().Fits()) throw std::runtime_error("a launch does not fit the queue");
+    for (int64_t row = 0; row < launch.rows; ++row) {
+      for (int64_t head = 0; head < launch.kv_heads; ++head) Head(launch, row, head).Run();
     }
   }
   Record("backward", call);

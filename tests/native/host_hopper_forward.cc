@@ -4,8 +4,8 @@
 
 #include "tests/native/host_floats.h"
 #include "tests/native/host_hopper.h"
-#include "xla_ffi/hopper/forward.h"
-#include "xla_ffi/hopper/forward_jobs.h"
+#include "xla_ffi/launch/forward.h"
+#include "xla_ffi/launch/forward_jobs.h"
 
 namespace jax_fattn::hopper::forward {
 namespace {

@@ -1,12 +1,12 @@
-// Stands in for the serving kernels: naive loops over the call that they would get.
+// Stands in for the decode kernels: naive loops over the call that they would get.
 #include <cmath>
 #include <vector>
 
 #include "tests/native/host_floats.h"
 #include "tests/native/host_hopper.h"
-#include "xla_ffi/hopper/serving.h"
+#include "xla_ffi/launch/serving.h"
 
-namespace jax_fattn::hopper::serving {
+namespace jax_fattn::hopper::decode {
 namespace {
 
 struct Key {
@@ -66,7 +66,7 @@ void Attend(const Call& call, int64_t row, int64_t token, int64_t head) {
 
 void Run(const Call& call, Stream, const Workspace& workspace) {
   const Params& p = call.params;
-  if (WorkspaceBytes(call.sequences(), call.PartialsIn(workspace.bytes), p.value_size) >
+  if (WorkspaceBytes(call.sequences(), call.SlotsIn(workspace.bytes), p.value_size) >
       workspace.bytes)
     throw std::runtime_error("the partials overrun the workspace");
   for (int64_t row = 0; row < p.rows; ++row) {
@@ -78,4 +78,4 @@ void Run(const Call& call, Stream, const Workspace& workspace) {
   Record("forward", call.configuration, p, pages + " serving");
 }
 
-}  // namespace jax_fattn::hopper::serving
+}  // namespace jax_fattn::hopper::decode

@@ -140,11 +140,11 @@ class Head {
                   out_at = At(p_.out, kOutOffsets, h, i);
     const Floats query = Get(kQuery, query_at, p_.qk_dim), dout = Get(kDOut, out_at, p_.v_dim);
     const float delta = Dot(dout, Get(kOut, out_at, p_.v_dim));
-    const float residual = Read<float>(kStats, At(p_.stats, kStatsOffsets, h, i));
+    const float lse = Read<float>(kStats, At(p_.stats, kStatsOffsets, h, i));
     Floats dquery(p_.qk_dim);
     for (int64_t j = 0; j < kv_len_; ++j) {
       float slope;
-      const float prob = std::exp(Logit(query, h, i, j, slope) - residual), keep = Keep(h, i, j);
+      const float prob = std::exp(Logit(query, h, i, j, slope) - lse), keep = Keep(h, i, j);
       if (prob == 0) continue;
       const float dlogit = prob * (keep * Dot(dout, values_[j]) - delta);
       if (p_.has_dbias) dbias_[LogitAt(DBiasStrides(p_), h, i, j)] += dlogit;

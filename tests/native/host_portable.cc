@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "tests/native/host_hopper.h"
-#include "xla_ffi/hopper/portable.h"
+#include "xla_ffi/launch/portable.h"
 
 namespace jax_fattn::portable {
 namespace {
@@ -62,15 +62,15 @@ class Query {
   }
 
   void MakeDQuery() const {
-    const float residual = pairs_.empty() ? -INFINITY : p_.residual[scalar_];
-    RowScalars& own = p_.scalars[scalar_];
-    own = hopper::ScalarsOf(p_, c_.type, vector_, scalar_, residual, DOut());
+    const float lse = pairs_.empty() ? -INFINITY : p_.lse[scalar_];
+    QueryScalars& own = p_.scalars[scalar_];
+    own = hopper::ScalarsOf(p_, c_.type, vector_, scalar_, lse, DOut());
     Floats dquery(c_.head_size);
     ForEachKey([&](const Pair& pair, float, float dlogit) {
       AddScaled(dquery, dlogit * pair.slope, Key(pair.key));
       own.dslope -= dlogit * pair.distance;
     });
-    Put(p_.dquery, vector_, dquery, residual == -INFINITY ? 0 : p_.scale * traced_scale_);
+    Put(p_.dquery, vector_, dquery, lse == -INFINITY ? 0 : p_.scale * traced_scale_);
   }
 
   void AddToKeys(std::vector<Floats>& dkeys, std::vector<Floats>& dvalues) const {
@@ -90,7 +90,7 @@ class Query {
   void ForEachKey(const Visit& visit) const {
     const Floats dout = DOut();
     for (const Pair& pair : pairs_) {
-      const RowScalars own = p_.scalars[scalar_];
+      const QueryScalars own = p_.scalars[scalar_];
       const float prob = hopper::Probability(pair.logit, own);
       if (prob != 0) visit(pair, prob, prob * (Dot(dout, Value(pair.key)) * pair.kept - own.delta));
     }
@@ -119,16 +119,16 @@ class Query {
   std::vector<Pair> pairs_;
 };
 
-// Each part takes some of the queries.
-void MakeDKeys(const Call& call, int64_t row, int64_t kv_head, int64_t part) {
+// Each split takes some of the queries.
+void MakeDKeys(const Call& call, int64_t row, int64_t kv_head, int64_t split) {
   const Configuration& c = call.configuration;
   const Params& p = call.params;
   std::vector<Floats> dkeys(p.kv_len, Floats(c.head_size)), dvalues(p.kv_len, Floats(c.value_size));
   const int64_t group = p.group.value, first_head = (row * p.kv_heads + kv_head) * group;
-  for (int64_t i = part; i < p.q_len * group; i += p.parts.value)
+  for (int64_t i = split; i < p.q_len * group; i += p.splits.value)
     Query(call, first_head + i % group, i / group).AddToKeys(dkeys, dvalues);
   for (int64_t j = 0; j < p.kv_len; ++j) {
-    const int64_t vector = ((row * p.parts.value + part) * p.kv_len + j) * p.kv_heads + kv_head;
+    const int64_t vector = ((row * p.splits.value + split) * p.kv_len + j) * p.kv_heads + kv_head;
     for (int64_t d = 0; d < c.head_size; ++d)
       Store(p.dkey, vector * c.head_size + d, c.type, dkeys[j][d]);
     for (int64_t d = 0; d < c.value_size; ++d)
@@ -142,11 +142,12 @@ void MakeDBias(const Call& call, int matrix) {
   const Type type = p.is_dbias_wide ? Type::kF32 : c.terms.bias;
   const int64_t width = p.dbias.width / ByteWidth(type);
   const int64_t lines = c.terms.bias_has_lines ? p.q_len : c.tiling.warps;
-  if (p.dbias.lines != lines * p.parts.value) throw std::runtime_error("dbias has the wrong lines");
+  if (p.dbias.lines != lines * p.splits.value)
+    throw std::runtime_error("dbias has the wrong lines");
   Floats sums(p.dbias.lines * width);
   for (int member = 0; member < p.sharing.members; ++member) {
     for (int64_t i = 0; i < p.q_len; ++i) {
-      const int64_t line = member % p.parts.value * lines + i % lines;
+      const int64_t line = member % p.splits.value * lines + i % lines;
       Query(call, p.sharing.HeadOf(matrix, member), i).AddToBias(&sums[line * width]);
     }
   }
@@ -163,9 +164,9 @@ void Run(const Call& call, Stream) {
     std::memset(const_cast<char*>(p.dbias.data), 0, p.dbias.count * p.dbias.lines * p.dbias.width);
     for (int matrix = 0; matrix < p.sharing.matrices; ++matrix) MakeDBias(call, matrix);
   } else if (c.pass == kDKeys) {
-    const int64_t parts = p.parts.value;
-    for (int64_t i = 0; i < p.rows * p.kv_heads * parts; ++i)
-      MakeDKeys(call, i / parts / p.kv_heads, i / parts % p.kv_heads, i % parts);
+    const int64_t splits = p.splits.value;
+    for (int64_t i = 0; i < p.rows * p.kv_heads * splits; ++i)
+      MakeDKeys(call, i / splits / p.kv_heads, i / splits % p.kv_heads, i % splits);
   } else {
     for (int64_t i = 0; i < int64_t{p.rows} * p.heads.value * p.q_len; ++i) {
       const Query query(call, i / p.q_len, i % p.q_len);

@@ -78,7 +78,7 @@ void Module::Launch(const char* kernel, unsigned, unsigned, unsigned, const void
                     Start) const {
   static const std::map<std::string, void (*)(const void*)> kernels = {
       Entry<PrepareLaunch, prepare_launch>(),      Entry<ClearDeadTokens, clear_dead_tokens>(),
-      Entry<ClearMaskedRows, clear_masked_rows>(), Entry<RepackResidual, repack_residual>(),
+      Entry<ClearMaskedRows, clear_masked_rows>(), Entry<RepackLse, repack_lse>(),
       Entry<AccumulateDBias, accumulate_dbias>(),  Entry<CopyBack, copy_back>()};
   kernels.at(kernel)(params);
 }

@@ -1,6 +1,5 @@
 // Runs device code on the host as one warp. Its lanes take turns, and meet at each warp operation.
-#ifndef TESTS_NATIVE_HOST_WARP_H_
-#define TESTS_NATIVE_HOST_WARP_H_
+#pragma once
 
 #include <ucontext.h>
 
@@ -82,5 +81,3 @@ inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline unsigned __ballot_sync(unsigned mask, bool value) {
   return __reduce_add_sync(mask, unsigned{value} << threadIdx.x);
 }
-
-#endif  // TESTS_NATIVE_HOST_WARP_H_

@@ -7,8 +7,8 @@
 #include <tuple>
 #include <vector>
 
-#include "xla_ffi/hopper/shape.h"
 #include "xla_ffi/kernels/sm90/backward/schedule.cuh"
+#include "xla_ffi/launch/shape.h"
 
 namespace jax_fattn::hopper {
 namespace {
@@ -25,8 +25,8 @@ class Schedule {
   Schedule(const Shape& shape, Limits band, std::vector<int32_t> extents, int workers = 132)
       : extents_(std::move(extents)),
         // The slack shows a write past the end as a wrong count, rather than as a crash.
-        items_(2 * (shape.MostTiles() + shape.MostPartials()), WorkItem{-1}),
-        partials_(items_.size()) {
+        items_(2 * (shape.MostTiles() + shape.MostSlots()), WorkItem{-1}),
+        slots_(items_.size()) {
     p_.rows = shape.rows, p_.kv_heads = shape.kv_heads, p_.group = shape.group;
     Sequences& all = p_.sequences;
     all.tokens[kQuerySide] = p_.q_len = shape.q_len;
@@ -36,37 +36,37 @@ class Schedule {
     for (int side = 0; shape.has_lengths && side < 2; ++side) {
       all.lengths[side] = {extents_.data() + side * shape.rows, 1};
     }
-    p_.workers = workers, p_.most_partials = shape.MostPartials();
-    p_.queue = &queue_, p_.items = items_.data(), p_.partials = partials_.data();
+    p_.workers = workers, p_.most_slots = shape.MostSlots();
+    p_.queue = &queue_, p_.items = items_.data(), p_.slots = slots_.data();
     for (int i = 0; i < shape.sequences(); ++i)
       HostWarp::Run([&] { ScheduleSequence<kKeyTile, kIsOrdered>(p_, i); });
-    EXPECT(queue_.next == 0 && queue_.partials <= p_.most_partials);
-    EXPECT(queue_.count <= shape.MostTiles() + shape.MostPartials());
+    EXPECT(queue_.next == 0 && queue_.slots <= p_.most_slots);
+    EXPECT(queue_.count <= shape.MostTiles() + shape.MostSlots());
     for (int i = 0; i < int(items_.size()); ++i) EXPECT((items_[i].row >= 0) == (i < queue_.count));
     items_.resize(queue_.count);
   }
 
-  int partials() const { return queue_.partials; }
+  int slots() const { return queue_.slots; }
 
-  void CheckPartials() const {
-    std::vector<int> writers(queue_.partials);
-    std::map<std::tuple<int, int, int>, int> first_partials;
+  void CheckSlots() const {
+    std::vector<int> writers(queue_.slots);
+    std::map<std::tuple<int, int, int>, int> first_slots;
     for (const WorkItem& item : items_) {
       const std::tuple tile{item.row, item.kv_head, item.first_key};
-      if (item.partial < 0) {
-        EXPECT(first_partials.emplace(tile, -1).second);
+      if (item.slot < 0) {
+        EXPECT(first_slots.emplace(tile, -1).second);
         continue;
       }
-      EXPECT(item.partial < queue_.partials && ++writers[item.partial] == 1);
-      const Partial& own = partials_[item.partial];
+      EXPECT(item.slot < queue_.slots && ++writers[item.slot] == 1);
+      const Slot& own = slots_[item.slot];
       EXPECT(std::tuple(own.row, own.kv_head, own.first_key) == tile && own.keys == item.keys);
-      const int first = item.partial - own.part;
-      EXPECT(first_partials.emplace(tile, first).first->second == first);
-      for (int part = 0; part < own.parts; ++part) {
-        EXPECT(partials_[first + part].part == part && partials_[first + part].parts == own.parts);
+      const int first = item.slot - own.split;
+      EXPECT(first_slots.emplace(tile, first).first->second == first);
+      for (int split = 0; split < own.splits; ++split) {
+        EXPECT(slots_[first + split].split == split && slots_[first + split].splits == own.splits);
       }
     }
-    EXPECT(std::count(writers.begin(), writers.end(), 1) == queue_.partials);
+    EXPECT(std::count(writers.begin(), writers.end(), 1) == queue_.slots);
   }
 
   // Compares, for each key and head, the ranges of queries that the items give it with the band.
@@ -110,16 +110,16 @@ class Schedule {
     for (const Ranges& ranges : seen) EXPECT(ranges.empty());
   }
 
-  // Goes through the queue in order, as one worker would. Each step's turn must have come just
+  // Goes through the queue in order, as one worker would. Each step's ticket must have come just
   // then: so it waits only for earlier items, and for all that add to its queries.
-  void CheckTurns() const {
+  void CheckTickets() const {
     std::map<std::tuple<int, int, int>, int> additions;
     std::vector<int> tile_of_query(p_.rows * p_.q_len, -1);
     for (const WorkItem& item : items_) {
       const int tile = NumberOfTile<kKeyTile>(p_, item.row, item.first_key);
       for (int offset = 0; offset < item.queries; offset += kQueryTile) {
         const int first = item.first_query + offset;
-        EXPECT(TurnInBand<kKeyTile>(tile, item.lowest + offset) ==
+        EXPECT(TicketInBand<kKeyTile>(tile, item.lowest + offset) ==
                additions[std::tuple(item.row, item.kv_head, first)]++);
         for (int i = 0; i < min(item.queries - offset, kQueryTile); ++i) {
           int& known = tile_of_query[item.row * p_.q_len + first + i];
@@ -146,7 +146,7 @@ class Schedule {
  private:
   std::vector<int32_t> extents_;
   std::vector<WorkItem> items_;
-  std::vector<Partial> partials_;
+  std::vector<Slot> slots_;
   WorkQueue queue_{};
   Params p_{};
 };
@@ -184,9 +184,9 @@ void RandomProblemsAreCoveredOnce(int trials) {
     }
     const Schedule<kKeyTile, kIsOrdered> schedule(shape, band, extents,
                                                   below(4) ? 132 : spread(144));
-    schedule.CheckPartials(), schedule.CheckCoverage();
-    if (kIsOrdered) schedule.CheckTurns();
-    split += schedule.partials() > 0;
+    schedule.CheckSlots(), schedule.CheckCoverage();
+    if (kIsOrdered) schedule.CheckTickets();
+    split += schedule.slots() > 0;
   }
   EXPECT(split > trials / 5);
 }
@@ -215,8 +215,7 @@ void FewOrSkewedTilesKeepAllWorkersBusy() {
                    {}, {})
             .Imbalance() < 1.1);
   }
-  EXPECT(Schedule<>({2, 8192, 8192, 8, 4, {128, 128}, 0, false, false}, causal, {}).partials() ==
-         0);
+  EXPECT(Schedule<>({2, 8192, 8192, 8, 4, {128, 128}, 0, false, false}, causal, {}).slots() == 0);
 }
 
 }  // namespace

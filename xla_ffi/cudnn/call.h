@@ -1,13 +1,12 @@
 // A call for cuDNN: the shapes, options and buffers of this device's shard.
-#ifndef XLA_FFI_CUDNN_CALL_H_
-#define XLA_FFI_CUDNN_CALL_H_
+#pragma once
 
 #include <array>
 #include <cstdint>
 #include <vector>
 
 #include "xla_ffi/cudnn/problem.h"
-#include "xla_ffi/kernels/common/sequences.h"
+#include "xla_ffi/kernels/attention/sequences.h"
 
 namespace jax_fattn::cudnn {
 
@@ -30,11 +29,11 @@ struct Call {
   int64_t rows = 0, kv_heads = 0, group = 0;
   bool mask_padding = false;    // Give cuDNN lengths even where they are all full.
   bool trusts_padding = false;  // cuDNN zeroes the tokens past a length, unless a row is empty.
-  bool masks_by_bias_alone = false;  // In v1, any residual below kMaskingBias masks its query.
+  bool masks_by_bias_alone = false;  // In v1, any lse below kMaskingBias masks its query.
 
   char *query = nullptr, *key = nullptr, *value = nullptr, *out = nullptr;
   char *dout = nullptr, *dquery = nullptr, *dkey = nullptr, *dvalue = nullptr;
-  float* residual = nullptr;
+  float* lse = nullptr;
   std::array<LogitsOperand, kMaxAddends> addends;
   LogitsOperand dbias;
   Sequences sequences;
@@ -53,5 +52,3 @@ struct Call {
 };
 
 }  // namespace jax_fattn::cudnn
-
-#endif  // XLA_FFI_CUDNN_CALL_H_

@@ -20,7 +20,7 @@ constexpr size_t kPlansForEachDevice = 512;
 struct Step {
   Slice slice;
   const Plan* plan;
-  bool repacks_residual = false;
+  bool repacks_lse = false;
   bool accumulates_dbias = false, is_first_part = true, is_last_part = true;
 };
 
@@ -37,7 +37,7 @@ struct Scratch : Arena {
     scalars = Take<LaunchScalars>(1);
     for (auto& side : lengths) side = Take<int32_t>(p.batch);
     for (auto& tensor : offsets) tensor = Take<int64_t>(p.is_ragged() ? p.batch + 1 : 0);
-    residual = Take<float>(step.repacks_residual ? p.batch * p.q_heads * p.q_len : 0);
+    lse = Take<float>(step.repacks_lse ? p.batch * p.q_heads * p.q_len : 0);
     cudnn = Take<char>(step.plan->workspace_bytes());
   }
 
@@ -46,7 +46,7 @@ struct Scratch : Arena {
   LaunchScalars* scalars;
   int32_t* lengths[2];
   int64_t* offsets[kRaggedTensors];
-  float* residual;
+  float* lse;
   char* cudnn;
 };
 
@@ -96,8 +96,8 @@ class Executor {
       step.plan = &Plans().Launching(current_ = ProblemOf(call_, slice, device_));
       const bool is_packed =
           !slice.is_swapped && (slice.rows.count == 1 || slice.kv_heads.count == call_.kv_heads);
-      step.repacks_residual =
-          call_.residual && !call_.is_ragged() && !(is_packed && ResidualOffset(slice) % 4 == 0);
+      step.repacks_lse =
+          call_.lse && !call_.is_ragged() && !(is_packed && LseOffset(slice) % 4 == 0);
       if (!call_.dbias.data) continue;
       step.is_first_part = i == 0 || slices[i - 1].dbias_offset != slice.dbias_offset;
       step.is_last_part =
@@ -116,7 +116,7 @@ class Executor {
     return workspace.Take(bytes, "Most of it is for the gradient of bias: use stop_gradient on it");
   }
 
-  int64_t ResidualOffset(const Slice& slice) const {
+  int64_t LseOffset(const Slice& slice) const {
     const int64_t tokens = call_.problem.q_len;
     return slice.rows.first * call_.q_heads() * tokens +
            slice.kv_heads.first * call_.group * (call_.is_ragged() ? 1 : tokens);
@@ -127,25 +127,25 @@ class Executor {
     Pointers pointers = OperandPointers(step.slice);
     if (p.has_lengths || p.dropout_rate > 0 || IsFp8(p.type)) Prepare(step, scratch, pointers);
 
-    RepackResidual repack{static_cast<float*>(pointers[kStats]),
-                          scratch.residual,
-                          p.batch,
-                          p.q_heads,
-                          p.q_len,
-                          call_.q_heads() * p.q_len,
-                          p.q_len,
-                          /*to_packed=*/p.is_backward != 0};
+    RepackLse repack{static_cast<float*>(pointers[kStats]),
+                     scratch.lse,
+                     p.batch,
+                     p.q_heads,
+                     p.q_len,
+                     call_.q_heads() * p.q_len,
+                     p.q_len,
+                     /*to_packed=*/p.is_backward != 0};
     if (step.slice.is_swapped) std::swap(repack.batch_stride, repack.head_stride);
-    const int64_t residuals = p.batch * p.q_heads * p.q_len;
-    if (step.repacks_residual) pointers[kStats] = scratch.residual;
+    const int64_t lses = p.batch * p.q_heads * p.q_len;
+    if (step.repacks_lse) pointers[kStats] = scratch.lse;
     auto* dbias = static_cast<uint16_t*>(pointers[kDBias]);
     if (step.accumulates_dbias) pointers[kDBias] = scratch.dbias_part;
 
-    if (step.repacks_residual && p.is_backward) Launch(repack, residuals);
+    if (step.repacks_lse && p.is_backward) Launch(repack, lses);
     step.plan->Execute(handle_.get(), pointers, scratch.cudnn);
-    if (step.repacks_residual && !p.is_backward) Launch(repack, residuals);
-    if (!p.is_backward && call_.residual && call_.addends[0].data)
-      Launch(MaskedRows(step.slice, pointers), residuals);
+    if (step.repacks_lse && !p.is_backward) Launch(repack, lses);
+    if (!p.is_backward && call_.lse && call_.addends[0].data)
+      Launch(MaskedRows(step.slice, pointers), lses);
 
     if (step.accumulates_dbias) {
       const int64_t depth = call_.dbias.token_stride ? 1 : p.q_len;
@@ -175,7 +175,7 @@ class Executor {
     set(kDKey, call_.dkey, kv_vectors * qk_bytes);
     set(kValue, call_.value, kv_vectors * v_bytes);
     set(kDValue, call_.dvalue, kv_vectors * v_bytes);
-    set(kStats, call_.residual, ResidualOffset(slice) * 4);
+    set(kStats, call_.lse, LseOffset(slice) * 4);
     set(kDBias, call_.dbias.data, slice.dbias_offset * ByteWidth(p.type));
     for (int i = 0; i < kMaxAddends && call_.addends[i].data; ++i) {
       const LogitsOperand& addend = call_.addends[i];
@@ -229,7 +229,7 @@ class Executor {
   // When decoding a launch is worth saving, and the only dead query is that of an empty row.
   bool ClearsBeforehand() const {
     const Problem& p = call_.problem;
-    return !p.is_backward && p.q_len == 1 && !call_.residual && !call_.is_ragged() &&
+    return !p.is_backward && p.q_len == 1 && !call_.lse && !call_.is_ragged() &&
            call_.sequences.lengths[kKeySide].data;
   }
 
@@ -250,10 +250,10 @@ class Executor {
       add(call_.dvalue, call_.kv_heads * p.v_dim, kKeySide);
     } else {
       add(call_.out, heads * p.v_dim, kQuerySide);
-      params.residual = call_.residual;
+      params.lse = call_.lse;
       params.heads = heads;
-      params.residual_head_stride = call_.is_ragged() ? 1 : p.q_len;
-      params.residual_token_stride = call_.is_ragged() ? heads : 1;
+      params.lse_head_stride = call_.is_ragged() ? 1 : p.q_len;
+      params.lse_token_stride = call_.is_ragged() ? heads : 1;
     }
     return params;
   }
@@ -269,7 +269,7 @@ class Executor {
   ClearMaskedRows MaskedRows(const Slice& slice, const Pointers& pointers) const {
     const Problem& p = call_.problem;
     ClearMaskedRows params{};
-    params.residual = call_.residual, params.out = call_.out;
+    params.lse = call_.lse, params.out = call_.out;
     params.heads = call_.q_heads(), params.head_bytes = p.v_dim * ByteWidth(p.type);
     params.first_row = slice.rows.first, params.rows = slice.rows.count;
     params.first_head = slice.kv_heads.first * call_.group;
@@ -317,8 +317,8 @@ Variant KernelsAroundCudnn(int architecture) {
   return {"xla_ffi/kernels/around_cudnn/kernels.cu",
           "sm_" + std::to_string(architecture),
           {},
-          {PrepareLaunch::kName, ClearDeadTokens::kName, ClearMaskedRows::kName,
-           RepackResidual::kName, AccumulateDBias::kName}};
+          {PrepareLaunch::kName, ClearDeadTokens::kName, ClearMaskedRows::kName, RepackLse::kName,
+           AccumulateDBias::kName}};
 }
 
 HeldPlans Load(const Call& call) {

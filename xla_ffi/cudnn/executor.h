@@ -1,7 +1,6 @@
 // Runs a call on cuDNN: builds the plans, and later takes the workspace and enqueues the kernels.
 // Both are for the current device. A failure throws std::runtime_error, which names the problem.
-#ifndef XLA_FFI_CUDNN_EXECUTOR_H_
-#define XLA_FFI_CUDNN_EXECUTOR_H_
+#pragma once
 
 #include <memory>
 #include <set>
@@ -29,5 +28,3 @@ HeldPlans Load(const Call& call);
 void Run(const Call& call, Stream stream, const Workspace& workspace);
 
 }  // namespace jax_fattn::cudnn
-
-#endif  // XLA_FFI_CUDNN_EXECUTOR_H_

@@ -1,8 +1,7 @@
 // The last guard against what cuDNN gets wrong without an error. Lowering avoids all of this for a
 // GPU that it knows, but a stored program was lowered for none, and perhaps before a fault was
 // known. Each entry has the name of a rule in jax_fattn/_engines/cudnn/limits.py.
-#ifndef XLA_FFI_CUDNN_FAULTS_H_
-#define XLA_FFI_CUDNN_FAULTS_H_
+#pragma once
 
 #include <algorithm>
 #include <stdexcept>
@@ -70,5 +69,3 @@ inline void RefuseKnownFaults(const Problem& p, int architecture, int64_t versio
 }
 
 }  // namespace jax_fattn::cudnn
-
-#endif  // XLA_FFI_CUDNN_FAULTS_H_

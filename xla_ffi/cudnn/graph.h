@@ -1,6 +1,5 @@
 // A compiled cuDNN attention graph. Failures throw std::runtime_error with cuDNN's reason.
-#ifndef XLA_FFI_CUDNN_GRAPH_H_
-#define XLA_FFI_CUDNN_GRAPH_H_
+#pragma once
 
 #include <cstdint>
 #include <memory>
@@ -44,5 +43,3 @@ struct DescribedDevice {
 std::string PlanWithoutDevice(const Problem& problem, const DescribedDevice& device, bool compiles);
 
 }  // namespace jax_fattn::cudnn
-
-#endif  // XLA_FFI_CUDNN_GRAPH_H_

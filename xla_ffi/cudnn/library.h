@@ -1,7 +1,6 @@
 // The cuDNN that JAX loaded. Use it only once JAX's CUDA backend has started.
 // Failures throw std::runtime_error.
-#ifndef XLA_FFI_CUDNN_LIBRARY_H_
-#define XLA_FFI_CUDNN_LIBRARY_H_
+#pragma once
 
 #include <cstdint>
 #include <mutex>
@@ -34,5 +33,3 @@ class LockedHandle {
 };
 
 }  // namespace jax_fattn::cudnn
-
-#endif  // XLA_FFI_CUDNN_LIBRARY_H_

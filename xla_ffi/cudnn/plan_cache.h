@@ -1,7 +1,6 @@
 // A thread-safe cache of plans. Each device has its own share, beyond which the least recently used
 // plans that nobody holds are freed. Freeing waits for the device, so only Get and Clear do it.
-#ifndef XLA_FFI_CUDNN_PLAN_CACHE_H_
-#define XLA_FFI_CUDNN_PLAN_CACHE_H_
+#pragma once
 
 #include <algorithm>
 #include <cstddef>
@@ -137,5 +136,3 @@ class PlanCache {
 };
 
 }  // namespace jax_fattn::cudnn
-
-#endif  // XLA_FFI_CUDNN_PLAN_CACHE_H_

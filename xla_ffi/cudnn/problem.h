@@ -1,6 +1,5 @@
 // What one cuDNN graph computes. The graph is built from a Problem alone, so it is the cache key.
-#ifndef XLA_FFI_CUDNN_PROBLEM_H_
-#define XLA_FFI_CUDNN_PROBLEM_H_
+#pragma once
 
 #include <array>
 #include <cstddef>
@@ -102,5 +101,3 @@ enum Port : int64_t {
 using Pointers = std::array<void*, kPortCount>;
 
 }  // namespace jax_fattn::cudnn
-
-#endif  // XLA_FFI_CUDNN_PROBLEM_H_

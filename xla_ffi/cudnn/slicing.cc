@@ -189,8 +189,8 @@ Problem ProblemOf(const Call& call, const Slice& slice, int device) {
     for (Addend& addend : p.addends) std::swap(addend.strides.batch, addend.strides.head);
   }
 
-  // cuDNN reads a dense residual only if it is packed heads first, and a ragged one tokens first.
-  p.has_stats = call.residual != nullptr;
+  // cuDNN reads a dense lse only if it is packed heads first, and a ragged one tokens first.
+  p.has_stats = call.lse != nullptr;
   p.stats = p.is_ragged() ? tokens_first(p.q_len, call.q_heads(), 1)
                           : Strides{p.q_heads * p.q_len, p.q_len, 1};
   return p;

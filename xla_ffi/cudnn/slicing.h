@@ -1,7 +1,6 @@
 // Cuts a call into cuDNN launches. Most calls are one launch; the rest are cut to respect cuDNN's
 // grid limit and a workspace budget, or because one stride cannot describe their bias.
-#ifndef XLA_FFI_CUDNN_SLICING_H_
-#define XLA_FFI_CUDNN_SLICING_H_
+#pragma once
 
 #include <cstdint>
 #include <vector>
@@ -32,5 +31,3 @@ int64_t SliceOffset(const Call& call, const LogitsOperand& operand, const Slice&
 Problem ProblemOf(const Call& call, const Slice& slice, int device);
 
 }  // namespace jax_fattn::cudnn
-
-#endif  // XLA_FFI_CUDNN_SLICING_H_

@@ -1,6 +1,5 @@
 // Decodes a call that is only described, so that tests need neither a GPU nor XLA's compiler.
-#ifndef XLA_FFI_HANDLERS_DESCRIBED_CALL_H_
-#define XLA_FFI_HANDLERS_DESCRIBED_CALL_H_
+#pragma once
 
 #include <cstdint>
 #include <map>
@@ -26,5 +25,3 @@ struct DescribedCall {
 std::vector<cudnn::Problem> ProblemsOf(DescribedCall described);
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_HANDLERS_DESCRIBED_CALL_H_

@@ -9,9 +9,9 @@
 #include "xla_ffi/handlers/portable_call.h"
 #include "xla_ffi/handlers/serving_call.h"
 #include "xla_ffi/handlers/v1_call.h"
-#include "xla_ffi/hopper/backward.h"
-#include "xla_ffi/hopper/forward.h"
-#include "xla_ffi/hopper/serving.h"
+#include "xla_ffi/launch/backward.h"
+#include "xla_ffi/launch/forward.h"
+#include "xla_ffi/launch/serving.h"
 #include "xla_ffi/runtime/kernels.h"
 
 namespace jax_fattn {
@@ -19,7 +19,7 @@ namespace {
 
 bool IsHoppers(Target target) {
   return target == Target::kHopperForward || target == Target::kHopperBackward ||
-         target == Target::kHopperServing;
+         target == Target::kHopperDecode;
 }
 
 bool IsV1(Target target) { return target != Target::kPortable && !IsHoppers(target); }
@@ -41,8 +41,8 @@ std::vector<Variant> EngineVariants(Target target, const Frame& frame, int archi
   if (architecture != hopper::kArchitecture) return {};
   if (target == Target::kHopperForward)
     return hopper::forward::VariantsOf(hopper::DecodeForwardConfiguration(frame));
-  if (target == Target::kHopperServing)
-    return hopper::serving::VariantsOf(hopper::serving::DecodeConfiguration(frame));
+  if (target == Target::kHopperDecode)
+    return hopper::decode::VariantsOf(hopper::decode::DecodeConfiguration(frame));
   return hopper::VariantsOf(hopper::DecodeBackwardConfiguration(frame));
 }
 
@@ -58,8 +58,8 @@ void Dispatch(Target target, const Frame& frame, Stream stream, const Workspace&
   if (target == Target::kHopperForward) {
     return hopper::forward::Run(hopper::DecodeForward(frame), stream, workspace);
   }
-  if (target == Target::kHopperServing) {
-    return hopper::serving::Run(hopper::serving::Decode(frame), stream, workspace);
+  if (target == Target::kHopperDecode) {
+    return hopper::decode::Run(hopper::decode::Decode(frame), stream, workspace);
   }
   if (target == Target::kHopperBackward) {
     return hopper::RunBackward(hopper::DecodeBackward(frame), stream, workspace);

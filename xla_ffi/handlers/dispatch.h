@@ -1,6 +1,5 @@
 // Decodes a call and hands it to one engine. Failures throw std::exception.
-#ifndef XLA_FFI_HANDLERS_DISPATCH_H_
-#define XLA_FFI_HANDLERS_DISPATCH_H_
+#pragma once
 
 #include <string>
 
@@ -28,5 +27,3 @@ void Enqueue(Target target, Frame frame, Stream stream, std::function<void*(size
 ffi::Error Failure(const std::string& reason);
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_HANDLERS_DISPATCH_H_

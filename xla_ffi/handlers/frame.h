@@ -1,7 +1,6 @@
 // Reads what XLA hands to a handler. What the lowering would not have made throws
 // std::invalid_argument.
-#ifndef XLA_FFI_HANDLERS_FRAME_H_
-#define XLA_FFI_HANDLERS_FRAME_H_
+#pragma once
 
 #include <algorithm>
 #include <optional>
@@ -11,7 +10,7 @@
 #include <vector>
 
 #include "xla/ffi/api/ffi.h"
-#include "xla_ffi/kernels/common/sequences.h"
+#include "xla_ffi/kernels/attention/sequences.h"
 #include "xla_ffi/runtime/types.h"
 
 namespace jax_fattn {
@@ -25,7 +24,7 @@ enum class Target {
   kPaged,
   kHopperForward,
   kHopperBackward,
-  kHopperServing,
+  kHopperDecode,
   kPortable
 };
 
@@ -169,5 +168,3 @@ inline void DecodeBand(const Frame& frame, int64_t open, Sequences& sequences) {
 }
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_HANDLERS_FRAME_H_

@@ -1,11 +1,10 @@
 // Decodes the Hopper engine's targets. No export holds them, so they may change in any release.
-#ifndef XLA_FFI_HANDLERS_HOPPER_CALL_H_
-#define XLA_FFI_HANDLERS_HOPPER_CALL_H_
+#pragma once
 
 #include "xla_ffi/handlers/frame.h"
 #include "xla_ffi/handlers/hopper_terms.h"
-#include "xla_ffi/hopper/call.h"
-#include "xla_ffi/hopper/forward_call.h"
+#include "xla_ffi/launch/call.h"
+#include "xla_ffi/launch/forward_call.h"
 
 namespace jax_fattn::hopper {
 
@@ -76,17 +75,17 @@ inline forward::Call DecodeForward(const Frame& frame) {
   return call;
 }
 
-// Operands: query, key, value, out, residual, dout, and those that are named.
+// Operands: query, key, value, out, lse, dout, and those that are named.
 // Results: dquery, dkey, dvalue, and for a trained bias dbias or the scalars to make it from.
 inline Call DecodeBackward(const Frame& frame) {
   Call call{};
   call.configuration = DecodeBackwardConfiguration(frame);
   DecodeProblem(frame, call);
   call.out = Bytes(frame.Operand(3)), call.dout = Bytes(frame.Operand(5));
-  call.residual = FloatsIn(frame.Operand(4));
+  call.lse = FloatsIn(frame.Operand(4));
   frame.ForNamedOperands(6, [&](std::string_view name, const ffi::AnyBuffer& buffer) {
     if (name == "turns") {
-      DecodeMatrices(buffer, frame.Operand(0), call.turns);
+      DecodeMatrices(buffer, frame.Operand(0), call.tickets);
     } else if (!DecodeSaved(name, buffer, call)) {
       DecodeCommonOperand(frame, name, buffer, call);
     }
@@ -96,12 +95,10 @@ inline Call DecodeBackward(const Frame& frame) {
   if (call.configuration.stores_dbias) {
     call.dbias = Bytes(frame.Result(3));
   } else if (frame.results.size() > 3) {
-    call.scalars = reinterpret_cast<RowScalars*>(FloatsIn(frame.Result(3)));
+    call.scalars = reinterpret_cast<QueryScalars*>(FloatsIn(frame.Result(3)));
   }
   Require(call.IsSupported(), "the Hopper engine does not take this type or these sizes");
   return call;
 }
 
 }  // namespace jax_fattn::hopper
-
-#endif  // XLA_FFI_HANDLERS_HOPPER_CALL_H_

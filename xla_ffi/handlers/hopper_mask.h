@@ -1,9 +1,8 @@
 // Decodes the operands that make up a mask for the Hopper engine.
-#ifndef XLA_FFI_HANDLERS_HOPPER_MASK_H_
-#define XLA_FFI_HANDLERS_HOPPER_MASK_H_
+#pragma once
 
 #include "xla_ffi/handlers/frame.h"
-#include "xla_ffi/kernels/common/mask.h"
+#include "xla_ffi/kernels/attention/mask.h"
 
 namespace jax_fattn::hopper {
 
@@ -58,5 +57,3 @@ inline bool DecodeMask(const Frame& frame, std::string_view name, const ffi::Any
 inline bool HasMask(const Frame& frame) { return frame.attributes.contains("cell_shift"); }
 
 }  // namespace jax_fattn::hopper
-
-#endif  // XLA_FFI_HANDLERS_HOPPER_MASK_H_

@@ -1,10 +1,9 @@
 // Decodes what the passes of our own kernels share, such as a bias, ALiBi and dropout.
-#ifndef XLA_FFI_HANDLERS_HOPPER_TERMS_H_
-#define XLA_FFI_HANDLERS_HOPPER_TERMS_H_
+#pragma once
 
 #include "xla_ffi/handlers/hopper_mask.h"
-#include "xla_ffi/hopper/terms.h"
-#include "xla_ffi/kernels/common/remainders.h"
+#include "xla_ffi/kernels/attention/remainders.h"
+#include "xla_ffi/launch/terms.h"
 
 namespace jax_fattn::hopper {
 
@@ -43,33 +42,33 @@ inline bool DecodeTerms(const Frame& frame, std::string_view name, const ffi::An
   return true;
 }
 
-// A forward's results are the output, and then those of these that it is asked for: the residual,
+// A forward's results are the output, and then those of these that it is asked for: the lse,
 // the greatest logits, and the remainders. A float32 output has none.
 template <typename AnyCall>
 float* DecodeForwardResults(const Frame& frame, bool finds_max, AnyCall& call) {
   size_t index = 0;
   const auto next = [&] { return frame.Result(index++); };
   call.out = Bytes(next());
-  if (frame.Attribute<bool>("with_residual")) call.residual = FloatsIn(next());
+  if (frame.Attribute<bool>("with_residual")) call.lse = FloatsIn(next());
   float* const max_logits = finds_max ? FloatsIn(next()) : nullptr;
   if (!frame.Attribute<bool>("keeps_remainders")) return max_logits;
   if (TypeOf(frame.Result(0)) != Type::kF32)
     call.remainders.out = reinterpret_cast<signed char*>(Bytes(next()));
-  call.remainders.factor = FloatsIn(next()), call.remainders.residual = FloatsIn(next());
+  call.remainders.factor = FloatsIn(next()), call.remainders.lse = FloatsIn(next());
   return max_logits;
 }
 
-// Takes the operand into `call`, if it is one that a backward has beside the residual.
+// Takes the operand into `call`, if it is one that a backward has beside the lse.
 template <typename AnyCall>
 bool DecodeSaved(std::string_view name, const ffi::AnyBuffer& buffer, AnyCall& call) {
   if (name == "dresidual") {
-    call.dresidual = FloatsIn(buffer);
+    call.dlse = FloatsIn(buffer);
   } else if (name == "out_remainder") {
     call.remainders.out = reinterpret_cast<signed char*>(Bytes(buffer));
   } else if (name == "out_factor") {
     call.remainders.factor = FloatsIn(buffer);
   } else if (name == "residual_remainder") {
-    call.remainders.residual = FloatsIn(buffer);
+    call.remainders.lse = FloatsIn(buffer);
   } else {
     return false;
   }
@@ -91,5 +90,3 @@ void DecodeCommonOperand(const Frame& frame, std::string_view name, const ffi::A
 }
 
 }  // namespace jax_fattn::hopper
-
-#endif  // XLA_FFI_HANDLERS_HOPPER_TERMS_H_

@@ -1,7 +1,6 @@
 // In a loop, XLA may hand a call a slice of an array as an operand, and the same slice as a result.
 // Our kernels and cuDNN's would then overwrite what other blocks have yet to read.
-#ifndef XLA_FFI_HANDLERS_OVERLAP_H_
-#define XLA_FFI_HANDLERS_OVERLAP_H_
+#pragma once
 
 #include <atomic>
 #include <mutex>
@@ -40,5 +39,3 @@ class LoopWatch {
 };
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_HANDLERS_OVERLAP_H_

@@ -1,10 +1,9 @@
 // Decodes the portable kernels' target. No export holds it, so it may change in any release.
-#ifndef XLA_FFI_HANDLERS_PORTABLE_CALL_H_
-#define XLA_FFI_HANDLERS_PORTABLE_CALL_H_
+#pragma once
 
 #include "xla_ffi/handlers/hopper_terms.h"
-#include "xla_ffi/hopper/portable.h"
-#include "xla_ffi/hopper/soft_cap.h"
+#include "xla_ffi/launch/portable.h"
+#include "xla_ffi/launch/soft_cap.h"
 
 namespace jax_fattn::portable {
 
@@ -52,9 +51,9 @@ inline void DecodeOperand(const Frame& frame, std::string_view name, const ffi::
   } else if (name == "dout") {
     p.dout = Bytes(buffer);
   } else if (name == "residual") {
-    p.residual = hopper::FloatsIn(buffer);
+    p.lse = hopper::FloatsIn(buffer);
   } else if (name == "scalars") {
-    p.scalars = reinterpret_cast<RowScalars*>(hopper::FloatsIn(buffer));
+    p.scalars = reinterpret_cast<QueryScalars*>(hopper::FloatsIn(buffer));
   } else if (name == "sinks") {
     p.sinks = hopper::FloatsIn(buffer);
   } else if (!hopper::DecodeSaved(name, buffer, p)) {
@@ -68,7 +67,7 @@ inline void DecodeResults(const Frame& frame, const Configuration& c, Params& p)
     p.max_logits = hopper::DecodeForwardResults(frame, c.finds_max, p);
   } else if (c.pass == kDQuery) {
     p.dquery = Bytes(first);
-    p.scalars = reinterpret_cast<RowScalars*>(hopper::FloatsIn(frame.Result(1)));
+    p.scalars = reinterpret_cast<QueryScalars*>(hopper::FloatsIn(frame.Result(1)));
   } else if (c.pass == kDKeys) {
     p.dkey = Bytes(first), p.dvalue = Bytes(frame.Result(1));
   } else {
@@ -107,12 +106,10 @@ inline Call Decode(const Frame& frame) {
   const bool holds_keys = c.pass == kDKeys;
   p.held_tiles = Divisor::Of(CeilDiv(holds_keys ? p.kv_len : p.q_len, c.tiling.held()));
   p.passing_tiles = Divisor::Of(CeilDiv(holds_keys ? p.q_len : p.kv_len, c.tiling.tile));
-  p.parts = Divisor::Of(frame.Attribute<int64_t>("parts"));
+  p.splits = Divisor::Of(frame.Attribute<int64_t>("parts"));
   p.goes_by_rows = hopper::GoesByRows(p.terms, p.rows, p.heads.value);
   Require(call.Blocks() <= kLargestInt, kTooLarge);
   return call;
 }
 
 }  // namespace jax_fattn::portable
-
-#endif  // XLA_FFI_HANDLERS_PORTABLE_CALL_H_

@@ -1,7 +1,6 @@
 // Device memory from XLA's allocator. That knows of no stream: it hands out a freed block at once,
 // which is safe only if all uses are in the order of the device's main stream.
-#ifndef XLA_FFI_HANDLERS_SCRATCH_H_
-#define XLA_FFI_HANDLERS_SCRATCH_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -60,5 +59,3 @@ class Scratch {
 };
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_HANDLERS_SCRATCH_H_

@@ -1,11 +1,10 @@
-// Decodes the serving kernel's target. No export holds it, so it may change in any release.
-#ifndef XLA_FFI_HANDLERS_SERVING_CALL_H_
-#define XLA_FFI_HANDLERS_SERVING_CALL_H_
+// Decodes the decode kernel's target. No export holds it, so it may change in any release.
+#pragma once
 
 #include "xla_ffi/handlers/hopper_call.h"
-#include "xla_ffi/hopper/serving_call.h"
+#include "xla_ffi/launch/serving_call.h"
 
-namespace jax_fattn::hopper::serving {
+namespace jax_fattn::hopper::decode {
 
 inline Configuration DecodeConfiguration(const Frame& frame) {
   const auto t = frame.Attribute<ffi::Span<const int64_t>>("tiling");
@@ -76,6 +75,4 @@ inline Call Decode(const Frame& frame) {
   return call;
 }
 
-}  // namespace jax_fattn::hopper::serving
-
-#endif  // XLA_FFI_HANDLERS_SERVING_CALL_H_
+}  // namespace jax_fattn::hopper::decode

@@ -1,8 +1,7 @@
 // What a call does at each of XLA's stages. Loading waits for the device while it holds a lock of
 // the driver's. Beside a collective that awaits another GPU's launch, that is a deadlock. So it is
 // done before any GPU of the program starts, and for every branch.
-#ifndef XLA_FFI_HANDLERS_STAGES_H_
-#define XLA_FFI_HANDLERS_STAGES_H_
+#pragma once
 
 #include <atomic>
 #include <map>
@@ -65,5 +64,3 @@ ffi::Error Initialize(const RawCall& call, ffi::Context context, int device, Str
 ffi::Error Execute(const RawCall& call, ffi::Context context, int device, Stream stream);
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_HANDLERS_STAGES_H_

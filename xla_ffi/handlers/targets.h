@@ -1,6 +1,5 @@
 // The XLA FFI targets.
-#ifndef XLA_FFI_HANDLERS_TARGETS_H_
-#define XLA_FFI_HANDLERS_TARGETS_H_
+#pragma once
 
 #include "xla/ffi/api/ffi.h"
 
@@ -13,7 +12,7 @@
   X(forward_v2, kForwardV2)           \
   X(hopper_forward, kHopperForward)   \
   X(hopper_backward, kHopperBackward) \
-  X(hopper_serving, kHopperServing)   \
+  X(hopper_serving, kHopperDecode)    \
   X(portable, kPortable)
 
 // Each target and each twin must be registered with all four of its stages.
@@ -31,5 +30,3 @@ JAX_FATTN_TARGETS(JAX_FATTN_DECLARE)
 // The type of their state, which must be registered first.
 extern "C" XLA_FFI_TypeId* jax_fattn_state_type_id();
 extern "C" const XLA_FFI_TypeInfo* jax_fattn_state_type_info();
-
-#endif  // XLA_FFI_HANDLERS_TARGETS_H_

@@ -104,14 +104,14 @@ Call Decode(Target target, const Frame& frame) {
   if (target == Target::kBackward) {
     call.problem.is_backward = true;
     call.out = Bytes(next());
-    call.residual = reinterpret_cast<float*>(Bytes(next()));
+    call.lse = reinterpret_cast<float*>(Bytes(next()));
     call.dout = Bytes(next());
     call.dquery = Bytes(frame.Result(0)), call.dkey = Bytes(frame.Result(1)),
     call.dvalue = Bytes(frame.Result(2));
   } else {
     call.out = Bytes(frame.Result(0));
     call.masks_by_bias_alone = target == Target::kForwardV2;
-    if (frame.results.size() > 1) call.residual = reinterpret_cast<float*>(Bytes(frame.Result(1)));
+    if (frame.results.size() > 1) call.lse = reinterpret_cast<float*>(Bytes(frame.Result(1)));
   }
 
   const auto shared = frame.Attribute<ffi::Span<const int64_t>>("shared_axes");
@@ -144,7 +144,7 @@ std::optional<hopper::Call> ForHopper(const Call& call, const Frame& frame) {
   own.query = call.query, own.key = call.key, own.value = call.value;
   own.out = call.out, own.dout = call.dout;
   own.dquery = call.dquery, own.dkey = call.dkey, own.dvalue = call.dvalue;
-  own.residual = call.residual, own.has_residual_by_token = call.is_ragged();
+  own.lse = call.lse, own.has_lse_by_token = call.is_ragged();
   return own.IsSupported() ? std::optional(own) : std::nullopt;
 }
 

@@ -1,13 +1,12 @@
 // Decodes the three targets of format v1. Exported programs hold them, so what they mean never
 // changes. docs/formats.md lists their operands and attributes.
-#ifndef XLA_FFI_HANDLERS_V1_CALL_H_
-#define XLA_FFI_HANDLERS_V1_CALL_H_
+#pragma once
 
 #include <optional>
 
 #include "xla_ffi/cudnn/call.h"
 #include "xla_ffi/handlers/frame.h"
-#include "xla_ffi/hopper/call.h"
+#include "xla_ffi/launch/call.h"
 
 namespace jax_fattn::v1 {
 
@@ -17,5 +16,3 @@ cudnn::Call Decode(Target target, const Frame& frame);
 std::optional<hopper::Call> ForHopper(const cudnn::Call& call, const Frame& frame);
 
 }  // namespace jax_fattn::v1
-
-#endif  // XLA_FFI_HANDLERS_V1_CALL_H_

@@ -1,6 +1,5 @@
 // Hands out consecutive, aligned parts of a workspace. Without memory, it only adds up their sizes.
-#ifndef XLA_FFI_RUNTIME_ARENA_H_
-#define XLA_FFI_RUNTIME_ARENA_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -26,5 +25,3 @@ class Arena {
 };
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_RUNTIME_ARENA_H_

@@ -1,7 +1,6 @@
 // Compiles the kernels that are embedded in the library, with NVRTC. It needs no GPU.
 // Failures throw std::runtime_error.
-#ifndef XLA_FFI_RUNTIME_COMPILER_H_
-#define XLA_FFI_RUNTIME_COMPILER_H_
+#pragma once
 
 #include <string>
 #include <vector>
@@ -40,5 +39,3 @@ int NvrtcVersion();  // 12090 for 12.9.
 std::vector<int> NvrtcArchitectures();
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_RUNTIME_COMPILER_H_

@@ -1,6 +1,5 @@
 // The GPU that a call runs on. Failures throw std::runtime_error.
-#ifndef XLA_FFI_RUNTIME_DEVICE_H_
-#define XLA_FFI_RUNTIME_DEVICE_H_
+#pragma once
 
 #include <cstddef>
 #include <string>
@@ -44,5 +43,3 @@ std::string DescribeDevice();  // The GPU and its driver. Never throws.
 void ZeroBytes(void* data, size_t bytes, Stream stream);
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_RUNTIME_DEVICE_H_

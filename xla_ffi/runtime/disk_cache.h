@@ -1,7 +1,6 @@
 // Keeps compiled kernels between processes, which may use it at the same time.
 // Whatever goes wrong with it is only a miss.
-#ifndef XLA_FFI_RUNTIME_DISK_CACHE_H_
-#define XLA_FFI_RUNTIME_DISK_CACHE_H_
+#pragma once
 
 #include <filesystem>
 #include <optional>
@@ -28,5 +27,3 @@ class DiskCache {
 };
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_RUNTIME_DISK_CACHE_H_

@@ -1,6 +1,5 @@
 // Calls the CUDA driver. Failures throw std::runtime_error.
-#ifndef XLA_FFI_RUNTIME_DRIVER_H_
-#define XLA_FFI_RUNTIME_DRIVER_H_
+#pragma once
 
 #include <cuda.h>
 
@@ -24,5 +23,3 @@ inline void CheckDriver(CUresult result, const char* function) {
 }
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_RUNTIME_DRIVER_H_

@@ -1,7 +1,6 @@
 // Our own kernels: compiled, loaded into each device, and launched.
 // Failures throw std::runtime_error.
-#ifndef XLA_FFI_RUNTIME_KERNELS_H_
-#define XLA_FFI_RUNTIME_KERNELS_H_
+#pragma once
 
 #include <cstdint>
 #include <functional>
@@ -48,5 +47,3 @@ class Module {
 };
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_RUNTIME_KERNELS_H_

@@ -1,6 +1,5 @@
 // Calls NVIDIA's libraries without linking to them. Failures throw std::runtime_error.
-#ifndef XLA_FFI_RUNTIME_LIBRARIES_H_
-#define XLA_FFI_RUNTIME_LIBRARIES_H_
+#pragma once
 
 #include <dlfcn.h>
 
@@ -30,5 +29,3 @@ inline void* Symbol(void* library, const char* name) {
     static const auto found = reinterpret_cast<decltype(&name)>(Symbol(library, QUOTE(name))); \
     return found;                                                                              \
   }()
-
-#endif  // XLA_FFI_RUNTIME_LIBRARIES_H_

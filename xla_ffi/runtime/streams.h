@@ -1,6 +1,5 @@
 // Orders streams, and knows when one is being recorded. Failures throw std::runtime_error.
-#ifndef XLA_FFI_RUNTIME_STREAMS_H_
-#define XLA_FFI_RUNTIME_STREAMS_H_
+#pragma once
 
 #include <cstdint>
 
@@ -33,5 +32,3 @@ class RelaxedRecording {
 };
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_RUNTIME_STREAMS_H_

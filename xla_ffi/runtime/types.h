@@ -1,6 +1,5 @@
 // The element types of arrays.
-#ifndef XLA_FFI_RUNTIME_TYPES_H_
-#define XLA_FFI_RUNTIME_TYPES_H_
+#pragma once
 
 #include <cstdint>
 #include <string_view>
@@ -25,5 +24,3 @@ inline bool IsFp8(Type type) { return type == Type::kE4M3 || type == Type::kE5M2
 inline int64_t ByteWidth(Type type) { return IsFp8(type) ? 1 : type == Type::kF32 ? 4 : 2; }
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_RUNTIME_TYPES_H_

@@ -1,6 +1,5 @@
 // Where a call's workspace comes from.
-#ifndef XLA_FFI_RUNTIME_WORKSPACE_H_
-#define XLA_FFI_RUNTIME_WORKSPACE_H_
+#pragma once
 
 #include <cstddef>
 #include <functional>
@@ -35,5 +34,3 @@ struct Workspace {
 };
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_RUNTIME_WORKSPACE_H_

@@ -22,7 +22,7 @@ SUPPORTED = {
 }
 SUPPORTED_FORWARD = SUPPORTED | {"sinks", "return_max_logits"}
 
-_OPEN_SIDE = 2**40  # kOpen in xla_ffi/kernels/common/sequences.h.
+_OPEN_SIDE = 2**40  # kOpen in xla_ffi/kernels/attention/sequences.h.
 _WIDEST, _WIDEST_FLOAT32 = 256, 128
 _ALIGNMENT = 8  # Elements. The TMA's strides are multiples of 16 bytes.
 

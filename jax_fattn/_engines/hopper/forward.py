@@ -33,7 +33,7 @@ from jax_fattn._ffi.targets import HOPPER_FORWARD
 from jax_fattn._problem import Results
 from jax_fattn._problem.visibility import with_band_in_window
 
-_SPLIT_FROM_KEYS = 1536  # As in xla_ffi/hopper/forward.cc.
+_SPLIT_FROM_KEYS = 1536  # As in xla_ffi/launch/forward.cc.
 
 
 def plan(request: Request) -> Answer:

@@ -13,7 +13,7 @@ from jax_fattn._problem.tiles import classify_tiles
 
 MASKS = {"mask", "mask_bits", "key_ranges", "block_mask", "block_size", "kv_segment_ids"}
 
-# As in xla_ffi/kernels/common/mask.h.
+# As in xla_ffi/kernels/attention/mask.h.
 _STRIP_SHIFT, _CELLS_PER_WORD = 6, 32
 _MOST_CELLS = 4096  # Of a strip. Longer rows get wider cells, which keeps the memory linear.
 

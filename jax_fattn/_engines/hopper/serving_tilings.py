@@ -9,7 +9,7 @@ _TILE_BYTES = {1: 110 << 10, 2: 224 << 10}  # Of a block by its warpgroups, less
 
 
 class Tiling(NamedTuple):
-    """As in xla_ffi/kernels/sm90/serving/params.h."""
+    """As in xla_ffi/kernels/sm90/decode/params.h."""
 
     warpgroups: int
     keys: int

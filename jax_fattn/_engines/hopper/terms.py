@@ -34,7 +34,7 @@ _KEYS_OF_A_MASK, _KEYS_OF_ANY_BIAS, _FEATURES_OF_ANY_BIAS = 512, 2048, 2048
 
 
 class Kinds(NamedTuple):
-    """As in xla_ffi/hopper/terms.h."""
+    """As in xla_ffi/launch/terms.h."""
 
     bias: str = "none"
     bias_has_lines: bool = False

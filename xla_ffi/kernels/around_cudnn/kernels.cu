@@ -48,9 +48,9 @@ __device__ void Clear(const ClearDeadTokens& p) {
       if (!p.skips_padding || !p.sequences.IsPadding(row, token, target.side)) {
         ZeroChunks(target.data, index, target.token_bytes, lane, kLanesPerToken);
       }
-      for (int64_t head = lane; p.residual && head < p.heads; head += kLanesPerToken) {
-        p.residual[row * p.heads * tokens + head * p.residual_head_stride +
-                   token * p.residual_token_stride] = -Infinity();
+      for (int64_t head = lane; p.lse && head < p.heads; head += kLanesPerToken) {
+        p.lse[row * p.heads * tokens + head * p.lse_head_stride + token * p.lse_token_stride] =
+            -Infinity();
       }
     }
   }
@@ -60,10 +60,10 @@ __device__ float Widened(uint16_t bits, bool is_bfloat16) {
   return (is_bfloat16 ? Unpack<BFloat16>(bits) : Unpack<Float16>(bits)).x;
 }
 
-// For a query whose residual is that low, which its dot products may have made it too. `row` and
+// For a query whose lse is that low, which its dot products may have made it too. `row` and
 // `head` are counted in the launch.
 __device__ bool IsMasked(const ClearMaskedRows& p, int64_t row, int64_t head, int64_t query,
-                         float residual) {
+                         float lse) {
   const Sequences& all = p.sequences;
   const int64_t of_all = p.first_row + row, keys = all.Get(of_all, 0, kKeySide).length;
   const int64_t diagonal =
@@ -81,7 +81,7 @@ __device__ bool IsMasked(const ClearMaskedRows& p, int64_t row, int64_t head, in
     }
     if (bias >= kMaskingBias) return false;
     // Hidden keys hold the weight, as in padding. That spares the rest of the walk.
-    if (residual <= 0.999f * bias && residual >= 1.001f * bias) return true;
+    if (lse <= 0.999f * bias && lse >= 1.001f * bias) return true;
   }
   return true;
 }
@@ -123,16 +123,16 @@ extern "C" __global__ void clear_masked_rows(const __grid_constant__ ClearMasked
     const int64_t token = i % tokens, own_head = i / tokens % p.own_heads;
     const int64_t own_row = i / tokens / p.own_heads;
     const int64_t row = p.first_row + own_row, head = p.first_head + own_head;
-    float& residual = p.residual[(row * p.heads + head) * tokens + token];
-    if (!(residual < kMaskingBias)) continue;
-    const bool is_in_doubt = p.addend_count && residual != -Infinity();
-    if (is_in_doubt && !IsMasked(p, own_row, own_head, token, residual)) continue;
-    residual = -Infinity();
+    float& lse = p.lse[(row * p.heads + head) * tokens + token];
+    if (!(lse < kMaskingBias)) continue;
+    const bool is_in_doubt = p.addend_count && lse != -Infinity();
+    if (is_in_doubt && !IsMasked(p, own_row, own_head, token, lse)) continue;
+    lse = -Infinity();
     ZeroChunks(p.out, (row * tokens + token) * p.heads + head, p.head_bytes, 0, 1);
   }
 }
 
-extern "C" __global__ void repack_residual(const RepackResidual p) {
+extern "C" __global__ void repack_lse(const RepackLse p) {
   for (int64_t i = FirstIndex(); i < p.batch * p.heads * p.tokens; i += GridSize()) {
     const int64_t token = i % p.tokens, head = i / p.tokens % p.heads, row = i / p.tokens / p.heads;
     float& strided = p.strided[row * p.batch_stride + head * p.head_stride + token];

@@ -1,14 +1,13 @@
 // The argument of each kernel in kernels.cu.
-#ifndef XLA_FFI_KERNELS_AROUND_CUDNN_PARAMS_H_
-#define XLA_FFI_KERNELS_AROUND_CUDNN_PARAMS_H_
+#pragma once
 
-#include "xla_ffi/kernels/common/terms.h"
+#include "xla_ffi/kernels/attention/score.h"
 
 namespace jax_fattn {
 
 inline constexpr int kBlockSize = 256;
 inline constexpr int kLanesPerToken = 8;
-inline constexpr int kRaggedTensors = 5;  // Query, key, value, output, residual.
+inline constexpr int kRaggedTensors = 5;  // Query, key, value, output, lse.
 
 // Values that cuDNN reads from device memory, each at the alignment it expects.
 struct LaunchScalars {
@@ -31,8 +30,8 @@ struct ClearDeadTokens {
   } targets[3];
   int target_count;
   bool skips_padding;
-  float* residual;  // Set to -inf for dead queries.
-  int64_t heads, residual_head_stride, residual_token_stride;
+  float* lse;  // Set to -inf for dead queries.
+  int64_t heads, lse_head_stride, lse_token_stride;
 };
 
 // Writes the lengths, ragged offsets and scalars of one cuDNN launch.
@@ -50,16 +49,16 @@ struct PrepareLaunch {
 };
 
 // Zeroes the output of each query and head of a launch whose keys a bias hides, and sets its
-// residual to -inf.
+// lse to -inf.
 struct ClearMaskedRows {
   static constexpr const char* kName = "clear_masked_rows";
-  float* residual;  // [rows, heads, tokens]
-  void* out;        // [rows, tokens, heads, head_bytes]
+  float* lse;  // [rows, heads, tokens]
+  void* out;   // [rows, tokens, heads, head_bytes]
   int64_t heads, head_bytes;
   int64_t first_row, rows, first_head, own_heads;
   Sequences sequences;
   RowValues ids;
-  // They start at the launch's first row and head. With none, the residual alone decides.
+  // They start at the launch's first row and head. With none, the lse alone decides.
   struct Addend {
     const void* data;
     int64_t row_stride, head_stride, token_stride;
@@ -69,9 +68,9 @@ struct ClearMaskedRows {
   bool is_bfloat16;
 };
 
-// Copies residuals between a slice of the caller's buffer and the packed form that cuDNN needs.
-struct RepackResidual {
-  static constexpr const char* kName = "repack_residual";
+// Copies lses between a slice of the caller's buffer and the packed form that cuDNN needs.
+struct RepackLse {
+  static constexpr const char* kName = "repack_lse";
   float* strided;
   float* packed;
   int64_t batch, heads, tokens, batch_stride, head_stride;
@@ -89,5 +88,3 @@ struct AccumulateDBias {
 };
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_KERNELS_AROUND_CUDNN_PARAMS_H_

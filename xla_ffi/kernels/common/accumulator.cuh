@@ -1,9 +1,8 @@
 // What a lane holds of a wgmma's result: two rows, eight apart, and two adjacent columns of every
 // eight. A set of its columns is a bit for each.
-#ifndef XLA_FFI_KERNELS_COMMON_ACCUMULATOR_CUH_
-#define XLA_FFI_KERNELS_COMMON_ACCUMULATOR_CUH_
+#pragma once
 
-#include "xla_ffi/kernels/common/ptx.cuh"
+#include "xla_ffi/kernels/common/memory.cuh"
 
 namespace jax_fattn {
 
@@ -18,21 +17,21 @@ using Narrowed = uint32_t[kColumns * kBytesOf<T> / 32][4];
 
 // An even element and the next.
 template <typename T, int kSteps>
-INLINE void SetWeights(uint32_t (&weights)[kSteps][4], int element, float low, float high) {
+INLINE void SetP(uint32_t (&P)[kSteps][4], int element, float low, float high) {
   if constexpr (kIsWide<T>) {
-    weights[element / 4][element / 2 % 2] = __float_as_uint(low);
-    weights[element / 4][element / 2 % 2 + 2] = __float_as_uint(high);
+    P[element / 4][element / 2 % 2] = __float_as_uint(low);
+    P[element / 4][element / 2 % 2 + 2] = __float_as_uint(high);
   } else {
-    weights[element / 8][element / 2 % 4] = Pack<T>(low, high);
+    P[element / 8][element / 2 % 4] = Pack<T>(low, high);
   }
 }
 
 template <typename T, int kSteps>
-INLINE void ZeroWeight(uint32_t (&weights)[kSteps][4], int element) {
+INLINE void ZeroP(uint32_t (&P)[kSteps][4], int element) {
   if constexpr (kIsWide<T>) {
-    weights[element / 4][element / 2 % 2 + element % 2 * 2] = 0;
+    P[element / 4][element / 2 % 2 + element % 2 * 2] = 0;
   } else {
-    weights[element / 8][element / 2 % 4] &= element % 2 ? 0xffff : 0xffff0000;
+    P[element / 8][element / 2 % 4] &= element % 2 ? 0xffff : 0xffff0000;
   }
 }
 
@@ -123,5 +122,3 @@ INLINE void StoreWideRow(const float (&result)[kCount], int second, float factor
 }
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_KERNELS_COMMON_ACCUMULATOR_CUH_

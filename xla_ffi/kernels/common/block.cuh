@@ -1,6 +1,5 @@
 // Sums over the threads of a block.
-#ifndef XLA_FFI_KERNELS_COMMON_BLOCK_CUH_
-#define XLA_FFI_KERNELS_COMMON_BLOCK_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/common/warp.cuh"
 
@@ -29,5 +28,3 @@ INLINE int SumBeforeThread(int value, int& total) {
 }
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_KERNELS_COMMON_BLOCK_CUH_

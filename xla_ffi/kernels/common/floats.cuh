@@ -1,6 +1,5 @@
 // The narrow types, which kernels handle as bits in pairs, and special values of float.
-#ifndef XLA_FFI_KERNELS_COMMON_FLOATS_CUH_
-#define XLA_FFI_KERNELS_COMMON_FLOATS_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/common/numbers.h"
 
@@ -110,5 +109,3 @@ INLINE void ToHalves(E5M2, uint32_t bytes, uint32_t& first, uint32_t& second) {
 }
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_KERNELS_COMMON_FLOATS_CUH_

@@ -1,14 +1,13 @@
 // A warp's matrix products, and plain asynchronous copies. Every GPU from sm80 on has both.
-#ifndef XLA_FFI_KERNELS_COMMON_MMA_CUH_
-#define XLA_FFI_KERNELS_COMMON_MMA_CUH_
+#pragma once
 
-#include "xla_ffi/kernels/common/ptx.cuh"
+#include "xla_ffi/kernels/common/memory.cuh"
 
 namespace jax_fattn {
 
 // Adds 16 rows by 8 columns, summed over 32 bytes. Of a float32 it reads the bits of a TF32.
 template <typename T>
-INLINE void MultiplyAsWarp(float* d, const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+INLINE void MmaSync(float* d, const uint32_t (&a)[4], const uint32_t (&b)[2]) {
 #define MMA(shape, type)                                                     \
   asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
@@ -26,7 +25,7 @@ INLINE void MultiplyAsWarp(float* d, const uint32_t (&a)[4], const uint32_t (&b)
 
 // Or zeros, without any read.
 template <int kBytes>
-INLINE void CopyIf(bool exists, uint32_t shared, const void* global) {
+INLINE void CpAsyncIf(bool exists, uint32_t shared, const void* global) {
 #define COPY(cache)                                                              \
   asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async." cache \
                ".shared.global [%0], [%1], %3, absent; }" ::"r"(shared),         \
@@ -40,10 +39,8 @@ INLINE void CopyIf(bool exists, uint32_t shared, const void* global) {
 #undef COPY
 }
 
-INLINE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+INLINE void CpAsyncCommit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-INLINE void WaitForCommittedCopies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
+INLINE void CpAsyncWait() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_KERNELS_COMMON_MMA_CUH_

@@ -1,6 +1,5 @@
 // Integer types and arithmetic for the host and the device. NVRTC has no standard headers.
-#ifndef XLA_FFI_KERNELS_COMMON_NUMBERS_H_
-#define XLA_FFI_KERNELS_COMMON_NUMBERS_H_
+#pragma once
 
 #ifdef __CUDACC_RTC__
 using uint8_t = unsigned char;
@@ -46,5 +45,3 @@ struct Divisor {
 };
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_KERNELS_COMMON_NUMBERS_H_

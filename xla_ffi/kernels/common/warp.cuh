@@ -1,6 +1,5 @@
 // Values that the lanes of a warp share.
-#ifndef XLA_FFI_KERNELS_COMMON_WARP_CUH_
-#define XLA_FFI_KERNELS_COMMON_WARP_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/common/numbers.h"
 
@@ -18,5 +17,3 @@ INLINE int64_t SumOfLanes(int64_t value) {
 }
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_KERNELS_COMMON_WARP_CUH_

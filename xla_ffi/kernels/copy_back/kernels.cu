@@ -1,7 +1,7 @@
 // Moves results from scratch memory to their places. The tests also run it on the host, as a grid
 // of one thread.
 #if __CUDA_ARCH__ >= 900
-#include "xla_ffi/kernels/common/ptx.cuh"
+#include "xla_ffi/kernels/sm90/ptx.cuh"
 #endif
 
 #include "xla_ffi/kernels/copy_back/params.h"
@@ -13,7 +13,7 @@ extern "C" __global__ void copy_back(const __grid_constant__ CopyBack p) {
     char bytes[16];
   };
 #if __CUDA_ARCH__ >= 900
-  WaitForTheLastKernel();
+  GridDepWait();
 #endif
   const int64_t first = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   const int64_t step = int64_t{gridDim.x} * blockDim.x;

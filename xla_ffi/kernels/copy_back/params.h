@@ -1,6 +1,5 @@
 // The argument of the kernel in kernels.cu.
-#ifndef XLA_FFI_KERNELS_COPY_BACK_PARAMS_H_
-#define XLA_FFI_KERNELS_COPY_BACK_PARAMS_H_
+#pragma once
 
 #include "xla_ffi/kernels/common/numbers.h"
 
@@ -19,5 +18,3 @@ struct CopyBack {
 };
 
 }  // namespace jax_fattn
-
-#endif  // XLA_FFI_KERNELS_COPY_BACK_PARAMS_H_

@@ -1,9 +1,8 @@
 // A block owns a tile of dbias. It makes the logits' gradient again for each head and row that
 // shares the tile, and sums them in registers, in a fixed order.
-#ifndef XLA_FFI_KERNELS_SM80_BIAS_GRADIENT_CUH_
-#define XLA_FFI_KERNELS_SM80_BIAS_GRADIENT_CUH_
+#pragma once
 
-#include "xla_ffi/kernels/sm80/dlogits.cuh"
+#include "xla_ffi/kernels/sm80/ds.cuh"
 
 namespace jax_fattn::portable {
 
@@ -20,7 +19,7 @@ class BiasGradient {
     int rest = p.passing_tiles.Quotient(blockIdx.x);
     if (kBiasHasLines)
       query_ = p.held_tiles.Remainder(rest) * kHeldTokens, rest = p.held_tiles.Quotient(rest);
-    part_ = uint32_t(rest) / p.sharing.matrices, matrix_ = rest - part_ * p.sharing.matrices;
+    split_ = uint32_t(rest) / p.sharing.matrices, matrix_ = rest - split_ * p.sharing.matrices;
   }
 
   INLINE void Run() {
@@ -29,7 +28,7 @@ class BiasGradient {
                              all.lengths[1].data || all.window.data;
     CopyBias(p_, p_.sharing.HeadOf(matrix_, 0), {query_, key_}, 0);
     RunSteps(
-        ShareOf(p_, p_.sharing.members * (kBiasHasLines ? 1 : p_.held_tiles.value), part_),
+        ShareOf(p_, p_.sharing.members * (kBiasHasLines ? 1 : p_.held_tiles.value), split_),
         [&](int candidate) {
           const int index = IndexOf(candidate);
           const auto [head, row, first] = MemberAt(index);
@@ -81,7 +80,7 @@ class BiasGradient {
     const Pair<false> keys(queries.value.End());
     HeldPair held;
     held.Take(queries);
-    RowScalars scalars[kSlabs][2];
+    QueryScalars scalars[kSlabs][2];
 #pragma unroll
     for (int i = 0; i < 2 * kSlabs; ++i) {
       scalars[i / 2][i % 2] =
@@ -96,7 +95,7 @@ class BiasGradient {
                                [&](int slab, int second, int) { return scalars[slab][second]; });
 #pragma unroll
       for (int i = 0; i < kSlabs * 2 * kLaneColumns; ++i)
-        sums_[chunk][i % kSlabs][i / kSlabs] += own.dlogits[i % kSlabs][i / kSlabs];
+        sums_[chunk][i % kSlabs][i / kSlabs] += own.dS[i % kSlabs][i / kSlabs];
     }
   }
 
@@ -123,12 +122,12 @@ class BiasGradient {
 #pragma unroll
       for (int j = 0; j < kLaneColumns; ++j) x[j] = sums_[chunk][slab][ElementOf(second, j)];
       const int query = first + slab * kSlabTokens + second;
-      if (query < p_.q_len) Store(part_ * p_.q_len + query, chunk, x);
+      if (query < p_.q_len) Store(split_ * p_.q_len + query, chunk, x);
     }
   }
 
   INLINE void StoreColumnSums() const {
-    const int line = part_ * kTiling.warps + Warp();
+    const int line = split_ * kTiling.warps + Warp();
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       float x[kLaneColumns] = {};
@@ -144,11 +143,9 @@ class BiasGradient {
   }
 
   const Params& p_;
-  int matrix_, part_, query_ = 0, key_;
+  int matrix_, split_, query_ = 0, key_;
   Scorer scorer_;
   Logits sums_[kChunks][kSlabs] = {};
 };
 
 }  // namespace jax_fattn::portable
-
-#endif  // XLA_FFI_KERNELS_SM80_BIAS_GRADIENT_CUH_

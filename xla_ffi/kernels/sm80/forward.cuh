@@ -1,8 +1,7 @@
 // A block attends some queries of one head.
-#ifndef XLA_FFI_KERNELS_SM80_FORWARD_CUH_
-#define XLA_FFI_KERNELS_SM80_FORWARD_CUH_
+#pragma once
 
-#include "xla_ffi/kernels/common/softmax.cuh"
+#include "xla_ffi/kernels/attention/softmax.cuh"
 #include "xla_ffi/kernels/sm80/key_walk.cuh"
 #include "xla_ffi/kernels/sm80/products.cuh"
 
@@ -33,7 +32,7 @@ class Forward {
  private:
   INLINE void Attend(const Chunk& chunk, const Pair<false>& tile, int number) {
     Logits logits[kSlabs], unused;
-    Weights weights[kSlabs];
+    NarrowP P[kSlabs];
     queries_.Dot(tile.head, number, logits);
     uint32_t words[kLaneColumns];
     if (kHasDropout) scorer_.FindDropoutWords(chunk, words);
@@ -42,18 +41,18 @@ class Forward {
       scorer_.Finish(chunk, slab, logits[slab], unused, &shown_[slab]);
       Softmax& softmax = softmax_[slab];
       Trial trial;
-      if (kFindsMax || is_first_ || !softmax.TryToWeigh(logits[slab], weights[slab], trial)) {
+      if (kFindsMax || is_first_ || !softmax.TryToExponentiate(logits[slab], P[slab], trial)) {
         float factors[2];
-        softmax.Weigh(logits[slab], weights[slab], trial, factors);
+        softmax.Exponentiate(logits[slab], P[slab], trial, factors);
         if (!is_first_) Softmax::Rescale(out_.of[slab], factors);
       }
-      if (kSumsRounded) softmax.SumRounded(weights[slab]);
+      if (kSumsRounded) softmax.SumRounded(P[slab]);
       if (kHasDropout) {
-        DropWeights<Element>(p_.terms, weights[slab], scorer_.DropoutWordsOf(slab),
-                             [&](int j) { return words[j]; });
+        DropP<Element>(p_.terms, P[slab], scorer_.DropoutWordsOf(slab),
+                       [&](int j) { return words[j]; });
       }
     }
-    out_.Add(weights, tile.value, number);
+    out_.Add(P, tile.value, number);
     is_first_ = false;
   }
 
@@ -68,7 +67,7 @@ class Forward {
                p_.remainders.out + (vector - p_.out) / 2);
     const int64_t scalar = int64_t{at_.head} * p_.q_len + token;
     const bool speaks = exists && Lane() % 4 == 0;
-    StoreScalars<Element, kKeepsRemainders>(speaks, totals, p_.residual, p_.remainders, scalar);
+    StoreScalars<Element, kKeepsRemainders>(speaks, totals, p_.lse, p_.remainders, scalar);
     if (kFindsMax) StoreIf(speaks, p_.max_logits + scalar, totals.reference);
   }
 
@@ -77,11 +76,9 @@ class Forward {
   Scorer scorer_;
   Held<kHeadSize> queries_;
   Softmax softmax_[kSlabs];
-  ShownRows shown_[kSlabs];
+  ShownQueries shown_[kSlabs];
   Sums<kValueSize> out_;
   bool is_first_ = true;
 };
 
 }  // namespace jax_fattn::portable
-
-#endif  // XLA_FFI_KERNELS_SM80_FORWARD_CUH_

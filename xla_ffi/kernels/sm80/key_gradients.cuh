@@ -1,8 +1,7 @@
 // A block makes dkey and dvalue for some keys, from the queries of all their group's heads.
-#ifndef XLA_FFI_KERNELS_SM80_KEY_GRADIENTS_CUH_
-#define XLA_FFI_KERNELS_SM80_KEY_GRADIENTS_CUH_
+#pragma once
 
-#include "xla_ffi/kernels/sm80/dlogits.cuh"
+#include "xla_ffi/kernels/sm80/ds.cuh"
 
 namespace jax_fattn::portable {
 
@@ -21,7 +20,7 @@ class KeyGradients {
       return (tiles.begin + p_.group.Quotient(index)) * kTile;
     };
     RunSteps(
-        ShareOf(p_, (tiles.end - tiles.begin) * p_.group.value, at_.part),
+        ShareOf(p_, (tiles.end - tiles.begin) * p_.group.value, at_.split),
         [&](int index) {
           return JudgeByCells(p_, head_of(index), at_.first, first_of(index), index);
         },
@@ -40,9 +39,9 @@ class KeyGradients {
           for (int chunk = 0; chunk < kChunks; ++chunk)
             Add(first_of(step.index), step.coverage, stage, chunk);
         });
-    const int part = row * p_.parts.value + at_.part, kv_head = at_.head - row * p_.kv_heads;
-    const InRow<char, kHeadSize> dkey(p_.dkey, part, p_.kv_len, p_.kv_heads, kv_head);
-    const InRow<char, kValueSize> dvalue(p_.dvalue, part, p_.kv_len, p_.kv_heads, kv_head);
+    const int split = row * p_.splits.value + at_.split, kv_head = at_.head - row * p_.kv_heads;
+    const InRow<char, kHeadSize> dkey(p_.dkey, split, p_.kv_len, p_.kv_heads, kv_head);
+    const InRow<char, kValueSize> dvalue(p_.dvalue, split, p_.kv_len, p_.kv_heads, kv_head);
 #pragma unroll
     for (int i = 0; i < 2 * kSlabs; ++i) {
       const int slab = i / 2, second = i % 2, token = scorer_.Token(slab, second);
@@ -59,19 +58,19 @@ class KeyGradients {
     first += number * kChunkTokens;
     if (scorer_.reach().Misses(first)) return;
     const Chunk chunk = scorer_.ChunkAt(first, coverage, stage, number);
-    RowScalars scalars[kLaneColumns];
+    QueryScalars scalars[kLaneColumns];
 #pragma unroll
     for (int j = 0; j < kLaneColumns; ++j)
       scalars[j] = LoadScalars(tile.value.End(), number * kChunkTokens + ColumnOfLane(j));
     Differentiated own(p_, scorer_, chunk, held_, tile,
                        [&](int, int, int j) { return scalars[j]; });
-    Weights probs[kSlabs], dlogits[kSlabs];
+    NarrowP P[kSlabs], dS[kSlabs];
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      headroom_[slab].Fit(own.dlogits[slab], dkey_.of[slab]);
-      Narrow(own.probs[slab], probs[slab]), Narrow(own.dlogits[slab], dlogits[slab]);
+      headroom_[slab].Fit(own.dS[slab], dkey_.of[slab]);
+      Narrow(own.P[slab], P[slab]), Narrow(own.dS[slab], dS[slab]);
     }
-    dvalue_.Add(probs, tile.value, number), dkey_.Add(dlogits, tile.head, number);
+    dvalue_.Add(P, tile.value, number), dkey_.Add(dS, tile.head, number);
   }
 
   const Params& p_;
@@ -84,5 +83,3 @@ class KeyGradients {
 };
 
 }  // namespace jax_fattn::portable
-
-#endif  // XLA_FFI_KERNELS_SM80_KEY_GRADIENTS_CUH_

@@ -1,6 +1,5 @@
 // The walk of a block that holds queries, over the keys that they see.
-#ifndef XLA_FFI_KERNELS_SM80_KEY_WALK_CUH_
-#define XLA_FFI_KERNELS_SM80_KEY_WALK_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/sm80/scorer.cuh"
 
@@ -32,5 +31,3 @@ INLINE void WalkKeys(const Params& p, const Place& at, Scorer& scorer, const Pre
 }
 
 }  // namespace jax_fattn::portable
-
-#endif  // XLA_FFI_KERNELS_SM80_KEY_WALK_CUH_

@@ -1,7 +1,6 @@
 // A step's tiles of the bias, the kept keys and the mask's bits. They come with its vectors, since
 // a plain load would wait behind the copies for the next step.
-#ifndef XLA_FFI_KERNELS_SM80_MATRICES_CUH_
-#define XLA_FFI_KERNELS_SM80_MATRICES_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/sm80/walk.cuh"
 
@@ -126,5 +125,3 @@ class LaneMatrices {
 };
 
 }  // namespace jax_fattn::portable
-
-#endif  // XLA_FFI_KERNELS_SM80_MATRICES_CUH_

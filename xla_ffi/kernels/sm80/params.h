@@ -1,9 +1,8 @@
 // What the host and the portable kernels agree on.
-#ifndef XLA_FFI_KERNELS_SM80_PARAMS_H_
-#define XLA_FFI_KERNELS_SM80_PARAMS_H_
+#pragma once
 
-#include "xla_ffi/kernels/common/remainders.h"
-#include "xla_ffi/kernels/common/terms.h"
+#include "xla_ffi/kernels/attention/remainders.h"
+#include "xla_ffi/kernels/attention/score.h"
 
 namespace jax_fattn::portable {
 
@@ -48,7 +47,7 @@ struct Memory {
     const int queries = pass == kDKeys ? tiling.tile : tiling.held();
     const int keys = pass == kDKeys ? tiling.held() : tiling.tile;
     const int vectors = (tiling.tile + (pass == kDBias) * queries) * both +
-                        (pass >= kDKeys) * queries * sizeof(RowScalars);
+                        (pass >= kDKeys) * queries * sizeof(QueryScalars);
     // The pitches keep the lines that a warp reads together in different banks.
     const Matrix bias{pass == kDBias ? 0 : vectors,
                       keys * c.bias_bytes + (pass == kDKeys ? 16 : 32),
@@ -99,25 +98,23 @@ struct Params {
 
   Divisor held_tiles, passing_tiles;  // In a row.
   // Blocks that share a walk. Each has results of its own, which the caller sums.
-  Divisor parts;
+  Divisor splits;
   bool goes_by_rows;  // See HeadByRows.
 
-  // [row, token, head, feature], but dkey and dvalue have their parts between the first two.
+  // [row, token, head, feature], but dkey and dvalue have their splits between the first two.
   const char *query, *key, *value, *dout;
   char *out, *dquery, *dkey, *dvalue;
   const float* sinks;  // [row, head], or null.
   // [row, head, token], as in the Hopper kernels.
-  float *residual, *max_logits;
-  const float* dresidual;
-  RowScalars* scalars;
+  float *lse, *max_logits;
+  const float* dlse;
+  QueryScalars* scalars;
   Remainders remainders;
 
-  // [part, query, key], or for a bias of one line [part, warp, key].
+  // [split, query, key], or for a bias of one line [split, warp, key].
   Matrices<char> dbias;
   bool is_dbias_wide;  // It is float32, whatever the bias is.
   Sharing sharing;
 };
 
 }  // namespace jax_fattn::portable
-
-#endif  // XLA_FFI_KERNELS_SM80_PARAMS_H_

@@ -1,6 +1,5 @@
 // A warp's two kinds of product with a chunk: dot products of vectors, and weighted sums of them.
-#ifndef XLA_FFI_KERNELS_SM80_PRODUCTS_CUH_
-#define XLA_FFI_KERNELS_SM80_PRODUCTS_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/sm80/vectors.cuh"
 
@@ -22,15 +21,13 @@ struct Factor {
 };
 
 INLINE void AddProduct(float* sums, const Factor<4>& a, const Factor<2>& b) {
-  if (!kIsExact) return MultiplyAsWarp<Element>(sums, a.high, b.high);
+  if (!kIsExact) return MmaSync<Element>(sums, a.high, b.high);
   // The tensor cores round sums toward zero, which must not build up. And a logit must get the same
   // bits whichever side is held.
   float own[4] = {};
-  MultiplyAsWarp<Element>(own, kHeld == kQuerySide ? a.low : a.high,
-                          kHeld == kQuerySide ? b.high : b.low);
-  MultiplyAsWarp<Element>(own, kHeld == kQuerySide ? a.high : a.low,
-                          kHeld == kQuerySide ? b.low : b.high);
-  MultiplyAsWarp<Element>(own, a.high, b.high);
+  MmaSync<Element>(own, kHeld == kQuerySide ? a.low : a.high, kHeld == kQuerySide ? b.high : b.low);
+  MmaSync<Element>(own, kHeld == kQuerySide ? a.high : a.low, kHeld == kQuerySide ? b.low : b.high);
+  MmaSync<Element>(own, a.high, b.high);
 #pragma unroll
   for (int i = 0; i < 4; ++i) sums[i] += own[i];
 }
@@ -63,7 +60,7 @@ class Held {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         uint32_t words[4];
-        LoadFragment(first + half * 16 * passing.kPitch + step * 32, words);
+        Ldmatrix(first + half * 16 * passing.kPitch + step * 32, words);
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const Factor<2> columns(words + 2 * i);
@@ -78,7 +75,7 @@ class Held {
  private:
   INLINE Factor<4> Load(int slab, int step) const {
     uint32_t words[4];
-    LoadFragment(address_ + slab * kSlabTokens * Vectors<kSize, true>::kPitch + step * 32, words);
+    Ldmatrix(address_ + slab * kSlabTokens * Vectors<kSize, true>::kPitch + step * 32, words);
     return Factor<4>(words);
   }
 
@@ -95,8 +92,7 @@ class Sums {
   static constexpr int kRun = kIsWide<Element> && kWidth % 32 == 0 ? 4 : 2;
 
  public:
-  INLINE void Add(const Weights (&weights)[kSlabs], const Vectors<kSize, false>& passing,
-                  int chunk) {
+  INLINE void Add(const NarrowP (&P)[kSlabs], const Vectors<kSize, false>& passing, int chunk) {
     constexpr int kDepth = 32 / kBytesOf<Element>, kPitch = Vectors<kSize, false>::kPitch;
     const uint32_t first = passing.RowAddress(chunk * kChunkTokens) +
                            (kIsWide<Element> ? Lane() % 4 * 2 * kPitch + Lane() / 4 * 4 * kRun
@@ -105,7 +101,7 @@ class Sums {
     for (int step = 0; step < kChunkTokens / kDepth; ++step) {
       Factor<4> own[kSlabs];
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) own[slab] = Factor<4>(weights[slab][step], false);
+      for (int slab = 0; slab < kSlabs; ++slab) own[slab] = Factor<4>(P[slab][step], false);
 #pragma unroll
       for (int run = 0; run < kWidth / 8; run += kRun) {
         uint32_t words[2 * kRun];
@@ -160,11 +156,9 @@ class Sums {
 #pragma unroll
       for (int i = 0; i < 2 * kRun; ++i) words[i] = rows[i % 2][i / 2];
     } else {
-      LoadTransposed(address, words);
+      LdmatrixTrans(address, words);
     }
   }
 };
 
 }  // namespace jax_fattn::portable
-
-#endif  // XLA_FFI_KERNELS_SM80_PRODUCTS_CUH_

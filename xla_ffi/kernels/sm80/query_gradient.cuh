@@ -1,8 +1,7 @@
 // A block makes dquery for some queries of one head, and their scalars for the other passes.
-#ifndef XLA_FFI_KERNELS_SM80_QUERY_GRADIENT_CUH_
-#define XLA_FFI_KERNELS_SM80_QUERY_GRADIENT_CUH_
+#pragma once
 
-#include "xla_ffi/kernels/sm80/dlogits.cuh"
+#include "xla_ffi/kernels/sm80/ds.cuh"
 #include "xla_ffi/kernels/sm80/key_walk.cuh"
 
 namespace jax_fattn::portable {
@@ -61,40 +60,39 @@ class QueryGradient {
   INLINE void FindScalars(int slab, int second) {
     const int token = min(scorer_.Token(slab, second), p_.q_len - 1);
     const auto own = [&](const float* all) { return __ldg(all + ScalarAt(token)); };
-    const float residual = own(p_.residual), remainder = own(p_.remainders.residual);
-    const float delta =
-        own(p_.remainders.factor) * ProductAt(token) - (p_.dresidual ? own(p_.dresidual) : 0);
-    const bool is_dead = residual == -Infinity() || !scorer_.reach().IsLive(slab, second);
+    const float lse = own(p_.lse), remainder = own(p_.remainders.lse);
+    const float delta = own(p_.remainders.factor) * ProductAt(token) - (p_.dlse ? own(p_.dlse) : 0);
+    const bool is_dead = lse == -Infinity() || !scorer_.reach().IsLive(slab, second);
     // With every member given: here NVRTC 13.0 does not zero those that are left out.
-    scalars_[slab][second] = is_dead ? RowScalars{Infinity(), 0, 0, 0}
-                                     : RowScalars{residual, delta, -remainder * kLog2E, 0};
+    scalars_[slab][second] = is_dead ? QueryScalars{Infinity(), 0, 0, 0}
+                                     : QueryScalars{lse, delta, -remainder * kLog2E, 0};
   }
 
   INLINE void Add(const Chunk& chunk, const Pair<false>& tile, int number) {
     Differentiated own(p_, scorer_, chunk, held_, tile,
                        [&](int slab, int second, int) { return scalars_[slab][second]; });
-    Weights dlogits[kSlabs];
+    NarrowP dS[kSlabs];
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      headroom_[slab].Fit(own.dlogits[slab], dquery_.of[slab]);
-      Narrow(own.dlogits[slab], dlogits[slab]);
+      headroom_[slab].Fit(own.dS[slab], dquery_.of[slab]);
+      Narrow(own.dS[slab], dS[slab]);
 #pragma unroll
       for (int second = 0; second < 2; ++second) {
         if (kHasSlopes) scalars_[slab][second].dslope += own.dslopes[slab][second];
         if (kSumsDelta) products_[slab][second] += own.products[slab][second];
       }
     }
-    dquery_.Add(dlogits, tile.head, number);
+    dquery_.Add(dS, tile.head, number);
   }
 
   INLINE void Store(int slab, int second) {
     const int token = scorer_.Token(slab, second);
-    RowScalars scalars = scalars_[slab][second];
-    const bool is_dead = scalars.residual == Infinity();
+    QueryScalars scalars = scalars_[slab][second];
+    const bool is_dead = scalars.lse == Infinity();
     if (kHasSlopes) scalars.dslope = SumOfQuad(is_dead ? 0 : scalars.dslope);
     const float product = kSumsDelta ? SumOfQuad(products_[slab][second]) : 0;
     if (kSumsDelta && !is_dead)
-      scalars.delta = product - (p_.dresidual ? __ldg(p_.dresidual + ScalarAt(token)) : 0);
+      scalars.delta = product - (p_.dlse ? __ldg(p_.dlse + ScalarAt(token)) : 0);
     dquery_.Store(slab, second, is_dead ? 0 : headroom_[slab].Undo(second, scorer_.dot_scale()),
                   OfQueries<kHeadSize>(p_, p_.dquery, at_.head).At(token), token < p_.q_len);
     if (token < p_.q_len && Lane() % 4 == 0) p_.scalars[ScalarAt(token)] = scalars;
@@ -104,12 +102,10 @@ class QueryGradient {
   const Place at_;
   Scorer scorer_;
   HeldPair held_;
-  RowScalars scalars_[kSlabs][2];
+  QueryScalars scalars_[kSlabs][2];
   float products_[kSlabs][2] = {};
   Headroom headroom_[kSlabs];
   Sums<kHeadSize> dquery_;
 };
 
 }  // namespace jax_fattn::portable
-
-#endif  // XLA_FFI_KERNELS_SM80_QUERY_GRADIENT_CUH_

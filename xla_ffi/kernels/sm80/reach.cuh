@@ -1,6 +1,5 @@
 // The tokens of the other side that held ones see, going by lengths, spans and the band.
-#ifndef XLA_FFI_KERNELS_SM80_REACH_CUH_
-#define XLA_FFI_KERNELS_SM80_REACH_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/sm80/vectors.cuh"
 
@@ -77,5 +76,3 @@ class WarpReach {
 };
 
 }  // namespace jax_fattn::portable
-
-#endif  // XLA_FFI_KERNELS_SM80_REACH_CUH_

@@ -1,6 +1,5 @@
 // From a chunk's dot products to its logits, the same in every pass: cap, addends and masks.
-#ifndef XLA_FFI_KERNELS_SM80_SCORER_CUH_
-#define XLA_FFI_KERNELS_SM80_SCORER_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/sm80/matrices.cuh"
 #include "xla_ffi/kernels/sm80/reach.cuh"
@@ -59,7 +58,7 @@ class Scorer {
 
   // Under a cap, `capped` gets the tanh. Only a forward asks which rows are `shown`.
   INLINE void Finish(const Chunk& chunk, int slab, Logits& logits, Logits& capped,
-                     ShownRows* shown = nullptr) const {
+                     ShownQueries* shown = nullptr) const {
     const LaneMatrices matrices(chunk.stage, slab, chunk.number);
     Logits bias = {};
     if (kHasBias) matrices.ReadBias(bias);
@@ -159,5 +158,3 @@ class Scorer {
 };
 
 }  // namespace jax_fattn::portable
-
-#endif  // XLA_FFI_KERNELS_SM80_SCORER_CUH_

@@ -1,8 +1,7 @@
 // A variant of the portable kernels, from its macros.
-#ifndef XLA_FFI_KERNELS_SM80_VARIANT_CUH_
-#define XLA_FFI_KERNELS_SM80_VARIANT_CUH_
+#pragma once
 
-#include "xla_ffi/kernels/common/terms.cuh"
+#include "xla_ffi/kernels/attention/score.cuh"
 #include "xla_ffi/kernels/sm80/params.h"
 
 namespace jax_fattn::portable {
@@ -30,7 +29,7 @@ static_assert(kPass == kDBias || kStripTokens % kTile == 0, "a tile lies in one 
 // Tokens are shuffled on their way to shared memory, so that a lane's two rows are neighbours, and
 // its eight columns of a chunk too. It then reads their bias and mask in whole words.
 using Logits = float[kChunkTokens / 2];
-using Weights = Narrowed<Element, kChunkTokens>;
+using NarrowP = Narrowed<Element, kChunkTokens>;
 inline constexpr int kLaneColumns = kChunkTokens / 4;
 
 INLINE int Warp() { return Uniform(threadIdx.x / 32); }
@@ -38,5 +37,3 @@ INLINE int FirstRowOfLane() { return Lane() / 4 * 2; }
 INLINE int FirstColumnOfLane() { return Lane() % 4 * kLaneColumns; }
 
 }  // namespace jax_fattn::portable
-
-#endif  // XLA_FFI_KERNELS_SM80_VARIANT_CUH_

@@ -1,6 +1,5 @@
 // Vectors in shared memory, a row for each token, and their way there.
-#ifndef XLA_FFI_KERNELS_SM80_VECTORS_CUH_
-#define XLA_FFI_KERNELS_SM80_VECTORS_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/common/mma.cuh"
 #include "xla_ffi/kernels/sm80/variant.cuh"
@@ -52,11 +51,11 @@ INLINE void ForOwnWords(uint32_t shared, int pitch, const Visit& visit) {
   constexpr int kAtOnce = kThreads / kWords;
   constexpr bool kIsRegular = kThreads % kWords == 0 && (kAtOnce & (kAtOnce - 1)) == 0;
 #pragma unroll
-  for (int turn = 0; turn < CeilDiv(kLines * kWords, kThreads); ++turn) {
-    const uint32_t index = threadIdx.x + (kIsRegular ? 0 : turn * kThreads);
+  for (int round = 0; round < CeilDiv(kLines * kWords, kThreads); ++round) {
+    const uint32_t index = threadIdx.x + (kIsRegular ? 0 : round * kThreads);
     const uint32_t word = index % kWords, line = index / kWords;
-    const uint32_t later = kIsRegular ? turn * kAtOnce : 0;
-    if ((turn + 1) * kThreads > kLines * kWords && line + later >= kLines) break;
+    const uint32_t later = kIsRegular ? round * kAtOnce : 0;
+    if ((round + 1) * kThreads > kLines * kWords && line + later >= kLines) break;
     visit(shared + LineOf<kOrder>(line) * pitch + 16 * word + LineOf<kOrder>(later) * pitch,
           line + later, word);
   }
@@ -68,8 +67,8 @@ INLINE void CopyLines(uint32_t shared, int pitch, const char* source, uint32_t s
                       int words) {
   const uint32_t count = max(lines.end - lines.begin, 0);
   ForOwnWords<kLines, kWords, kOrder>(shared, pitch, [&](uint32_t to, uint32_t line, int word) {
-    CopyIf<16>(line - lines.begin < count && word < words, to,
-               source + 16 * word + uint64_t{line} * stride);
+    CpAsyncIf<16>(line - lines.begin < count && word < words, to,
+                  source + 16 * word + uint64_t{line} * stride);
   });
 }
 
@@ -139,23 +138,22 @@ struct Pair {
 // Of one head, for so many queries.
 template <int kTokens, Order kOrder>
 INLINE void CopyScalars(const Params& p, int head, int first, Range wanted, uint32_t shared) {
-  const RowScalars* const source = p.scalars + int64_t{head} * p.q_len + first;
+  const QueryScalars* const source = p.scalars + int64_t{head} * p.q_len + first;
 #pragma unroll
-  for (int turn = 0; turn < CeilDiv(kTokens, kThreads); ++turn) {
-    const int i = turn * kThreads + threadIdx.x;
+  for (int round = 0; round < CeilDiv(kTokens, kThreads); ++round) {
+    const int i = round * kThreads + threadIdx.x;
     if (i < kTokens) {
-      CopyIf<sizeof(RowScalars)>(first + i >= wanted.begin && first + i < wanted.end,
-                                 shared + LineOf<kOrder>(i) * sizeof(RowScalars), source + i);
+      CpAsyncIf<sizeof(QueryScalars)>(first + i >= wanted.begin && first + i < wanted.end,
+                                      shared + LineOf<kOrder>(i) * sizeof(QueryScalars),
+                                      source + i);
     }
   }
 }
 
-INLINE RowScalars LoadScalars(uint32_t shared, int line) {
+INLINE QueryScalars LoadScalars(uint32_t shared, int line) {
   uint32_t words[4];
-  LoadWord(shared + line * sizeof(RowScalars), words);
+  LoadWord(shared + line * sizeof(QueryScalars), words);
   return {__uint_as_float(words[0]), __uint_as_float(words[1]), __uint_as_float(words[2]), 0};
 }
 
 }  // namespace jax_fattn::portable
-
-#endif  // XLA_FFI_KERNELS_SM80_VECTORS_CUH_

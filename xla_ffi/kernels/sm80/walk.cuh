@@ -1,8 +1,7 @@
 // Which tiles a block visits, and the pipeline that brings them to shared memory.
-#ifndef XLA_FFI_KERNELS_SM80_WALK_CUH_
-#define XLA_FFI_KERNELS_SM80_WALK_CUH_
+#pragma once
 
-#include "xla_ffi/kernels/common/mask.cuh"
+#include "xla_ffi/kernels/attention/mask.cuh"
 #include "xla_ffi/kernels/sm80/vectors.cuh"
 
 namespace jax_fattn::portable {
@@ -83,9 +82,9 @@ class Walk {
 };
 
 // The share of one of the blocks that split `count` candidates.
-INLINE Range ShareOf(const Params& p, int count, int part) {
-  const int most = p.parts.RoundedUp(count);
-  return {part * most, min((part + 1) * most, count)};
+INLINE Range ShareOf(const Params& p, int count, int split) {
+  const int most = p.splits.RoundedUp(count);
+  return {split * most, min((split + 1) * most, count)};
 }
 
 INLINE uint32_t FixedAddress() {
@@ -115,13 +114,13 @@ INLINE void RunSteps(Range candidates, const Judge& judge, const Prepare& prepar
   const auto begin_next = [&](int stage) {
     const Step step = walk.Next();
     if (step.index >= 0) load(step.index, address(stage));
-    CommitCopies();
+    CpAsyncCommit();
     return step;
   };
 
   Step step = begin_next(0);
   prepare();
-  WaitForCommittedCopies(), RoundHeld(), RoundStage(address(0));
+  CpAsyncWait(), RoundHeld(), RoundStage(address(0));
   __syncthreads();
   start();
 #pragma unroll 1
@@ -130,23 +129,23 @@ INLINE void RunSteps(Range candidates, const Judge& judge, const Prepare& prepar
     if (step.coverage != kHidden) compute(step, address(stage));
     if (next.index < 0) break;
     step = next, stage ^= 1;
-    WaitForCommittedCopies(), RoundStage(address(stage));
+    CpAsyncWait(), RoundStage(address(stage));
     __syncthreads();
   }
 }
 
 // A block's tokens, and the head or key/value head that they are of, counted over all rows.
 struct Place {
-  int head, first, part;
+  int head, first, split;
 
   INLINE static Place OfBlock(const Params& p) {
-    const int item = p.parts.Quotient(blockIdx.x), tile = p.held_tiles.Remainder(item);
+    const int item = p.splits.Quotient(blockIdx.x), tile = p.held_tiles.Remainder(item);
     const int index = p.held_tiles.Quotient(item);
     const int heads = kHeld == kQuerySide ? p.heads.value : p.kv_heads;
     // Under a causal mask, the long ones come first.
     return {kHasBias && p.goes_by_rows ? int(HeadByRows(index, p.rows, heads)) : index,
             int(kHeld == kQuerySide ? p.held_tiles.value - 1 - tile : tile) * kHeldTokens,
-            p.parts.Remainder(blockIdx.x)};
+            p.splits.Remainder(blockIdx.x)};
   }
 };
 
@@ -157,5 +156,3 @@ INLINE Range TilesOf(Range tokens) {
 }
 
 }  // namespace jax_fattn::portable
-
-#endif  // XLA_FFI_KERNELS_SM80_WALK_CUH_

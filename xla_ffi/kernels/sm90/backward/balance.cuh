@@ -1,16 +1,15 @@
 // Decides which tiles of keys have their queries split among several items, so that no worker is
 // left with a long one while the others idle. Every sequence's warp comes to the same decision.
-#ifndef XLA_FFI_KERNELS_SM90_BACKWARD_BALANCE_CUH_
-#define XLA_FFI_KERNELS_SM90_BACKWARD_BALANCE_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/common/warp.cuh"
 #include "xla_ffi/kernels/sm90/backward/params.h"
 
 namespace jax_fattn::hopper {
 
-inline constexpr int kMostParts = 32;
-// A step is one tile of queries of one head. An item costs these beside its own, as does a part.
-inline constexpr int kItemSteps = 1, kPartSteps = 3;
+inline constexpr int kMostSplits = 32;
+// A step is one tile of queries of one head. An item costs these beside its own, as does a split.
+inline constexpr int kItemSteps = 1, kSplitSteps = 3;
 
 INLINE Extent ExtentOf(const Params& p, int sequence, Side side) {
   const int per_row = p.sequences.per_row;
@@ -76,21 +75,21 @@ INLINE Work WorkOf(const Params& p, int sequence) {
   return work;
 }
 
-// `share` is the mean length, in tiles of queries, that parts are cut to.
-INLINE int PartsOf(const Work& work, int share) {
-  return work.mean < 2 * share ? 1 : min(work.mean / share, kMostParts);
+// `share` is the mean length, in tiles of queries, that splits are cut to.
+INLINE int SplitsOf(const Work& work, int share) {
+  return work.mean < 2 * share ? 1 : min(work.mean / share, kMostSplits);
 }
 
 // The queue as one sequence sees it.
 struct Balance {
-  int parts;  // Of each of its tiles.
+  int splits;  // Of each of its tiles.
   // For one key/value head.
   int items, items_before;
-  int partials, partials_before;
-  // For all heads: the places of a wave of items that are split, and the parts of each.
-  int wave_begin = 0, wave_size = 0, wave_parts = 1;
+  int slots, slots_before;
+  // For all heads: the places of a wave of items that are split, and the splits of each.
+  int wave_begin = 0, wave_size = 0, wave_splits = 1;
 
-  INLINE int added_by_wave() const { return wave_size * (wave_parts - 1); }
+  INLINE int added_by_wave() const { return wave_size * (wave_splits - 1); }
 };
 
 struct Survey {
@@ -105,13 +104,13 @@ struct Survey {
 template <int kKeyTile>
 INLINE Survey SurveyFor(const Params& p, int sequence, int share, int long_from) {
   const Work own = WorkOf<kKeyTile>(p, sequence);
-  const int own_parts = PartsOf(own, share), own_rank = own.longest / own_parts;
-  Survey all{{own_parts, 0, 0, 0, 0}, 0, 0, 0, 0};
+  const int own_splits = SplitsOf(own, share), own_rank = own.longest / own_splits;
+  Survey all{{own_splits, 0, 0, 0, 0}, 0, 0, 0, 0};
   Balance& sums = all.balance;
-  const auto add = [&](const Work& work, int parts, int count, int before) {
-    const int items = work.tiles * parts, partials = parts > 1 ? items : 0;
+  const auto add = [&](const Work& work, int splits, int count, int before) {
+    const int items = work.tiles * splits, slots = splits > 1 ? items : 0;
     sums.items += count * items, sums.items_before += before * items;
-    sums.partials += count * partials, sums.partials_before += before * partials;
+    sums.slots += count * slots, sums.slots_before += before * slots;
     all.total += int64_t{count} * work.tiles * work.mean;
     all.longest = max(all.longest, work.longest);
     if (work.longest >= long_from && !work.is_triangular) {
@@ -121,17 +120,18 @@ INLINE Survey SurveyFor(const Params& p, int sequence, int share, int long_from)
     }
   };
   if (!IsSorted(p)) {
-    add(own, own_parts, p.rows, sequence);
+    add(own, own_splits, p.rows, sequence);
     return all;
   }
   ForUsedSequences(p, [&](int other) {
     const Work work = WorkOf<kKeyTile>(p, other);
     if (work.tiles == 0) return;
-    const int parts = PartsOf(work, share), rank = parts > 1 ? work.longest / parts : work.longest;
-    add(work, parts, 1, rank > own_rank || (rank == own_rank && other < sequence));
+    const int splits = SplitsOf(work, share),
+              rank = splits > 1 ? work.longest / splits : work.longest;
+    add(work, splits, 1, rank > own_rank || (rank == own_rank && other < sequence));
   });
   const auto sum = [](int& x) { x = __reduce_add_sync(~0u, x); };
-  sum(sums.items), sum(sums.items_before), sum(sums.partials), sum(sums.partials_before);
+  sum(sums.items), sum(sums.items_before), sum(sums.slots), sum(sums.slots_before);
   sum(all.long_items), all.total = SumOfLanes(all.total);
   all.longest = __reduce_max_sync(~0u, all.longest);
   all.other_mean = __reduce_max_sync(~0u, all.other_mean);
@@ -141,19 +141,19 @@ INLINE Survey SurveyFor(const Params& p, int sequence, int share, int long_from)
 // The long items head the queue, and end in waves. Each lane times one way to split the last.
 INLINE Balance SplitLastWave(const Params& p, const Survey& all) {
   const int long_items = all.long_items * p.kv_heads, size = long_items % p.workers;
-  const int stride = CeilDiv(p.workers, max(size, 1) * kMostParts), parts = 1 + Lane() * stride;
+  const int stride = CeilDiv(p.workers, max(size, 1) * kMostSplits), splits = 1 + Lane() * stride;
   const int64_t steps =
-      int64_t{CeilDiv(all.longest, parts)} * p.group + (parts > 1 ? kPartSteps : kItemSteps);
+      int64_t{CeilDiv(all.longest, splits)} * p.group + (splits > 1 ? kSplitSteps : kItemSteps);
   // To end before the other items do would gain nothing.
   const int64_t others =
       (all.total * p.kv_heads - int64_t{long_items - size} * all.longest) / p.workers * p.group;
-  const int64_t wave = CeilDiv(size * parts, p.workers) * steps;
-  const bool has_room = parts == 1 || size * parts <= p.most_partials;
+  const int64_t wave = CeilDiv(size * splits, p.workers) * steps;
+  const bool has_room = splits == 1 || size * splits <= p.most_slots;
   const int time = has_room ? Clamp(wave > others ? wave : others, 0, kLargestInt) : kLargestInt;
   Balance balance = all.balance;
-  balance.wave_parts =
-      __reduce_min_sync(~0u, time == __reduce_min_sync(~0u, time) ? parts : kLargestInt);
-  if (balance.wave_parts > 1) balance.wave_begin = long_items - size, balance.wave_size = size;
+  balance.wave_splits =
+      __reduce_min_sync(~0u, time == __reduce_min_sync(~0u, time) ? splits : kLargestInt);
+  if (balance.wave_splits > 1) balance.wave_begin = long_items - size, balance.wave_size = size;
   return balance;
 }
 
@@ -161,16 +161,16 @@ template <int kKeyTile>
 INLINE Balance BalanceFor(const Params& p, int sequence) {
   constexpr int kNever = kLargestInt / 2;
   Survey all = SurveyFor<kKeyTile>(p, sequence, kNever, kNever);
-  if (all.total == 0 || p.most_partials == 0) return all.balance;
+  if (all.total == 0 || p.most_slots == 0) return all.balance;
   // Where no item is long beside a worker's load, another pass over the sequences would not pay.
   const int64_t total = all.total * p.kv_heads;
   if (IsSorted(p) && int64_t{8} * all.longest * p.workers <= total) return all.balance;
 
-  // A part's overhead matters little where most workers would idle without it.
+  // A split's overhead matters little where most workers would idle without it.
   const bool is_idle = int64_t{all.longest} * p.workers > 2 * total;
-  const int least = CeilDiv(is_idle ? kPartSteps + 1 : 4 * kPartSteps, p.group);
-  // No part is shorter than this on average, so they cannot outnumber the partials.
-  const int share = Clamp(CeilDiv<int64_t>(total, p.most_partials), least, kNever);
+  const int least = CeilDiv(is_idle ? kSplitSteps + 1 : 4 * kSplitSteps, p.group);
+  // No split is shorter than this on average, so they cannot outnumber the slots.
+  const int share = Clamp(CeilDiv<int64_t>(total, p.most_slots), least, kNever);
   const Band band = p.sequences.BandOf(0);
   if (band.right == kOpen || band.left != kOpen) {  // Causal items are never even.
     all = SurveyFor<kKeyTile>(p, sequence, kNever, all.longest - all.longest / 4);
@@ -180,5 +180,3 @@ INLINE Balance BalanceFor(const Params& p, int sequence) {
 }
 
 }  // namespace jax_fattn::hopper
-
-#endif  // XLA_FFI_KERNELS_SM90_BACKWARD_BALANCE_CUH_

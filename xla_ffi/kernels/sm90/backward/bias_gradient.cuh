@@ -1,7 +1,6 @@
 // The gradient of a bias that nothing shares is that of the logits, which a step has in shared
 // memory.
-#ifndef XLA_FFI_KERNELS_SM90_BACKWARD_BIAS_GRADIENT_CUH_
-#define XLA_FFI_KERNELS_SM90_BACKWARD_BIAS_GRADIENT_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/sm90/backward/findings.cuh"
 #include "xla_ffi/kernels/sm90/backward/shared.cuh"
@@ -11,8 +10,9 @@
 namespace jax_fattn::hopper {
 
 // A warpgroup's job in the current step, for those halves of the keys that have a bit in `halves`.
-INLINE void StoreDBias(const Params& p, const Shared& shared, const Cursors& at, int halves) {
-  const Step& step = at.step();
+INLINE void StoreDBias(const Params& p, const Shared& shared, const PipelineStates& states,
+                       int halves) {
+  const Step& step = states.step();
   const auto found = Findings::FromBits(kIsHalf<Element> ? ReadAsWarp(shared.findings) : 0);
   const int row = ReadAsWarp(step.row), first_key = ReadAsWarp(step.first_key);
   const int queries = ReadAsWarp(step.edges.queries), keys = ReadAsWarp(step.edges.keys);
@@ -21,13 +21,13 @@ INLINE void StoreDBias(const Params& p, const Shared& shared, const Cursors& at,
   const int64_t line = int64_t{row * (p.heads() - 1) + ReadAsWarp(step.head)} * p.q_len +
                        ReadAsWarp(step.first_query) + query;
   uint4* const first = static_cast<uint4*>(p.dbias) + line * words + first_key / 8 + Lane() % 4;
-  const auto tile = shared.dlogits[at.dlogits.slot()];
+  const auto tile = shared.dS[states.dS.stage()];
 #pragma unroll 2
   for (int key = 0; key < kKeyTile; key += 32) {
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
       uint32_t pairs[4];
-      LoadTransposed(tile.WordAddress(key + Lane(), 2 * warp + second), pairs);
+      LdmatrixTrans(tile.WordAddress(key + Lane(), 2 * warp + second), pairs);
       TransposeInQuad(pairs);
 #pragma unroll
       for (uint32_t& pair : pairs) {
@@ -43,5 +43,3 @@ INLINE void StoreDBias(const Params& p, const Shared& shared, const Cursors& at,
 }  // namespace jax_fattn::hopper
 
 #endif
-
-#endif  // XLA_FFI_KERNELS_SM90_BACKWARD_BIAS_GRADIENT_CUH_

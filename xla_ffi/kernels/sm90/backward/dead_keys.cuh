@@ -1,6 +1,5 @@
 // Warps that have no other job zero the gradients of the keys that no query sees.
-#ifndef XLA_FFI_KERNELS_SM90_BACKWARD_DEAD_KEYS_CUH_
-#define XLA_FFI_KERNELS_SM90_BACKWARD_DEAD_KEYS_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/sm90/backward/variant.cuh"
 
@@ -26,5 +25,3 @@ INLINE void ZeroDeadKeys(const Params& p, int warp, int warps) {
 }
 
 }  // namespace jax_fattn::hopper
-
-#endif  // XLA_FFI_KERNELS_SM90_BACKWARD_DEAD_KEYS_CUH_

@@ -1,8 +1,7 @@
 // What the first kernel finds among the queries that changes the arithmetic of a whole call.
-#ifndef XLA_FFI_KERNELS_SM90_BACKWARD_FINDINGS_CUH_
-#define XLA_FFI_KERNELS_SM90_BACKWARD_FINDINGS_CUH_
+#pragma once
 
-#include "xla_ffi/kernels/common/softmax.cuh"
+#include "xla_ffi/kernels/attention/softmax.cuh"
 #include "xla_ffi/kernels/sm90/backward/variant.cuh"
 
 namespace jax_fattn::hopper {
@@ -10,20 +9,20 @@ namespace jax_fattn::hopper {
 struct Findings {
   static constexpr int kMostQuarterings = 7;
 
-  bool has_huge_residuals;  // Too large for the offsets.
+  bool has_huge_lses;  // Too large for the offsets.
   // How often the logits' gradient is divided by four, so that it fits float16.
   int quarterings;
 
   // `reach` is about the most that an entry of a query's logits' gradient can be.
-  INLINE static Findings OfQuery(float residual, float reach) {
-    Findings own{fabsf(residual) > kHugeResidual && fabsf(residual) < Infinity(), 0};
+  INLINE static Findings OfQuery(float lse, float reach) {
+    Findings own{fabsf(lse) > kHugeLse && fabsf(lse) < Infinity(), 0};
     for (; kIsHalf<Element> && reach > 1 << 14 && own.quarterings < kMostQuarterings; reach /= 4)
       ++own.quarterings;
     return own;
   }
 
   // The union of several is that of their bits.
-  INLINE uint8_t Bits() const { return has_huge_residuals | (1 << quarterings & ~1); }
+  INLINE uint8_t Bits() const { return has_huge_lses | (1 << quarterings & ~1); }
 
   INLINE static Findings FromBits(uint32_t bits) {
     return {bool(bits & 1), kIsHalf<Element> ? 31 - __clz(bits | 1) : 0};
@@ -42,7 +41,7 @@ struct Findings {
 
   // It is a barrier too.
   INLINE Findings OfBlock() const {
-    Findings all{bool(__syncthreads_or(has_huge_residuals)), 0};
+    Findings all{bool(__syncthreads_or(has_huge_lses)), 0};
     while (kIsHalf<Element> && __syncthreads_or(quarterings > all.quarterings)) ++all.quarterings;
     return all;
   }
@@ -53,5 +52,3 @@ struct Findings {
 };
 
 }  // namespace jax_fattn::hopper
-
-#endif  // XLA_FFI_KERNELS_SM90_BACKWARD_FINDINGS_CUH_

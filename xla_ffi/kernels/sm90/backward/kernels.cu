@@ -2,9 +2,9 @@
 // names a variant's macros.
 #include "xla_ffi/kernels/sm90/backward/dead_keys.cuh"
 #include "xla_ffi/kernels/sm90/backward/key_gradients.cuh"
-#include "xla_ffi/kernels/sm90/backward/loader.cuh"
 #include "xla_ffi/kernels/sm90/backward/passes.cuh"
-#include "xla_ffi/kernels/sm90/backward/turns.cuh"
+#include "xla_ffi/kernels/sm90/backward/producer.cuh"
+#include "xla_ffi/kernels/sm90/backward/tickets.cuh"
 
 namespace jax_fattn::hopper {
 namespace {
@@ -18,23 +18,23 @@ INLINE int PassBlock() { return gridDim.x - 1 - blockIdx.x; }
 INLINE void SetUp(Shared& shared) {
   if (threadIdx.x == 0) {
     constexpr int kAdding = kQueryWarps ? kQueryWarps : kKeyWarps;
-    shared.key_ring.Init(1, kKeyWarps + kQueryWarps + kIsOrdered);
-    shared.query_ring.Init(1, kKeyWarps + kIsOrdered);
-    shared.dlogits_ring.Init(kKeyTile / 16, kAdding);
-    if (kHasBias) shared.bias_ring.Init(1, kKeyTile / 16);
-    if (kIsOrdered) shared.turn_ring.Init(1, 1), shared.added_ring.Init(kAdding, 1);
+    shared.key_pipeline.Init(1, kKeyWarps + kQueryWarps + kIsOrdered);
+    shared.query_pipeline.Init(1, kKeyWarps + kIsOrdered);
+    shared.ds_pipeline.Init(kKeyTile / 16, kAdding);
+    if (kHasBias) shared.bias_pipeline.Init(1, kKeyTile / 16);
+    if (kIsOrdered) shared.ticket_pipeline.Init(1, 1), shared.added_pipeline.Init(kAdding, 1);
   }
   if (const int kind = threadIdx.x / 64, term = threadIdx.x % 8; kind <= kNoOffset) {
     const float weight = kind != kNoOffset && term / kTermsPerOffset == kind ? 0.5f : 0;
     shared.selectors[kind][threadIdx.x / 8 % 8].terms[term] = Pack<BFloat16>(weight, 0);
   }
-  PublishToAsyncUnits();
+  FenceProxyAsync();
 }
 
 INLINE void Help(const MainParams& params, Shared& shared, int helper) {
-  if (helper == 0) return Loader(params, shared).Run();
+  if (helper == 0) return Producer(params, shared).Run();
   if (kIsOrdered)
-    helper == 1 ? AwaitTurns(params.p, shared) : PassTurns(params.p, shared, helper == 3);
+    helper == 1 ? AwaitTickets(params.p, shared) : PassTickets(params.p, shared, helper == 3);
   if (params.p.has_dead_keys)
     ZeroDeadKeys(params.p, (helper - 1) * gridDim.x + blockIdx.x, 3 * gridDim.x);
 }
@@ -46,15 +46,15 @@ INLINE void Help(const MainParams& params, Shared& shared, int helper) {
 // The queue is filled meanwhile: by the first blocks, or under a mask by the kernels before this.
 KERNEL(kPassThreads, 4) hopper_backward_before(const __grid_constant__ Params p) {
   // This kernel must not end before those, since the main one waits only for it.
-  if (kHasMask && blockIdx.x == 0) WaitForTheLastKernel();
+  if (kHasMask && blockIdx.x == 0) GridDepWait();
   if (PassBlock() < p.pass_blocks) return PrepareQueries(p, PassBlock());
   const int sequence = blockIdx.x * (kPassThreads / 32) + threadIdx.x / 32;
   if (!kHasMask && sequence < p.rows * p.sequences.per_row)
     ScheduleSequence<kKeyTile, kIsOrdered>(p, sequence);
 }
 
-// Inside a block, every role counts the steps that the loader announces. Blocks wait for each other
-// only as turns.cuh describes. So no input can make it hang.
+// Inside a block, every role counts the steps that the producer announces. Blocks wait for each
+// other only as tickets.cuh describes. So no input can make it hang.
 KERNEL(kSizes.main_threads(), 1) hopper_backward_main(const __grid_constant__ MainParams params) {
   static_assert(sizeof(Shared) <= kMainSharedBytes);
   extern __shared__ __align__(1024) char memory[];
@@ -69,7 +69,7 @@ KERNEL(kSizes.main_threads(), 1) hopper_backward_main(const __grid_constant__ Ma
 
   const int warp = Uniform(threadIdx.x / 32);
   if (warp < kKeyWarps) {
-    GrowRegisters<kKeyRegisters>();
+    SetMaxNRegInc<kKeyRegisters>();
     if constexpr (kDivision != kAllApart) {
       KeyGradients<true, true>(p, shared, warp / 4).Run();
     } else if (warp < 4) {
@@ -78,17 +78,17 @@ KERNEL(kSizes.main_threads(), 1) hopper_backward_main(const __grid_constant__ Ma
       KeyGradients<true, false>(p, shared, 0).Run();
     }
   } else if (warp < kKeyWarps + kQueryWarps) {
-    ShrinkRegisters<kQueryWarps ? kQueryRegisters : kHelperRegisters>();
+    SetMaxNRegDec<kQueryWarps ? kQueryRegisters : kProducerRegisters>();
     QueryGradients(p, shared).Run();
   } else {
-    ShrinkRegisters<kHelperRegisters>();
+    SetMaxNRegDec<kProducerRegisters>();
     Help(params, shared, warp - kKeyWarps - kQueryWarps);
   }
 }
 
 KERNEL(kPassThreads, 4) hopper_backward_after(const __grid_constant__ Params p) {
-  if (blockIdx.x >= p.most_partials) return FinishQueries(p, PassBlock());
-  if (blockIdx.x < p.queue->partials) SumPartials(p, blockIdx.x);
+  if (blockIdx.x >= p.most_slots) return FinishQueries(p, PassBlock());
+  if (blockIdx.x < p.queue->slots) SumSlots(p, blockIdx.x);
 }
 
 }  // namespace jax_fattn::hopper

@@ -1,12 +1,11 @@
 // What the host and the kernels of the Hopper backward agree on.
-#ifndef XLA_FFI_KERNELS_SM90_BACKWARD_PARAMS_H_
-#define XLA_FFI_KERNELS_SM90_BACKWARD_PARAMS_H_
+#pragma once
 
-#include "xla_ffi/kernels/common/queue.h"
-#include "xla_ffi/kernels/common/remainders.h"
-#include "xla_ffi/kernels/common/sequences.h"
+#include "xla_ffi/kernels/attention/remainders.h"
+#include "xla_ffi/kernels/attention/sequences.h"
 #include "xla_ffi/kernels/sm90/backward/sizes.h"
-#include "xla_ffi/kernels/sm90/jobs/params.h"
+#include "xla_ffi/kernels/sm90/queue.h"
+#include "xla_ffi/kernels/sm90/schedule/params.h"
 
 namespace jax_fattn::hopper {
 
@@ -25,25 +24,25 @@ struct alignas(16) WorkItem {
   uint16_t compares_ids;          // Its sequence holds more than one segment id.
   uint8_t joins_others;           // It may start at any tile instead.
   uint8_t is_in_series;  // The heads of its group come one after another, not all at each tile.
-  int32_t partial;       // Where a part puts its gradients. Negative for a whole tile.
+  int32_t slot;          // Where a split puts its gradients. Negative for a whole tile.
 };
 
-// Whose share of dkey and dvalue a partial holds. The parts of a tile have consecutive partials.
-struct Partial {
+// Whose share of dkey and dvalue a slot holds. The splits of a tile have consecutive slots.
+struct Slot {
   int32_t row, kv_head, first_key, keys;
-  int32_t part, parts;
+  int32_t split, splits;
 };
 
-// What is subtracted from a query's two dot products with every key: the residual over the scale,
-// and delta, the dot product of out and dout less the residual's cotangent. Each is negated, and
+// What is subtracted from a query's two dot products with every key: the lse over the scale,
+// and delta, the dot product of out and dout less the lse's cotangent. Each is negated, and
 // split into three bfloat16.
 struct alignas(16) Offsets {
   uint16_t terms[8];
 };
-enum OffsetKind { kResidual, kDelta, kNoOffset };
+enum OffsetKind { kLse, kDelta, kNoOffset };
 inline constexpr int kTermsPerOffset = 3;
 
-// Dropout comes between dprobs and delta, so a lane needs that itself.
+// Dropout comes between dP and delta, so a lane needs that itself.
 struct alignas(16) DropRecord {
   float delta;
   uint32_t word;
@@ -63,44 +62,44 @@ struct Params {
   int32_t rows, kv_heads, group, q_len, kv_len;
   int32_t workers;      // Blocks of the main kernel.
   int32_t pass_blocks;  // A multiple of 16.
-  int32_t most_partials;
+  int32_t most_slots;
   float scale, soft_cap, inner_scale;  // The last is the first over the second.
   bool has_dead_keys;
   Terms terms;
   bool goes_by_rows;  // See HeadByRows.
 
   const void *out, *dout;
-  const float *residual, *dresidual;  // [row, head, token]. The second may be null.
+  const float *lse, *dlse;  // [row, head, token]. The second may be null.
   Remainders remainders;
-  bool has_residual_by_token;  // The residual is [row, token, head] instead.
+  bool has_lse_by_token;  // The lse is [row, token, head] instead.
   void *dquery, *dkey, *dvalue;
   // One of these at most. The second is [row, head, token], for the pass that sums a shared dbias.
   void* dbias;
-  RowScalars* scalars;
+  QueryScalars* scalars;
 
   // The workspace.
   WorkQueue* queue;
   WorkItem* items;
-  Partial* partials;
-  char* partial_gradients;  // [partial, key of the tile, {dkey, dvalue}]
-  char* sums;               // See query_sum.cuh.
-  uint8_t* findings;        // [block of a pass], as Findings::Bits.
-  float* headroom;          // That of all blocks, from the main kernel for the last.
+  Slot* slots;
+  char* split_gradients;  // [slot, key of the tile, {dkey, dvalue}]
+  char* sums;             // See query_sum.cuh.
+  uint8_t* findings;      // [block of a pass], as Findings::Bits.
+  float* headroom;        // That of all blocks, from the main kernel for the last.
   // One for each query, at PlaceOfQuery.
   Offsets* offsets;
   DropRecord* drop_records;
-  float* residuals;  // Infinite for a query with no keys.
-  float* residual_remainders;
+  float* lses;  // Infinite for a query with no keys.
+  float* lse_remainders;
   int32_t* additions;  // To the tile that starts here.
 
   // Of the sum's chunks that lie in dquery: for a token, and for the one that is eight later.
   bool is_paired;
   int64_t chunk_offsets[2][8];
 
-  // With a mask, its jobs take the place of `items` and `partials`.
+  // With a mask, its jobs take the place of `items` and `slots`.
   Mask mask;
   Jobs jobs;
-  Matrices<int32_t> turns;  // [tile of keys, cell]: the earlier tiles that have this cell.
+  Matrices<int32_t> tickets;  // [tile of keys, cell]: the earlier tiles that have this cell.
 
   int heads() const { return kv_heads * group; }
   int padded_tokens() const { return (rows * q_len + 3) & ~3; }
@@ -116,5 +115,3 @@ struct MainParams {
 };
 
 }  // namespace jax_fattn::hopper
-
-#endif  // XLA_FFI_KERNELS_SM90_BACKWARD_PARAMS_H_

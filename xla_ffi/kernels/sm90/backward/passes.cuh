@@ -1,6 +1,5 @@
 // The passes over the queries before and after the main kernel. Both are bound by memory.
-#ifndef XLA_FFI_KERNELS_SM90_BACKWARD_PASSES_CUH_
-#define XLA_FFI_KERNELS_SM90_BACKWARD_PASSES_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/sm90/backward/findings.cuh"
 #include "xla_ffi/kernels/sm90/backward/query_sum.cuh"
@@ -35,7 +34,7 @@ struct Portion {
   bool exists, is_used;
 };
 
-INLINE void Split(float x, uint16_t* terms) {
+INLINE void SplitInThree(float x, uint16_t* terms) {
   if (isinf(x)) x = copysignf(kLargestFloat, x);  // Its remainder would be NaN.
 #pragma unroll
   for (int i = 0; i < kTermsPerOffset; ++i) {
@@ -44,38 +43,38 @@ INLINE void Split(float x, uint16_t* terms) {
   }
 }
 
-struct QueryScalars {
-  float residual = 0, dresidual = 0;
+struct SavedScalars {
+  float lse = 0, dlse = 0;
   float factor = 1, remainder = 0;  // As in Remainders.
 };
 
-INLINE QueryScalars LoadScalars(const Params& p, const Portion& at) {
+INLINE SavedScalars LoadScalars(const Params& p, const Portion& at) {
   const int64_t index = at.HeadsFirst(at.lane);
-  QueryScalars own;
-  own.residual = __ldg(p.residual + (p.has_residual_by_token ? at.TokensFirst(at.lane) : index));
-  if (p.dresidual) own.dresidual = __ldg(p.dresidual + index);
+  SavedScalars own;
+  own.lse = __ldg(p.lse + (p.has_lse_by_token ? at.TokensFirst(at.lane) : index));
+  if (p.dlse) own.dlse = __ldg(p.dlse + index);
   if (p.remainders.factor) own.factor = __ldg(p.remainders.factor + index);
-  if (p.remainders.residual) own.remainder = __ldg(p.remainders.residual + index);
+  if (p.remainders.lse) own.remainder = __ldg(p.remainders.lse + index);
   return own;
 }
 
 // `product` is that of out and dout.
-INLINE void PutScalars(const Params& p, const Portion& at, const QueryScalars& own, float product) {
+INLINE void PutScalars(const Params& p, const Portion& at, const SavedScalars& own, float product) {
   const int head = at.first_head + at.lane;
   const int64_t place = p.PlaceOfQuery(head, at.token);
   // A query with no keys gets probabilities of zero, where -inf less -inf would give NaN.
-  const bool is_dead = own.residual == -Infinity();
-  const float residual = is_dead ? Infinity() : own.residual;
+  const bool is_dead = own.lse == -Infinity();
+  const float lse = is_dead ? Infinity() : own.lse;
   const float remainder = is_dead ? 0 : own.remainder;
-  const float delta = is_dead ? 0 : own.factor * product - own.dresidual;
+  const float delta = is_dead ? 0 : own.factor * product - own.dlse;
   Offsets offsets = {};
-  Split(-residual / Scaled(p.scale, TracedScale(p.terms, at.row)),
-        offsets.terms + kResidual * kTermsPerOffset);
-  Split(-delta, offsets.terms + kDelta * kTermsPerOffset);
+  SplitInThree(-lse / Scaled(p.scale, TracedScale(p.terms, at.row)),
+               offsets.terms + kLse * kTermsPerOffset);
+  SplitInThree(-delta, offsets.terms + kDelta * kTermsPerOffset);
   p.offsets[place] = offsets;
-  p.residuals[place] = residual, p.residual_remainders[place] = remainder;
+  p.lses[place] = lse, p.lse_remainders[place] = remainder;
   if (kHasBias && p.scalars)
-    p.scalars[at.HeadsFirst(at.lane)] = {residual, delta, -remainder * kLog2E, 0};
+    p.scalars[at.HeadsFirst(at.lane)] = {lse, delta, -remainder * kLog2E, 0};
   if (kHasDropout) {
     const Seeds seeds = p.terms.seeds[at.row * at.heads + head];
     p.drop_records[place] = {delta, DropoutWord(seeds, kQuerySide, at.position), seeds};
@@ -108,7 +107,7 @@ INLINE void PrepareQueries(const Params& p, int block) {
   // Each of a token's first lanes speaks for one head.
   static_assert(Portion::kLanes >= kPassHeads);
   const bool speaks = own.lane < kPassHeads && own.Uses(own.lane);
-  QueryScalars scalars;
+  SavedScalars scalars;
   if (speaks) scalars = LoadScalars(p, own);
   float product = 0, reach = 0;
 #pragma unroll
@@ -119,11 +118,11 @@ INLINE void PrepareQueries(const Params& p, int block) {
     for (int j = 0; j < 8; ++j) sum += x[j] * y[j], bound += fmaxf(fabsf(x[j]), 1) * fabsf(y[j]);
     sum = SumOfGroup<Portion::kLanes>(sum);
     if (kIsHalf<Element>) bound = SumOfGroup<Portion::kLanes>(bound);
-    if (own.lane == i) product = sum, reach = bound + fabsf(scalars.dresidual);
+    if (own.lane == i) product = sum, reach = bound + fabsf(scalars.dlse);
   }
   if (speaks) PutScalars(p, own, scalars, product);
-  const bool is_live = speaks && scalars.residual != -Infinity();
-  const Findings found = Findings::OfQuery(scalars.residual, is_live ? reach : 0).OfBlock();
+  const bool is_live = speaks && scalars.lse != -Infinity();
+  const Findings found = Findings::OfQuery(scalars.lse, is_live ? reach : 0).OfBlock();
   if (threadIdx.x == 0) p.findings[block] = found.Bits();
 }
 
@@ -165,5 +164,3 @@ INLINE void FinishQueries(const Params& p, int block) {
 }
 
 }  // namespace jax_fattn::hopper
-
-#endif  // XLA_FFI_KERNELS_SM90_BACKWARD_PASSES_CUH_

@@ -1,7 +1,6 @@
 // Multiplies the gradient of the logits by the keys, and adds that to dquery. As a warpgroup of its
 // own it keeps the other two from waiting for each other, and the tensor cores busy.
-#ifndef XLA_FFI_KERNELS_SM90_BACKWARD_QUERY_GRADIENTS_CUH_
-#define XLA_FFI_KERNELS_SM90_BACKWARD_QUERY_GRADIENTS_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/sm90/backward/bias_gradient.cuh"
 #include "xla_ffi/kernels/sm90/backward/query_sum.cuh"
@@ -32,26 +31,26 @@ class QueryGradients {
  public:
   // Two warpgroups that share the work take the pieces by turns.
   INLINE QueryGradients(const Params& p, Shared& shared, int sharer = 0)
-      : p_(p), shared_(shared), sharer_(sharer), at_(shared) {}
+      : p_(p), shared_(shared), sharer_(sharer), states_(shared) {}
 
   INLINE void Run() {
     while (true) {
-      at_.keys.WaitUntilFull();
-      int steps = ReadAsWarp(shared_.items[at_.keys.slot()].steps);
+      states_.keys.WaitUntilFull();
+      int steps = ReadAsWarp(shared_.items[states_.keys.stage()].steps);
       if (steps < 0) return;
-      if (steps == 0) at_.keys.Release();
+      if (steps == 0) states_.keys.Release();
       for (; steps > 0; --steps) RunStep(/*frees_keys=*/steps == 1);
     }
   }
 
   INLINE void RunStep(bool frees_keys) {
-    at_.dlogits.WaitUntilFull();
-    const Step& step = at_.step();
+    states_.dS.WaitUntilFull();
+    const Step& step = states_.step();
     // Some query of every step sees one half or the other.
     [[maybe_unused]] const int halves =
         (ReadAsWarp(step.coverage[0]) != kNothing) + 2 * (ReadAsWarp(step.coverage[1]) != kNothing);
 #if STORES_DBIAS
-    StoreDBias(p_, shared_, at_, kDivision == kKeysOnly ? halves & 1 << sharer_ : halves);
+    StoreDBias(p_, shared_, states_, kDivision == kKeysOnly ? halves & 1 << sharer_ : halves);
 #endif
     const int query = threadIdx.x / 32 % 4 * 16 + RowInWarp(0);
     const int token = ReadAsWarp(step.first_query) + query, head = ReadAsWarp(step.head);
@@ -64,10 +63,10 @@ class QueryGradients {
     } else {
       RunPieces<0>(halves, target, frees_keys);
     }
-    ++at_.steps;
+    ++states_.steps;
     if constexpr (kIsOrdered) {
-      at_.added.full().ArriveAsWarp();
-      at_.turns.Advance(), at_.added.Advance();
+      states_.added.full().ArriveAsWarp();
+      states_.tickets.Advance(), states_.added.Advance();
     }
   }
 
@@ -75,17 +74,18 @@ class QueryGradients {
   template <int kIndex>
   INLINE void RunPieces(int halves, const Target& target, bool frees_keys) {
     Piece<kIndex> piece;
-    if (kDivision != kKeysOnly || (kIndex + at_.steps + sharer_) % 2 == 0) {
+    if (kDivision != kKeysOnly || (kIndex + states_.steps + sharer_) % 2 == 0) {
       if (halves == 3) {
-        StartProduct<kKeyTile>(piece, 0), WaitForProducts<0>(piece.sums);
+        StartProduct<kKeyTile>(piece, 0), WgmmaWait<0>(piece.sums);
       } else {
-        StartProduct<kHalfTile>(piece, halves == 1 ? 0 : kHalfTile), WaitForProducts<0>(piece.sums);
+        StartProduct<kHalfTile>(piece, halves == 1 ? 0 : kHalfTile), WgmmaWait<0>(piece.sums);
       }
       if (piece.kIsLast) Release(frees_keys);
       Add(piece, target);
     } else if (piece.kIsLast) {
       Release(frees_keys);
-      if (kIsOrdered) at_.turns.WaitUntilFull();  // Else it could count for two steps in one slot.
+      if (kIsOrdered)
+        states_.tickets.WaitUntilFull();  // Else it could count for two steps in one stage.
     }
     if constexpr (kIndex + 1 < kPieces) RunPieces<kIndex + 1>(halves, target, frees_keys);
   }
@@ -94,7 +94,7 @@ class QueryGradients {
   // product.
   template <int kIndex>
   INLINE void RunOverlapped(Piece<kIndex>& piece, const Target& target, bool frees_keys) {
-    WaitForProducts<0>(piece.sums);
+    WgmmaWait<0>(piece.sums);
     if constexpr (kIndex + 1 < kPieces) {
       Piece<kIndex + 1> next;
       StartProduct<kKeyTile>(next, 0);
@@ -107,33 +107,34 @@ class QueryGradients {
   }
 
   INLINE void Release(bool frees_keys) {
-    at_.dlogits.Release();
-    if (frees_keys) at_.keys.Release();
+    states_.dS.Release();
+    if (frees_keys) states_.keys.Release();
   }
 
   template <int kKeys, int kIndex>
   INLINE void StartProduct(Piece<kIndex>& piece, int first_key) const {
-    const Operand dlogits = shared_.dlogits[at_.dlogits.slot()].From(first_key);
-    const Operand keys = shared_.key[kSlots.keys > 1 ? at_.keys.slot() : 0].From(first_key, kIndex);
-    BeginProducts();
+    const SmemDescriptor dS = shared_.dS[states_.dS.stage()].From(first_key);
+    const SmemDescriptor keys =
+        shared_.key[kStages.keys > 1 ? states_.keys.stage() : 0].From(first_key, kIndex);
+    WgmmaFence();
 #pragma unroll
     for (int i = 0; i < kKeys / 16; ++i)
-      Multiply<Element, kByRows>(piece.sums, dlogits.Rows(i), keys.Rows(i), /*adds=*/i > 0);
-    CommitProducts();
+      Wgmma<Element, kByRows>(piece.sums, dS.Rows(i), keys.Rows(i), /*adds=*/i > 0);
+    WgmmaCommit();
   }
 
   // Adding from registers beats a bulk reduction, which would pass through shared memory twice.
   template <int kIndex>
   INLINE void Add(const Piece<kIndex>& piece, const Target& target) const {
     constexpr int kWidth = Piece<kIndex>::kWidth, kFirstChunk = kIndex * kPieceWidth / kChunkWidth;
-    if (kIsOrdered) at_.turns.WaitUntilFull();
+    if (kIsOrdered) states_.tickets.WaitUntilFull();
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
       if (target.queries_left <= 8 * second) break;
 #pragma unroll
       for (int i = 0; i < kWidth / kChunkWidth; ++i) {
         const float* x = &piece.sums[i * 8 + 2 * second];
-        AddFour(target.sum.Chunk(kFirstChunk + i, second), x[0], x[1], x[4], x[5]);
+        RedAdd4(target.sum.Chunk(kFirstChunk + i, second), x[0], x[1], x[4], x[5]);
       }
     }
   }
@@ -141,9 +142,7 @@ class QueryGradients {
   const Params& p_;
   Shared& shared_;
   const int sharer_;
-  Cursors at_;
+  PipelineStates states_;
 };
 
 }  // namespace jax_fattn::hopper
-
-#endif  // XLA_FFI_KERNELS_SM90_BACKWARD_QUERY_GRADIENTS_CUH_

@@ -3,8 +3,7 @@
 // Tokens, counted over all rows, go in pairs, so that a warp's additions fill whole cache lines. A
 // line holds one chunk of features of both tokens. The workspace is [head, pair, chunk]. In dquery
 // the first chunks fill the pair's two places, or if lines do not fit those, each token's own.
-#ifndef XLA_FFI_KERNELS_SM90_BACKWARD_QUERY_SUM_CUH_
-#define XLA_FFI_KERNELS_SM90_BACKWARD_QUERY_SUM_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/sm90/backward/variant.cuh"
 
@@ -42,5 +41,3 @@ class QuerySum {
 };
 
 }  // namespace jax_fattn::hopper
-
-#endif  // XLA_FFI_KERNELS_SM90_BACKWARD_QUERY_SUM_CUH_

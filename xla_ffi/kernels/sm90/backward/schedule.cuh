@@ -1,16 +1,15 @@
 // Fills the queue of work items. Long items come first, so that the workers finish together, and
 // items that run side by side visit the same queries at the same time, so that they meet in L2.
-#ifndef XLA_FFI_KERNELS_SM90_BACKWARD_SCHEDULE_CUH_
-#define XLA_FFI_KERNELS_SM90_BACKWARD_SCHEDULE_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/sm90/backward/balance.cuh"
 
 namespace jax_fattn::hopper {
 
-// The item for the keys from `first` on, counted within a sequence, and one part of their queries.
+// The item for the keys from `first` on, counted within a sequence, and one split of their queries.
 template <int kKeyTile, bool kIsOrdered>
 INLINE WorkItem ItemOf(const Params& p, int row, const Extent& queries, const Extent& keys,
-                       int first, int part, int parts, bool ascends) {
+                       int first, int split, int splits, bool ascends) {
   const auto [left, right] = p.sequences.BandOf(row);
   const int64_t diagonal = first - (p.sequences.bottom_right ? keys.length - queries.length : 0);
 
@@ -24,8 +23,8 @@ INLINE WorkItem ItemOf(const Params& p, int row, const Extent& queries, const Ex
   // Items that take turns must cut the queries alike.
   const int all_begin = kIsOrdered && all_end > seen_from ? seen_from & -kQueryTile : seen_from;
   const int all_tiles = CeilDiv(all_end - all_begin, kQueryTile);
-  const int begin = all_begin + all_tiles * part / parts * kQueryTile;
-  const int end = min(all_begin + all_tiles * (part + 1) / parts * kQueryTile, all_end);
+  const int begin = all_begin + all_tiles * split / splits * kQueryTile;
+  const int end = min(all_begin + all_tiles * (split + 1) / splits * kQueryTile, all_end);
   item.first_query = queries.start + begin;
   item.queries = end - begin;
   item.lowest = Clamp(begin - diagonal - left, -kFar, kFar);
@@ -36,7 +35,7 @@ INLINE WorkItem ItemOf(const Params& p, int row, const Extent& queries, const Ex
   item.is_in_series = kIsOrdered && is_narrow;
   constexpr int kDriftingSteps = 512;
   item.joins_others =
-      left == kOpen && right == kOpen && parts == 1 && tiles > kDriftingSteps / p.group;
+      left == kOpen && right == kOpen && splits == 1 && tiles > kDriftingSteps / p.group;
   if (kIsOrdered) {
     // So an item reaches each tile after the one before it: in a window, two steps after.
     item.start_tile = tiles - 1, item.tile_step = -1;
@@ -63,7 +62,7 @@ INLINE int NumberOfTile(const Params& p, int row, int first_key) {
 // How many earlier tiles of keys visit a tile of queries, whose first sees from key `lowest` of
 // this tile on.
 template <int kKeyTile>
-INLINE int TurnInBand(int tile, int lowest) {
+INLINE int TicketInBand(int tile, int lowest) {
   return min(tile, CeilDiv(max(-lowest, 0), kKeyTile));
 }
 
@@ -88,7 +87,7 @@ INLINE void ScheduleSequence(const Params& p, int sequence) {
   const int count = balance.items * p.kv_heads;
   if (sequence == 0 && Lane() == 0) {
     *p.queue = {0, count + balance.added_by_wave(),
-                balance.partials * p.kv_heads + balance.wave_size * balance.wave_parts};
+                balance.slots * p.kv_heads + balance.wave_size * balance.wave_splits};
   }
   if (own.tiles == 0) return;
   const int row = sequence / static_cast<int>(p.sequences.per_row);
@@ -98,7 +97,7 @@ INLINE void ScheduleSequence(const Params& p, int sequence) {
   // Causal tiles differ in length. With two in a section for each worker, one that finishes a long
   // tile takes a short one. Of sorted sequences, only the last ones need sections.
   const bool is_sorted = IsSorted(p);
-  const int per_head = own.tiles * balance.parts, first_place = balance.items_before * p.kv_heads;
+  const int per_head = own.tiles * balance.splits, first_place = balance.items_before * p.kv_heads;
   const bool ends_queue = first_place + per_head * p.kv_heads + 2 * p.workers > count;
   // The items of a window start at all its places at once, and so need L2 for one head.
   const bool fits_cache = 4 * p.sequences.BandOf(is_sorted ? row : 0).left >=
@@ -106,36 +105,34 @@ INLINE void ScheduleSequence(const Params& p, int sequence) {
                           count <= 3 * p.workers;
   const bool has_sections = own.is_triangular && fits_cache && (!is_sorted || ends_queue);
   const int least_section =
-      kIsOrdered ? OrderedSection(p.workers, int64_t{own.mean / balance.parts} * p.group) : 1;
+      kIsOrdered ? OrderedSection(p.workers, int64_t{own.mean / balance.splits} * p.group) : 1;
   const int section = max(least_section, has_sections ? 2 * p.workers / per_head : 1);
   for (int i = Lane(); i < per_head * p.kv_heads; i += 32) {
-    const int index = i % per_head, head = i / per_head, tile = index / balance.parts;
+    const int index = i % per_head, head = i / per_head, tile = index / balance.splits;
     const int place = is_sorted
                           ? first_place + PlaceOf(head, p.kv_heads, index, per_head, section)
                           : PlaceOf(p.goes_by_rows ? head * p.rows + row : row * p.kv_heads + head,
                                     p.rows * p.kv_heads, index, per_head, section);
-    const auto add = [&](int position, int part, int parts, int partial) {
-      WorkItem item = ItemOf<kKeyTile, kIsOrdered>(p, row, queries, keys, tile * kKeyTile, part,
-                                                   parts, has_sections && 2 * tile >= own.tiles);
+    const auto add = [&](int position, int split, int splits, int slot) {
+      WorkItem item = ItemOf<kKeyTile, kIsOrdered>(p, row, queries, keys, tile * kKeyTile, split,
+                                                   splits, has_sections && 2 * tile >= own.tiles);
       item.row = row, item.kv_head = head, item.compares_ids = compares_ids;
-      item.partial = parts > 1 ? partial : -1;
+      item.slot = splits > 1 ? slot : -1;
       p.items[position] = item;
-      if (parts > 1) p.partials[partial] = {row, head, item.first_key, item.keys, part, parts};
+      if (splits > 1) p.slots[slot] = {row, head, item.first_key, item.keys, split, splits};
     };
     const int in_wave = place - balance.wave_begin;
     if (in_wave >= 0 && in_wave < balance.wave_size) {
-      for (int part = 0, parts = balance.wave_parts; part < parts; ++part) {
-        const int partial = in_wave * parts + part;
-        add(kIsOrdered ? balance.wave_begin + partial : place + part * balance.wave_size, part,
-            parts, partial);
+      for (int split = 0, splits = balance.wave_splits; split < splits; ++split) {
+        const int slot = in_wave * splits + split;
+        add(kIsOrdered ? balance.wave_begin + slot : place + split * balance.wave_size, split,
+            splits, slot);
       }
     } else {
-      add(place + (in_wave < 0 ? 0 : balance.added_by_wave()), index % balance.parts, balance.parts,
-          balance.partials_before * p.kv_heads + i);
+      add(place + (in_wave < 0 ? 0 : balance.added_by_wave()), index % balance.splits,
+          balance.splits, balance.slots_before * p.kv_heads + i);
     }
   }
 }
 
 }  // namespace jax_fattn::hopper
-
-#endif  // XLA_FFI_KERNELS_SM90_BACKWARD_SCHEDULE_CUH_

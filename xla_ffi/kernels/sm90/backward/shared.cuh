@@ -1,18 +1,17 @@
-// The main kernel's shared memory: rings of slots through which its warps hand on work.
-#ifndef XLA_FFI_KERNELS_SM90_BACKWARD_SHARED_CUH_
-#define XLA_FFI_KERNELS_SM90_BACKWARD_SHARED_CUH_
+// The main kernel's shared memory: pipelines of stages through which its warps hand on work.
+#pragma once
 
-#include "xla_ffi/kernels/common/mask.cuh"
-#include "xla_ffi/kernels/common/ring.cuh"
-#include "xla_ffi/kernels/common/tile.cuh"
+#include "xla_ffi/kernels/attention/mask.cuh"
 #include "xla_ffi/kernels/sm90/backward/variant.cuh"
+#include "xla_ffi/kernels/sm90/pipeline.cuh"
+#include "xla_ffi/kernels/sm90/tile.cuh"
 
 namespace jax_fattn::hopper {
 
 inline constexpr int kHalfTile = 64;  // The keys of one warpgroup. A tile has one or two halves.
 
 // How much of a tile of queries sees half a tile of keys. All parts but the last cut its edges.
-enum Coverage : int { kNothing, kPart, kPartByIds, kPartByMask, kOnlyByMask, kAll };
+enum Coverage : int { kNothing, kPartial, kPartialByIds, kPartialByMask, kOnlyByMask, kAll };
 
 struct alignas(16) Edges {
   int32_t lowest, highest;  // As in WorkItem, for this tile.
@@ -38,15 +37,15 @@ struct alignas(128) MaskedStep {
 
 struct ItemHeader {
   int32_t steps;  // Negative when the queue is empty.
-  int32_t row, kv_head, first_key, keys, partial;
+  int32_t row, kv_head, first_key, keys, slot;
 };
 
 // In 16-bit words, as the TMA copies it. A bias of one line still fills the swizzle's eight.
 inline constexpr int kBiasRows = kBiasHasLines ? kQueryTile : 8;
 using BiasTile = Tile<kBiasRows, kKeyTile * kBytesOf<Bias> / 2>;
 
-struct Slots {
-  int keys, queries, dlogits, bias;
+struct Stages {
+  int keys, queries, dS, bias;
 
   constexpr bool Fit() const {
     constexpr int kPanelRow = kSizes.panels() * kRowBytes,
@@ -54,77 +53,79 @@ struct Slots {
     constexpr int kOfQueries =
         kQueryTile * (kPanelRow + sizeof(Offsets) + kHasDropout * sizeof(DropRecord)) +
         kHasMask * sizeof(MaskedStep);
-    return keys * kKeyTile * kPanelRow + queries * kOfQueries + dlogits * kKeyTile * kRowBytes +
+    return keys * kKeyTile * kPanelRow + queries * kOfQueries + dS * kKeyTile * kRowBytes +
                bias * BiasTile::kBytes + kRest + !kHasMask * sizeof(MaskedStep) <=
            kMainSharedBytes;
   }
 };
 
 // As many as fit, by the panels of a key and a value, and fewer where terms need the room.
-constexpr Slots MostSlots() {
-  constexpr Slots kByPanels[] = {{},           {},           {2, 5, 4, 3},
-                                 {1, 4, 3, 3}, {1, 3, 3, 3}, {1, 2, 3, 2},
-                                 {1, 3, 3, 3}, {1, 2, 3, 2}, {1, 2, 3, 2}};
-  constexpr Slots kLimits[] = {{2, 5, 4, 3}, {2, 4, 3, 3}, {2, 3, 3, 3}, {2, 3, 3, 2}, {2, 3, 2, 2},
-                               {1, 2, 3, 2}, {1, 2, 3, 1}, {1, 2, 2, 1}, {1, 1, 2, 1}};
-  const Slots most = kByPanels[kSizes.panels()];
+constexpr Stages MostStages() {
+  constexpr Stages kByPanels[] = {{},           {},           {2, 5, 4, 3},
+                                  {1, 4, 3, 3}, {1, 3, 3, 3}, {1, 2, 3, 2},
+                                  {1, 3, 3, 3}, {1, 2, 3, 2}, {1, 2, 3, 2}};
+  constexpr Stages kLimits[] = {{2, 5, 4, 3}, {2, 4, 3, 3}, {2, 3, 3, 3},
+                                {2, 3, 3, 2}, {2, 3, 2, 2}, {1, 2, 3, 2},
+                                {1, 2, 3, 1}, {1, 2, 2, 1}, {1, 1, 2, 1}};
+  const Stages most = kByPanels[kSizes.panels()];
   const auto least = [](int a, int b) { return a < b ? a : b; };
-  for (const Slots& limit : kLimits) {
-    const Slots slots{least(most.keys, limit.keys), least(most.queries, limit.queries),
-                      least(most.dlogits, limit.dlogits), least(most.bias, limit.bias)};
-    if (slots.Fit()) return slots;
+  for (const Stages& limit : kLimits) {
+    const Stages stages{least(most.keys, limit.keys), least(most.queries, limit.queries),
+                        least(most.dS, limit.dS), least(most.bias, limit.bias)};
+    if (stages.Fit()) return stages;
   }
   return {};
 }
-inline constexpr Slots kSlots = MostSlots();
-inline constexpr int kTurnSlots = 4;
+inline constexpr Stages kStages = MostStages();
+inline constexpr int kTicketStages = 4;
 // A step is read until its dquery is made, so no barrier of its own guards it.
-inline constexpr int kStepSlots = 16;
-static_assert(kSlots.queries + kSlots.dlogits < kStepSlots);
+inline constexpr int kStepStages = 16;
+static_assert(kStages.queries + kStages.dS < kStepStages);
 
 struct Shared {
-  Tiles<kSlots.keys, kKeyTile, kHeadSize> key;
-  Tiles<kSlots.keys, kKeyTile, kValueSize> value;
-  Tiles<kSlots.queries, kQueryTile, kHeadSize> query;
-  Tiles<kSlots.queries, kQueryTile, kValueSize> dout;
-  Tiles<kSlots.dlogits, kKeyTile, kQueryTile> dlogits;
+  Tiles<kStages.keys, kKeyTile, kHeadSize> key;
+  Tiles<kStages.keys, kKeyTile, kValueSize> value;
+  Tiles<kStages.queries, kQueryTile, kHeadSize> query;
+  Tiles<kStages.queries, kQueryTile, kValueSize> dout;
+  Tiles<kStages.dS, kKeyTile, kQueryTile> dS;
 #if HAS_BIAS
-  Tiles<kSlots.bias, kBiasRows, kKeyTile * kBytesOf<Bias> / 2> bias;
+  Tiles<kStages.bias, kBiasRows, kKeyTile * kBytesOf<Bias> / 2> bias;
 #endif
-  Offsets offsets[kSlots.queries][kQueryTile];
-  DropRecord drop_records[kSlots.queries][kHasDropout ? kQueryTile : 1];
-  uint16_t kept_keys[kSlots.keys][kHasKeptKeys ? kKeyTile : 8];
+  Offsets offsets[kStages.queries][kQueryTile];
+  DropRecord drop_records[kStages.queries][kHasDropout ? kQueryTile : 1];
+  uint16_t kept_keys[kStages.keys][kHasKeptKeys ? kKeyTile : 8];
   Offsets selectors[3][8];  // One half for the terms of each OffsetKind.
   uint32_t findings;        // As Findings::Bits.
-  Step steps[kStepSlots];
-  ItemHeader items[kSlots.keys];
-  Ring<kSlots.keys> key_ring;
-  Ring<kSlots.queries> query_ring;
-  Ring<kSlots.dlogits> dlogits_ring;
-  Ring<kSlots.bias> bias_ring;  // A tile arrives with its queries, so only `empty` is used.
-  Ring<kTurnSlots> turn_ring, added_ring;
-  int64_t turn_places[kTurnSlots];
-  MaskedStep masked_steps[kHasMask ? kSlots.queries : 1];
+  Step steps[kStepStages];
+  ItemHeader items[kStages.keys];
+  Pipeline<kStages.keys> key_pipeline;
+  Pipeline<kStages.queries> query_pipeline;
+  Pipeline<kStages.dS> ds_pipeline;
+  Pipeline<kStages.bias>
+      bias_pipeline;  // A tile arrives with its queries, so only `empty` is used.
+  Pipeline<kTicketStages> ticket_pipeline, added_pipeline;
+  int64_t ticket_places[kTicketStages];
+  MaskedStep masked_steps[kHasMask ? kStages.queries : 1];
 };
 
-// Where one warp is in each ring.
-struct Cursors {
-  INLINE explicit Cursors(Shared& shared)
-      : keys(shared.key_ring),
-        queries(shared.query_ring),
-        dlogits(shared.dlogits_ring),
-        bias(shared.bias_ring),
-        turns(shared.turn_ring),
-        added(shared.added_ring),
+// Where one warp is in each pipeline.
+struct PipelineStates {
+  INLINE explicit PipelineStates(Shared& shared)
+      : keys(shared.key_pipeline),
+        queries(shared.query_pipeline),
+        dS(shared.ds_pipeline),
+        bias(shared.bias_pipeline),
+        tickets(shared.ticket_pipeline),
+        added(shared.added_pipeline),
         shared_(shared) {}
 
-  INLINE Step& step() const { return shared_.steps[steps % kStepSlots]; }
+  INLINE Step& step() const { return shared_.steps[steps % kStepStages]; }
 
-  Cursor<kSlots.keys> keys;
-  Cursor<kSlots.queries> queries;
-  Cursor<kSlots.dlogits> dlogits;
-  Cursor<kSlots.bias> bias;
-  Cursor<kTurnSlots> turns, added;
+  PipelineState<kStages.keys> keys;
+  PipelineState<kStages.queries> queries;
+  PipelineState<kStages.dS> dS;
+  PipelineState<kStages.bias> bias;
+  PipelineState<kTicketStages> tickets, added;
   uint32_t steps = 0;  // Done.
 
  private:
@@ -132,5 +133,3 @@ struct Cursors {
 };
 
 }  // namespace jax_fattn::hopper
-
-#endif  // XLA_FFI_KERNELS_SM90_BACKWARD_SHARED_CUH_

@@ -1,8 +1,7 @@
 // What follows from the two head sizes, for the host and the kernels of the Hopper backward.
-#ifndef XLA_FFI_KERNELS_SM90_BACKWARD_SIZES_H_
-#define XLA_FFI_KERNELS_SM90_BACKWARD_SIZES_H_
+#pragma once
 
-#include "xla_ffi/kernels/common/tensor_map.h"
+#include "xla_ffi/kernels/sm90/tensor_map.h"
 
 namespace jax_fattn::hopper {
 
@@ -45,5 +44,3 @@ struct Sizes {
 };
 
 }  // namespace jax_fattn::hopper
-
-#endif  // XLA_FFI_KERNELS_SM90_BACKWARD_SIZES_H_

@@ -1,8 +1,7 @@
 // A variant of the Hopper backward, from its macros.
-#ifndef XLA_FFI_KERNELS_SM90_BACKWARD_VARIANT_CUH_
-#define XLA_FFI_KERNELS_SM90_BACKWARD_VARIANT_CUH_
+#pragma once
 
-#include "xla_ffi/kernels/common/terms.cuh"
+#include "xla_ffi/kernels/attention/score.cuh"
 #include "xla_ffi/kernels/sm90/backward/params.h"
 
 namespace jax_fattn::hopper {
@@ -10,7 +9,7 @@ namespace jax_fattn::hopper {
 using Element = ELEMENT;
 inline constexpr Sizes kSizes = {HEAD_SIZE, VALUE_SIZE};
 inline constexpr bool kHasMask = HAS_MASK, kHasCap = HAS_CAP;
-inline constexpr bool kIsOrdered = IS_ORDERED;  // See turns.cuh.
+inline constexpr bool kIsOrdered = IS_ORDERED;  // See tickets.cuh.
 
 // As they are multiplied. The TMA fills them up with zeros.
 inline constexpr int kHeadSize = Sizes::Padded(kSizes.head);
@@ -33,9 +32,7 @@ constexpr int KeyRegisters() {
 
 // They add up to what the block was launched with.
 inline constexpr int kKeyRegisters = KeyRegisters();
-inline constexpr int kHelperRegisters = kDivision == kQueriesApart ? 32 : 24;
-inline constexpr int kQueryRegisters = 512 - kHelperRegisters - 2 * kKeyRegisters;
+inline constexpr int kProducerRegisters = kDivision == kQueriesApart ? 32 : 24;
+inline constexpr int kQueryRegisters = 512 - kProducerRegisters - 2 * kKeyRegisters;
 
 }  // namespace jax_fattn::hopper
-
-#endif  // XLA_FFI_KERNELS_SM90_BACKWARD_VARIANT_CUH_

@@ -2,8 +2,7 @@
 //
 // A lane has two keys, eight apart, and sixteen queries: two adjacent ones of every eight. Bit j
 // stands for its j-th query and its first key, and bit 16 + j for the second key.
-#ifndef XLA_FFI_KERNELS_SM90_BACKWARD_VISIBILITY_CUH_
-#define XLA_FFI_KERNELS_SM90_BACKWARD_VISIBILITY_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/common/accumulator.cuh"
 #include "xla_ffi/kernels/sm90/backward/shared.cuh"
@@ -51,7 +50,7 @@ INLINE uint32_t WithSetBits(uint32_t address, bool has_lines) {
   const int line = has_lines ? Lane() / 16 * 2 + Lane() % 2 : 0,
             key = FirstKeyOfWarp() + Lane() / 8 % 2 * 8;
   uint32_t words[4];
-  LoadTransposed(address + line * sizeof(MaskedStep::bits[0]) + 2 * key, words);
+  LdmatrixTrans(address + line * sizeof(MaskedStep::bits[0]) + 2 * key, words);
   // The product gathers two bits of each byte in the highest one.
 #pragma unroll
   for (uint32_t& word : words) word = (word >> ColumnOfLane(0) & 0x03030303) * 0x01041040;
@@ -79,8 +78,9 @@ INLINE uint32_t WithAllowedKeys(const Mask& mask, MaskPlace at) {
 class Visible {
  public:
   // In the current step.
-  INLINE Visible(const Params& p, const Shared& shared, const Cursors& at, int coverage)
-      : is_partial_(coverage != kAll), bits_(is_partial_ ? Read(p, shared, at, coverage) : ~0u) {}
+  INLINE Visible(const Params& p, const Shared& shared, const PipelineStates& states, int coverage)
+      : is_partial_(coverage != kAll),
+        bits_(is_partial_ ? Read(p, shared, states, coverage) : ~0u) {}
 
   INLINE void HideOthers(Logits& logits, float hidden) const {
     if (!is_partial_) return;
@@ -108,15 +108,15 @@ class Visible {
  private:
   INLINE bool Has(int second, int j) const { return bits_ >> (16 * second + j) & 1; }
 
-  INLINE static uint32_t Read(const Params& p, const Shared& shared, const Cursors& at,
+  INLINE static uint32_t Read(const Params& p, const Shared& shared, const PipelineStates& states,
                               int coverage) {
-    const Step& step = at.step();
+    const Step& step = states.step();
     uint32_t visible =
         kHasMask && coverage == kOnlyByMask ? ~0u : InsideEdges(ReadAsWarp(step.edges));
-    if (coverage == kPart) return visible;
+    if (coverage == kPartial) return visible;
     if constexpr (kHasMask) {
       const Mask& mask = p.mask;
-      const uint32_t address = SharedAddress(shared.masked_steps, at.queries.slot());
+      const uint32_t address = SharedAddress(shared.masked_steps, states.queries.stage());
       if (mask.bits.data) visible &= WithSetBits(address, mask.bits.lines > 1);
       if (mask.ranges.data || mask.blocks.data) {
         const auto place = ReadWordsAsWarp<MaskPlace>(address + sizeof(MaskedStep::bits));
@@ -124,7 +124,7 @@ class Visible {
       }
       if (!p.ids.data) return visible;
     }
-    const ItemHeader& item = shared.items[at.keys.slot()];
+    const ItemHeader& item = shared.items[states.keys.stage()];
     const int row = ReadAsWarp(item.row),
               first_query = ReadAsWarp(step.first_query) - row * p.q_len;
     const int32_t* ids = p.ids.data + row * p.ids.stride;
@@ -137,5 +137,3 @@ class Visible {
 };
 
 }  // namespace jax_fattn::hopper
-
-#endif  // XLA_FFI_KERNELS_SM90_BACKWARD_VISIBILITY_CUH_

@@ -1,6 +1,5 @@
-// The tiles of queries that see a job's keys under a mask, as the loader finds them.
-#ifndef XLA_FFI_KERNELS_SM90_BACKWARD_WALK_CUH_
-#define XLA_FFI_KERNELS_SM90_BACKWARD_WALK_CUH_
+// The tiles of queries that see a job's keys under a mask, as the producer finds them.
+#pragma once
 
 #include "xla_ffi/kernels/common/warp.cuh"
 #include "xla_ffi/kernels/sm90/backward/shared.cuh"
@@ -47,7 +46,7 @@ class Walk {
     const auto [some, full] = CellOf(strip_ + half * to_second_, tile >> shift_);
     if (!some || (half && !to_second_)) return kNothing;
     if (by_edges == kAll) return full ? kAll : kOnlyByMask;
-    return full ? kPart : kPartByMask;
+    return full ? kPartial : kPartialByMask;
   }
 
  private:
@@ -60,5 +59,3 @@ class Walk {
 };
 
 }  // namespace jax_fattn::hopper
-
-#endif  // XLA_FFI_KERNELS_SM90_BACKWARD_WALK_CUH_

@@ -1,6 +1,5 @@
 // Eight features in 16 bytes, as the passes around the main kernel handle them.
-#ifndef XLA_FFI_KERNELS_SM90_BACKWARD_WORDS_CUH_
-#define XLA_FFI_KERNELS_SM90_BACKWARD_WORDS_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/sm90/backward/variant.cuh"
 
@@ -20,5 +19,3 @@ INLINE float SumOfGroup(float value) {
 }
 
 }  // namespace jax_fattn::hopper
-
-#endif  // XLA_FFI_KERNELS_SM90_BACKWARD_WORDS_CUH_

@@ -1,9 +1,8 @@
 // What the host and Hopper's own kernel for dbias agree on, beside what its portable twin gets.
-#ifndef XLA_FFI_KERNELS_SM90_DBIAS_PARAMS_H_
-#define XLA_FFI_KERNELS_SM90_DBIAS_PARAMS_H_
+#pragma once
 
-#include "xla_ffi/kernels/common/tensor_map.h"
 #include "xla_ffi/kernels/sm80/params.h"
+#include "xla_ffi/kernels/sm90/tensor_map.h"
 
 namespace jax_fattn::hopper::dbias {
 
@@ -22,5 +21,3 @@ struct MainParams {
 };
 
 }  // namespace jax_fattn::hopper::dbias
-
-#endif  // XLA_FFI_KERNELS_SM90_DBIAS_PARAMS_H_

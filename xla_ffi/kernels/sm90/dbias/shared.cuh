@@ -1,11 +1,11 @@
-// A variant's configuration, and the rings in shared memory through which its warps hand on work.
-#ifndef XLA_FFI_KERNELS_SM90_DBIAS_SHARED_CUH_
-#define XLA_FFI_KERNELS_SM90_DBIAS_SHARED_CUH_
+// A variant's configuration, and the pipelines in shared memory through which its warps hand on
+// work.
+#pragma once
 
-#include "xla_ffi/kernels/common/mask.cuh"
-#include "xla_ffi/kernels/common/matrix_tiles.cuh"
-#include "xla_ffi/kernels/common/ring.cuh"
+#include "xla_ffi/kernels/attention/mask.cuh"
 #include "xla_ffi/kernels/sm90/dbias/params.h"
+#include "xla_ffi/kernels/sm90/matrix_tiles.cuh"
+#include "xla_ffi/kernels/sm90/pipeline.cuh"
 
 namespace jax_fattn::hopper::dbias {
 
@@ -27,14 +27,14 @@ constexpr int FirstKeyOf(int warpgroup) { return warpgroup % kHalves * kOwnKeys;
 
 // A tile of one matrix of dbias, and a share of the heads whose gradients it sums.
 struct Item {
-  int query, key, matrix, part;
+  int query, key, matrix, split;
 
   // Neighbours have the tiles of one matrix, and so read the same vectors.
   INLINE static Item At(const Params& p, int index) {
     const int strip = p.passing_tiles.Quotient(index);
-    const uint32_t rest = p.held_tiles.Quotient(strip), part = rest / p.sharing.matrices;
+    const uint32_t rest = p.held_tiles.Quotient(strip), split = rest / p.sharing.matrices;
     return {p.held_tiles.Remainder(strip) * kQueryTile, p.passing_tiles.Remainder(index) * kKeyTile,
-            int(rest - part * p.sharing.matrices), int(part)};
+            int(rest - split * p.sharing.matrices), int(split)};
   }
 };
 
@@ -61,38 +61,36 @@ struct alignas(16) Header {
 
 struct alignas(16) Step {
   uint16_t kept_keys[128], bits[kHasBits ? kQueryTile / kQueriesPerWord : 1][128];
-  RowScalars scalars[kQueryTile];
+  QueryScalars scalars[kQueryTile];
   Header header;
 };
-inline constexpr int kStepSlots = 4;
+inline constexpr int kStepStages = 4;
 
-// A slot has one panel of both factors: of queries and keys, or of dout and values.
+// A stage has one panel of both factors: of queries and keys, or of dout and values.
 using Biases = BiasTiles<kWarpgroups, kOwnKeys>;
-inline constexpr int kPanelSlots =
-    (kSharedBytes - sizeof(Biases) - kStepSlots * sizeof(Step) - 256) /
+inline constexpr int kPanelStages =
+    (kSharedBytes - sizeof(Biases) - kStepStages * sizeof(Step) - 256) /
     ((kQueryTile + kKeyTile) * kRowBytes);
-static_assert(kPanelSlots * kPanelWidth >= kHeadSize && kPanelSlots * kPanelWidth >= kValueSize);
+static_assert(kPanelStages * kPanelWidth >= kHeadSize && kPanelStages * kPanelWidth >= kValueSize);
 
 struct Shared {
-  Tiles<kPanelSlots, kQueryTile, kPanelWidth> of_queries;
-  Tiles<kPanelSlots, kKeyTile, kPanelWidth> of_keys;
+  Tiles<kPanelStages, kQueryTile, kPanelWidth> of_queries;
+  Tiles<kPanelStages, kKeyTile, kPanelWidth> of_keys;
   Biases bias;
-  Step steps[kStepSlots];
-  Ring<kPanelSlots> panel_ring;
-  Ring<kStepSlots> step_ring;
-  Ring<1> bias_ring;
+  Step steps[kStepStages];
+  Pipeline<kPanelStages> panel_pipeline;
+  Pipeline<kStepStages> step_pipeline;
+  Pipeline<1> bias_pipeline;
 };
 
-// Where one warp is in each ring.
-struct Cursors {
-  INLINE explicit Cursors(Shared& shared)
-      : panels(shared.panel_ring), steps(shared.step_ring), bias(shared.bias_ring) {}
+// Where one warp is in each pipeline.
+struct PipelineStates {
+  INLINE explicit PipelineStates(Shared& shared)
+      : panels(shared.panel_pipeline), steps(shared.step_pipeline), bias(shared.bias_pipeline) {}
 
-  Cursor<kPanelSlots> panels;
-  Cursor<kStepSlots> steps;
-  Cursor<1> bias;
+  PipelineState<kPanelStages> panels;
+  PipelineState<kStepStages> steps;
+  PipelineState<1> bias;
 };
 
 }  // namespace jax_fattn::hopper::dbias
-
-#endif  // XLA_FFI_KERNELS_SM90_DBIAS_SHARED_CUH_

@@ -1,51 +1,51 @@
 // The Hopper forward. docs/hopper.md describes the design, and shared.cuh names a variant's macros.
-#include "xla_ffi/kernels/common/dead_queries.cuh"
-#include "xla_ffi/kernels/sm90/forward/attender.cuh"
-#include "xla_ffi/kernels/sm90/forward/loader.cuh"
+#include "xla_ffi/kernels/attention/dead_queries.cuh"
+#include "xla_ffi/kernels/sm90/forward/consumer.cuh"
+#include "xla_ffi/kernels/sm90/forward/producer.cuh"
 #include "xla_ffi/kernels/sm90/forward/scheduler.cuh"
 
 namespace jax_fattn::hopper::forward {
 
 // These add up to what the block was launched with. The helpers may spill: no product waits for
 // that.
-inline constexpr int kAttendingRegisters = kWarpgroups > 2    ? (kWarpgroups == 3 ? 160 : 112)
-                                           : kValueSize > 128 ? 240
-                                                              : 232;
-inline constexpr int kHelpingRegisters = kWarpgroups > 2 ? 32 : 504 - 2 * kAttendingRegisters;
+inline constexpr int kConsumerRegisters = kWarpgroups > 2    ? (kWarpgroups == 3 ? 160 : 112)
+                                          : kValueSize > 128 ? 240
+                                                             : 232;
+inline constexpr int kProducerRegisters = kWarpgroups > 2 ? 32 : 504 - 2 * kConsumerRegisters;
 
 // Blocks never wait for each other, and inside one every warpgroup takes a turn for each step that
-// the loader lists. So no input can make it hang.
+// the producer lists. So no input can make it hang.
 extern "C" __global__ void __launch_bounds__(128 * (kWarpgroups + 1), 1)
     hopper_forward_main(const __grid_constant__ MainParams params) {
   static_assert(sizeof(Shared) <= kSharedBytes);
-  if (kHasMask) WaitForTheLastKernel();
+  if (kHasMask) GridDepWait();
   if (kHasMask && params.p.lists.Fastest() != params.p.way) return;
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
-  constexpr int kAttendingWarps = 4 * kWarpgroups;
+  constexpr int kConsumerWarps = 4 * kWarpgroups;
   if (threadIdx.x == 0) {
-    shared.unit_ring.Init(kWarpgroups, kWarpgroups);
-    shared.query_ring.Init(kWarpgroups, kAttendingWarps);
-    shared.key_ring.Init(kWarpgroups, kAttendingWarps * (kHasBias && kHasKeptKeys ? 32 : 1));
-    shared.value_ring.Init(1, kAttendingWarps);
+    shared.unit_pipeline.Init(kWarpgroups, kWarpgroups);
+    shared.query_pipeline.Init(kWarpgroups, kConsumerWarps);
+    shared.key_pipeline.Init(kWarpgroups, kConsumerWarps * (kHasBias && kHasKeptKeys ? 32 : 1));
+    shared.value_pipeline.Init(1, kConsumerWarps);
 #if HAS_MASK
-    shared.list_ring.Init(32, kWarpgroups);
+    shared.list_pipeline.Init(32, kWarpgroups);
 #endif
   }
   PutOnes(shared);
-  PublishToAsyncUnits();
+  FenceProxyAsync();
   __syncthreads();
 
-  const int warp = Uniform(threadIdx.x / 32), helper = warp - kAttendingWarps;
+  const int warp = Uniform(threadIdx.x / 32), helper = warp - kConsumerWarps;
   if (helper < 0) {
-    if constexpr (kWarpgroups > 1) GrowRegisters<kAttendingRegisters>();
-    Attender(params.p, shared, warp / 4).Run();
+    if constexpr (kWarpgroups > 1) SetMaxNRegInc<kConsumerRegisters>();
+    Consumer(params.p, shared, warp / 4).Run();
   } else {
-    if constexpr (kWarpgroups > 1) ShrinkRegisters<kHelpingRegisters>();
+    if constexpr (kWarpgroups > 1) SetMaxNRegDec<kProducerRegisters>();
     if (helper == 0) {
-      if (Lane() < kWarpgroups) Loader(params, shared).Run();
+      if (Lane() < kWarpgroups) Producer(params, shared).Run();
     } else if (helper == 1) {
-      Schedule(params.p, shared);
+      RunScheduler(params.p, shared);
     } else if (kHasMask ? params.p.sequences.lengths[kQuerySide].data != nullptr
                         : params.p.order != nullptr) {
       ClearDeadQueries(params.p, params.p.max_logits, (helper - 2) * gridDim.x + blockIdx.x,

@@ -1,8 +1,7 @@
 // Under a mask, the scheduler also lists each item's steps, in batches with a lane for each. That
-// leaves the loader as little to do as it has with no mask. Offsets count from the item's first
+// leaves the producer as little to do as it has with no mask. Offsets count from the item's first
 // key.
-#ifndef XLA_FFI_KERNELS_SM90_FORWARD_LISTER_CUH_
-#define XLA_FFI_KERNELS_SM90_FORWARD_LISTER_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/sm90/forward/shared.cuh"
 
@@ -11,7 +10,7 @@
 namespace jax_fattn::hopper::forward {
 
 class Lister {
-  // The loader asks for the next item this many steps before the end.
+  // The producer asks for the next item this many steps before the end.
   static constexpr int kLeadSteps = 6;
 
  public:
@@ -22,7 +21,7 @@ class Lister {
         first_(units[0].place.key),
         keys_(units[0].keys) {}
 
-  INLINE void Run(Cursor<kListSlots>& at) const {
+  INLINE void Run(PipelineState<kListStages>& at) const {
     for (int offset = FirstOffsetFrom(0);;) {
       const int own = offset + Lane() * kKeyTile;
       // An item that sees nothing has one step with no keys, which leaves it zeros.
@@ -35,8 +34,8 @@ class Lister {
       if (index == count - 1) flags |= kEndsBatch | is_last * kIsLast * kOfEveryUnit;
       if (is_last && index == max(count - kLeadSteps, 0)) flags |= kLeads;
       at.WaitUntilEmpty();
-      if (is_seen) shared_.lists[at.slot()][index] = {flags, own};
-      at.full().ArriveExpecting(0), at.Advance();
+      if (is_seen) shared_.lists[at.stage()][index] = {flags, own};
+      at.full().ArriveExpectTx(0), at.Advance();
       if (is_last) return;
     }
   }
@@ -100,5 +99,3 @@ class Lister {
 }  // namespace jax_fattn::hopper::forward
 
 #endif
-
-#endif  // XLA_FFI_KERNELS_SM90_FORWARD_LISTER_CUH_

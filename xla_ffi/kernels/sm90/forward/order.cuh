@@ -1,7 +1,6 @@
 // One block sorts the sequences that have queries, longest first, and numbers their items.
 // Equally long ones come in any order, which changes no result.
-#ifndef XLA_FFI_KERNELS_SM90_FORWARD_ORDER_CUH_
-#define XLA_FFI_KERNELS_SM90_FORWARD_ORDER_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/common/block.cuh"
 #include "xla_ffi/kernels/sm90/forward/params.h"
@@ -59,5 +58,3 @@ INLINE void OrderSequences(const Params& p) {
 }
 
 }  // namespace jax_fattn::hopper::forward
-
-#endif  // XLA_FFI_KERNELS_SM90_FORWARD_ORDER_CUH_

@@ -1,13 +1,12 @@
 // What the host and the kernels of the Hopper forward agree on.
-#ifndef XLA_FFI_KERNELS_SM90_FORWARD_PARAMS_H_
-#define XLA_FFI_KERNELS_SM90_FORWARD_PARAMS_H_
+#pragma once
 
-#include "xla_ffi/kernels/common/queue.h"
-#include "xla_ffi/kernels/common/remainders.h"
-#include "xla_ffi/kernels/common/sequences.h"
-#include "xla_ffi/kernels/common/tensor_map.h"
-#include "xla_ffi/kernels/common/terms.h"
-#include "xla_ffi/kernels/sm90/jobs/params.h"
+#include "xla_ffi/kernels/attention/remainders.h"
+#include "xla_ffi/kernels/attention/score.h"
+#include "xla_ffi/kernels/attention/sequences.h"
+#include "xla_ffi/kernels/sm90/queue.h"
+#include "xla_ffi/kernels/sm90/schedule/params.h"
+#include "xla_ffi/kernels/sm90/tensor_map.h"
 
 namespace jax_fattn::hopper::forward {
 
@@ -21,7 +20,7 @@ inline constexpr int kPrepareThreads = 1024, kMergeThreads = 256;
 struct Tiling {
   int warpgroups;
   int keys;  // In a tile.
-  int query_slots, key_slots, value_slots;
+  int query_stages, key_stages, value_stages;
   bool holds_query;  // In registers.
 };
 
@@ -53,7 +52,7 @@ struct Params {
 
   const float* sinks;  // [row, head], or null.
   void* out;
-  float *residual, *max_logits;  // [row, head, token], or null. Neither counts the sink.
+  float *lse, *max_logits;  // [row, head, token], or null. Neither counts the sink.
   Remainders remainders;
 
   WorkQueue* queue;  // Null if the items are so few that they are dealt out in advance.
@@ -63,9 +62,9 @@ struct Params {
   Mask mask;
   JobLists lists;
   int32_t way;
-  // The results of the parts of split jobs, by [partial, unit, query]. They count no sink.
-  float* partial_out;
-  Totals* partial_totals;
+  // The results of the splits of split jobs, by [slot, unit, query]. They count no sink.
+  float* split_out;
+  Totals* split_totals;
 
   int ItemsPerHead(int queries) const {
     return CeilDiv<uint32_t>(CeilDiv(queries, kUnitQueries) * group, warpgroups);
@@ -93,5 +92,3 @@ struct MainParams {
 };
 
 }  // namespace jax_fattn::hopper::forward
-
-#endif  // XLA_FFI_KERNELS_SM90_FORWARD_PARAMS_H_

@@ -18,8 +18,8 @@ extern "C" __global__ void __launch_bounds__(kPrepareThreads)
 
 extern "C" __global__ void __launch_bounds__(kMergeThreads)
     hopper_forward_merge(const __grid_constant__ MergeParams params) {
-  params.is_half ? MergeParts<Float16>(params.p, blockIdx.x)
-                 : MergeParts<BFloat16>(params.p, blockIdx.x);
+  params.is_half ? MergeSplits<Float16>(params.p, blockIdx.x)
+                 : MergeSplits<BFloat16>(params.p, blockIdx.x);
 }
 
 }  // namespace jax_fattn::hopper::forward

@@ -1,10 +1,9 @@
 // The warp that takes items from the queue and works out their units, a lane for each. Long items
 // come first, so that the blocks finish together, and those that share keys meet in L2.
-#ifndef XLA_FFI_KERNELS_SM90_FORWARD_SCHEDULER_CUH_
-#define XLA_FFI_KERNELS_SM90_FORWARD_SCHEDULER_CUH_
+#pragma once
 
-#include "xla_ffi/kernels/common/queue.cuh"
 #include "xla_ffi/kernels/sm90/forward/lister.cuh"
+#include "xla_ffi/kernels/sm90/queue.cuh"
 
 namespace jax_fattn::hopper::forward {
 
@@ -96,8 +95,8 @@ INLINE void Describe(const Params& p, int index, Shared& shared, MaskedUnit* mas
             keys = p.sequences.Get(row, 0, kKeySide).length;
   const Queued sequence{0, 0, row, 0, queries, 0, keys, p.ids.data != nullptr};
   Unit unit = UnitOf(p, sequence, strip, job.begin << shift, job.end << shift, terms);
-  if (job.partial >= 0) {
-    unit.destination = {-1, (job.partial * kWarpgroups + Lane()) * kUnitQueries,
+  if (job.slot >= 0) {
+    unit.destination = {-1, (job.slot * kWarpgroups + Lane()) * kUnitQueries,
                         unit.destination.queries, -Infinity()};
   }
   if (Lane() >= kWarpgroups) return;
@@ -117,20 +116,20 @@ INLINE void Describe(const Params& p, int index, Shared& shared, MaskedUnit* mas
 
 class Publisher {
  public:
-  INLINE explicit Publisher(Shared& shared) : shared_(shared), lists_(shared.list_ring) {}
+  INLINE explicit Publisher(Shared& shared) : shared_(shared), lists_(shared.list_pipeline) {}
 
-  INLINE void Publish(const Params& p, int index, Barrier full) {
-    const int slot = items_++ % kItemSlots;
-    MaskedUnit* const units = shared_.masked_units[slot];
-    Describe(p, index, shared_, units, shared_.terms + slot * kWarpgroups);
-    if (Lane() < kWarpgroups) full.ArriveExpecting(0);
+  INLINE void Publish(const Params& p, int index, Mbarrier full) {
+    const int stage = items_++ % kItemStages;
+    MaskedUnit* const units = shared_.masked_units[stage];
+    Describe(p, index, shared_, units, shared_.terms + stage * kWarpgroups);
+    if (Lane() < kWarpgroups) full.ArriveExpectTx(0);
     __syncwarp();
     Lister(p.mask, shared_, units).Run(lists_);
   }
 
  private:
   Shared& shared_;
-  Cursor<kListSlots> lists_;
+  PipelineState<kListStages> lists_;
   uint32_t items_ = 0;
 };
 
@@ -160,9 +159,9 @@ class Publisher {
  public:
   INLINE explicit Publisher(Shared& shared) : shared_(shared) {}
 
-  INLINE void Publish(const Params& p, int index, Barrier full) {
-    Describe(p, index, place_, shared_, shared_.terms + items_++ % kItemSlots * kWarpgroups);
-    if (Lane() < kWarpgroups) full.ArriveExpecting(0);
+  INLINE void Publish(const Params& p, int index, Mbarrier full) {
+    Describe(p, index, place_, shared_, shared_.terms + items_++ % kItemStages * kWarpgroups);
+    if (Lane() < kWarpgroups) full.ArriveExpectTx(0);
   }
 
  private:
@@ -179,8 +178,8 @@ INLINE int NextIndex(const Params& p, uint32_t index) {
   return p.queue ? TakeIndex(p.queue) : index + 2 * (gridDim.x - index % gridDim.x) - 1;
 }
 
-INLINE void Schedule(const Params& p, Shared& shared) {
-  Cursor<1> at(shared.unit_ring);
+INLINE void RunScheduler(const Params& p, Shared& shared) {
+  PipelineState<1> at(shared.unit_pipeline);
   Publisher publisher(shared);
   const int count = CountItems(p);
   for (int index = blockIdx.x; index < count; index = NextIndex(p, index)) {
@@ -190,9 +189,7 @@ INLINE void Schedule(const Params& p, Shared& shared) {
   }
   if (Lane() >= kWarpgroups) return;
   shared.units[Lane()] = {{0, 0, -1}};
-  at.full().ArriveExpecting(0);
+  at.full().ArriveExpectTx(0);
 }
 
 }  // namespace jax_fattn::hopper::forward
-
-#endif  // XLA_FFI_KERNELS_SM90_FORWARD_SCHEDULER_CUH_

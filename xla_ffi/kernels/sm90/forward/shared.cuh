@@ -1,11 +1,11 @@
-// A variant's configuration, and the rings in shared memory through which its warps hand on work.
-#ifndef XLA_FFI_KERNELS_SM90_FORWARD_SHARED_CUH_
-#define XLA_FFI_KERNELS_SM90_FORWARD_SHARED_CUH_
+// A variant's configuration, and the pipelines in shared memory through which its warps hand on
+// work.
+#pragma once
 
-#include "xla_ffi/kernels/common/mask.cuh"
-#include "xla_ffi/kernels/common/matrix_tiles.cuh"
-#include "xla_ffi/kernels/common/ring.cuh"
+#include "xla_ffi/kernels/attention/mask.cuh"
 #include "xla_ffi/kernels/sm90/forward/params.h"
+#include "xla_ffi/kernels/sm90/matrix_tiles.cuh"
+#include "xla_ffi/kernels/sm90/pipeline.cuh"
 
 namespace jax_fattn::hopper::forward {
 
@@ -14,20 +14,20 @@ inline constexpr int kHeadSize = HEAD_SIZE, kValueSize = VALUE_SIZE;  // Multipl
 inline constexpr bool kHasCap = HAS_CAP, kFindsMax = FINDS_MAX;
 inline constexpr bool kKeepsRemainders = KEEPS_REMAINDERS;
 inline constexpr bool kHasMask = HAS_MASK, kHasIds = HAS_IDS || HAS_MASK;
-inline constexpr Tiling kTiling = {WARPGROUPS, KEY_TILE,    QUERY_SLOTS,
-                                   KEY_SLOTS,  VALUE_SLOTS, HOLDS_QUERY};
+inline constexpr Tiling kTiling = {WARPGROUPS, KEY_TILE,     QUERY_STAGES,
+                                   KEY_STAGES, VALUE_STAGES, HOLDS_QUERY};
 inline constexpr int kWarpgroups = kTiling.warpgroups, kKeyTile = kTiling.keys;
 static_assert(kKeyTile <= 128, "a lane's keys must fit the bits of a word");
 
 // Where a unit's results go.
 struct alignas(16) Destination {
-  int32_t vector;   // In `out`, of its first query. Negative for a part, which has only `scalar`.
-  int32_t scalar;   // In the residual.
+  int32_t vector;   // In `out`, of its first query. Negative for a split, which has only `scalar`.
+  int32_t scalar;   // In the lse.
   int32_t queries;  // Negative when the queue is empty.
   float sink;
 };
 
-// One unit of an item, as the scheduler hands it to the loader. Tokens are counted over all rows.
+// One unit of an item, as the scheduler hands it to the producer. Tokens are counted over all rows.
 struct Unit {
   Destination destination;
   int32_t head, first_query;
@@ -62,10 +62,10 @@ struct Tokens {
   int32_t first_query, queries, first_key;
 };
 
-// Slots for what the warps share of a unit for as long as it runs. Six leave a masked
+// Stages for what the warps share of a unit for as long as it runs. Six leave a masked
 // kernel room for the ones of its sums.
-inline constexpr int kItemSlots = kHasMask && kKeepsRemainders ? 6 : 8;
-static_assert(kTiling.query_slots + 3 <= kItemSlots);
+inline constexpr int kItemStages = kHasMask && kKeepsRemainders ? 6 : 8;
+static_assert(kTiling.query_stages + 3 <= kItemStages);
 
 inline constexpr bool kHasTerms = kHasAddend || kHasDropout || kHasScales;
 
@@ -90,7 +90,7 @@ struct MaskedUnit {
   int32_t cells, bits;  // The indices of its head's matrices.
   int32_t bits_line;
 };
-inline constexpr int kListSlots = 2;
+inline constexpr int kListStages = 2;
 
 // One tile of keys. As the lister gives it, it has a byte of flags for each unit, and then these.
 enum ListFlags : uint32_t { kEndsBatch = 1 << 24, kLeads = 1 << 25 };
@@ -118,44 +118,42 @@ struct alignas(16) Step {
 #endif
 
 // A warpgroup stores an item's results after it has freed the next one's queries.
-inline constexpr int kDestinationSlots = 4;
-static_assert(kTiling.query_slots + 2 <= kDestinationSlots);
+inline constexpr int kDestinationStages = 4;
+static_assert(kTiling.query_stages + 2 <= kDestinationStages);
 
 struct Shared {
-  Tiles<kTiling.query_slots * kWarpgroups, kUnitQueries, kHeadSize> query;
-  Tiles<kTiling.key_slots, kKeyTile, kHeadSize> key;
-  Tiles<kTiling.value_slots, kKeyTile, kValueSize> value;
+  Tiles<kTiling.query_stages * kWarpgroups, kUnitQueries, kHeadSize> query;
+  Tiles<kTiling.key_stages, kKeyTile, kHeadSize> key;
+  Tiles<kTiling.value_stages, kKeyTile, kValueSize> value;
 #if HAS_BIAS
-  BiasTiles<kTiling.key_slots * kWarpgroups, kKeyTile> bias;
-  uint16_t kept_keys[kTiling.key_slots * kWarpgroups][BitColumns(kKeyTile)];
+  BiasTiles<kTiling.key_stages * kWarpgroups, kKeyTile> bias;
+  uint16_t kept_keys[kTiling.key_stages * kWarpgroups][BitColumns(kKeyTile)];
 #endif
-  Ring<1> unit_ring;
-  Ring<kTiling.query_slots> query_ring;
-  Ring<kTiling.key_slots> key_ring;
-  Ring<kTiling.value_slots> value_ring;
+  Pipeline<1> unit_pipeline;
+  Pipeline<kTiling.query_stages> query_pipeline;
+  Pipeline<kTiling.key_stages> key_pipeline;
+  Pipeline<kTiling.value_stages> value_pipeline;
   Unit units[kWarpgroups];
-  Destination destinations[kDestinationSlots * kWarpgroups];
-  Step steps[kTiling.key_slots * kWarpgroups];
-  UnitTerms terms[kHasTerms ? kItemSlots * kWarpgroups : 1];
+  Destination destinations[kDestinationStages * kWarpgroups];
+  Step steps[kTiling.key_stages * kWarpgroups];
+  UnitTerms terms[kHasTerms ? kItemStages * kWarpgroups : 1];
 #if HAS_MASK
-  Ring<kListSlots> list_ring;
-  Step lists[kListSlots][32];
-  MaskedUnit masked_units[kItemSlots][kWarpgroups];
-  StepBits bits[kTiling.key_slots * kWarpgroups];
+  Pipeline<kListStages> list_pipeline;
+  Step lists[kListStages][32];
+  MaskedUnit masked_units[kItemStages][kWarpgroups];
+  StepBits bits[kTiling.key_stages * kWarpgroups];
 #endif
 };
 
-// Where one warp is in each ring of tiles.
-struct Cursors {
-  INLINE explicit Cursors(Shared& shared)
-      : queries(shared.query_ring), keys(shared.key_ring), values(shared.value_ring) {}
+// Where one warp is in each pipeline of tiles.
+struct PipelineStates {
+  INLINE explicit PipelineStates(Shared& shared)
+      : queries(shared.query_pipeline), keys(shared.key_pipeline), values(shared.value_pipeline) {}
 
-  Cursor<kTiling.query_slots> queries;
-  Cursor<kTiling.key_slots> keys;
-  Cursor<kTiling.value_slots> values;
+  PipelineState<kTiling.query_stages> queries;
+  PipelineState<kTiling.key_stages> keys;
+  PipelineState<kTiling.value_stages> values;
   uint32_t items = 0;  // Begun.
 };
 
 }  // namespace jax_fattn::hopper::forward
-
-#endif  // XLA_FFI_KERNELS_SM90_FORWARD_SHARED_CUH_

@@ -1,7 +1,6 @@
 // One block cuts a row into a span for each run of equal ids. If an id comes back, or the runs are
 // too many, the row is mixed: it gets one span, inside which the ids are compared.
-#ifndef XLA_FFI_KERNELS_SM90_FORWARD_SPANS_CUH_
-#define XLA_FFI_KERNELS_SM90_FORWARD_SPANS_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/common/block.cuh"
 #include "xla_ffi/kernels/sm90/forward/params.h"
@@ -62,16 +61,16 @@ class RowCutter {
 
     // A hash set that stays half empty.
     int32_t* seen = p_.seen + row_ * 2 * p_.capacity;
-    const uint32_t slots = 2 * runs;
-    for (int i = threadIdx.x; i < slots; i += kPrepareThreads) seen[i] = -1;
+    const uint32_t stages = 2 * runs;
+    for (int i = threadIdx.x; i < stages; i += kPrepareThreads) seen[i] = -1;
     __syncthreads();
     bool returns = false;
     for (int i = threadIdx.x; i < runs; i += kPrepareThreads) {
       const int id = IdAt(spans_[i].x);
-      uint32_t slot = __umulhi(id * 0x9e3779b1u, slots);
+      uint32_t stage = __umulhi(id * 0x9e3779b1u, stages);
       int found;
-      while ((found = atomicCAS(seen + slot, -1, id)) >= 0 && found != id)
-        slot = (slot + 1) % slots;
+      while ((found = atomicCAS(seen + stage, -1, id)) >= 0 && found != id)
+        stage = (stage + 1) % stages;
       returns |= found == id;
     }
     return __syncthreads_or(returns);
@@ -85,5 +84,3 @@ class RowCutter {
 };
 
 }  // namespace jax_fattn::hopper::forward
-
-#endif  // XLA_FFI_KERNELS_SM90_FORWARD_SPANS_CUH_

@@ -1,10 +1,9 @@
 // A lane's sums of weighted values. For the remainders, eight columns of ones follow the first
 // panel of values, so that the same product sums the weights as they were rounded. By any
 // other instruction, that makes a kernel without terms a tenth slower.
-#ifndef XLA_FFI_KERNELS_SM90_FORWARD_SUMS_CUH_
-#define XLA_FFI_KERNELS_SM90_FORWARD_SUMS_CUH_
+#pragma once
 
-#include "xla_ffi/kernels/common/softmax.cuh"
+#include "xla_ffi/kernels/attention/softmax.cuh"
 #include "xla_ffi/kernels/sm90/forward/shared.cuh"
 
 namespace jax_fattn::hopper::forward {
@@ -28,23 +27,22 @@ class Sums {
  public:
   using Softmax = OnlineSoftmax<Element, kKeyTile, kValueSize>;
 
-  INLINE void StartAdding(const Softmax::Weights& weights, const Shared& shared, int slot,
-                          bool adds) {
-    const Operand values = shared.value[slot].From(0);
+  INLINE void StartAdding(const Softmax::NarrowP& P, const Shared& shared, int stage, bool adds) {
+    const SmemDescriptor values = shared.value[stage].From(0);
 #pragma unroll
     for (int i = 0; i < kKeyTile / 16; ++i) {
       const uint64_t first =
           kHasOnes ? values.RowsBeside(i, SharedAddress(&shared + 1)) : values.Rows(i);
-      Multiply<Element, kByRows>(first_, weights[i], first, adds || i > 0);
-      if constexpr (kRest > 0) AddRest(rest_, weights[i], values.Rows(i, 1), adds || i > 0);
+      Wgmma<Element, kByRows>(first_, P[i], first, adds || i > 0);
+      if constexpr (kRest > 0) AddRest(rest_, P[i], values.Rows(i, 1), adds || i > 0);
     }
-    CommitProducts();
+    WgmmaCommit();
   }
 
   // So many later products may still be running.
   template <int kPending>
   INLINE void Wait() {
-    WaitForProducts<kPending>(first_);
+    WgmmaWait<kPending>(first_);
     if (kRest > 0) Pin(rest_);
   }
 
@@ -62,8 +60,8 @@ class Sums {
 
  private:
   template <typename Rest>
-  INLINE static void AddRest(Rest& rest, const uint32_t (&weights)[4], uint64_t values, bool adds) {
-    Multiply<Element, kByRows>(rest, weights, values, adds);
+  INLINE static void AddRest(Rest& rest, const uint32_t (&P)[4], uint64_t values, bool adds) {
+    Wgmma<Element, kByRows>(rest, P, values, adds);
   }
 
   // Left undefined, they make NVRTC 12.8 run the products one at a time.
@@ -71,5 +69,3 @@ class Sums {
 };
 
 }  // namespace jax_fattn::hopper::forward
-
-#endif  // XLA_FFI_KERNELS_SM90_FORWARD_SUMS_CUH_

@@ -1,6 +1,5 @@
 // Which of a lane's logits in a partial tile are visible.
-#ifndef XLA_FFI_KERNELS_SM90_FORWARD_VISIBILITY_CUH_
-#define XLA_FFI_KERNELS_SM90_FORWARD_VISIBILITY_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/common/accumulator.cuh"
 #include "xla_ffi/kernels/sm90/forward/shared.cuh"
@@ -23,7 +22,7 @@ class Visible {
     if (asks && mask.bits.data) {
       const int line = mask.bits.lines > 1 ? threadIdx.x / 32 % 4 : 0;
       ReadMaskBits<kKeyTile>(bits + line * sizeof(StepBits::words[0]), bits_);
-      FinishLoads();  // Nothing else needs them until their slot has been freed.
+      FinishLoads();  // Nothing else needs them until their stage has been freed.
     }
     if (!(flags & ~(kAsksMask | kIsLast)) && !asks_keys) return;
 
@@ -110,5 +109,3 @@ class Visible {
 };
 
 }  // namespace jax_fattn::hopper::forward
-
-#endif  // XLA_FFI_KERNELS_SM90_FORWARD_VISIBILITY_CUH_

@@ -1,7 +1,6 @@
-// The tiles of keys that an item visits, as the loader's lanes see them, a lane for each unit.
+// The tiles of keys that an item visits, as the producer's lanes see them, a lane for each unit.
 // Offsets count from the item's first key.
-#ifndef XLA_FFI_KERNELS_SM90_FORWARD_WALK_CUH_
-#define XLA_FFI_KERNELS_SM90_FORWARD_WALK_CUH_
+#pragma once
 
 #include "xla_ffi/kernels/sm90/forward/shared.cuh"
 
@@ -19,32 +18,32 @@ struct Visit {
 class Walk {
  public:
   INLINE Walk(const MainParams& params, Shared& shared)
-      : params_(params), shared_(shared), at_(shared.list_ring) {}
+      : params_(params), shared_(shared), states_(shared.list_pipeline) {}
 
-  INLINE void Begin(uint32_t item) { own_ = shared_.masked_units[item % kItemSlots] + Lane(); }
+  INLINE void Begin(uint32_t item) { own_ = shared_.masked_units[item % kItemStages] + Lane(); }
 
   INLINE Visit Next(const Unit&) {
-    if (index_ == 0) at_.WaitUntilFull();
-    const auto [flags, offset] = shared_.lists[at_.slot()][index_++];
-    if (flags & kEndsBatch) at_.ReleaseAsLane(), index_ = 0;
+    if (index_ == 0) states_.WaitUntilFull();
+    const auto [flags, offset] = shared_.lists[states_.stage()][index_++];
+    if (flags & kEndsBatch) states_.ReleaseAsLane(), index_ = 0;
     return {offset, flags >> 8 * Lane() & 0xff, (flags & kLeads) != 0};
   }
 
   // Writes a step, and arrives at its barrier, which is to wait for `bytes` too.
   INLINE void Announce(const Unit&, const Visit& visit, int, int index, int bytes,
-                       Barrier full) const {
+                       Mbarrier full) const {
     shared_.steps[index] = {visit.flags, visit.offset};
     const bool has_bits = visit.flags & kAsksMask && params_.p.mask.bits.data;
-    full.ArriveExpecting(bytes + has_bits * sizeof(StepBits::words));
+    full.ArriveExpectTx(bytes + has_bits * sizeof(StepBits::words));
     if (!has_bits) return;
-    LoadMatrixTile(SharedAddress(shared_.bits, index), params_.bits, own_->place.key + visit.offset,
-                   own_->bits_line, own_->bits, full);
+    TmaLoadMatrix(SharedAddress(shared_.bits, index), params_.bits, own_->place.key + visit.offset,
+                  own_->bits_line, own_->bits, full);
   }
 
  private:
   const MainParams& params_;
   Shared& shared_;
-  Cursor<kListSlots> at_;
+  PipelineState<kListStages> states_;
   const MaskedUnit* own_;
   int index_ = 0;
 };
@@ -69,7 +68,7 @@ class Walk {
   }
 
   INLINE void Announce(const Unit& unit, const Visit& visit, int keys, int index, int bytes,
-                       Barrier full) const {
+                       Mbarrier full) const {
     const Edges edges{unit.lowest - visit.offset, unit.highest - visit.offset, keys};
     const int queries = unit.destination.queries;
     Step& step = shared_.steps[index];
@@ -78,7 +77,7 @@ class Walk {
     step.edges = edges;
     if (kHasTerms) step.offset = visit.offset;
     if (kHasIds) step.tokens = {unit.query_ids, queries, unit.key_ids + visit.offset};
-    full.ArriveExpecting(bytes);
+    full.ArriveExpectTx(bytes);
   }
 
  private:
@@ -89,5 +88,3 @@ class Walk {
 #endif
 
 }  // namespace jax_fattn::hopper::forward
-
-#endif  // XLA_FFI_KERNELS_SM90_FORWARD_WALK_CUH_

@@ -1,0 +1,23 @@
+// What rounding takes from a forward's results, which a backward needs back. For the host and the
+// device. docs/gradients.md says why.
+#pragma once
+
+#include "xla_ffi/kernels/common/numbers.h"
+
+namespace jax_fattn {
+
+// Any of them may be null. They mean nothing for a query whose lse is -inf.
+struct Remainders {
+  // Like the output: the next eight bits of each entry, as a signed step of its float32 bits.
+  signed char* out = nullptr;
+  // Like the lse. With the factor, the output is a mean by the weights as they were rounded.
+  float *factor = nullptr, *lse = nullptr;
+};
+
+// Of one query's weights, which are relative to exp(reference).
+struct alignas(16) Totals {
+  float reference;
+  float exact, rounded;  // Both are zero if it sees no key.
+};
+
+}  // namespace jax_fattn

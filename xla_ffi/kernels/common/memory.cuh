@@ -1,0 +1,113 @@
+// Loads and stores in PTX, which every GPU from sm80 on has.
+#pragma once
+
+#include "xla_ffi/kernels/common/floats.cuh"
+#include "xla_ffi/kernels/common/warp.cuh"
+
+namespace jax_fattn {
+
+INLINE uint32_t SharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// NVRTC 13.0 indexes shared memory in 64 bits, which costs a main loop registers. So whatever
+// depends on a stage is held as a 32-bit address rather than as a pointer.
+template <typename T, int kCount>
+INLINE uint32_t SharedAddress(const T (&array)[kCount], int index) {
+  return SharedAddress(array) + index * static_cast<int>(sizeof(T));
+}
+
+// The compiler would put off a plain load until its value is needed.
+INLINE float LoadNow(const float* global) {
+  float value;
+  asm volatile("ld.global.f32 %0, [%1];" : "=f"(value) : "l"(global));
+  return value;
+}
+
+INLINE int LoadIf(bool condition, const int32_t* global, int otherwise) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.nc.b32 %0, [%2]; }"
+               : "+r"(otherwise)
+               : "r"(int{condition}), "l"(global));
+  return otherwise;
+}
+
+// Or zeros. The caches need not keep it.
+INLINE float4 LoadOnceIf(bool condition, const float4* global) {
+  float4 x = {};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global.cs.v4.f32 {%0, %1, %2, %3}, [%5]; }"
+      : "+f"(x.x), "+f"(x.y), "+f"(x.z), "+f"(x.w)
+      : "r"(int{condition}), "l"(global)
+      : "memory");
+  return x;
+}
+
+INLINE int LoadInteger(uint32_t shared) {
+  int x;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(x) : "r"(shared) : "memory");
+  return x;
+}
+
+INLINE void StoreInteger(uint32_t shared, int x) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(shared), "r"(x) : "memory");
+}
+
+INLINE void LoadWord(uint32_t shared, uint32_t (&x)[4]) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "r"(shared)
+               : "memory");
+}
+
+INLINE void LoadWord(uint32_t shared, uint32_t (&x)[2]) {
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+               : "=r"(x[0]), "=r"(x[1])
+               : "r"(shared)
+               : "memory");
+}
+
+INLINE void StoreWord(uint32_t shared, const uint32_t (&x)[4]) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(shared), "r"(x[0]), "r"(x[1]),
+               "r"(x[2]), "r"(x[3])
+               : "memory");
+}
+
+INLINE void StoreIf(bool condition, uint4* global, const uint32_t (&words)[4]) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          int{condition}),
+      "l"(global), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
+INLINE void StoreIf(bool condition, float2* global, float2 pair) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(
+                   int{condition}),
+               "l"(global), "f"(pair.x), "f"(pair.y));
+}
+
+INLINE void StoreIf(bool condition, uint2* global, uint2 words) {
+  StoreIf(condition, reinterpret_cast<float2*>(global),
+          {__uint_as_float(words.x), __uint_as_float(words.y)});
+}
+
+INLINE void StoreIf(bool condition, float* global, float value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(int{condition}),
+      "l"(global), "f"(value));
+}
+
+// The reverse.
+INLINE void Ldmatrix(uint32_t address, uint32_t (&words)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
+}
+
+// With each quarter transposed.
+INLINE void LdmatrixTrans(uint32_t address, uint32_t (&words)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
+}
+
+}  // namespace jax_fattn

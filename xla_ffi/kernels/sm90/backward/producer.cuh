@@ -1,0 +1,265 @@
+// The warp that takes items from the queue and loads their tiles, running ahead of the others.
+#pragma once
+
+#include "xla_ffi/kernels/sm90/backward/walk.cuh"
+#include "xla_ffi/kernels/sm90/queue.cuh"
+
+namespace jax_fattn::hopper {
+
+INLINE Coverage CoverageOf(const Edges& edges, int first_key, bool compares_ids) {
+  const int last_key = min(first_key + kHalfTile, edges.keys) - 1;
+  const int least = first_key - (edges.queries - 1);
+  if (last_key < first_key || last_key < edges.lowest || least > edges.highest) return kNothing;
+  if (compares_ids) return kPartialByIds;
+  const bool is_full = edges.queries == kQueryTile && edges.keys >= first_key + kHalfTile;
+  return is_full && least >= edges.lowest && last_key <= edges.highest ? kAll : kPartial;
+}
+
+class Producer {
+  struct Halves {
+    Coverage first, second;
+  };
+  // The indices of a head's matrices.
+  struct Indices {
+    int bits, ranges, blocks;
+  };
+
+ public:
+  INLINE Producer(const MainParams& params, Shared& shared)
+      : params_(params), p_(params.p), shared_(shared), states_(shared) {}
+
+  INLINE void Run() {
+    const int count = Uniform(p_.queue->count);
+    // Others may wait for an ordered item, so none is kept for a block that may not be running.
+    const auto next = [&] { return TakeIndex(p_.queue, /*dealt=*/kIsOrdered ? 0 : gridDim.x); };
+    for (int index = kIsOrdered ? next() : blockIdx.x; index < count; index = next())
+      kHasMask ? Load(p_.jobs.ordered[index]) : Load(p_.items[index]);
+    states_.keys.WaitUntilEmpty();
+    if (ElectSync()) {
+      shared_.items[states_.keys.stage()].steps = -1;
+      states_.keys.full().ArriveExpectTx(0);
+    }
+  }
+
+ private:
+  INLINE void Load(const WorkItem item) {
+    const int tiles = Uniform(CeilDiv(item.queries, kQueryTile));
+    if (tiles == 0) LoadKeys(item, 0);
+    if (tiles > 0) PrefetchKeys(item);
+    const int together = kIsOrdered && item.is_in_series ? 1 : p_.group;
+    // Blocks drift apart on long items, until L2 no longer holds the queries between them. So such
+    // an item starts where another block has got to.
+    const bool joins = !kIsOrdered && item.joins_others;
+    const int start = joins ? min(Uniform(__ldcg(&p_.queue->front)), tiles - 1) : item.start_tile;
+    // The tiles wrap around, so each round of heads starts at the same one.
+    for (int first = 0, tile = start; first < (kIsOrdered ? p_.group : 1); first += together) {
+      for (int done = 0; done < tiles; ++done) {
+        for (int member = first; member < first + together; ++member) {
+          const Edges edges = EdgesOf(item, tile);
+          LoadQueries(item, tile, item.kv_head * p_.group + member,
+                      {CoverageOf(edges, 0, item.compares_ids),
+                       CoverageOf(edges, kHalfTile, item.compares_ids)},
+                      {});
+          // Second, because the previous item holds on to its keys for longer than to its queries.
+          if (done == 0 && member == 0) LoadKeys(item, tiles * p_.group);
+        }
+        if (joins && tile % 16 == 0) __stcg(&p_.queue->front, tile);
+        tile += item.tile_step;
+        tile = tile < 0 ? tiles - 1 : tile == tiles ? 0 : tile;
+      }
+    }
+  }
+
+  INLINE void Load(const Job job) {
+    const Strip strip = p_.jobs.StripOf(job.index, 0);
+    const WorkItem item = ItemOf(job, strip);
+    const int shift = p_.mask.cell_shift - kStripShift, begin = job.begin << shift;
+    const int last_tiles = CeilDiv(item.queries, kQueryTile);
+    const int end = item.keys ? min(job.end << shift, last_tiles) : 0;
+    // Jobs that drift apart, or must keep apart, meet in L2 only if they want few heads at a time.
+    const bool is_narrow = 4 * int64_t{p_.jobs.queue->most_steps} < int64_t{last_tiles} * p_.group;
+    const bool is_in_series = Uniform(p_.jobs.queue->is_sparse || (kIsOrdered && is_narrow));
+    const int in_series = is_in_series ? p_.group : p_.jobs.in_series;
+    const int at_each_step = is_in_series ? 1 : p_.jobs.at_each_step;
+    const auto walk_of = [&](int member, int from) {
+      return Walk(p_.mask, strip.head + member, strip.number, from, end);
+    };
+    int steps = 0;
+#pragma unroll 1
+    for (int member = 0; member < p_.jobs.in_series; ++member)
+      steps += walk_of(member, begin).CountTiles() * p_.jobs.at_each_step;
+    if (steps == 0) return LoadKeys(item, 0);
+    PrefetchKeys(item);
+
+    // For the same reason, they go in the orders that schedule.cuh gives to a band.
+    const int tiles = CeilDiv<uint32_t>(steps, p_.group);
+    const bool is_dense = 8 * tiles >= 7 * (end - begin);
+    int start = begin, direction = 1;
+    if (kIsOrdered) {
+      start = end - 1, direction = -1;
+    } else if (is_dense && end == last_tiles) {
+      if (2 * job.steps >= p_.jobs.queue->most_steps) start = end - 1, direction = -1;
+    } else if (is_dense || (2 * tiles <= end - begin &&
+                            4 * walk_of(0, end - tiles).CountTiles() >= 3 * tiles)) {
+      start = (end - 1) & ~0u << (31 - __clz(tiles));
+    }
+    start = Uniform(start), direction = Uniform(direction);
+#pragma unroll 1
+    for (int member = 0; member < in_series; ++member) {
+      LoadWalk(item, walk_of(member, begin), start, direction, member, at_each_step, steps);
+    }
+  }
+
+  // The lanes judge 32 tiles at a time. The item's keys go with its first step, which takes
+  // `steps`.
+  INLINE void LoadWalk(const WorkItem& item, const Walk& walk, int tile, int direction, int member,
+                       int members, int& steps) {
+    const int head = item.kv_head * p_.group + member;
+    const int of_all = item.row * p_.heads() + head;
+    const Mask& mask = p_.mask;
+    const Indices indices{mask.bits.IndexOf(of_all), mask.ranges.IndexOf(of_all),
+                          mask.blocks.IndexOf(of_all)};
+#pragma unroll 1
+    for (int left = walk.CountTiles(); left > 0; tile += 32 * direction) {
+      tile = Uniform(walk.From(tile, direction));
+      const int own = tile + Lane() * direction;
+      int judged = 0;
+      if (walk.Holds(own)) {
+        const Edges edges = EdgesOf(item, own);
+        judged = walk.CoverageOf(own, 0, CoverageOf(edges, 0, false)) |
+                 walk.CoverageOf(own, 1, CoverageOf(edges, kHalfTile, false)) << 8;
+      }
+#pragma unroll 1
+      for (uint32_t seen = __ballot_sync(~0u, judged); seen && left > 0; seen &= seen - 1, --left) {
+        const int lane = __ffs(seen) - 1, both = __shfl_sync(~0u, judged, lane);
+#pragma unroll 1
+        for (int i = 0; i < members; ++i) {
+          LoadQueries(item, tile + lane * direction, head + i,
+                      {Coverage(both & 0xff), Coverage(both >> 8)}, indices);
+          if (steps) LoadKeys(item, steps), steps = 0;
+        }
+      }
+    }
+  }
+
+  // With all the queries of its row.
+  INLINE WorkItem ItemOf(const Job& job, const Strip& strip) const {
+    const Sequences& rows = p_.sequences;
+    const uint32_t kv_head = uint32_t(strip.head) / p_.group;
+    WorkItem item;
+    item.row = kv_head / p_.kv_heads, item.kv_head = kv_head % p_.kv_heads;
+    const int keys = rows.Get(item.row, 0, kKeySide).length;
+    item.first_key = strip.number * kStripTokens;
+    item.keys = min(max(keys - item.first_key, 0), kKeyTile);
+    item.first_query = 0, item.queries = rows.Get(item.row, 0, kQuerySide).length;
+    const int diagonal = item.first_key - (rows.bottom_right ? keys - item.queries : 0);
+    const Band band = rows.BandOf(item.row);
+    item.lowest = Clamp(-diagonal - band.left, -kFar, kFar);
+    item.highest = Clamp(-diagonal + band.right, -kFar, kFar);
+    item.slot = job.slot;
+    return item;
+  }
+
+  INLINE static Edges EdgesOf(const WorkItem& item, int tile) {
+    const int offset = tile * kQueryTile;
+    return {item.lowest + offset, item.highest + offset, min(item.queries - offset, kQueryTile),
+            item.keys};
+  }
+
+  // A lone stage is free only when the previous item ends, and all products then wait for it.
+  INLINE void PrefetchKeys(const WorkItem& item) const {
+    if (kStages.keys > 1 || !ElectSync()) return;
+    const int first = item.row * p_.kv_len + item.first_key;
+    shared_.key[0].PrefetchClipped(params_.key, item.kv_head, first, item.keys);
+    shared_.value[0].PrefetchClipped(params_.value, item.kv_head, first, item.keys);
+  }
+
+  // Clipping keeps out what lies past a sequence, which may be NaN that no zero weight would hide.
+  INLINE void LoadKeys(const WorkItem& item, int steps) {
+    const int stage = states_.keys.stage();
+    states_.keys.WaitUntilEmpty();
+    if (ElectSync()) {
+      shared_.items[stage] = {steps, item.row, item.kv_head, item.first_key, item.keys, item.slot};
+      Mbarrier full = states_.keys.full();
+      const int kept_bytes = kHasKeptKeys * CeilDiv(item.keys, 8) * 16;
+      full.ArriveExpectTx(steps ? shared_.key.kStageBytes + shared_.value.kStageBytes + kept_bytes
+                                : 0);
+      if (steps) {
+        if (kHasKeptKeys) {
+          const Matrices<uint16_t>& kept = p_.terms.kept_keys;
+          const int head = p_.terms.first_head + item.row * p_.heads() + item.kv_head * p_.group;
+          BulkLoad(SharedAddress(shared_.kept_keys, stage),
+                   kept.Line(kept.IndexOf(head), 0) + item.first_key, kept_bytes, full);
+        }
+        const int first = item.row * p_.kv_len + item.first_key;
+        shared_.key[stage].LoadClipped(params_.key, item.kv_head, first, item.keys, full);
+        shared_.value[stage].LoadClipped(params_.value, item.kv_head, first, item.keys, full);
+      }
+    }
+    states_.keys.Advance();
+  }
+
+  INLINE void LoadQueries(const WorkItem& item, int tile, int head, const Halves& halves,
+                          const Indices& indices) {
+    const int stage = states_.queries.stage(), token = item.first_query + tile * kQueryTile;
+    const int first = item.row * p_.q_len + token;
+    const Edges edges = EdgesOf(item, tile);
+    const auto asks = [](Coverage half) { return half == kPartialByMask || half == kOnlyByMask; };
+    const bool asks_mask = kHasMask && (asks(halves.first) || asks(halves.second));
+    const bool has_bits = asks_mask && p_.mask.bits.data;
+    Mbarrier full = states_.queries.full();
+    states_.queries.WaitUntilEmpty();
+    if (ElectSync()) {
+      states_.step() = {edges, {halves.first, halves.second}, first, head};
+#if STORES_DBIAS
+      states_.step().row = item.row, states_.step().first_key = item.first_key;
+#endif
+      if (asks_mask)
+        shared_.masked_steps[stage].place = {token, item.first_key, indices.ranges, indices.blocks};
+      // The columns of absent queries get stale offsets, and are masked.
+      full.ArriveExpectTx(shared_.query.kStageBytes + shared_.dout.kStageBytes +
+                          edges.queries * (sizeof(Offsets) + kHasDropout * sizeof(DropRecord)) +
+                          has_bits * sizeof(MaskedStep::bits) +
+                          BiasTile::kPanels * (kBiasHasLines ? kQueryTile : 1) * kRowBytes);
+      const int64_t place = p_.PlaceOfQuery(head, first);
+      BulkLoad(SharedAddress(shared_.offsets, stage), p_.offsets + place,
+               edges.queries * sizeof(Offsets), full);
+      if (kHasDropout) {
+        BulkLoad(SharedAddress(shared_.drop_records, stage), p_.drop_records + place,
+                 edges.queries * sizeof(DropRecord), full);
+      }
+      if (kHasCap) BulkPrefetch(p_.lses + (place & ~3), kQueryTile * sizeof(float));
+      shared_.query[stage].LoadClipped(params_.query, head, first, edges.queries, full);
+      shared_.dout[stage].LoadClipped(params_.dout, head, first, edges.queries, full);
+      if (has_bits) {
+        TmaLoadMatrix(SharedAddress(shared_.masked_steps, stage), params_.bits, item.first_key,
+                      p_.mask.bits.lines > 1 ? token / kQueriesPerWord : 0, indices.bits, full);
+      }
+    }
+    if (kHasBias) LoadBias(item, token, head, full);
+    states_.queries.Advance(), ++states_.steps;
+  }
+
+  INLINE void LoadBias(const WorkItem& item, int token, int head, Mbarrier full) {
+#if HAS_BIAS
+    const int matrix = p_.terms.bias.IndexOf(p_.terms.first_head + item.row * p_.heads() + head);
+    states_.bias.WaitUntilEmpty();
+    if (ElectSync()) {
+#pragma unroll
+      for (int i = 0; i < BiasTile::kPanels; ++i) {
+        TmaLoadMatrix(shared_.bias[states_.bias.stage()].RowAddress(0, i), params_.bias,
+                      item.first_key * (kBytesOf<Bias> / 2) + i * kPanelWidth,
+                      kBiasHasLines ? token : 0, matrix, full);
+      }
+    }
+    states_.bias.Advance();
+#endif
+  }
+
+  const MainParams& params_;
+  const Params& p_;
+  Shared& shared_;
+  PipelineStates states_;
+};
+
+}  // namespace jax_fattn::hopper

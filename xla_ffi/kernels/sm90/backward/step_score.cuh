@@ -1,0 +1,121 @@
+// A step's bias, ALiBi and dropout, on a lane's transposed logits.
+#pragma once
+
+#include "xla_ffi/kernels/sm90/backward/visibility.cuh"
+
+namespace jax_fattn::hopper {
+
+// What lasts for a whole item.
+struct ItemTerms {
+  int first_head;  // Of its row.
+  int shift;       // A query's index over all rows, plus this, is its position less the first key.
+  uint32_t kept[2];  // Ones, if the lane's key is kept.
+  float scale;       // The traced one.
+
+  INLINE void Read(const Params& p, const Shared& shared, int stage) {
+    if (kHasScales) scale = TracedScale(p.terms, ReadAsWarp(shared.items[stage].row));
+    if constexpr (kHasKeptKeys) {
+      // Transposed, each row of a quarter has one key in all its columns.
+      uint32_t words[4];
+      LdmatrixTrans(
+          SharedAddress(shared.kept_keys, stage) + 2 * FirstKeyOfWarp() + Lane() / 8 % 2 * 16,
+          words);
+      kept[0] = words[0], kept[1] = words[1];
+    }
+    if constexpr (kHasSlopes) {
+      const int row = ReadAsWarp(shared.items[stage].row),
+                key = ReadAsWarp(shared.items[stage].first_key);
+      const Sequences& all = p.sequences;
+      const int index = all.IndexAt(row, key, kKeySide);
+      first_head = row * p.heads();
+      shift =
+          Uniform(p.terms.Shift(all.Get(row, index, kQuerySide), all.Get(row, index, kKeySide)) -
+                  row * p.q_len - key);
+    }
+  }
+};
+
+class Addends {
+ public:
+  // In the current step.
+  INLINE Addends(const Params& p, const Shared& shared, const PipelineStates& states,
+                 const ItemTerms& item)
+      : kept_(item.kept) {
+#if HAS_BIAS
+    const BiasTile tile = shared.bias[states.bias.stage()];
+    if constexpr (kIsWide<Bias>) {
+      address_ = tile.WordAddress(kBiasHasLines * ColumnOfLane(0), KeyOfLane(0) / 4) +
+                 KeyOfLane(0) % 4 * 4;
+    } else {
+      address_ = tile.WordAddress(kBiasHasLines * (Lane() / 16 * 8 + Lane() % 8),
+                                  FirstKeyOfWarp() / 8 + Lane() / 8 % 2);
+    }
+#endif
+    if constexpr (kHasSlopes) {
+      slope_ = LoadNow(p.terms.slopes + item.first_head + ReadAsWarp(states.step().head));
+      distance_ =
+          ReadAsWarp(states.step().first_query) + item.shift + ColumnOfLane(0) - KeyOfLane(0);
+    }
+  }
+
+  // Those of the `step`-th 16 queries, in the order of the logits.
+  INLINE void Read(int step, float (&addends)[8]) const {
+    constexpr int kLineBytes = kBiasHasLines * kRowBytes;
+    uint32_t words[4];
+    if (kBytesOf<Bias> == 2) LdmatrixTrans(address_ + step * 16 * kLineBytes, words);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int second = i / 2 % 2, odd = i % 2, query = 16 * step + i / 4 * 8 + odd;
+      float bias = 0;
+      if constexpr (kIsWide<Bias>) {
+        const uint32_t swizzled = address_ ^ second * 32 ^ kBiasHasLines * odd * 16;
+        bias = __uint_as_float(
+            WithKeptKeys(LoadInteger(swizzled + query * kLineBytes), kept_[second]));
+      } else if constexpr (kHasBias) {
+        const float2 pair = Unpack<Bias>(WithKeptKeys(words[i / 2], kept_[second]));
+        bias = odd ? pair.y : pair.x;
+      }
+      addends[i] = WithSlope(bias, slope_, distance_ + (query - 8 * second));
+    }
+  }
+
+  INLINE void ScaleAndAdd(float scale, Logits& logits) const {
+#pragma unroll
+    for (int step = 0; step < kQueryTile / 16; ++step) {
+      float addends[8];
+      Read(step, addends);
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        logits[8 * step + i] = fmaf(logits[8 * step + i], scale, addends[i]);
+    }
+  }
+
+ private:
+  const uint32_t (&kept_)[2];
+  uint32_t address_;
+  float slope_ = 0, distance_ = 0;  // The second is of the lane's first query and key.
+};
+
+// Zeroes the dropped weights, or makes their gradient that of the probabilities and subtracts
+// delta, or both. `records` is the address of the step's.
+INLINE void DropInStep(const Params& p, uint32_t records, int first_key, Fragments* P, Logits* dP) {
+  uint32_t seeds[2];
+  LoadWord(records + 8, seeds);
+  const uint32_t own[] = {DropoutWord({seeds[0], seeds[1]}, kKeySide, first_key + KeyOfLane(0)),
+                          DropoutWord({seeds[0], seeds[1]}, kKeySide, first_key + KeyOfLane(1))};
+#pragma unroll
+  for (int j = 0; j < kQueryTile / 4; ++j) {
+    uint32_t record[2];
+    LoadWord(records + ColumnOfLane(j) * sizeof(DropRecord), record);
+    const float delta = __uint_as_float(record[0]);
+#pragma unroll
+    for (int second = 0; second < 2; ++second) {
+      const int i = ElementOf(second, j);
+      const bool is_kept = p.terms.Keeps(own[second], record[1]);
+      if (P && !is_kept) ZeroP<Element>(*P, i);
+      if (dP) (*dP)[i] = fmaf(is_kept ? (*dP)[i] : 0, p.terms.kept_factor, -delta);
+    }
+  }
+}
+
+}  // namespace jax_fattn::hopper

@@ -1,0 +1,226 @@
+// A warpgroup that attends one unit after another. Two take the units by turns, so one's start
+// overlaps the other's end, and if an item has two they also take turns on the tensor cores.
+#pragma once
+
+#include "xla_ffi/kernels/sm90/decode/follower.cuh"
+#include "xla_ffi/kernels/sm90/decode/widening.cuh"
+
+namespace jax_fattn::hopper::decode {
+
+class Consumer {
+  using Logits = Softmax::Logits;
+  static constexpr int kTurnBarriers = 1, kQueryBarriers = 3;
+
+  // What multiplies the dot products of the lane's vectors: inside a cap's tanh, or with none.
+  struct Scales {
+    float inner[2];
+    INLINE float Outer(const Params& p, int second) const {
+      return kHasCap ? p.soft_cap : inner[second];
+    }
+    // ALiBi is added to the logits themselves.
+    INLINE float OfSoftmax(const Params& p, int second) const {
+      return kHasSlopes ? 1 : Outer(p, second);
+    }
+  };
+
+  // Of the lane's vectors. Distances are from its first column of the item's first tile.
+  struct Alibi {
+    float slopes[2];
+    int distances[2];
+  };
+
+ public:
+  INLINE Consumer(const Params& p, Shared& shared, int warpgroup)
+      : p_(p), shared_(shared), warpgroup_(warpgroup), states_(shared) {}
+
+  INLINE void Run() {
+    if (warpgroup_ == 1) PassTurn(true);
+    while (true) {
+      states_.items.WaitUntilFull();
+      const Item& item = shared_.items[states_.items.stage()];
+      const int tiles = ReadAsWarp(item.tiles);
+      if (tiles < 0) return;
+      const int units = Item::Units(ReadAsWarp(item.vectors));
+      const int unit = kItemUnits > 1 ? (states_.queries.stage() ^ warpgroup_) % 2 : 0;
+      if (unit == 1) states_.queries.Advance();
+      unit < units ? Attend(item, unit, tiles, /*takes_turns=*/units > 1) : LetPass(tiles);
+      if (unit == 0 && units > 1) states_.queries.Advance();
+      states_.items.Release();
+    }
+  }
+
+ private:
+  INLINE void LetPass(int tiles) {
+    for (; tiles > 0; --tiles) {
+      states_.keys.WaitUntilFull(), states_.keys.Release();
+      if (!kSharesPool) states_.values.WaitUntilFull(), states_.values.Release();
+    }
+  }
+
+  INLINE void Attend(const Item& item, int unit, int tiles, bool takes_turns) {
+    const Visibility visibility(p_, item, unit);
+    const Scales scales = TakeQueries(item);
+    if (kHasSlopes) FindAlibi(item, unit);
+    Softmax softmax;
+    softmax.SetScales(scales.OfSoftmax(p_, 0), scales.OfSoftmax(p_, 1));
+    softmax.Restart();
+    Logits logits;
+    NarrowP P;
+    Sums out = {};  // Left undefined, it makes NVRTC 12.8 run the products one at a time.
+
+    states_.keys.WaitUntilFull();
+    Begin(takes_turns), StartLogits(logits), PassTurn(takes_turns);
+    FinishLogits(logits, visibility, scales, 0, tiles);
+    float factors[2];
+    softmax.Exponentiate(logits, P, Trial(), factors);
+    if (kKeepsRemainders) softmax.SumRounded(P);
+    HandOn(shared_, states_, &P, factors);
+    for (int tile = 1; tile < tiles; ++tile) {
+      if constexpr (kSharesPool) {
+        // With room for two tiles only, this one's must be free before the next is awaited.
+        AddLastValues(out, P, /*adds=*/tile > 1, takes_turns);
+        states_.keys.WaitUntilFull();
+        Begin(takes_turns), StartLogits(logits), PassTurn(takes_turns);
+      } else {
+        states_.values.WaitUntilFull(), states_.keys.WaitUntilFull();
+        Begin(takes_turns), StartSums(shared_, states_, 0, P, /*adds=*/tile > 1, out);
+        StartLogits(logits), PassTurn(takes_turns);
+        WgmmaWait<1>(out);
+        states_.values.Release();
+      }
+      FinishLogits(logits, visibility, scales, tile, tiles);
+      factors[0] = factors[1] = 1;
+      Trial trial;
+      if (!softmax.TryToExponentiate(logits, P, trial))
+        softmax.Exponentiate(logits, P, trial, factors), Softmax::Rescale(out, factors);
+      if (kKeepsRemainders) softmax.SumRounded(P);
+      HandOn(shared_, states_, &P, factors);
+    }
+    AddLastValues(out, P, /*adds=*/tiles > 1, takes_turns);
+    Store(item, unit, out, softmax, scales);
+  }
+
+  INLINE void Begin(bool takes_turns) const {
+    if (!kWidens) FenceProxyAsync();  // The producer's copies.
+    if (kItemUnits > 1 && takes_turns) BarSync(kTurnBarriers + warpgroup_, 256);
+    WgmmaFence();
+  }
+  INLINE void PassTurn(bool takes_turns) const {
+    if (kItemUnits > 1 && takes_turns) BarArrive(kTurnBarriers + 1 - warpgroup_, 256);
+  }
+
+  INLINE auto QueryTile() const {
+    // A zero that ptxas cannot see through. It would else hoist every descriptor of the tile out of
+    // the main loop, and spill to make room for them.
+    return shared_.query[states_.queries.stage() + (states_.keys.stage() >> 30)];
+  }
+
+  INLINE float CacheFactor(const Item& item, int of_value) const {
+    if (!kWidens) return 1;
+    const int32_t* own = p_.factors.data + ReadAsWarp(item.sequence) * p_.factors.stride;
+    return __int_as_float(__ldg(own + 2 * ReadAsWarp(item.kv_head) * p_.group + of_value));
+  }
+
+  INLINE Scales TakeQueries(const Item& item) const {
+    const float factor = CacheFactor(item, 0);
+    const int32_t* traced = p_.scales.data + ReadAsWarp(item.sequence) * p_.scales.stride;
+    const float given =
+        HAS_SCALES ? fminf(p_.scale * __int_as_float(__ldg(traced)), kLargestFloat) : p_.scale;
+    states_.queries.WaitUntilFull();
+    Scales scales{{given, given}};
+    if constexpr (kWidens) {
+      NarrowQueries(QueryTile(), factor, kQueryBarriers + warpgroup_, scales.inner);
+#pragma unroll
+      for (float& scale : scales.inner) scale = fmaxf(scale * given, kLeastFloat);
+    }
+    return scales;
+  }
+
+  INLINE void FindAlibi(const Item& item, int unit) {
+    const int32_t* slopes = p_.slopes.data + ReadAsWarp(item.sequence) * p_.slopes.stride +
+                            ReadAsWarp(item.kv_head) * p_.group;
+    const int first = p_.counts_from_end ? ReadAsWarp(item.first_new) : -ReadAsWarp(item.first_key);
+#pragma unroll
+    for (int second = 0; second < 2; ++second) {
+      const int vector = ReadAsWarp(item.first_vector) + VectorOfLane(unit, second);
+      alibi_.slopes[second] = __int_as_float(__ldg(slopes + p_.by_group.Remainder(vector)));
+      alibi_.distances[second] = first + p_.by_group.Quotient(vector) - ColumnOfLane(0);
+    }
+  }
+
+  INLINE void AddAlibi(Logits& logits, const Scales& scales, int first_key) const {
+#pragma unroll
+    for (int second = 0; second < 2; ++second) {
+      const float distance = alibi_.distances[second] - first_key;
+#pragma unroll
+      for (int j = 0; j < kKeyTile / 4; ++j) {
+        float& logit = logits[ElementOf(second, j)];
+        logit = fmaf(logit, scales.Outer(p_, second),
+                     fabsf(distance - (j / 2 * 8 + j % 2)) * -alibi_.slopes[second]);
+      }
+    }
+  }
+
+  INLINE void StartLogits(Logits& logits) const {
+    const SmemDescriptor query = QueryTile().From(0),
+                         key = shared_.key[states_.keys.stage()].From(0);
+#pragma unroll
+    for (int i = 0; i < kHeadSize / 16; ++i)
+      Wgmma<KeyElement, kByColumns>(logits, query.Columns(i), key.Columns(i), i > 0);
+    WgmmaCommit();
+  }
+
+  // Caps and masks them too.
+  INLINE void FinishLogits(Logits& logits, const Visibility& visibility, const Scales& scales,
+                           int tile, int tiles) {
+    const bool is_partial = visibility.Cuts(tile * kKeyTile);
+    uint32_t visible[2];
+    if (is_partial) visibility.Read(tile * kKeyTile, visible);
+    WgmmaWait<0>(logits);
+    if (!kSharesPool) states_.keys.Release();
+    if (tile == tiles - 1) states_.queries.ReleaseAsLane();
+    if constexpr (kHasCap) {
+#pragma unroll
+      for (int i = 0; i < kKeyTile / 2; ++i) logits[i] = Tanh(logits[i] * scales.inner[i / 2 % 2]);
+    }
+    if (kHasSlopes) AddAlibi(logits, scales, tile * kKeyTile);
+    if (is_partial) HideOtherColumns(logits, visible);
+  }
+
+  // With no logits after them.
+  INLINE void AddLastValues(Sums& out, const NarrowP& P, bool adds, bool takes_turns) {
+    if (!kSharesPool) states_.values.WaitUntilFull();
+    Begin(takes_turns), StartSums(shared_, states_, 0, P, adds, out), PassTurn(takes_turns);
+    WgmmaWait<0>(out);
+    AtValues(states_).Release();
+  }
+
+  INLINE void Store(const Item& item, int unit, const Sums& out, const Softmax& softmax,
+                    const Scales& scales) {
+    const float of_value = CacheFactor(item, 1);
+    const Destination to[] = {{p_, item, unit, 0}, {p_, item, unit, 1}};
+    float factors[2];
+#pragma unroll
+    for (int second = 0; second < 2; ++second) {
+      const auto& [_, exists, is_split, place] = to[second];
+      const float sink = p_.sinks && !is_split ? __ldg(p_.sinks + place.head) : -Infinity();
+      const Totals totals = softmax.Finish(second, scales.OfSoftmax(p_, second), kKeepsRemainders);
+      const bool speaks = exists && Lane() % 4 == 0;
+      StoreSplit(speaks && is_split, totals, p_.split_totals + place.scalar);
+      StoreScalars<Element, kKeepsRemainders>(speaks && !is_split, totals, p_.lse, p_.remainders,
+                                              place.scalar);
+      factors[second] = FactorOf(totals, sink) * of_value;
+    }
+    HandOn(shared_, states_, nullptr, factors);
+#pragma unroll
+    for (int second = 0; second < 2; ++second) to[second].Store(p_, 0, out, factors[second]);
+  }
+
+  const Params& p_;
+  Shared& shared_;
+  const int warpgroup_;
+  PipelineStates states_;
+  Alibi alibi_;
+};
+
+}  // namespace jax_fattn::hopper::decode

@@ -1,0 +1,135 @@
+// What the host and the decode kernels agree on.
+#pragma once
+
+#include "xla_ffi/kernels/attention/remainders.h"
+#include "xla_ffi/kernels/attention/sequences.h"
+#include "xla_ffi/kernels/sm90/queue.h"
+
+namespace jax_fattn::hopper::decode {
+
+// A sequence's vectors of one key/value head go token by token, and in a token by the group's
+// heads. A unit is this many of them, which one warpgroup attends.
+inline constexpr int kUnitVectors = 64;
+
+inline constexpr int kScheduleThreads = 1024, kMergeThreads = 256;
+inline constexpr int kMergeBlocks = 3;  // On a multiprocessor.
+
+inline constexpr int kSaturated = 1 << 20;  // A block's sum of such terms fits 32 bits.
+
+inline constexpr int kUnsplitKeys = 512;  // A cache that holds no more is not worth the merge.
+// A fixed split gives a sequence at most so many splits, divided by its queries.
+inline constexpr int kFixedSplits = 16, kFixedSplitKeys = 1024;
+
+struct Tiling {
+  int warpgroups;
+  int keys;  // In a tile.
+  int query_stages, key_stages, value_stages;
+  int stored_stages;  // For tiles of FP8 that are yet to be widened.
+
+  // A lone warpgroup leaves the tensor cores idle during its softmax, so it gets a neighbour.
+  constexpr int blocks_per_multiprocessor() const { return warpgroups == 1 ? 2 : 1; }
+  constexpr int threads() const { return 128 * (warpgroups + 1 + (stored_stages > 0)); }
+  constexpr int shared_bytes() const { return (warpgroups == 1 ? 113 : 227) << 10; }
+  // Two warpgroups halve a value that is too wide for one's registers.
+  constexpr int item_vectors(int value_size) const {
+    return kUnitVectors * (value_size > 256 ? 1 : warpgroups);
+  }
+};
+
+// A sequence that has queries. The schedule lists them from the queue's end to its start.
+struct alignas(16) Scheduled {
+  int32_t sequence;              // Counted over all rows.
+  int32_t first_query, queries;  // In its row.
+  int32_t keys, splits;
+  // Running totals, which include it: of items, and of vectors before and after they are merged.
+  int32_t items, slots, merged;
+};
+
+struct Schedule {
+  // The items of sequences with many queries, and then the rest. `next` and `count` are indices.
+  WorkQueue queues[2];
+  int32_t first_blocks;  // These start on the first queue, and the others on the second.
+  int32_t sequences, merged;
+};
+
+// Of the keys in a sequence.
+struct Range {
+  int32_t begin, end;
+};
+
+// Where one query vector's results go.
+struct Place {
+  int32_t vector, scalar;
+  int32_t head;  // Counted over all rows.
+};
+
+struct Params {
+  Sequences sequences;    // A window, like all of the next five, has an entry for each sequence.
+  RowValues table;        // Absent for a dense cache, whose rows are its pages.
+  RowValues factors;      // Floats, [head, {key, value}], for FP8.
+  RowValues slopes;       // Floats, [head], for ALiBi.
+  RowValues scales;       // A float, as in Terms.
+  const uint8_t* drafts;  // [new token, new token], or null.
+  int64_t drafts_stride;
+  int32_t draft_tokens;
+  bool counts_from_end;  // As in Terms.
+
+  int32_t rows, kv_heads, group, q_len, value_size;
+  int32_t pages, workers;
+  Divisor page_size, per_row, by_group, key_tile, item_vectors;
+  int32_t most_slots;
+  bool has_fixed_split;  // It follows from the sequence alone, and so do its bits.
+  float scale, soft_cap;
+
+  const char *query, *key, *value;
+  const float* sinks;  // [row, head], or null.
+  void* out;
+  float* lse;  // [row, head, token], or null. It does not count the sink.
+  Remainders remainders;
+
+  // The workspace.
+  Schedule* schedule;
+  Scheduled* scheduled;
+  // By a split sequence's [split, key/value head, vector]. They count no sink.
+  float* split_out;
+  Totals* split_totals;
+
+  int RowOf(const Scheduled& own) const { return per_row.Quotient(own.sequence); }
+  int ItemsPerHead(const Scheduled& own) const {
+    return item_vectors.RoundedUp(own.queries * group);
+  }
+
+  // What the sequence's first query would see, if the keys had no ends.
+  Range FirstBand(const Scheduled& own) const {
+    const Band band = sequences.BandOf(own.sequence);
+    const int diagonal = sequences.bottom_right ? own.keys - own.queries : 0;
+    return {diagonal - int(Clamp(band.left, -kFar, kFar)),
+            diagonal + int(Clamp(band.right, -kFar, kFar)) + 1};
+  }
+
+  // What any vector of the `number`-th item of a head sees.
+  Range KeysOf(const Scheduled& own, int number) const {
+    const Range band = FirstBand(own);
+    const auto within = [](int x, int low, int high) {
+      return x < low ? low : x > high ? high : x;
+    };
+    const int first = by_group.Quotient(number * item_vectors.value);
+    const int last =
+        within(by_group.Quotient((number + 1) * item_vectors.value - 1), 0, own.queries - 1);
+    const int begin = within(band.begin + first, 0, own.keys);
+    return {begin, band.end > band.begin ? within(band.end + last, begin, own.keys) : begin};
+  }
+
+  Place PlaceOf(int row, int first_query, int kv_head, uint32_t vector) const {
+    const int heads = kv_heads * group, head = kv_head * group + by_group.Remainder(vector);
+    const int token = first_query + by_group.Quotient(vector), of_all = row * heads + head;
+    return {(row * q_len + token) * heads + head, of_all * q_len + token, of_all};
+  }
+};
+
+struct MergeParams {
+  Params p;
+  bool is_half;
+};
+
+}  // namespace jax_fattn::hopper::decode

@@ -1,0 +1,114 @@
+// The warps that gather an item's vectors. Each vector has an address of its own, so any page size
+// is as fast as another. Keys outside the item's run are never read: they may hold NaN.
+#pragma once
+
+#include "xla_ffi/kernels/sm90/decode/shared.cuh"
+
+namespace jax_fattn::hopper::decode {
+
+// Copies a warp's share of a tile's rows, a few at a time and a lane for each word of a panel. Row
+// r is the vector `index_of(r)` of the array. Rows from `count` on become zeros, and so do the
+// words from kWords to kFilled.
+template <int kWords, int kFilled, int kRows, int kWidth, typename IndexOf, typename At>
+INLINE void Gather(const Tile<kRows, kWidth>& tile, const char* array, uint32_t stride,
+                   const IndexOf& index_of, int count, uint64_t policy, At& at) {
+  constexpr int kLanes = kFilled > 4 ? 8 : 4, kAtOnce = 32 / kLanes;
+  constexpr int kOwnRows = kRows / kProducerWarps;
+  constexpr int kBatch = kOwnRows < 8 * kAtOnce ? kOwnRows / kAtOnce : 8;
+  const int own_row = threadIdx.x / 32 % kProducerWarps * kOwnRows + Lane() / kLanes;
+  const int word = Lane() % kLanes;
+  const uint32_t first = tile.WordAddress(own_row, word);
+  // The compiler would else keep each row's predicate from one tile for the next, and spill.
+  const int own_count = Uniform(count) - own_row;
+  array += 16 * word;
+  asm volatile("" : "+l"(array));  // Or it would add the terms for every row.
+#pragma unroll
+  for (int begin = 0; begin < kOwnRows; begin += kBatch * kAtOnce) {
+    uint32_t indices[kBatch];  // First, since each would wait for the copies before it.
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) indices[j] = index_of(own_row + begin + j * kAtOnce);
+    if (begin == 0) at.WaitUntilEmpty();
+#pragma unroll
+    for (int j = 0, row = begin; j < kBatch; ++j, row += kAtOnce) {
+      const char* vector = array + uint64_t{stride} * indices[j];
+#pragma unroll
+      for (int i = 0; i < kFilled; i += 8) {
+        if (i + kLanes > kFilled && i + word >= kFilled) break;
+        const uint32_t to = (first ^ row % 8 * 16) + row * kRowBytes + i / 8 * tile.kPanelBytes;
+        const bool exists = row < own_count && (i + kLanes <= kWords || i + word < kWords);
+        CpAsyncWord(to, vector + 16 * i, exists, policy);
+      }
+    }
+  }
+  at.full().ArriveAfterCpAsync();
+  at.Advance();
+}
+
+class Producer {
+ public:
+  INLINE Producer(const Params& p, Shared& shared) : p_(p), shared_(shared), states_(shared) {}
+
+  INLINE void Run() {
+    while (true) {
+      states_.items.WaitUntilFull();
+      const Item& item = shared_.items[states_.items.stage()];
+      const int tiles = ReadAsWarp(item.tiles);
+      if (tiles < 0) return CpAsyncWaitAll();
+      Load(item, tiles);
+      states_.items.Release();
+    }
+  }
+
+ private:
+  INLINE void Load(const Item& item, int tiles) {
+    kv_head_ = ReadAsWarp(item.kv_head), keys_left_ = ReadAsWarp(item.keys);
+    policy_ = CachePolicy(ReadAsWarp(item.has_sole_reader));
+#pragma unroll 1
+    for (int tile = 0; tile < tiles; ++tile, keys_left_ -= kKeyTile) {
+      states_.tokens.WaitUntilFull();
+#if STORED_STAGES
+      LoadTile<kKeyWords, kKeyWords>(p_.key, shared_.stored, states_.stored);
+#else
+      LoadTile<kKeyWords, kHeadSize / 8>(p_.key, shared_.key, states_.keys);
+#endif
+      // Second, because the previous item may hold on to its queries for longer.
+      if (tile == 0) LoadQueries(item);
+#if !SHARES_POOL && STORED_STAGES
+      LoadTile<kValueWords, kValueWords>(p_.value, shared_.stored, states_.stored);
+#elif !SHARES_POOL
+      LoadTile<kValueWords, kValueSize / 8>(p_.value, shared_.value, states_.values);
+#endif
+      states_.tokens.ReleaseAsLane();
+    }
+  }
+
+  template <int kWords, int kFilled, typename Stages, typename At>
+  INLINE void LoadTile(const char* pool, const Stages& stages, At& at) const {
+    const uint32_t tokens = SharedAddress(shared_.tokens, states_.tokens.stage());
+    Gather<kWords, kFilled>(
+        stages[at.stage()], pool + kv_head_ * 16 * kWords, p_.kv_heads * 16 * kWords,
+        [&](int row) { return LoadInteger(tokens + 4 * row); }, keys_left_, policy_, at);
+  }
+
+  INLINE void LoadQueries(const Item& item) {
+    const int row = ReadAsWarp(item.row), first_query = ReadAsWarp(item.first_query);
+    int first = ReadAsWarp(item.first_vector);
+#pragma unroll 1
+    for (const int end = first + ReadAsWarp(item.vectors); first < end; first += kUnitVectors) {
+      const auto index_of = [&](int vector) {
+        return p_.PlaceOf(row, first_query, kv_head_, min(first + vector, end - 1)).vector;
+      };
+      Gather<kQueryWords, kHeadSize / 8>(shared_.query[states_.queries.stage()], p_.query,
+                                         16 * kQueryWords, index_of, end - first, policy_,
+                                         states_.queries);
+    }
+  }
+
+  const Params& p_;
+  Shared& shared_;
+  PipelineStates states_;
+  int kv_head_, keys_left_;
+  uint64_t policy_;
+};
+
+}  // namespace jax_fattn::hopper::decode

@@ -1,0 +1,69 @@
+// Which of an item's keys a lane's two vectors see.
+#pragma once
+
+#include "xla_ffi/kernels/common/accumulator.cuh"
+#include "xla_ffi/kernels/sm90/decode/shared.cuh"
+
+namespace jax_fattn::hopper::decode {
+
+// In its item.
+INLINE int VectorOfLane(int unit, int second) {
+  return unit * kUnitVectors + threadIdx.x / 32 % 4 * 16 + RowInWarp(second);
+}
+
+class Visibility {
+ public:
+  INLINE Visibility(const Params& p, const Item& item, int unit) : p_(p), item_(item) {
+    const int first = ReadAsWarp(item.first_vector), last = ReadAsWarp(item.vectors) - 1;
+#pragma unroll
+    for (int second = 0; second < 2; ++second)
+      tokens_[second] = p.by_group.Quotient(first + min(VectorOfLane(unit, second), last));
+    const Range band = ReadAsWarp(item.band);
+    const int end = min(ReadAsWarp(item.keys), p.drafts ? ReadAsWarp(item.first_new) : kFar);
+    full_ = {band.begin + __shfl_sync(~0u, tokens_[1], 31),
+             min(band.end + Uniform(tokens_[0]), end)};
+  }
+
+  // For some vector of the warp.
+  INLINE bool Cuts(int first_key) const {
+    return first_key < full_.begin || first_key + kKeyTile > full_.end;
+  }
+
+  // A bit for each of the lane's columns in the tile.
+  INLINE void Read(int first_key, uint32_t (&bits)[2]) const {
+    const Range band = ReadAsWarp(item_.band);
+    const int keys = ReadAsWarp(item_.keys);
+#pragma unroll
+    for (int second = 0; second < 2; ++second) {
+      const int begin = band.begin + tokens_[second], end = min(band.end + tokens_[second], keys);
+      bits[second] = ColumnsBefore<128>(end - first_key) & ~ColumnsBefore<128>(begin - first_key);
+    }
+    if (p_.drafts) KeepDrafts(first_key - ReadAsWarp(item_.first_new), bits);
+  }
+
+ private:
+  INLINE void KeepDrafts(int first_draft, uint32_t (&bits)[2]) const {
+    const uint8_t* mask = p_.drafts + ReadAsWarp(item_.sequence) * p_.drafts_stride;
+    const uint32_t drafts = ColumnsBefore<128>(p_.draft_tokens - first_draft) &
+                            ~ColumnsBefore<128>(-first_draft) & (bits[0] | bits[1]);
+    const int begin = __reduce_min_sync(~0u, drafts ? __ffs(drafts) - 1 : 32);
+    const int end = __reduce_max_sync(~0u, 32 - __clz(drafts));
+#pragma unroll 2
+    for (int j = begin; j < end; ++j) {
+#pragma unroll
+      for (int second = 0; second < 2; ++second) {
+        const bool asks = drafts >> j & 1 && tokens_[second] < p_.draft_tokens;
+        const int64_t index =
+            int64_t{tokens_[second]} * p_.draft_tokens + first_draft + ColumnOfLane(j);
+        if (asks && !__ldg(mask + index)) bits[second] &= ~(1u << j);
+      }
+    }
+  }
+
+  const Params& p_;
+  const Item& item_;
+  int tokens_[2];
+  Range full_;
+};
+
+}  // namespace jax_fattn::hopper::decode

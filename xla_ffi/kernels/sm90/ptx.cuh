@@ -1,0 +1,200 @@
+// Hopper's PTX: mbarriers, named barriers, the TMA and register counts.
+#pragma once
+
+#include "xla_ffi/kernels/common/memory.cuh"
+#include "xla_ffi/kernels/sm90/tensor_map.h"
+
+namespace jax_fattn {
+
+// Reads shared memory through lane 0, which is also the lane that later frees the stage for the
+// warp. A branch in place of the predicate makes ptxas take the loops around it for divergent.
+template <typename Value>
+INLINE Value ReadWordsAsWarp(uint32_t address) {
+  int words[sizeof(Value) / 4] = {};
+#pragma unroll
+  for (unsigned i = 0; i < sizeof(Value) / 4; ++i) {
+    asm volatile("{ .reg .pred first; setp.eq.u32 first, %2, 0; @first ld.shared.b32 %0, [%1]; }"
+                 : "+r"(words[i])
+                 : "r"(address + 4 * i), "r"(Lane()));
+    words[i] = Uniform(words[i]);
+  }
+  Value value;
+  memcpy(&value, words, sizeof(value));
+  return value;
+}
+
+template <typename Value>
+INLINE Value ReadAsWarp(const Value& shared) {
+  return ReadWordsAsWarp<Value>(SharedAddress(&shared));
+}
+
+INLINE bool ElectSync() {
+  uint32_t is_elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(is_elected));
+  return is_elected;
+}
+
+template <int kCount>
+INLINE void SetMaxNRegDec() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+INLINE void SetMaxNRegInc() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// For a kernel that is launched with Start::kEarly, and the one before it.
+INLINE void GridDepLaunchDependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+INLINE void GridDepWait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
+INLINE void FenceProxyAsync() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Before a stage that this thread has just read is freed for the copy engine. An arrival alone does
+// not wait for loads whose results are still unused.
+INLINE void FinishLoads() { FenceProxyAsync(); }
+
+// A named barrier. It opens when `threads` have come, whether they wait or not.
+INLINE void BarSync(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+INLINE void BarArrive(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+// An mbarrier, by its address.
+class Mbarrier {
+ public:
+  INLINE explicit Mbarrier(uint32_t address) : address_(address) {}
+
+  INLINE void Init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+
+  INLINE void ArriveAsWarp() {
+    __syncwarp();
+    asm volatile(
+        "{ .reg .pred first; setp.eq.u32 first, %1, 0;"
+        " @first mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address()),
+        "r"(Lane())
+        : "memory");
+  }
+
+  INLINE void ArriveExpectTx(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Counts as this thread's arrival, once all that it has asked of CpAsyncWord has landed.
+  INLINE void ArriveAfterCpAsync() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+
+  INLINE void Wait(uint32_t parity) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 10000000;\n"
+        "@!done bra again; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  INLINE uint32_t address() const { return address_; }
+
+ private:
+  uint32_t address_;
+};
+
+INLINE void Prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+// Tokens past `count` read as zeros.
+INLINE void TmaLoadPanel(uint32_t panel, const TensorMap& map, int feature, int head, int first,
+                         int count, Mbarrier done) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(panel),
+      "l"(&map), "r"(feature), "r"(head), "r"(kClippedTokens - count), "r"(first + count),
+      "r"(kClippedTokens), "r"(done.address())
+      : "memory");
+}
+
+// Into L2.
+INLINE void TmaPrefetchPanel(const TensorMap& map, int feature, int head, int first, int count) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+               "r"(feature), "r"(head), "r"(kClippedTokens - count), "r"(first + count),
+               "r"(kClippedTokens));
+}
+
+// Of a mask or a bias. What lies past its end reads as zeros.
+INLINE void TmaLoadMatrix(uint32_t shared, const TensorMap& map, int key, int line, int matrix,
+                          Mbarrier done) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared),
+      "l"(&map), "r"(key), "r"(line), "r"(matrix), "r"(done.address())
+      : "memory");
+}
+
+INLINE void BulkLoad(uint32_t shared, const void* global, int bytes, Mbarrier done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared),
+      "l"(global), "r"(bytes), "r"(done.address())
+      : "memory");
+}
+
+// How L2 is to treat what is read: as usual, or as the first to go.
+INLINE uint64_t CachePolicy(bool is_read_once) {
+  uint64_t usual, once;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(usual));
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
+  return is_read_once ? once : usual;
+}
+
+// 16 bytes, or zeros without any read.
+INLINE void CpAsyncWord(uint32_t shared, const void* global, bool exists, uint64_t policy) {
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+      " cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, absent, %3; }" ::"r"(
+          shared),
+      "l"(global), "r"(int{exists}), "l"(policy)
+      : "memory");
+}
+
+INLINE void CpAsyncWaitAll() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// A counter that orders the writes of different blocks. The increment lands after every write that
+// this thread has waited for.
+INLINE void Increment(int32_t* global) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(global) : "memory");
+}
+
+INLINE int Acquire(const int32_t* global) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(global) : "memory");
+  return value;
+}
+
+// Into L2.
+INLINE void BulkPrefetch(const void* global, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+}
+
+INLINE void RedAdd4(float4* global, float a, float b, float c, float d) {
+  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(global), "f"(a),
+               "f"(b), "f"(c), "f"(d)
+               : "memory");
+}
+
+// Stores a 16 x 16 fragment. Each lane gives the address of one row of one 8 x 8 quarter.
+INLINE void Stmatrix(uint32_t address, const uint32_t (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+}  // namespace jax_fattn

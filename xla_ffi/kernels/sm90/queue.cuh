@@ -1,0 +1,13 @@
+// Takes work from the queue.
+#pragma once
+
+#include "xla_ffi/kernels/common/warp.cuh"
+#include "xla_ffi/kernels/sm90/queue.h"
+
+namespace jax_fattn {
+
+INLINE int TakeIndex(WorkQueue* queue, int dealt = gridDim.x) {
+  return dealt + Uniform(Lane() == 0 ? atomicAdd(&queue->next, 1) : 0);
+}
+
+}  // namespace jax_fattn
