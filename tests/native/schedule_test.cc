@@ -80,8 +80,8 @@ class Schedule {
       EXPECT(item.queries >= 0 && item.start_tile >= 0);
       EXPECT(item.start_tile < max(1, CeilDiv(item.queries, kQueryTile)));
       for (int key = 0; key < item.keys; ++key) {
-        const int begin = max(0, key - item.highest),
-                  end = min(item.queries, key - item.lowest + 1);
+        const int begin = max(0, item.edges.QueriesOf(key).begin),
+                  end = min(item.queries, item.edges.QueriesOf(key).end);
         if (begin >= end) continue;
         of(item.row, item.kv_head, item.first_key + key)
             .emplace_back(item.first_query + begin, item.first_query + end);
@@ -119,7 +119,7 @@ class Schedule {
       const int tile = NumberOfTile<kKeyTile>(p_, item.row, item.first_key);
       for (int offset = 0; offset < item.queries; offset += kQueryTile) {
         const int first = item.first_query + offset;
-        EXPECT(TicketInBand<kKeyTile>(tile, item.lowest + offset) ==
+        EXPECT(TicketInBand<kKeyTile>(tile, item.edges.lowest + offset) ==
                additions[std::tuple(item.row, item.kv_head, first)]++);
         for (int i = 0; i < min(item.queries - offset, kQueryTile); ++i) {
           int& known = tile_of_query[item.row * p_.q_len + first + i];

@@ -66,11 +66,10 @@ __device__ bool IsMasked(const ClearMaskedRows& p, int64_t row, int64_t head, in
                          float lse) {
   const Sequences& all = p.sequences;
   const int64_t of_all = p.first_row + row, keys = all.Get(of_all, 0, kKeySide).length;
-  const int64_t diagonal =
-      query + (all.bottom_right ? keys - all.Get(of_all, 0, kQuerySide).length : 0);
+  const int64_t queries = all.Get(of_all, 0, kQuerySide).length;
+  const auto [begin, end] = all.EdgesOf<int64_t>(of_all, queries, keys).KeysOf(query);
   const int32_t* ids = p.ids.data + of_all * p.ids.stride;
-  const int64_t end = Clamp(diagonal + all.right + 1, 0, keys);
-  for (int64_t key = Clamp(diagonal - all.left, 0, keys); key < end; ++key) {
+  for (int64_t key = Clamp(begin, 0, keys); key < Clamp(end, 0, keys); ++key) {
     if (p.ids.data && ids[key] != ids[all.tokens[kKeySide] + query]) continue;
     float bias = 0;
     for (int i = 0; i < p.addend_count; ++i) {

@@ -12,7 +12,7 @@ INLINE bool IsOutside(const Sequences& all, uint32_t row, uint32_t position) {
 }
 
 template <typename Params>
-INLINE void ClearDeadQueries(const Params& p, float* max_logits, int warp, int warps) {
+INLINE void ClearDeadQueries(const Params& p, int warp, int warps) {
   const int tokens = p.rows * p.q_len, heads = p.kv_heads * p.group;
   const int words = heads * (p.value_size / 8);
   for (int first = 32 * warp; first < tokens; first += 32 * warps) {
@@ -22,7 +22,7 @@ INLINE void ClearDeadQueries(const Params& p, float* max_logits, int warp, int w
     for (int head = 0; is_dead && head < heads; ++head) {
       const int scalar = (row * heads + head) * p.q_len + position;
       if (p.lse) p.lse[scalar] = -Infinity();
-      if (max_logits) max_logits[scalar] = -Infinity();
+      if (p.max_logits) p.max_logits[scalar] = -Infinity();
     }
     for (uint32_t dead = __ballot_sync(~0u, is_dead); dead; dead &= dead - 1) {
       uint4* vectors = static_cast<uint4*>(p.out) + int64_t{first + __ffs(dead) - 1} * words;

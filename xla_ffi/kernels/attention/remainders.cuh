@@ -77,26 +77,6 @@ INLINE float FactorOf(const Totals& totals, float sink) {
   return totals.exact == 0 ? 0 : __fdividef(1, totals.exact + of_sink);
 }
 
-// For a split of a query's keys, which a merge will join with the others.
-INLINE void StoreSplit(bool speaks, const Totals& totals, Totals* to) {
-  StoreIf(speaks, reinterpret_cast<uint4*>(to),
-          {__float_as_uint(totals.reference), __float_as_uint(totals.exact),
-           __float_as_uint(totals.rounded), 0});
-}
-
-// A split with no weights has no say in the merged reference.
-INLINE float ReferenceOf(const Totals& split) {
-  return split.exact == 0 ? -Infinity() : split.reference;
-}
-
-// The share of a split's output in a sum whose weights are relative to `reference`.
-INLINE Totals RelativeTo(const Totals& split, float reference) {
-  const float factor = split.exact == 0               ? 0
-                       : split.reference == reference ? 1
-                                                      : __expf(split.reference - reference);
-  return {reference, split.exact * factor, split.rounded * factor};
-}
-
 // Of the query at `index`, to those arrays that there are.
 template <typename T, bool kWithRemainders = true>
 INLINE void StoreScalars(bool speaks, const Totals& totals, float* lses,
@@ -110,15 +90,6 @@ INLINE void StoreScalars(bool speaks, const Totals& totals, float* lses,
   const float step = __fdividef(totals.exact - totals.rounded, totals.rounded);
   StoreIf(speaks, remainders.factor + index, 1 + step);
   StoreIf(speaks, remainders.lse + index, (totals.reference - lse) + log);
-}
-
-// Four features of a merged output. `quad` counts such fours.
-template <typename T>
-INLINE void StoreMerged(float4 sum, float factor, void* out, const Remainders& remainders,
-                        int64_t quad) {
-  sum = {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
-  static_cast<uint2*>(out)[quad] = {Pack<T>(sum.x, sum.y), Pack<T>(sum.z, sum.w)};
-  if (remainders.out) reinterpret_cast<uint32_t*>(remainders.out)[quad] = PackRemainders<T>(sum);
 }
 
 }  // namespace jax_fattn

@@ -20,4 +20,10 @@ struct alignas(16) Totals {
   float exact, rounded;  // Both are zero if it sees no key.
 };
 
+// Where one query's results go.
+struct ResultPlace {
+  int32_t vector, scalar;
+  int32_t head;  // It is counted over all rows.
+};
+
 }  // namespace jax_fattn

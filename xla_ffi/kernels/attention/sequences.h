@@ -1,7 +1,7 @@
 // Which tokens of a row take part in attention. Compiled for the host and for the device.
 #pragma once
 
-#include "xla_ffi/kernels/common/numbers.h"
+#include "xla_ffi/kernels/attention/band.h"
 
 namespace jax_fattn {
 
@@ -17,16 +17,6 @@ struct Extent {
 
 enum Side { kQuerySide = 0, kKeySide = 1 };
 
-// A side of the band that hides nothing. No sum of it and a few lengths overflows.
-inline constexpr int64_t kOpen = int64_t{1} << 40;
-// The same in 32 bits: no position added to it overflows.
-inline constexpr int kFar = 1 << 29;
-
-// A negative side misses the diagonal.
-struct Band {
-  int64_t left, right;
-};
-
 struct Sequences {
   int64_t tokens[2] = {0, 0};  // In a row, by Side.
   RowValues lengths[2];        // A dense row is one sequence. Absent lengths are full.
@@ -40,6 +30,12 @@ struct Sequences {
     if (!window.data) return {left, right};
     const int32_t* sides = window.data + row * window.stride;
     return {sides[0] < kFar ? sides[0] : kOpen, sides[1] < kFar ? sides[1] : kOpen};
+  }
+
+  // The edges in a sequence of so many queries and keys. `row` is its entry in the window.
+  template <typename Int = int32_t>
+  EdgesIn<Int> EdgesOf(int64_t row, int64_t queries, int64_t keys) const {
+    return BandOf(row).EdgesAround<Int>(bottom_right ? keys - queries : 0);
   }
 
   // Always inside the row, whatever the data holds.
@@ -70,11 +66,10 @@ struct Sequences {
     const int64_t others = Get(row, index, 1 - side).length;
     const int64_t position = token - own.start;
     if (position < 0 || position >= own.length || others == 0) return false;
-    const int64_t diagonal = position + (bottom_right ? others - own.length : 0);
-    const Band band = BandOf(row);
-    const int64_t before = side == kQuerySide ? band.left : band.right;
-    const int64_t after = side == kQuerySide ? band.right : band.left;
-    return diagonal - before < others && diagonal + after >= 0 && before + after >= 0;
+    const auto [begin, end] = side == kQuerySide
+                                  ? EdgesOf<int64_t>(row, own.length, others).KeysOf(position)
+                                  : EdgesOf<int64_t>(row, others, own.length).QueriesOf(position);
+    return begin < others && end > 0 && begin < end;
   }
 
   // Whether a token lies past the length of a dense row that has both queries and keys.

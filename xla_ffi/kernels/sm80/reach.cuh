@@ -23,12 +23,11 @@ INLINE Reach ReachOf(const Params& p, int row, int token) {
   const int index = all.IndexAt(row, token, kHeld);
   const Extent own = all.Get(row, index, kHeld), other = all.Get(row, index, 1 - kHeld);
   const int length = own.length, others = other.length, position = token - int(own.start);
-  const int diagonal = min(position, length - 1) + (all.bottom_right ? others - length : 0);
-  const Band band = all.BandOf(row);
-  const int before = Clamp(kHeld == kQuerySide ? band.left : band.right, -kFar, kFar);
-  const int after = Clamp(kHeld == kQuerySide ? band.right : band.left, -kFar, kFar);
+  const int last = min(position, length - 1);
+  const Range seen = kHeld == kQuerySide ? all.EdgesOf(row, length, others).KeysOf(last)
+                                         : all.EdgesOf(row, others, length).QueriesOf(last);
   const auto within = [&](int x) { return int(other.start) + min(max(x, 0), others); };
-  return {{within(diagonal - before), within(length ? diagonal + after + 1 : 0)},
+  return {{within(seen.begin), within(length ? seen.end : 0)},
           position >= 0 && position < length,
           kHeld == kQuerySide ? p.terms.Shift(own, other) : p.terms.Shift(other, own)};
 }

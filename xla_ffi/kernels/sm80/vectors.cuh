@@ -6,10 +6,6 @@
 
 namespace jax_fattn::portable {
 
-struct Range {
-  int begin, end;
-};
-
 // One head's vectors in one row of the batch.
 template <typename Byte, int kSize>
 struct InRow {

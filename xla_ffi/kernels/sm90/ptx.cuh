@@ -28,6 +28,11 @@ INLINE Value ReadAsWarp(const Value& shared) {
   return ReadWordsAsWarp<Value>(SharedAddress(&shared));
 }
 
+// Reads a field of the struct at a shared address. NVRTC has no offsetof before CUDA 13.5.
+#define OFFSET_OF(Struct, field) uint32_t(__INTADDR__(&((Struct*)0)->field))
+#define READ_FIELD(Struct, field, address) \
+  ReadWordsAsWarp<decltype(((Struct*)0)->field)>((address) + OFFSET_OF(Struct, field))
+
 INLINE bool ElectSync() {
   uint32_t is_elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(is_elected));

@@ -15,7 +15,7 @@ INLINE void StoreDBias(const Params& p, const Shared& shared, const PipelineStat
   const Step& step = states.step();
   const auto found = Findings::FromBits(kIsHalf<Element> ? ReadAsWarp(shared.findings) : 0);
   const int row = ReadAsWarp(step.row), first_key = ReadAsWarp(step.first_key);
-  const int queries = ReadAsWarp(step.edges.queries), keys = ReadAsWarp(step.edges.keys);
+  const int queries = ReadAsWarp(step.bounds.queries), keys = ReadAsWarp(step.bounds.keys);
   const int warp = threadIdx.x / 32 % 4, query = 16 * warp + RowInWarp(0);
   const int words = CeilDiv(p.kv_len, 8);
   const int64_t line = int64_t{row * (p.heads() - 1) + ReadAsWarp(step.head)} * p.q_len +

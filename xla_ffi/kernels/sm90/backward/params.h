@@ -19,7 +19,7 @@ struct alignas(16) WorkItem {
   int32_t row, kv_head;
   int32_t first_key, keys;
   int32_t first_query, queries;
-  int32_t lowest, highest;        // Bounds on a visible key's index less its query's, both from 0.
+  Edges edges;
   int32_t start_tile, tile_step;  // The order of the query tiles, which wraps around.
   uint16_t compares_ids;          // Its sequence holds more than one segment id.
   uint8_t joins_others;           // It may start at any tile instead.

@@ -6,13 +6,13 @@
 
 namespace jax_fattn::hopper {
 
-INLINE Coverage CoverageOf(const Edges& edges, int first_key, bool compares_ids) {
-  const int last_key = min(first_key + kHalfTile, edges.keys) - 1;
-  const int least = first_key - (edges.queries - 1);
-  if (last_key < first_key || last_key < edges.lowest || least > edges.highest) return kNothing;
+INLINE Coverage CoverageOf(const TileBounds& tile, int first_key, bool compares_ids) {
+  const Edges edges = tile.edges.From(0, first_key);
+  const int keys = min(tile.keys - first_key, kHalfTile);
+  if (keys <= 0 || edges.HideAll(tile.queries, keys)) return kNothing;
   if (compares_ids) return kPartialByIds;
-  const bool is_full = edges.queries == kQueryTile && edges.keys >= first_key + kHalfTile;
-  return is_full && least >= edges.lowest && last_key <= edges.highest ? kAll : kPartial;
+  const bool is_full = tile.queries == kQueryTile && keys == kHalfTile;
+  return is_full && !edges.HideSome(kQueryTile, kHalfTile) ? kAll : kPartial;
 }
 
 class Producer {
@@ -55,10 +55,10 @@ class Producer {
     for (int first = 0, tile = start; first < (kIsOrdered ? p_.group : 1); first += together) {
       for (int done = 0; done < tiles; ++done) {
         for (int member = first; member < first + together; ++member) {
-          const Edges edges = EdgesOf(item, tile);
+          const TileBounds bounds = BoundsOf(item, tile);
           LoadQueries(item, tile, item.kv_head * p_.group + member,
-                      {CoverageOf(edges, 0, item.compares_ids),
-                       CoverageOf(edges, kHalfTile, item.compares_ids)},
+                      {CoverageOf(bounds, 0, item.compares_ids),
+                       CoverageOf(bounds, kHalfTile, item.compares_ids)},
                       {});
           // Second, because the previous item holds on to its keys for longer than to its queries.
           if (done == 0 && member == 0) LoadKeys(item, tiles * p_.group);
@@ -125,9 +125,9 @@ class Producer {
       const int own = tile + Lane() * direction;
       int judged = 0;
       if (walk.Holds(own)) {
-        const Edges edges = EdgesOf(item, own);
-        judged = walk.CoverageOf(own, 0, CoverageOf(edges, 0, false)) |
-                 walk.CoverageOf(own, 1, CoverageOf(edges, kHalfTile, false)) << 8;
+        const TileBounds bounds = BoundsOf(item, own);
+        judged = walk.CoverageOf(own, 0, CoverageOf(bounds, 0, false)) |
+                 walk.CoverageOf(own, 1, CoverageOf(bounds, kHalfTile, false)) << 8;
       }
 #pragma unroll 1
       for (uint32_t seen = __ballot_sync(~0u, judged); seen && left > 0; seen &= seen - 1, --left) {
@@ -152,18 +152,14 @@ class Producer {
     item.first_key = strip.number * kStripTokens;
     item.keys = min(max(keys - item.first_key, 0), kKeyTile);
     item.first_query = 0, item.queries = rows.Get(item.row, 0, kQuerySide).length;
-    const int diagonal = item.first_key - (rows.bottom_right ? keys - item.queries : 0);
-    const Band band = rows.BandOf(item.row);
-    item.lowest = Clamp(-diagonal - band.left, -kFar, kFar);
-    item.highest = Clamp(-diagonal + band.right, -kFar, kFar);
+    item.edges = rows.EdgesOf(item.row, item.queries, keys).From(0, item.first_key);
     item.slot = job.slot;
     return item;
   }
 
-  INLINE static Edges EdgesOf(const WorkItem& item, int tile) {
+  INLINE static TileBounds BoundsOf(const WorkItem& item, int tile) {
     const int offset = tile * kQueryTile;
-    return {item.lowest + offset, item.highest + offset, min(item.queries - offset, kQueryTile),
-            item.keys};
+    return {item.edges.From(offset, 0), min(item.queries - offset, kQueryTile), item.keys};
   }
 
   // A lone stage is free only when the previous item ends, and all products then wait for it.
@@ -203,14 +199,14 @@ class Producer {
                           const Indices& indices) {
     const int stage = states_.queries.stage(), token = item.first_query + tile * kQueryTile;
     const int first = item.row * p_.q_len + token;
-    const Edges edges = EdgesOf(item, tile);
+    const TileBounds bounds = BoundsOf(item, tile);
     const auto asks = [](Coverage half) { return half == kPartialByMask || half == kOnlyByMask; };
     const bool asks_mask = kHasMask && (asks(halves.first) || asks(halves.second));
     const bool has_bits = asks_mask && p_.mask.bits.data;
     Mbarrier full = states_.queries.full();
     states_.queries.WaitUntilEmpty();
     if (ElectSync()) {
-      states_.step() = {edges, {halves.first, halves.second}, first, head};
+      states_.step() = {bounds, {halves.first, halves.second}, first, head};
 #if STORES_DBIAS
       states_.step().row = item.row, states_.step().first_key = item.first_key;
 #endif
@@ -218,19 +214,19 @@ class Producer {
         shared_.masked_steps[stage].place = {token, item.first_key, indices.ranges, indices.blocks};
       // The columns of absent queries get stale offsets, and are masked.
       full.ArriveExpectTx(shared_.query.kStageBytes + shared_.dout.kStageBytes +
-                          edges.queries * (sizeof(Offsets) + kHasDropout * sizeof(DropRecord)) +
+                          bounds.queries * (sizeof(Offsets) + kHasDropout * sizeof(DropRecord)) +
                           has_bits * sizeof(MaskedStep::bits) +
                           BiasTile::kPanels * (kBiasHasLines ? kQueryTile : 1) * kRowBytes);
       const int64_t place = p_.PlaceOfQuery(head, first);
       BulkLoad(SharedAddress(shared_.offsets, stage), p_.offsets + place,
-               edges.queries * sizeof(Offsets), full);
+               bounds.queries * sizeof(Offsets), full);
       if (kHasDropout) {
         BulkLoad(SharedAddress(shared_.drop_records, stage), p_.drop_records + place,
-                 edges.queries * sizeof(DropRecord), full);
+                 bounds.queries * sizeof(DropRecord), full);
       }
       if (kHasCap) BulkPrefetch(p_.lses + (place & ~3), kQueryTile * sizeof(float));
-      shared_.query[stage].LoadClipped(params_.query, head, first, edges.queries, full);
-      shared_.dout[stage].LoadClipped(params_.dout, head, first, edges.queries, full);
+      shared_.query[stage].LoadClipped(params_.query, head, first, bounds.queries, full);
+      shared_.dout[stage].LoadClipped(params_.dout, head, first, bounds.queries, full);
       if (has_bits) {
         TmaLoadMatrix(SharedAddress(shared_.masked_steps, stage), params_.bits, item.first_key,
                       p_.mask.bits.lines > 1 ? token / kQueriesPerWord : 0, indices.bits, full);

@@ -55,7 +55,7 @@ class QueryGradients {
     const int query = threadIdx.x / 32 % 4 * 16 + RowInWarp(0);
     const int token = ReadAsWarp(step.first_query) + query, head = ReadAsWarp(step.head);
     const Target target{QuerySum(p_, token, head, Lane() % 4),
-                        ReadAsWarp(step.edges.queries) - query};
+                        ReadAsWarp(step.bounds.queries) - query};
     if constexpr (kDivision == kAllApart) {
       Piece<0> first;
       StartProduct<kKeyTile>(first, 0);

@@ -11,14 +11,13 @@ template <int kKeyTile, bool kIsOrdered>
 INLINE WorkItem ItemOf(const Params& p, int row, const Extent& queries, const Extent& keys,
                        int first, int split, int splits, bool ascends) {
   const auto [left, right] = p.sequences.BandOf(row);
-  const int64_t diagonal = first - (p.sequences.bottom_right ? keys.length - queries.length : 0);
-
+  const Edges edges = p.sequences.EdgesOf(row, queries.length, keys.length).From(0, first);
   WorkItem item;
   item.first_key = keys.start + first;
   item.keys = Clamp(keys.length - first, 0, kKeyTile);
-  const int seen_from = Clamp(diagonal - right, 0, queries.length);
+  const int seen_from = Clamp(edges.QueriesOf(0).begin, 0, queries.length);
   const int all_end = item.keys && left + right >= 0
-                          ? Clamp(diagonal + item.keys + left, seen_from, queries.length)
+                          ? Clamp(edges.QueriesOf(item.keys - 1).end, seen_from, queries.length)
                           : seen_from;
   // Items that take turns must cut the queries alike.
   const int all_begin = kIsOrdered && all_end > seen_from ? seen_from & -kQueryTile : seen_from;
@@ -27,8 +26,7 @@ INLINE WorkItem ItemOf(const Params& p, int row, const Extent& queries, const Ex
   const int end = min(all_begin + all_tiles * (split + 1) / splits * kQueryTile, all_end);
   item.first_query = queries.start + begin;
   item.queries = end - begin;
-  item.lowest = Clamp(begin - diagonal - left, -kFar, kFar);
-  item.highest = Clamp(begin - diagonal + right, -kFar, kFar);
+  item.edges = edges.From(begin, 0);
 
   const int tiles = max(CeilDiv<int>(item.queries, kQueryTile), 1);
   const bool is_narrow = left != kOpen && 4 * left < keys.length;

@@ -13,14 +13,9 @@ inline constexpr int kHalfTile = 64;  // The keys of one warpgroup. A tile has o
 // How much of a tile of queries sees half a tile of keys. All parts but the last cut its edges.
 enum Coverage : int { kNothing, kPartial, kPartialByIds, kPartialByMask, kOnlyByMask, kAll };
 
-struct alignas(16) Edges {
-  int32_t lowest, highest;  // As in WorkItem, for this tile.
-  int32_t queries, keys;
-};
-
 // One tile of queries of one head, against the keys of the current item.
 struct Step {
-  Edges edges;
+  TileBounds bounds;
   int32_t coverage[2];
   int32_t first_query;  // Counted over all rows.
   int32_t head;

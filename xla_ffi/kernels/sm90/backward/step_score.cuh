@@ -100,7 +100,7 @@ class Addends {
 // delta, or both. `records` is the address of the step's.
 INLINE void DropInStep(const Params& p, uint32_t records, int first_key, Fragments* P, Logits* dP) {
   uint32_t seeds[2];
-  LoadWord(records + 8, seeds);
+  LoadWord(records + OFFSET_OF(DropRecord, seeds), seeds);
   const uint32_t own[] = {DropoutWord({seeds[0], seeds[1]}, kKeySide, first_key + KeyOfLane(0)),
                           DropoutWord({seeds[0], seeds[1]}, kKeySide, first_key + KeyOfLane(1))};
 #pragma unroll

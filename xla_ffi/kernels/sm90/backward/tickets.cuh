@@ -30,7 +30,7 @@ INLINE void AwaitTickets(const Params& p, Shared& shared) {
       states.queries.WaitUntilFull();
       const int token = ReadAsWarp(states.step().first_query),
                 head = ReadAsWarp(states.step().head);
-      int ticket = TicketInBand<kKeyTile>(tile, ReadAsWarp(states.step().edges.lowest));
+      int ticket = TicketInBand<kKeyTile>(tile, ReadAsWarp(states.step().bounds.edges.lowest));
       states.queries.Release(), ++states.steps;
       if constexpr (kHasMask) {
         const int32_t* cells = p.tickets.Line(p.tickets.IndexOf(item.row * p.heads() + head), tile);

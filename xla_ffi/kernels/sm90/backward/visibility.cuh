@@ -4,7 +4,7 @@
 // stands for its j-th query and its first key, and bit 16 + j for the second key.
 #pragma once
 
-#include "xla_ffi/kernels/common/accumulator.cuh"
+#include "xla_ffi/kernels/attention/band.cuh"
 #include "xla_ffi/kernels/sm90/backward/shared.cuh"
 
 namespace jax_fattn::hopper {
@@ -18,26 +18,26 @@ INLINE uint32_t& WordOf(Fragments& x, int element) { return x[element / 8][eleme
 INLINE int FirstKeyOfWarp() { return threadIdx.x / 32 % (kKeyTile / 16) * 16; }
 INLINE int KeyOfLane(int second) { return FirstKeyOfWarp() + RowInWarp(second); }
 
-INLINE uint32_t InsideEdges(const Edges& edges) {
+INLINE uint32_t InsideBounds(const TileBounds& bounds) {
   uint32_t visible = 0;
 #pragma unroll
   for (int second = 0; second < 2; ++second) {
     const int key = KeyOfLane(second);
-    const int end = key < edges.keys ? min(key - edges.lowest + 1, edges.queries) : 0;
-    visible |= (ColumnsBefore<kQueryTile>(end) & ~ColumnsBefore<kQueryTile>(key - edges.highest))
-               << 16 * second;
+    const int queries = key < bounds.keys ? bounds.queries : 0;
+    visible |= VisibleColumns<kQueryTile>(bounds.edges.QueriesOf(key), queries) << 16 * second;
   }
   return visible;
 }
 
 // The ids start at the tiles' first tokens.
-INLINE uint32_t WithEqualIds(const Edges& edges, const int32_t* key_ids, const int32_t* query_ids) {
-  const int first = __ldg(key_ids + min(KeyOfLane(0), edges.keys - 1)),
-            second = __ldg(key_ids + min(KeyOfLane(1), edges.keys - 1));
+INLINE uint32_t WithEqualIds(const TileBounds& bounds, const int32_t* key_ids,
+                             const int32_t* query_ids) {
+  const int first = __ldg(key_ids + min(KeyOfLane(0), bounds.keys - 1)),
+            second = __ldg(key_ids + min(KeyOfLane(1), bounds.keys - 1));
   uint32_t visible = 0;
 #pragma unroll
   for (int j = 0; j < 16; ++j) {
-    const int id = ColumnOfLane(j) < edges.queries ? __ldg(query_ids + ColumnOfLane(j)) : 0;
+    const int id = ColumnOfLane(j) < bounds.queries ? __ldg(query_ids + ColumnOfLane(j)) : 0;
     if (id == first) visible |= 1u << j;
     if (id == second) visible |= 1u << 16 << j;
   }
@@ -112,14 +112,14 @@ class Visible {
                               int coverage) {
     const Step& step = states.step();
     uint32_t visible =
-        kHasMask && coverage == kOnlyByMask ? ~0u : InsideEdges(ReadAsWarp(step.edges));
+        kHasMask && coverage == kOnlyByMask ? ~0u : InsideBounds(ReadAsWarp(step.bounds));
     if (coverage == kPartial) return visible;
     if constexpr (kHasMask) {
       const Mask& mask = p.mask;
       const uint32_t address = SharedAddress(shared.masked_steps, states.queries.stage());
       if (mask.bits.data) visible &= WithSetBits(address, mask.bits.lines > 1);
       if (mask.ranges.data || mask.blocks.data) {
-        const auto place = ReadWordsAsWarp<MaskPlace>(address + sizeof(MaskedStep::bits));
+        const auto place = READ_FIELD(MaskedStep, place, address);
         visible &= WithAllowedKeys(mask, place);
       }
       if (!p.ids.data) return visible;
@@ -128,7 +128,7 @@ class Visible {
     const int row = ReadAsWarp(item.row),
               first_query = ReadAsWarp(step.first_query) - row * p.q_len;
     const int32_t* ids = p.ids.data + row * p.ids.stride;
-    return visible & WithEqualIds(ReadAsWarp(step.edges), ids + ReadAsWarp(item.first_key),
+    return visible & WithEqualIds(ReadAsWarp(step.bounds), ids + ReadAsWarp(item.first_key),
                                   ids + p.kv_len + first_query);
   }
 

@@ -1,6 +1,7 @@
 // A warpgroup that owns a share of an item, and sums the logits' gradient in its registers.
 #pragma once
 
+#include "xla_ffi/kernels/attention/band.cuh"
 #include "xla_ffi/kernels/attention/softmax.cuh"
 #include "xla_ffi/kernels/sm90/dbias/shared.cuh"
 
@@ -136,13 +137,12 @@ class Consumer {
       const int line = first / kQueriesPerWord + threadIdx.x / 32 % 4;
       ReadMaskBits<kOwnKeys>(SharedAddress(step.bits, line) + 2 * key, visible);
     }
-    const Edges edges = ReadAsWarp(step.header.edges);
+    const auto [edges, queries, keys] = ReadAsWarp(step.header.bounds);
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
       const int query = first + QueryOfLane(second);
-      const int end = query < edges.queries ? min(query + edges.highest + 1, edges.keys) : 0;
       visible[second] &=
-          ColumnsBefore<128>(end - key) & ~ColumnsBefore<128>(query + edges.lowest - key);
+          VisibleColumns(edges.From(0, key).KeysOf(query), query < queries ? keys - key : 0);
     }
   }
 

@@ -21,8 +21,8 @@ class Producer {
       uint32_t wanted = __ballot_sync(~0u, own.flags) & BitsBelow(end - first);
       for (; wanted; wanted &= wanted - 1, is_first = false) {
         const int lane = __ffs(wanted) - 1, head = __shfl_sync(~0u, own_head, lane);
-        const int queries = __shfl_sync(~0u, own.edges.queries, lane);
-        const int keys = __shfl_sync(~0u, own.edges.keys, lane);
+        const int queries = __shfl_sync(~0u, own.bounds.queries, lane);
+        const int keys = __shfl_sync(~0u, own.bounds.keys, lane);
         states_.steps.WaitUntilEmpty();
         CopyToStep(item, head, queries, keys);
         Announce(own, Lane() == lane);
@@ -41,10 +41,7 @@ class Producer {
     const Sequences& all = p_.sequences;
     const int row = p_.heads.Quotient(head), ahead = item.query - item.key;
     const Extent queries = all.Get(row, 0, kQuerySide), keys = all.Get(row, 0, kKeySide);
-    const Band band = all.BandOf(row);
-    const int diagonal = ahead + (all.bottom_right ? keys.length - queries.length : 0);
-    Header header{{diagonal - int(Clamp(band.left, -kFar, kFar)),
-                   diagonal + int(Clamp(band.right, -kFar, kFar)),
+    Header header{{all.EdgesOf(row, queries.length, keys.length).From(item.query, item.key),
                    min(int(queries.length) - item.query, kQueryTile),
                    min(int(keys.length) - item.key, kKeyTile)},
                   kHasDropout ? p_.terms.seeds[head] : Seeds{},
@@ -52,18 +49,19 @@ class Producer {
                   0};
 #pragma unroll
     for (int i = 0; i < kWarpgroups; ++i)
-      header.flags |= FlagsOf(item, head, header.edges, i) << 8 * i;
+      header.flags |= FlagsOf(item, head, header.bounds, i) << 8 * i;
     return header;
   }
 
-  INLINE uint32_t FlagsOf(const Item& item, int head, const Edges& edges, int warpgroup) const {
+  INLINE uint32_t FlagsOf(const Item& item, int head, const TileBounds& bounds,
+                          int warpgroup) const {
     const int query = FirstQueryOf(warpgroup), key = FirstKeyOf(warpgroup);
-    const int queries = min(edges.queries - query, kStripTokens),
-              keys = min(edges.keys - key, kOwnKeys);
-    const int lowest = edges.lowest + query - key, highest = edges.highest + query - key;
-    if (queries <= 0 || keys <= 0 || lowest >= keys || highest + queries <= 0) return 0;
+    const int queries = min(bounds.queries - query, kStripTokens),
+              keys = min(bounds.keys - key, kOwnKeys);
+    const Edges own = bounds.edges.From(query, key);
+    if (queries <= 0 || keys <= 0 || own.HideAll(queries, keys)) return 0;
     const bool is_cut =
-        queries < kStripTokens || keys < kOwnKeys || lowest + queries > 1 || highest < kOwnKeys - 1;
+        queries < kStripTokens || keys < kOwnKeys || own.HideSome(queries, kOwnKeys);
     const uint32_t flags = kSeesSome | is_cut * kCutsEdges;
     if (!kHasCells) return flags;
     const Mask& mask = p_.mask;

@@ -41,11 +41,6 @@ struct Item {
 // A byte for each warpgroup. With none, the step only ends its item.
 enum StepFlags : uint32_t { kSeesSome = 1, kCutsEdges = 2, kAsksBits = 4 };
 
-struct Edges {
-  int32_t lowest, highest;  // Bounds on a visible key's index less its query's, both from 0.
-  int32_t queries, keys;
-};
-
 struct Alibi {
   int32_t distance;
   float slope;
@@ -53,7 +48,7 @@ struct Alibi {
 
 // One head's part in an item.
 struct alignas(16) Header {
-  Edges edges;
+  TileBounds bounds;
   Seeds seeds;
   Alibi alibi;
   uint32_t flags;

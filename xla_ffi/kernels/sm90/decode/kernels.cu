@@ -54,7 +54,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
     } else if (helper == kProducerWarps) {
       RunScheduler(p, shared);
     } else if (p.sequences.spans.data || p.sequences.lengths[kQuerySide].data) {
-      ClearDeadQueries(p, /*max_logits=*/nullptr, blockIdx.x, gridDim.x);
+      ClearDeadQueries(p, blockIdx.x, gridDim.x);
     }
   }
 }

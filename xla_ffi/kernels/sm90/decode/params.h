@@ -52,17 +52,6 @@ struct Schedule {
   int32_t sequences, merged;
 };
 
-// Of the keys in a sequence.
-struct Range {
-  int32_t begin, end;
-};
-
-// Where one query vector's results go.
-struct Place {
-  int32_t vector, scalar;
-  int32_t head;  // Counted over all rows.
-};
-
 struct Params {
   Sequences sequences;    // A window, like all of the next five, has an entry for each sequence.
   RowValues table;        // Absent for a dense cache, whose rows are its pages.
@@ -84,7 +73,7 @@ struct Params {
   const char *query, *key, *value;
   const float* sinks;  // [row, head], or null.
   void* out;
-  float* lse;  // [row, head, token], or null. It does not count the sink.
+  float *lse, *max_logits;  // [row, head, token], or null. Neither counts the sink.
   Remainders remainders;
 
   // The workspace.
@@ -99,17 +88,13 @@ struct Params {
     return item_vectors.RoundedUp(own.queries * group);
   }
 
-  // What the sequence's first query would see, if the keys had no ends.
-  Range FirstBand(const Scheduled& own) const {
-    const Band band = sequences.BandOf(own.sequence);
-    const int diagonal = sequences.bottom_right ? own.keys - own.queries : 0;
-    return {diagonal - int(Clamp(band.left, -kFar, kFar)),
-            diagonal + int(Clamp(band.right, -kFar, kFar)) + 1};
+  Edges EdgesOf(const Scheduled& own) const {
+    return sequences.EdgesOf(own.sequence, own.queries, own.keys);
   }
 
   // What any vector of the `number`-th item of a head sees.
   Range KeysOf(const Scheduled& own, int number) const {
-    const Range band = FirstBand(own);
+    const Range band = EdgesOf(own).KeysOf(0);
     const auto within = [](int x, int low, int high) {
       return x < low ? low : x > high ? high : x;
     };
@@ -120,7 +105,7 @@ struct Params {
     return {begin, band.end > band.begin ? within(band.end + last, begin, own.keys) : begin};
   }
 
-  Place PlaceOf(int row, int first_query, int kv_head, uint32_t vector) const {
+  ResultPlace PlaceOf(int row, int first_query, int kv_head, uint32_t vector) const {
     const int heads = kv_heads * group, head = kv_head * group + by_group.Remainder(vector);
     const int token = first_query + by_group.Quotient(vector), of_all = row * heads + head;
     return {(row * q_len + token) * heads + head, of_all * q_len + token, of_all};

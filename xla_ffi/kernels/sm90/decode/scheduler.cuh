@@ -25,7 +25,7 @@ INLINE Item ItemOf(const Params& p, const Scheduled& own, int items_after) {
   const auto [kv_head, from_end] =
       AtPlace(index % per_split, p.kv_heads, per_head, CeilDiv(3 * gridDim.x, per_head));
   const int number = per_head - 1 - from_end, vectors = own.queries * p.group;
-  const Range seen = p.KeysOf(own, number), band = p.FirstBand(own);
+  const Range seen = p.KeysOf(own, number);
   const uint32_t tiles = CeilDiv(seen.end - seen.begin, kKeyTile);
   const int begin = seen.begin + tiles * split / own.splits * kKeyTile;
   const int end = min(seen.begin + int(tiles * (split + 1) / own.splits) * kKeyTile, seen.end);
@@ -36,7 +36,7 @@ INLINE Item ItemOf(const Params& p, const Scheduled& own, int items_after) {
   item.vectors = min(vectors - item.first_vector, int(p.item_vectors.value));
   item.first_key = begin, item.keys = max(end - begin, 0);
   item.tiles = max(CeilDiv(item.keys, kKeyTile), 1);
-  item.band = {band.begin - begin, band.end - begin};
+  item.edges = p.EdgesOf(own).From(0, begin);
   item.has_sole_reader = per_head == 1;
   item.first_new = own.keys - own.queries - begin;
   const int heads_after = (own.splits - split) * p.kv_heads - kv_head;

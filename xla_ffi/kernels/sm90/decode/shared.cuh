@@ -49,8 +49,8 @@ struct Item {
   int32_t first_query;            // Of the sequence, in its row.
   int32_t first_vector, vectors;  // Among the sequence's.
   int32_t first_key, keys;
-  Range band;               // The sequence's first query's, counted from `first_key` like the next.
-  int32_t first_new;        // That query's own key.
+  Edges edges;              // They count from the sequence's first query, and from `first_key`.
+  int32_t first_new;        // That query's own key, from `first_key` too.
   int32_t has_sole_reader;  // No other item wants its keys.
   int32_t slot;             // Of its first vector. Negative if the sequence is not split.
 

@@ -1,6 +1,7 @@
 // A warpgroup's sums of weighted values: its features of a unit's output, from `first_feature` on.
 #pragma once
 
+#include "xla_ffi/kernels/attention/merge.cuh"
 #include "xla_ffi/kernels/attention/softmax.cuh"
 #include "xla_ffi/kernels/sm90/decode/visibility.cuh"
 
@@ -55,7 +56,7 @@ struct Destination {
 
   int second;
   bool exists, is_split;
-  Place place;
+  ResultPlace place;
 };
 
 }  // namespace jax_fattn::hopper::decode

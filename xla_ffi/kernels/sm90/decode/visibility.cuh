@@ -1,7 +1,7 @@
 // Which of an item's keys a lane's two vectors see.
 #pragma once
 
-#include "xla_ffi/kernels/common/accumulator.cuh"
+#include "xla_ffi/kernels/attention/band.cuh"
 #include "xla_ffi/kernels/sm90/decode/shared.cuh"
 
 namespace jax_fattn::hopper::decode {
@@ -18,10 +18,10 @@ class Visibility {
 #pragma unroll
     for (int second = 0; second < 2; ++second)
       tokens_[second] = p.by_group.Quotient(first + min(VectorOfLane(unit, second), last));
-    const Range band = ReadAsWarp(item.band);
+    const Edges edges = ReadAsWarp(item.edges);
     const int end = min(ReadAsWarp(item.keys), p.drafts ? ReadAsWarp(item.first_new) : kFar);
-    full_ = {band.begin + __shfl_sync(~0u, tokens_[1], 31),
-             min(band.end + Uniform(tokens_[0]), end)};
+    full_ = {edges.KeysOf(__shfl_sync(~0u, tokens_[1], 31)).begin,
+             min(edges.KeysOf(Uniform(tokens_[0])).end, end)};
   }
 
   // For some vector of the warp.
@@ -31,13 +31,11 @@ class Visibility {
 
   // A bit for each of the lane's columns in the tile.
   INLINE void Read(int first_key, uint32_t (&bits)[2]) const {
-    const Range band = ReadAsWarp(item_.band);
-    const int keys = ReadAsWarp(item_.keys);
+    const Edges edges = ReadAsWarp(item_.edges).From(0, first_key);
+    const int keys = ReadAsWarp(item_.keys) - first_key;
 #pragma unroll
-    for (int second = 0; second < 2; ++second) {
-      const int begin = band.begin + tokens_[second], end = min(band.end + tokens_[second], keys);
-      bits[second] = ColumnsBefore<128>(end - first_key) & ~ColumnsBefore<128>(begin - first_key);
-    }
+    for (int second = 0; second < 2; ++second)
+      bits[second] = VisibleColumns(edges.KeysOf(tokens_[second]), keys);
     if (p_.drafts) KeepDrafts(first_key - ReadAsWarp(item_.first_new), bits);
   }
 

@@ -5,6 +5,7 @@
 // multiply.
 #pragma once
 
+#include "xla_ffi/kernels/attention/merge.cuh"
 #include "xla_ffi/kernels/sm90/forward/step_score.cuh"
 #include "xla_ffi/kernels/sm90/forward/sums.cuh"
 
@@ -86,8 +87,7 @@ class Consumer {
   // Whether there is another item.
   INLINE bool TakeQueries() {
     states_.queries.WaitUntilFull();
-    constexpr int kQueries = 8;
-    if (ReadWordsAsWarp<int>(DestinationAddress(states_.items++) + kQueries) < 0) return false;
+    if (READ_FIELD(Destination, queries, DestinationAddress(states_.items++)) < 0) return false;
     if constexpr (kTiling.holds_query) {
 #pragma unroll
       for (int i = 0; i < kHeadSize / 16; ++i)
@@ -115,7 +115,7 @@ class Consumer {
   INLINE bool FinishLogits(Logits& logits, StepTerms& terms) {
     const int index = states_.keys.stage() * kWarpgroups + warpgroup_;
     const uint32_t step = SharedAddress(shared_.steps, index);
-    const auto flags = ReadWordsAsWarp<uint32_t>(step);
+    const auto flags = READ_FIELD(Step, flags, step);
     const bool is_partial = flags > kIsLast;
     Visible visible;
 #if HAS_MASK

@@ -48,8 +48,7 @@ extern "C" __global__ void __launch_bounds__(128 * (kWarpgroups + 1), 1)
       RunScheduler(params.p, shared);
     } else if (kHasMask ? params.p.sequences.lengths[kQuerySide].data != nullptr
                         : params.p.order != nullptr) {
-      ClearDeadQueries(params.p, params.p.max_logits, (helper - 2) * gridDim.x + blockIdx.x,
-                       2 * gridDim.x);
+      ClearDeadQueries(params.p, (helper - 2) * gridDim.x + blockIdx.x, 2 * gridDim.x);
     }
   }
 }

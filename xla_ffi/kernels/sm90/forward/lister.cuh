@@ -19,7 +19,7 @@ class Lister {
         shared_(shared),
         units_(units),
         first_(units[0].place.key),
-        keys_(units[0].keys) {}
+        keys_(units[0].bounds.keys) {}
 
   INLINE void Run(PipelineState<kListStages>& at) const {
     for (int offset = FirstOffsetFrom(0);;) {
@@ -75,8 +75,9 @@ class Lister {
     for (int i = 0; i < kWarpgroups; ++i) {
       const MaskedUnit& unit = units_[i];
       if (unit.tokens.queries == 0) continue;
-      const Edges edges{unit.lowest - offset, unit.highest - offset, keys};
-      uint32_t flags = edges.Cut(unit.tokens.queries) ? kCutsEdges : 0;
+      uint32_t flags = KeyBounds{unit.bounds.edges.From(0, offset), keys}.Cut(unit.tokens.queries)
+                           ? kCutsEdges
+                           : 0;
 #pragma unroll
       for (int j = 0; j < kStretches; ++j) {
         const int cell = min(key + j * kStripTokens, key + keys - 1) >> mask_.cell_shift;

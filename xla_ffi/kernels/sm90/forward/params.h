@@ -15,7 +15,7 @@ namespace jax_fattn::hopper::forward {
 inline constexpr int kUnitQueries = kStripTokens;
 
 inline constexpr int kSharedBytes = 227 << 10;
-inline constexpr int kPrepareThreads = 1024, kMergeThreads = 256;
+inline constexpr int kPrepareThreads = 1024, kMergeThreads = 512;
 
 struct Tiling {
   int warpgroups;

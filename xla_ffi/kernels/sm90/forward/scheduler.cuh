@@ -41,16 +41,13 @@ INLINE Unit UnitOf(const Params& p, const Queued& sequence, const Strip& strip, 
   const int queries = exists ? min(sequence.queries - position, kUnitQueries) : 0;
 
   const int heads = p.kv_heads * p.group, row = uint32_t(strip.head) / heads;
-  const Band band = p.sequences.BandOf(row);
-  const int diagonal = position + (p.sequences.bottom_right ? sequence.keys - sequence.queries : 0);
-  const int lowest = diagonal - int(Clamp(band.left, -kFar, kFar));
-  const int highest = diagonal + int(Clamp(band.right, -kFar, kFar));
-  int begin = min(__reduce_min_sync(~0u, exists ? max(lowest, from) : kFar), sequence.keys);
+  const Edges edges = p.sequences.EdgesOf(row, sequence.queries, sequence.keys).From(position, 0);
+  int begin = min(__reduce_min_sync(~0u, exists ? max(edges.lowest, from) : kFar), sequence.keys);
   // Steps then cut cells only where they cut every lane's columns alike, and the TMA can read a
   // bias.
   if (kHasMask || kHasBias) begin &= ~15;
   const int end =
-      min(__reduce_max_sync(~0u, exists ? highest + queries : 0), min(to, sequence.keys));
+      min(__reduce_max_sync(~0u, exists ? edges.highest + queries : 0), min(to, sequence.keys));
 
   Unit unit;
   const int token = sequence.first_query + position, key = sequence.first_key + begin;
@@ -60,7 +57,7 @@ INLINE Unit UnitOf(const Params& p, const Queued& sequence, const Strip& strip, 
   const int ids = row * int(p.ids.stride);
   unit.query_ids = kHasIds && sequence.compares_ids ? ids + (kHasMask ? p.kv_len : 0) + token : -1;
   unit.key_ids = ids + key;
-  unit.lowest = exists ? lowest - begin : -kFar, unit.highest = exists ? highest - begin : kFar;
+  unit.edges = exists ? edges.From(0, begin) : Edges{-kFar, kFar};
   unit.destination = {unit.first_query * heads + unit.head, strip.head * p.q_len + token, queries,
                       p.sinks ? p.sinks[strip.head] : -Infinity()};
   if (kHasTerms && Lane() < kWarpgroups) {
@@ -103,9 +100,7 @@ INLINE void Describe(const Params& p, int index, Shared& shared, MaskedUnit* mas
   const Mask& mask = p.mask;
   shared.units[Lane()] = unit;
   const int query = strip.number * kUnitQueries;
-  masked[Lane()] = {unit.lowest,
-                    unit.highest,
-                    unit.keys,
+  masked[Lane()] = {{unit.edges, unit.keys},
                     {unit.query_ids, unit.destination.queries, unit.key_ids},
                     {query, unit.first_key - row * p.kv_len, mask.ranges.IndexOf(strip.head),
                      mask.blocks.IndexOf(strip.head)},

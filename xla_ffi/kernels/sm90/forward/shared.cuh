@@ -31,8 +31,8 @@ struct alignas(16) Destination {
 struct Unit {
   Destination destination;
   int32_t head, first_query;
-  int32_t lowest, highest;  // Bounds on a visible key's index less its query's, both from 0.
-  int32_t query_ids;        // Its first query's place among the ids. Negative if none are compared.
+  Edges edges;
+  int32_t query_ids;  // Its first query's place among the ids. Negative if none are compared.
   // The same in all units of the item.
   int32_t kv_head, first_key, keys, key_ids;
 };
@@ -48,12 +48,16 @@ enum StepFlags : uint32_t {
 // The aligned stretches of 64 keys that a tile can touch, since it starts at a multiple of 16.
 inline constexpr int kStretches = CeilDiv(kKeyTile - 16, kStripTokens) + 1;
 
-struct Edges {
-  int32_t lowest, highest;  // As in Unit, for this tile.
+// The keys of a tile or of a whole item, and the band's edges among them.
+struct KeyBounds {
+  Edges edges;
   int32_t keys;
 
+  INLINE KeyBounds OfTileAt(int offset) const {
+    return {edges.From(0, offset), min(keys - offset, kKeyTile)};
+  }
   INLINE bool Cut(int queries) const {
-    return keys < kKeyTile || lowest + queries > 1 || highest < kKeyTile - 1;
+    return keys < kKeyTile || edges.HideSome(queries, kKeyTile);
   }
 };
 
@@ -84,7 +88,7 @@ struct UnitTerms {
 
 // All as of its first key.
 struct MaskedUnit {
-  int32_t lowest, highest, keys;
+  KeyBounds bounds;
   Tokens tokens;
   MaskPlace place;
   int32_t cells, bits;  // The indices of its head's matrices.
@@ -110,7 +114,7 @@ struct alignas(128) StepBits {
 // One tile of keys, as one unit sees it. These are the list that the warpgroups walk.
 struct alignas(16) Step {
   uint32_t flags;
-  Edges edges;
+  KeyBounds bounds;
   Tokens tokens;   // Only where ids are compared.
   int32_t offset;  // Only with terms.
 };

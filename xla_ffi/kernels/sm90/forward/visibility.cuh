@@ -1,7 +1,7 @@
 // Which of a lane's logits in a partial tile are visible.
 #pragma once
 
-#include "xla_ffi/kernels/common/accumulator.cuh"
+#include "xla_ffi/kernels/attention/band.cuh"
 #include "xla_ffi/kernels/sm90/forward/shared.cuh"
 
 namespace jax_fattn::hopper::forward {
@@ -26,50 +26,40 @@ class Visible {
     }
     if (!(flags & ~(kAsksMask | kIsLast)) && !asks_keys) return;
 
-    const int offset = ReadWordsAsWarp<int>(step + sizeof(flags));
+    const int offset = READ_FIELD(Step, offset, step);
     if (flags & (kCutsEdges | kComparesIds)) {
-      const auto [lowest, highest, keys] = ReadWordsAsWarp<Edges>(unit);
-      const Edges edges{lowest - offset, highest - offset, min(keys - offset, kKeyTile)};
-      KeepInside(edges);
+      const KeyBounds bounds = READ_FIELD(MaskedUnit, bounds, unit).OfTileAt(offset);
+      KeepInside(bounds);
       if (flags & kComparesIds) {
-        auto tokens = ReadWordsAsWarp<Tokens>(unit + sizeof(Edges));
+        auto tokens = READ_FIELD(MaskedUnit, tokens, unit);
         tokens.first_key += offset;
-        KeepEqualIds(p.ids.data, tokens, edges.keys);
+        KeepEqualIds(p.ids.data, tokens, bounds.keys);
       }
     }
-    const uint32_t place = unit + sizeof(Edges) + sizeof(Tokens);
-    if (flags >= kHidesStretch) {
-      HideStretches(flags / kHidesStretch, ReadWordsAsWarp<int>(place + sizeof(int)) + offset);
-    }
-    if (asks_keys) KeepAllowed(mask, ReadWordsAsWarp<MaskPlace>(place), offset);
+    if (flags >= kHidesStretch)
+      HideStretches(flags / kHidesStretch, READ_FIELD(MaskedUnit, place.key, unit) + offset);
+    if (asks_keys) KeepAllowed(mask, READ_FIELD(MaskedUnit, place, unit), offset);
   }
-
 #else
 
   // `step` is the address of a partial one.
   INLINE void Read(const Params& p, uint32_t flags, uint32_t step) {
-    const auto edges = ReadWordsAsWarp<Edges>(step + sizeof(flags));
+    const KeyBounds bounds = READ_FIELD(Step, bounds, step);
     bits_[0] = bits_[1] = ~0u;
-    KeepInside(edges);
-    if (kHasIds && flags & kComparesIds) {
-      const auto tokens = ReadWordsAsWarp<Tokens>(step + sizeof(flags) + sizeof(edges));
-      KeepEqualIds(p.ids.data, tokens, edges.keys);
-    }
+    KeepInside(bounds);
+    if (kHasIds && flags & kComparesIds)
+      KeepEqualIds(p.ids.data, READ_FIELD(Step, tokens, step), bounds.keys);
   }
-
 #endif
 
   INLINE void HideOthers(Logits& logits) const { HideOtherColumns(logits, bits_); }
   INLINE uint32_t Of(int second) const { return bits_[second]; }
 
  private:
-  INLINE void KeepInside(const Edges& edges) {
+  INLINE void KeepInside(const KeyBounds& bounds) {
 #pragma unroll
-    for (int second = 0; second < 2; ++second) {
-      const int begin = QueryOfLane(second) + edges.lowest;
-      const int end = min(QueryOfLane(second) + edges.highest + 1, edges.keys);
-      bits_[second] &= ColumnsBefore<128>(end) & ~ColumnsBefore<128>(begin);
-    }
+    for (int second = 0; second < 2; ++second)
+      bits_[second] &= VisibleColumns(bounds.edges.KeysOf(QueryOfLane(second)), bounds.keys);
   }
 
   INLINE void KeepEqualIds(const int32_t* ids, const Tokens& tokens, int keys) {

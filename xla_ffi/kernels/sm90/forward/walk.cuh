@@ -69,12 +69,12 @@ class Walk {
 
   INLINE void Announce(const Unit& unit, const Visit& visit, int keys, int index, int bytes,
                        Mbarrier full) const {
-    const Edges edges{unit.lowest - visit.offset, unit.highest - visit.offset, keys};
+    const KeyBounds bounds{unit.edges.From(0, visit.offset), keys};
     const int queries = unit.destination.queries;
     Step& step = shared_.steps[index];
-    step.flags = visit.flags | (edges.Cut(queries) ? kCutsEdges : 0) |
+    step.flags = visit.flags | (bounds.Cut(queries) ? kCutsEdges : 0) |
                  (kHasIds && unit.query_ids >= 0 ? kCutsEdges | kComparesIds : 0);
-    step.edges = edges;
+    step.bounds = bounds;
     if (kHasTerms) step.offset = visit.offset;
     if (kHasIds) step.tokens = {unit.query_ids, queries, unit.key_ids + visit.offset};
     full.ArriveExpectTx(bytes);
