@@ -1,10 +1,8 @@
 """The sweep that decides where a few queries over many keys are packed."""
 
-import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +10,7 @@ import jax.numpy as jnp
 import jax_fattn
 from benchmarks.race import Race
 from benchmarks.workloads import Inputs
-from jax_fattn._engines.cudnn import engine
+from jax_fattn._engines import tuning
 
 # Rows, queries, keys, query heads, key/value heads, and the head size.
 Shape = tuple[int, int, int, int, int, int]
@@ -51,8 +49,7 @@ def few_query_races() -> Iterator[Race]:
 
 def _race(kind: str, shape: Shape, step: Any) -> Race:
     def context(entrant: str) -> Any:
-        unpacked = mock.patch.object(engine, "packing_for", return_value=None)
-        return unpacked if entrant == "as given" else contextlib.nullcontext()
+        return tuning.use(tuning.Tuning(without=("cudnn packing",) * (entrant == "as given")))
 
     return Race(
         f"few queries/{kind} {'x'.join(map(str, shape))}",

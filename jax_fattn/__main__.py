@@ -16,9 +16,9 @@ import numpy as np
 import jax_fattn
 from jax_fattn._check import thorough
 from jax_fattn._check.problems import problems as all_problems
+from jax_fattn._check.reference import Reference
+from jax_fattn._engines.plan import Implementation
 from jax_fattn._ffi import hardware, native
-from jax_fattn._problem import Implementation
-from jax_fattn._problem.reference import Reference
 
 
 def _loaded_libraries() -> list[str]:

@@ -40,6 +40,19 @@ class Case(case.Case):
         route.assert_ran("forward", "backward")
         self.assert_kernels(route)
 
+    def check_forward(self, route):
+        route.forget_calls()
+        arrays, data, cotangents = self.inputs()
+        attend = jax.jit(lambda *x: self.results(*x, implementation=route.implementation))
+
+        def step(arrays):
+            inputs = jax.block_until_ready(jax.device_put((arrays, data)))
+            route.poison()
+            return attend(*inputs)
+
+        self.compare(step, arrays, data, cotangents)
+        route.assert_ran("forward")
+
     def assert_kernels(self, route):
         if route.implementation == "cudnn":
             plans = [plan.split() for plan in route.cudnn_plans()]

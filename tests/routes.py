@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 from collections import Counter
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +10,20 @@ import pytest
 
 import jax_fattn
 from jax_fattn import _native
-from jax_fattn._engines import choose
-from jax_fattn._engines.hopper import forward
+from jax_fattn._engines import tuning
+from jax_fattn._engines.plan import OWN_ENGINES
 from jax_fattn._ffi import hardware
 from tests import stand_in
 
+# A call launches one of these, and a backward may launch others after it.
+_DIRECTIONS = {
+    **dict.fromkeys(("hopper_forward", "hopper_decode", "portable_forward"), "forward"),
+    **dict.fromkeys(("hopper_backward", "portable_dquery"), "backward"),
+}
 
-def _count_hopper_calls():
-    return Counter(dict(zip(("forward", "backward"), _native.hopper_calls(), strict=True)))
 
-
-def _count_portable_calls():
-    return Counter(forward=_native.portable_calls(0), backward=_native.portable_calls(1))
+def tuned(*tilings, **choices):
+    return tuning.use(tuning.Tuning(tilings=tilings, **choices))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Route:
 
     @property
     def is_fused(self):
-        return self.implementation in ("cudnn", "hopper")
+        return self.implementation in ("cudnn", *OWN_ENGINES)
 
     @property
     def is_hopper(self):
@@ -55,34 +56,38 @@ class Route:
     def plans(self):
         """The problems that reached the native handlers. On a GPU, only cuDNN keeps a list."""
         has_list = self.is_fused and not self.needs_gpu
-        return self.cudnn_plans() + (sorted(set(stand_in.hopper_calls())) if has_list else [])
+        return self.cudnn_plans() + (sorted(set(stand_in.own_calls())) if has_list else [])
 
-    def hopper_calls(self):
-        """How many, by direction."""
+    def kernels(self):
+        """How often each of our own kernels was launched."""
         if self.needs_gpu:
-            return _count_hopper_calls() - self.state["calls"]
-        return Counter(x.split()[0] for x in (stand_in.hopper_calls() if self.is_fused else []))
+            return Counter(_native.count_launches()) - self.state["launches"]
+        return Counter(x.split()[-1] for x in (stand_in.own_launches() if self.is_fused else []))
 
-    def portable_calls(self):
-        """Those of the above that the portable kernels ran."""
-        if self.needs_gpu:
-            return _count_portable_calls() - self.state["portable"]
-        return Counter(x.split()[0] for x in stand_in.hopper_calls() if "portable" in x)
+    def own_calls(self, engine=""):
+        """How many ran in each direction."""
+        kernels = (x for x in self.kernels().elements() if x.startswith(engine))
+        return Counter(_DIRECTIONS[x] for x in kernels if x in _DIRECTIONS)
 
     def launches(self):
         """Those that went through a handler. A CUDA graph's replays do not."""
         if self.needs_gpu:
-            return jax_fattn.plan_cache_info().hits + self.hopper_calls().total()
+            return jax_fattn.plan_cache_info().hits + self.own_calls().total()
         return stand_in.launches()
 
     def ran(self):
         """Pairs of a direction and a fused engine."""
         ran = {(plan.split()[0], "cudnn") for plan in self.cudnn_plans()}
-        return ran | {(direction, "hopper") for direction in self.hopper_calls()}
+        return ran | {(x, engine) for engine in OWN_ENGINES for x in self.own_calls(engine)}
 
     def assert_ran(self, *directions):
-        """Neither a fallback nor another engine may pass for this route's."""
-        assert self.ran() == {(x, self.implementation) for x in directions if self.is_fused}
+        """Neither a fallback nor another engine may pass for this route's.
+
+        "hopper" takes whichever of our own kernels are the faster.
+        """
+        engines = set(OWN_ENGINES if self.is_hopper else [self.implementation])
+        assert {x for x, _ in self.ran()} == set(directions if self.is_fused else ())
+        assert {x for _, x in self.ran()} | {x.split("_")[0] for x in self.kernels()} <= engines
 
     def poison(self):
         """Leaves NaN in the memory that the next outputs and workspace will be given."""
@@ -93,18 +98,13 @@ class Route:
 
     def forget_calls(self):
         if self.needs_gpu:
-            self.state["calls"] = _count_hopper_calls()
-            self.state["portable"] = _count_portable_calls()
+            self.state["launches"] = Counter(_native.count_launches())
             jax_fattn.clear_plan_cache()
         elif self.is_fused:
             stand_in.forget_calls()
 
     def as_the_default(self):
-        def ask_this_engine(request, ask=choose._ask_engines):
-            options = request.options.replace(implementation=self.implementation)
-            return ask(request.replace(options=options) if request.hardware else request)
-
-        return mock.patch.object(choose, "_ask_engines", ask_this_engine)
+        return tuned(engine=self.implementation)
 
     @contextlib.contextmanager
     def active(self):
@@ -120,15 +120,10 @@ PLAIN = Route("plain", "xla")  # Differentiated by JAX.
 BLOCKWISE = Route("blockwise", None)  # Our primitives, lowered to XLA.
 STAND_IN = Route("stand_in", "cudnn")
 HOPPER_STAND_IN = Route("hopper_stand_in", "hopper")
+PORTABLE_STAND_IN = Route("portable_stand_in", "portable")
+PORTABLE = Route("portable", "portable", needs_gpu=True)
 CUDNN = Route("cudnn", "cudnn", needs_gpu=True)
 HOPPER = Route("hopper", "hopper", needs_gpu=True)
-
-
-@contextlib.contextmanager
-def hopper_at_any_size(is_faster=True):
-    """Makes `implementation=None` prefer our own kernels for small problems too."""
-    with mock.patch.object(forward, "_is_faster", return_value=is_faster):
-        yield
 
 
 def on(*routes):

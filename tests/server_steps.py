@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fattn
-from jax_fattn._problem.reference import Reference
+from jax_fattn._check.reference import Reference
 
 
 @dataclasses.dataclass(frozen=True)

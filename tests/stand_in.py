@@ -5,6 +5,7 @@ Plain XLA would prove nothing about our sharding rule, since XLA partitions eins
 
 import contextlib
 import ctypes
+import dataclasses
 import fcntl
 import functools
 import hashlib
@@ -21,20 +22,14 @@ from tests.helpers import ROOT
 
 SOURCES = [
     *(f"xla_ffi/cudnn/{name}.cc" for name in ("executor", "problem", "slicing")),
-    *(f"xla_ffi/handlers/{name}.cc" for name in ("dispatch", "overlap", "v1_call")),
+    *(f"xla_ffi/handlers/{name}.cc" for name in ("dispatch", "overlap", "decoder", "v1/decoder")),
     *(
-        f"tests/native/host_{name}.cc"
-        for name in (
-            "hopper_backward",
-            "hopper_forward",
-            "hopper_serving",
-            "portable",
-            "plan",
-            "runtime",
-        )
+        f"xla_ffi/launch/{name}.cc"
+        for name in ("forward", "backward", "decode", "dbias", "portable", "schedule")
     ),
+    *(f"tests/native/host_{name}.cc" for name in ("kernels", "plan", "runtime")),
 ]
-H100 = hardware.Hardware("a stand-in H100", 90, (9, 19, 0))
+H100 = dataclasses.replace(hardware.named_gpu("H100"), name="a stand-in H100", cudnn=(9, 19, 0))
 
 
 def compile_native(name, sources, *flags):
@@ -55,7 +50,7 @@ def compile_native(name, sources, *flags):
 @functools.cache
 def library():
     loaded = ctypes.CDLL(compile_native("stand_in.so", SOURCES, "-shared", "-fPIC"))
-    loaded.describe_plans.restype = loaded.describe_hopper_calls.restype = ctypes.c_char_p
+    loaded.describe_plans.restype = loaded.describe_own_launches.restype = ctypes.c_char_p
     loaded.set_build_digest(_native.build_digest().encode())
     for name in _native.handlers():
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(loaded, name)), platform="cpu")
@@ -67,17 +62,22 @@ def plans():
     return library().describe_plans().decode().splitlines()
 
 
-def hopper_calls():
-    return library().describe_hopper_calls().decode().splitlines()
+def own_launches():
+    """Each line begins with a direction, or with "later", and ends with a kernel's name."""
+    return library().describe_own_launches().decode().splitlines()
+
+
+def own_calls():
+    return [x for x in own_launches() if not x.startswith("later")]
 
 
 def launches():
-    return library().count_launches() + len(hopper_calls())
+    return library().count_launches() + len(own_calls())
 
 
 def forget_calls():
     library().clear_plans()
-    library().forget_hopper_calls()
+    library().forget_own_launches()
 
 
 def run_on(gpu):

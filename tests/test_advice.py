@@ -121,4 +121,4 @@ def test_context_parallelism(device, strategy, is_packed, remedy):
 
 def test_a_reason_has_a_remedy_that_the_caller_can_take():
     (reason,) = explain(**abstract(dtype=jnp.float32, size=192), device="H100").reasons
-    assert "Hopper engine, it takes head sizes up to 128 in float32" in reason
+    assert "our own kernels, it takes head sizes up to 128 in float32" in reason

@@ -10,7 +10,6 @@ from jax import P
 
 import jax_fattn
 from examples import triangle_attention
-from jax_fattn import _native
 from tests import stand_in
 from tests.helpers import assert_close, normal, with_gradients
 from tests.routes import BLOCKWISE, HOPPER, HOPPER_STAND_IN, PLAIN, STAND_IN, on, own_routes
@@ -58,9 +57,9 @@ def test_vmap_inside_and_outside_the_gradient(route):
 def test_the_gradient_of_a_bias_is_made_only_if_asked_for(route):
     x, bias = normal((3, 300, 2, 64), (2, 300, 300))
     for count, passes in ((3, 0), (4, 1)):
-        before = _native.portable_calls(3)
+        route.forget_calls()
         jax.block_until_ready(gradients_of(route.attention, count)(x, x, x, bias))
-        assert _native.portable_calls(3) - before == passes
+        assert route.kernels()["hopper_dbias"] == passes
 
 
 @pytest.mark.parametrize("hidden", [-np.inf, -1e9, float(jnp.finfo(jnp.bfloat16).min)])
@@ -84,8 +83,8 @@ def test_a_key_mask_beside_a_bias_needs_no_list_of_tiles(route):
     x, bias = normal((2, 600, 2, 16), (1, 2, 600, 600))
     mask = np.random.default_rng(0).random((2, 1, 1, 600)) < 0.9
     jax.block_until_ready(jax.jit(route.attention)(x, x, x, bias, mask))
-    (call,) = stand_in.hopper_calls()
-    assert call.endswith("head_size=16 bias kept_keys")
+    (call,) = stand_in.own_calls()
+    assert call.endswith("head_size=16 bias kept_keys hopper_forward")
 
 
 @on(PLAIN, BLOCKWISE, HOPPER_STAND_IN, HOPPER)

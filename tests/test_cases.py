@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_fattn._problem.reference import Reference
+from jax_fattn._check.reference import Reference
 from tests import cases
 from tests.cases import BIASED, CASES, FAULTS, OPTIONS, RAGGED
 from tests.hopper_cases import HOPPER_CASES, SEVERAL_LAUNCHES

@@ -9,11 +9,9 @@ import pytest
 from jax import P
 
 import jax_fattn
-from jax_fattn._engines.hopper import backward, forward
-from jax_fattn._engines.plan import Finding, Refusal
 from jax_fattn.flax import make_attention_fn
 from tests.helpers import assert_close, normal, with_gradients
-from tests.routes import HOPPER_STAND_IN, on, own_routes
+from tests.routes import HOPPER_STAND_IN, on, own_routes, tuned
 
 KEY = np.uint32([0, 5])
 
@@ -107,16 +105,14 @@ def test_flax_shares_one_mask_among_rows_and_heads(route):
     route.assert_ran("forward")
 
 
-@pytest.mark.parametrize("refusing", [forward, backward])
+@pytest.mark.parametrize("refusing", ["hopper forward", "hopper backward"])
 @on(HOPPER_STAND_IN)
-def test_a_direction_that_one_kernel_refuses_keeps_the_mask(route, refusing, monkeypatch):
+def test_a_direction_that_one_kernel_refuses_keeps_the_mask(route, refusing):
     arrays = normal(*[(2, 200, 2, 64)] * 3)
     options = {"dropout_rate": 0.25, "dropout_rng": KEY}
     expected = with_gradients(functools.partial(route.attention, **options))(*arrays)
-    monkeypatch.setattr(refusing, "plan", lambda _: Refusal((Finding("size", "too large."),)))
-    jax.clear_caches()
-    assert_close(
-        with_gradients(functools.partial(jax_fattn.attention, **options))(*arrays), expected
-    )
-    assert route.portable_calls().total() == 1
+    with tuned(without=(refusing,)):
+        results = with_gradients(functools.partial(jax_fattn.attention, **options))(*arrays)
+    assert_close(results, expected)
+    assert route.own_calls("portable").total() == 1
     route.assert_ran("forward", "backward")

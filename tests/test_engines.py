@@ -16,7 +16,6 @@ from jax_fattn._ffi.hardware import Hardware
 from jax_fattn._problem import Operands, Options
 from tests import stand_in
 from tests.helpers import abstract, assert_close, normal, with_gradients
-from tests.routes import hopper_at_any_size
 
 
 def packed(rows):
@@ -85,12 +84,26 @@ def test_the_hopper_engine_refuses_by_name(name):
 
 @pytest.mark.parametrize(
     ("device", "size", "engine"),
-    [("A100", 128, "hopper"), ("sm89", 96, "hopper"), ("sm89", 104, "xla")],
+    [("A100", 128, "portable"), ("L4", 96, "portable"), ("L4", 128, "xla")],
 )
 def test_float32_with_a_bias_needs_shared_memory(device, size, engine):
     call = abstract(size=size, dtype=jnp.float32) | {"bias": np.ones((256, 256), np.float32)}
     found = jax_fattn.explain(**call, device=device)
     assert (found.forward_engine, found.backward_engine) == (engine, engine)
+
+
+@pytest.mark.parametrize("device", ["A100", "A10G", "L40S", "rtx 4090", "GH200", "GB200", "sm121"])
+def test_the_portable_engine_is_named_on_every_gpu(device):
+    for call in (abstract(dtype=jnp.float32), abstract() | {"implementation": "portable"}):
+        found = jax_fattn.explain(**call, logits_soft_cap=30.0, device=device)
+        assert (found.forward_engine, found.backward_engine) == ("portable", "portable")
+
+
+@pytest.mark.parametrize(("device", "engine"), [("L4", "portable"), ("RTX 5090", "xla")])
+def test_whether_few_queries_fill_the_gpu_depends_on_its_multiprocessors(device, engine):
+    call = abstract(rows=16, tokens=8192, dtype=jnp.float32)
+    call["query"] = abstract(rows=16, tokens=1, dtype=jnp.float32)["query"]
+    assert jax_fattn.explain(**call, device=device).forward_engine == engine
 
 
 @pytest.mark.parametrize(
@@ -117,7 +130,7 @@ def test_the_hopper_engine_refuses_other_devices_and_exports():
         jax.export.export(attend, platforms=["cuda"], disabled_checks=jax_fattn.export_checks())(x)
     with (
         stand_in.active(Hardware("B200", 100, (9, 27, 0))),
-        pytest.raises(jax_fattn.UnsupportedError, match=r"B200.*needs a Hopper GPU"),
+        pytest.raises(jax_fattn.UnsupportedError, match=r'B200.*needs a Hopper.*"portable"'),
     ):
         attend.lower(x)
 
@@ -127,11 +140,11 @@ def test_a_program_for_a_hopper_raises_on_another_gpu():
     with stand_in.active():
         compiled = lowered_gradient(x, implementation="hopper").compile()
         stand_in.run_on(Hardware("B200", 100, (9, 27, 0)))
-        with pytest.raises(jax.errors.JaxRuntimeError, match="compiled for a Hopper GPU"):
+        with pytest.raises(jax.errors.JaxRuntimeError, match="compiled for another kind of GPU"):
             jax.block_until_ready(compiled(x, {}))
 
 
-@pytest.mark.parametrize("implementation", [None, "hopper", "cudnn", "xla"])
+@pytest.mark.parametrize("implementation", [None, "hopper", "portable", "cudnn", "xla"])
 def test_an_option_that_no_engine_lists_is_refused(implementation):
     @dataclasses.dataclass(frozen=True)
     class Extended(Options):
@@ -142,14 +155,15 @@ def test_an_option_that_no_engine_lists_is_refused(implementation):
     assert choose.choose(request) == Refusal((("novelty", "it does not take novelty."),))
 
 
-@pytest.mark.parametrize("is_small", [False, True])
-def test_no_limit_of_cudnn_keeps_the_hopper_engine_from_running(is_small):
-    arrays = normal(*[(1, 100 + is_small, 2, 64)] * 3)
-    with stand_in.active(Hardware("H100", 90, (9, 14, 0))), hopper_at_any_size(not is_small):
-        jax.clear_caches()
-        results = jax.block_until_ready(jax.jit(with_gradients(jax_fattn.attention))(*arrays))
-        assert (len(stand_in.hopper_calls()), stand_in.plans()) == (2, [])
-    plain = functools.partial(jax_fattn.attention, implementation="xla")
+@pytest.mark.parametrize("queries", [1, 100])
+def test_no_limit_of_cudnn_keeps_the_hopper_engine_from_running(queries):
+    """cuDNN would be the faster for one masked query."""
+    arrays = normal((1, queries, 2, 64), *[(1, 100, 2, 64)] * 2)
+    attend = functools.partial(jax_fattn.attention, mask=jnp.arange(100) % 7 > 0)
+    with stand_in.active(Hardware("H100", 90, (9, 14, 0))):
+        results = jax.block_until_ready(jax.jit(with_gradients(attend))(*arrays))
+        assert (len(stand_in.own_calls()), stand_in.plans()) == (2, [])
+    plain = functools.partial(attend, implementation="xla")
     assert_close(results, jax.jit(with_gradients(plain))(*arrays))
 
 

@@ -18,7 +18,7 @@ from jax.sharding import AxisType
 import jax_fattn
 import jax_fattn.flax
 from jax_fattn import attention, explain, explain_calls
-from jax_fattn._engines.hopper import engine as hopper
+from jax_fattn._engines.hopper import forward as hopper
 from jax_fattn._engines.plan import Finding, Refusal
 from jax_fattn._ffi.hardware import named_gpu
 from tests import stand_in
@@ -40,15 +40,18 @@ def mesh_of(axis_type=AxisType.Auto):
 def engines_in(text):
     """Those of a lowered program's fused calls, by direction."""
     targets = " ".join(re.findall(r"custom_call @jax_fattn_(\w+)", text))
-    for which in re.findall(r"custom_call @jax_fattn_\w*portable.*?\bpass = (\d)", text):
-        targets += " hopper_forward" if which == "0" else " hopper_backward"
-    names = [{f"{x}_v": "cudnn", f"hopper_{x}": "hopper"} for x in ("forward", "backward")]
+    for kernel in re.findall(r"custom_call @jax_fattn_\w*portable.*?define PASS ([a-z]+)", text):
+        targets += " portable_forward" if kernel == "forward" else " portable_backward"
+    names = [
+        {f"{x}_v": "cudnn", f"hopper_{x}": "hopper", f"portable_{x}": "portable"}
+        for x in ("forward", "backward")
+    ]
     return [{engine for target, engine in x.items() if target in targets} for x in names]
 
 
 def test_without_a_gpu():
     found = explain(*abstract().values(), is_causal=True)
-    assert (found.implementation, found.reasons) == ("xla", ("cuDNN needs a CUDA device.",))
+    assert (found.forward_engine, found.reasons) == ("xla", ("cuDNN needs a CUDA device.",))
     assert engines(found, explain(**abstract(), implementation="cudnn")) == [
         ("xla", "xla"),
         (None, None),
@@ -81,11 +84,6 @@ def test_nothing_runs_even_where_constants_are_evaluated():
         assert engines(explain(*normal(*[(4, 1, 8)] * 3), device="A100")) == [("cudnn", "cudnn")]
 
 
-def test_the_released_fields_keep_their_values():
-    found = explain(**LARGE, implementation="hopper", device="H200")
-    assert dataclasses.astuple(found)[:4] == ("cudnn", "hopper", (), ())
-
-
 @pytest.mark.parametrize("device", ["H1000", "sm", "", 90, jax.devices])
 def test_an_unknown_device(device):
     with pytest.raises(ValueError, match=r"device must be one of 'A100'.*'sm120'"):
@@ -99,12 +97,11 @@ def choice_by_rows():
 
     def needs_all_rows(request):
         has_all = math.prod(request.operands.batch) >= X.shape[0] * request.site.devices
-        if has_all or request.is_backward:
+        if has_all:
             return plan(request)
         return Refusal((Finding("rows", "it wants all the rows. Pass them."),))
 
-    with mock.patch.object(hopper, "plan", needs_all_rows), warnings.catch_warnings():
-        warnings.simplefilter("ignore", jax_fattn.FallbackWarning)
+    with mock.patch.object(hopper, "plan", needs_all_rows):
         yield
 
 
@@ -121,7 +118,7 @@ def test_a_sharded_call_is_judged_by_its_shards(axis_type, choice_by_rows):
         return x
 
     jax.eval_shape(on_each_shard, sharded)
-    assert [x.forward_engine for x in found] == ["hopper", "xla", "xla"]
+    assert [x.forward_engine for x in found] == ["hopper", "portable", "portable"]
 
 
 _I = np.arange(1024)
@@ -174,7 +171,7 @@ def test_a_bias_that_is_not_trained():
         assert found == explain(**call, bias_gradient=1 in argnums, device="B200")
 
 
-# Under `choice_by_rows`, the forward is our own only where a device has all the rows of X.
+# Under `choice_by_rows`, the forward is Hopper's only where a device has all the rows of X.
 def layer(x, implementation=None):
     return x + attention(x, x, x, implementation=implementation)
 
@@ -191,7 +188,7 @@ def constrained(x):
 
 
 JITTED = jax.jit(layer)
-WHOLE, PART, FROZEN = ("hopper", "hopper"), ("xla", "hopper"), ("hopper", None)
+WHOLE, PART, FROZEN = ("hopper", "hopper"), ("portable", "hopper"), ("hopper", None)
 TRANSFORMED = {
     "plain": (layer, [WHOLE]),
     "twice": (lambda x: layer(layer(x)[:1]), [WHOLE, PART]),
@@ -252,7 +249,7 @@ def test_calls_from_every_entry_point_in_order():
             ("hopper", "hopper"),
             ("hopper", None),
             ("hopper", "hopper"),
-            ("hopper", "hopper"),
+            ("portable", "portable"),
         ]
         assert {x.file for x in found} == {__file__}
 
@@ -287,7 +284,7 @@ def test_explanations_agree_with_lowered_programs(seed):
     case = enlarged(random_case(seed), rng)
     case = dataclasses.replace(case, dtype=jnp.float32) if seed % 16 == 5 else case
     device = ["H100", "H100", "B200", "A100"][seed % 4]
-    implementation = rng.choice([None, None, None, "cudnn", "hopper"])
+    implementation = rng.choice([None, None, None, "cudnn", "hopper", "portable"])
     is_sharded = case.batch == (32,) and rng.random() < 0.4
     sharding = jax.NamedSharding(mesh_of(), P("x")) if is_sharded else None
     arrays, data, _ = dataclasses.replace(case, sizes=(1, 1)).inputs()

@@ -10,7 +10,7 @@ from flax import serialization
 import jax_fattn.flax as ours
 from tests.helpers import assert_close, normal, run_python, with_gradients
 from tests.problems import packing
-from tests.routes import cudnn_routes, fused_routes, hopper_at_any_size, own_routes
+from tests.routes import cudnn_routes, fused_routes, own_routes
 
 (X,) = normal((2, 24, 64), dtype=np.float32)
 IDS = packing([10, 14], [3, 1, 20], tokens=24)
@@ -141,7 +141,7 @@ def test_a_float32_model_can_compute_in_bfloat16(route):
     jax.clear_caches()  # The engine is chosen while lowering.
     route.forget_calls()
     cast = mine.clone(attention_fn=ours.make_attention_fn(compute_dtype=jnp.bfloat16))
-    with hopper_at_any_size(route.is_hopper):
+    with route.as_the_default():
         out = cast.apply(variables, X)
     assert out.dtype == np.float32
     assert_close(out.astype(jnp.bfloat16), stock.apply(variables, X))
@@ -156,7 +156,7 @@ def test_a_float32_model_is_fused(route):
         assert_close(
             *(jax.grad(lambda x, m=m: m.apply(variables, x).sum())(X) for m in (mine, stock))
         )
-    assert route.portable_calls() == route.hopper_calls() == {"forward": 1, "backward": 1}
+    assert route.own_calls("portable") == route.own_calls() == {"forward": 1, "backward": 1}
 
 
 @pytest.mark.parametrize("is_shared", [False, True])

@@ -99,9 +99,9 @@ def test_our_own_backward_takes_half_a_float32_query_and_any_ids(group):
     )
     compiled = jax.jit(lambda f, dout: f(dout)).lower(pullback, out).compile()
     assert count_ops(compiled, "conditional") == {"conditional": 0}
-    _, calls = _native.hopper_calls()
+    calls = _native.count_launches().get("hopper_backward", 0)
     workspace = (
         peak_bytes(compiled, lambda: compiled(pullback, out)) - query.nbytes - 2 * key.nbytes
     )
-    assert _native.hopper_calls()[1] > calls
+    assert _native.count_launches()["hopper_backward"] > calls
     assert workspace < 1.5 * query.nbytes

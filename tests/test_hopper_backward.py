@@ -10,6 +10,8 @@ import pytest
 
 import jax_fattn
 from jax_fattn._engines.hopper.backward import workspace_bytes
+from jax_fattn._engines.native.request import NativeRequest
+from jax_fattn._ffi.custom_call import Site
 from jax_fattn._problem import Operands, Options
 from tests import stand_in
 from tests.helpers import abstract, assert_close, normal, with_gradients
@@ -177,5 +179,6 @@ def test_the_workspace_is_no_larger_than_cudnns(sizes, is_reproducible):
         shapes = [(q_len, heads * group, sizes[0]), *((kv_len, heads, size) for size in sizes)]
         operands = Operands(*(jax.ShapeDtypeStruct((rows, *x), jnp.bfloat16) for x in shapes))
         for_each_head = q_len * (4 * sizes[0] + 4) + (group > 1) * kv_len * 2 * sum(sizes)
-        ours = workspace_bytes(operands, Options(1.0, reproducible=is_reproducible))
+        options = Options(1.0, reproducible=is_reproducible)
+        ours = workspace_bytes(NativeRequest(operands, options, stand_in.H100, Site(1, False)))
         assert ours <= rows * heads * group * for_each_head

@@ -1,10 +1,7 @@
 """Our own forward: hard problems, each of its tilings, and its promises."""
 
-import contextlib
 import dataclasses
 import functools
-import re
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,38 +10,12 @@ import pytest
 from jax import P
 
 import jax_fattn
-from jax_fattn._engines.hopper import forward
-from jax_fattn._engines.hopper.tilings import tilings
+from jax_fattn._engines.hopper.forward_tilings import tilings
+from jax_fattn._engines.native.config import Config
 from tests import stand_in
 from tests.helpers import abstract, count_ops, normal
 from tests.problems import Case, packing
-from tests.routes import HOPPER, HOPPER_STAND_IN, on
-
-
-def check(case, route):
-    route.forget_calls()
-    arrays, data, cotangents = case.inputs()
-    attend = jax.jit(functools.partial(case.results, implementation="hopper"))
-
-    def step(arrays):
-        inputs = jax.block_until_ready(jax.device_put((arrays, data)))
-        route.poison()
-        return attend(*inputs)
-
-    case.compare(step, arrays, data, cotangents)
-    route.assert_ran("forward")
-
-
-@contextlib.contextmanager
-def tiled_as(*ways):
-    def tilings_for(request):
-        assert not request.operands.has_any_mask or all(x.warpgroups <= 3 for x in ways)
-        return [*ways]
-
-    jax.clear_caches()
-    with mock.patch.object(forward, "tilings_for", tilings_for):
-        yield
-    jax.clear_caches()
+from tests.routes import HOPPER, HOPPER_STAND_IN, on, tuned
 
 
 def rising_logits(arrays):
@@ -103,19 +74,22 @@ LARGE = [
 @pytest.mark.parametrize("case", HARD, ids=str)
 @on(HOPPER_STAND_IN)
 def test_the_lowering_of_hard_forwards(case, route):
-    check(case, route)
+    case.check_forward(route)
 
 
 @pytest.mark.parametrize("problem", HARD + LARGE, ids=str)
 @on(HOPPER)
 def test_hard_forwards(problem, route):
-    check(problem, route)
+    problem.check_forward(route)
 
 
 SIZES = [(8, 24), (40, 40), (64, 64), (72, 72), (96, 96), (104, 112), (128, 128), (128, 56)]
 SIZES += [(136, 160), (192, 128), (192, 192), (32, 256), (256, 16), (216, 200), (256, 256)]
 NARROWED = [
-    ((size, size), list(tilings(size, size))[which]._replace(keys=keys))
+    (
+        (size, size),
+        dataclasses.replace(list(tilings(Config("bfloat16", size, size)))[which], key_tile=keys),
+    )
     for size, which, keys in [(64, 0, 16), (64, 2, 112), (128, 0, 48), (128, 3, 32), (256, 0, 48)]
 ]
 IDS = np.stack([packing([230, 1, 70, 65], tokens=400)[0], np.arange(400) // 45 % 3])
@@ -139,14 +113,14 @@ LAYOUTS = [
 
 @pytest.mark.parametrize(
     ("sizes", "tiling"),
-    [(sizes, x) for sizes in SIZES for x in tilings(*sizes)] + NARROWED,
-    ids=lambda x: "-".join(map(str, x)),
+    [(sizes, x) for sizes in SIZES for x in tilings(Config("bfloat16", *sizes))] + NARROWED,
+    ids=lambda x: "-".join(map(str, x if isinstance(x, tuple) else dataclasses.astuple(x))),
 )
 @on(HOPPER)
 def test_every_tiling(sizes, tiling, route):
-    with tiled_as(tiling):
+    with tuned(tiling):
         for layout in LAYOUTS:
-            check(dataclasses.replace(layout, sizes=sizes), route)
+            dataclasses.replace(layout, sizes=sizes).check_forward(route)
 
 
 @pytest.mark.parametrize(("keys", "tile"), [(1, 16), (77, 80), (197, 112), (4096, 128)])
@@ -154,7 +128,7 @@ def test_a_large_call_has_tiles_that_fit_its_keys(keys, tile):
     arrays = abstract(rows=256, tokens=keys) | {"query": abstract(rows=256)["query"]}
     with stand_in.active():
         text = jax.jit(jax_fattn.attention).lower(**arrays).as_text()
-    assert re.search(rf"ways = dense<\[\d, {tile},", text)
+    assert f"#define KEY_TILE {tile}\\0A" in text
 
 
 @pytest.mark.parametrize("layout", ["padded", "ragged", "packed"])
@@ -264,13 +238,13 @@ def test_no_head_size_that_is_a_multiple_of_8_is_copied(size):
     ("rows", "queries", "keys", "group", "target"),
     [
         (1, 257, 8192, 1, "hopper_forward"),
-        (1, 64, 8192, 1, "hopper_serving"),  # It splits the keys.
+        (1, 64, 8192, 1, "hopper_decode"),  # It splits the keys.
         (32, 64, 8192, 1, "hopper_forward"),
-        (16, 1, 8192, 1, "hopper_serving"),
+        (16, 1, 8192, 1, "hopper_decode"),
         (16, 1, 256, 1, "hopper_forward"),
         (16, 1, 2047, 1, "hopper_forward"),  # No length between the two is left to cuDNN.
-        (16, 1, 2048, 1, "hopper_serving"),
-        (16, 4, 256, 4, "hopper_serving"),  # It packs the group.
+        (16, 1, 2048, 1, "hopper_decode"),
+        (16, 4, 256, 4, "hopper_decode"),  # It packs the group.
         (16, 32, 8192, 4, "hopper_forward"),
         (1, 16, 16, 4, "hopper_forward"),
     ],

@@ -57,14 +57,15 @@ def test_the_thorough_check_runs_each_engine_on_each_device(route, capsys):
     with mock.patch.object(explain, "_gpu_for", return_value=stand_in.H100):
         checks = thorough.plan_checks(cases, jax.devices("cpu")[:2])
     assert thorough.run_checks(checks, jobs=1)
-    assert capsys.readouterr().out.splitlines()[:5] == [
+    assert capsys.readouterr().out.splitlines()[:6] == [
         "cudnn: 2 of 2 passed",
         "cudnn then cudnn: 4 of 4 passed",
         "hopper: 2 of 2 passed",
         "hopper then hopper: 4 of 4 passed",
+        "portable then portable: 4 of 4 passed",
         "xla then xla: 2 of 2 passed",
     ]
-    assert route.hopper_calls() == {"forward": 6, "backward": 4}
+    assert route.own_calls() == {"forward": 10, "backward": 8}
     assert any("pages=" in plan for plan in route.plans())
 
 

@@ -52,7 +52,7 @@ def test_the_manual_agrees_with_the_gpu(route, code, engines):
 
     actual = jax.block_until_ready(results())
     said = zip(("forward", "backward"), engines, strict=True)
-    assert route.ran() == {(direction, x) for direction, x in said if x in ("cudnn", "hopper")}
+    assert route.ran() == {(direction, x) for direction, x in said if x not in ("xla", "none")}
     expected = results(implementation="xla", dropout_rate=0.0)
     if not (rate := call.get("dropout_rate")):
         return assert_close(actual, expected)

@@ -10,12 +10,12 @@ import pytest
 
 import jax_fattn
 from jax_fattn._api.attention import prepare
-from jax_fattn._engines import structure
+from jax_fattn._engines import pairs, structure
 from jax_fattn._engines.xla.backward import backward
 from jax_fattn._engines.xla.block_loop import BlockLoop
 from jax_fattn._engines.xla.forward import forward
 from jax_fattn._ffi.hardware import named_gpu
-from jax_fattn._problem import Cotangents, mask_forms
+from jax_fattn._problem import Cotangents
 from tests import stand_in
 from tests.helpers import abstract, assert_close, count_ops, normal, with_gradients
 from tests.routes import BLOCKWISE, HOPPER, HOPPER_STAND_IN, STAND_IN, on
@@ -115,7 +115,7 @@ def test_nor_does_it_make_such_a_bias_of_a_mask(device):
 
 @pytest.mark.filterwarnings("ignore::jax_fattn.FallbackWarning")
 def test_past_that_limit_a_causal_mask_still_gets_cudnn(monkeypatch):
-    monkeypatch.setattr(mask_forms, "_AFFORDABLE_PAIRS", 100)
+    monkeypatch.setattr(pairs, "_AFFORDABLE_PAIRS", 100)
     monkeypatch.setattr(structure, "_UNPACKED_PAIRS", 88 * 64)
     (x,), causal = normal((1, 88, 2, 16)), np.tri(88, dtype=bool)
 

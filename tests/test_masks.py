@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +9,12 @@ import numpy as np
 import pytest
 
 import jax_fattn
-from jax_fattn._engines.hopper import masks
-from jax_fattn._engines.hopper.tilings import tilings
+from jax_fattn._engines.hopper.forward_tilings import tilings
+from jax_fattn._engines.native.config import Config
 from tests.helpers import assert_close, normal, with_gradients
 from tests.mask_cases import LONG, WINDOWS, drawn
 from tests.problems import Case
-from tests.routes import BLOCKWISE, CUDNN, HOPPER, HOPPER_STAND_IN, PLAIN, STAND_IN, on
-from tests.test_hopper_forward import check as check_forward
-from tests.test_hopper_forward import tiled_as
+from tests.routes import BLOCKWISE, CUDNN, HOPPER, HOPPER_STAND_IN, PLAIN, STAND_IN, on, tuned
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*which is read as")
 
@@ -99,32 +96,34 @@ def test_on_a_gpu_the_xla_backward_gathers_tiles_or_walks_them_all(reach, route)
 @pytest.mark.parametrize("seed", range(200, 210))
 @on(HOPPER_STAND_IN, HOPPER)
 def test_the_wide_cells_of_very_long_rows(seed, route):
-    jax.clear_caches()
-    with mock.patch.object(masks, "_MOST_CELLS", 2):
+    with tuned(most_cells=2):
         drawn(seed).check(route)
-    jax.clear_caches()
 
 
 @pytest.mark.parametrize(
     ("size", "tiling"),
-    [(size, x) for size in (64, 80, 96, 128, 192, 256) for x in tilings(size, size, has_mask=True)],
+    [
+        (size, x)
+        for size in (64, 80, 96, 128, 192, 256)
+        for x in tilings(Config("bfloat16", size, size, has_mask=True))
+    ],
     ids=str,
 )
 @on(HOPPER)
 def test_every_tiling_with_a_mask(size, tiling, route):
     fixed = {"sizes": (size, size), "dtype": jnp.bfloat16, "max_logits": False, "cap": 20.0}
-    with tiled_as(tiling):
+    with tuned(tiling):
         for case in (drawn(300), drawn(301), drawn(302), LONG[5]):
-            check_forward(dataclasses.replace(case, **fixed), route)
+            dataclasses.replace(case, **fixed).check_forward(route)
 
 
 @pytest.mark.parametrize("case", [LONG[0], LONG[4], LONG[6]], ids=str)
 @pytest.mark.parametrize("step", [1, -1])
 @on(HOPPER)
 def test_the_device_runs_one_of_two_tilings(case, step, route):
-    three, _, two, *_ = tilings(16, 16, has_mask=True)
-    with tiled_as(*[three, two][::step]):
-        check_forward(case, route)
+    three, _, two, *_ = tilings(Config("bfloat16", 16, 16, has_mask=True))
+    with tuned(*[three, two][::step]):
+        case.check_forward(route)
 
 
 @on(HOPPER)

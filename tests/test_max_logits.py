@@ -9,7 +9,7 @@ import pytest
 from jax import P
 
 import jax_fattn
-from jax_fattn._problem.reference import Reference
+from jax_fattn._check.reference import Reference
 from tests.helpers import assert_close, normal
 from tests.problems import Case, packing
 from tests.routes import BLOCKWISE, HOPPER_STAND_IN, every_route, on

@@ -58,7 +58,7 @@ def test_a_call_gets_the_engine_of_its_own_device(mixed_host, way, has_bias):
         return out, *pullback(arrays[0])
 
     assert_close(WAYS[way](functools.partial(train, None))(*arrays), train("xla", *arrays))
-    assert {call.split()[0] for call in stand_in.hopper_calls()} >= {"forward", "backward"}
+    assert {call.split()[0] for call in stand_in.own_calls()} >= {"forward", "backward"}
     assert not stand_in.plans()
 
 

@@ -107,16 +107,16 @@ def test_the_same_in_an_exported_program(route, name):
 def test_the_same_in_the_portable_and_the_serving_kernels(route):
     xs, y = random((3, 1, 4096, 8, 64), (1, 4096, 8, 64), dtype=jnp.float32)
     check_written_back(lambda y, x: route.attention(y, x, x), xs, y)
-    assert set(route.portable_calls()) == {"forward"}
+    assert set(route.own_calls("portable")) == {"forward"}
 
     def over_pages(y, pool):
         table = np.arange(256)[None]
         out = jax_fattn.paged_attention(y, pool, pool, table, [4096], implementation="hopper")
         return out.reshape(pool.shape)
 
-    served = _native.hopper_serving_calls()
+    served = route.kernels()["hopper_decode"]
     check_written_back(over_pages, *random((3, 256, 16, 16, 128), (1, 4096, 16, 128)))
-    assert _native.hopper_serving_calls() > served
+    assert route.kernels()["hopper_decode"] > served
 
 
 @fuses_slices

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jax_fattn
+from jax_fattn._check.reference import Reference
 from jax_fattn._engines.cudnn import limits
-from jax_fattn._problem.reference import Reference
 from tests.cases import SEQUENCES
 from tests.helpers import assert_close, normal, with_gradients
 from tests.problems import Case

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import jax_fattn
-from jax_fattn import _native
-from jax_fattn._engines.hopper.serving_tilings import Cache, tiling_for
+from jax_fattn._engines.hopper.decode_tilings import tiling_for
+from jax_fattn._engines.native.config import Config
 from tests.helpers import assert_close, normal
 from tests.routes import BLOCKWISE, HOPPER, HOPPER_STAND_IN, every_route, on, primitive_routes
 from tests.server_steps import ServerStep
@@ -84,11 +84,10 @@ def test_step(route, step):
             step.mismatches("cudnn")
         return
     route.poison()
-    served = _native.hopper_serving_calls()
     assert step.mismatches(route.implementation, unseen) == []
     route.assert_ran("forward")
     if route.is_hopper and step.name not in ("dense, short", "dense, prefill"):
-        assert _native.hopper_serving_calls() > served or "serving" in route.plans()[0]
+        assert route.kernels()["hopper_decode"]
 
 
 @pytest.mark.parametrize(
@@ -219,7 +218,7 @@ def test_the_pool_is_read_in_place_by_a_call_that_joins_cuda_graphs(route, name)
             traced[pool] = jax.ShapeDtypeStruct((2**16, *x.shape[1:]), x.dtype)
     lowered = jax.jit(step.attend, static_argnums=1).lower(traced, None)
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 40 << 20
-    assert lowered.as_text().count("@jax_fattn_recordable_hopper_serving") == 1
+    assert lowered.as_text().count("@jax_fattn_recordable_hopper_decode") == 1
 
 
 def test_a_concrete_table_may_hold_anything_behind_the_window():
@@ -266,7 +265,10 @@ def test_flat_queries_export_with_symbolic_sizes(reproducible):
 def test_every_size_that_the_manual_names_has_a_tiling():
     sizes = itertools.product(range(16, 577, 16), (*range(16, 257, 16), 384, 512))
     for (size, value_size), is_fp8 in itertools.product(sizes, (False, True)):
-        assert tiling_for(Cache(size, value_size, is_fp8, False), has_one_unit=False).keys >= 32
+        config = Config(
+            "bfloat16", size, value_size, stored="float8_e5m2" if is_fp8 else "bfloat16"
+        )
+        assert tiling_for(config, has_one_unit=False).key_tile >= 32
 
 
 FLAT = {"query": np.ones((5, 2, 16), jnp.bfloat16), "cu_seqlens_q": [0, 2, 5]}

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jax_fattn
+from jax_fattn._check.reference import Reference
 from jax_fattn._check.serving import DESCALE, fp8_error, into_pages
-from jax_fattn._problem.reference import Reference
 from tests.helpers import assert_close, normal
 from tests.problems import Case
 from tests.routes import (

@@ -60,7 +60,7 @@ def test_v1_prefers_our_own_backward_only_on_a_hopper():
     program = exported.stored("v1-hopper-cpu")
     with stand_in.active(named_gpu("B200")):
         jax.block_until_ready(program.call(*exported.LARGE[1]))
-        assert not stand_in.hopper_calls() and any("backward" in x for x in stand_in.plans())
+        assert not stand_in.own_calls() and any("backward" in x for x in stand_in.plans())
 
 
 def test_new_exports_hold_the_frozen_targets_and_attributes():

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jax_fattn._engines.hopper.terms import Kinds
-from jax_fattn._engines.hopper.tilings import tilings
-from tests.routes import BLOCKWISE, CUDNN, HOPPER, PLAIN, STAND_IN, on, own_routes
+from jax_fattn._engines.hopper.forward_tilings import tilings
+from jax_fattn._engines.native.config import Config
+from tests.routes import BLOCKWISE, CUDNN, HOPPER, PLAIN, STAND_IN, on, own_routes, tuned
 from tests.term_cases import (
     ADDITIVE_MASKS,
     ALIBI,
@@ -20,7 +20,6 @@ from tests.term_cases import (
     SMALL,
     WIDE,
 )
-from tests.test_hopper_forward import tiled_as
 
 
 @pytest.mark.parametrize("case", [*ALIBI, *RAGGED_ALIBI, *ADDITIVE_MASKS, *SHARED, *SMALL], ids=str)
@@ -39,10 +38,10 @@ def test_terms_at_every_head_size(case, route):
 @pytest.mark.parametrize("case", FOUR_WARPGROUPS, ids=str)
 @own_routes
 def test_four_warpgroups(case, size, route):
-    terms = Kinds(jnp.dtype(case.bias_dtype or case.dtype).name, True, True)
-    tiling = next(tilings(size, size, terms=terms))
+    bias = jnp.dtype(case.bias_dtype or case.dtype).name
+    tiling = next(tilings(Config("bfloat16", size, size, bias=bias, bias_has_lines=True)))
     assert tiling.warpgroups == 4
-    with tiled_as(tiling):
+    with tuned(tiling):
         dataclasses.replace(case, sizes=(size, size)).check(route)
 
 
@@ -64,7 +63,7 @@ def test_alibi_on_cudnn(case, route):
 def test_float32(case, precision, route):
     with jax.default_matmul_precision(precision):
         case.check(route)
-    assert route.portable_calls() == route.hopper_calls()
+    assert route.own_calls("portable") == route.own_calls()
 
 
 @on(HOPPER)

@@ -86,7 +86,7 @@ def test_without_cudnn_a_hopper_stays_fused_and_others_warn_once(changes):
         warnings.catch_warnings(action="error"),
     ):
         assert_close(train(jnp.bfloat16), expected)
-        assert len(stand_in.hopper_calls()) == 2
+        assert len(stand_in.own_calls()) == 2
 
 
 def test_a_driver_of_an_earlier_minor_release_will_do():

@@ -12,7 +12,7 @@ kernels = "".join(
     for name, text in sources
     if name.startswith("xla_ffi/kernels/")
 )
-digest = hashlib.sha256("".join(name + text for name, text in sources).encode()).hexdigest()[:16]
+digest = hashlib.sha256("".join(name + text for name, text in sources).encode()).hexdigest()[:32]
 pathlib.Path(output).write_text(
     '#include "xla_ffi/runtime/compiler.h"\n'
     "const std::vector<jax_fattn::SourceFile>& jax_fattn::KernelSources() {\n"

@@ -1,6 +1,5 @@
 // The Python module jax_fattn._native.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -12,14 +11,10 @@
 #include <cstring>
 
 #include "xla_ffi/cudnn/executor.h"
-#include "xla_ffi/handlers/described_call.h"
-#include "xla_ffi/handlers/overlap.h"
 #include "xla_ffi/handlers/targets.h"
-#include "xla_ffi/launch/backward.h"
-#include "xla_ffi/launch/forward.h"
-#include "xla_ffi/launch/forward_jobs.h"
-#include "xla_ffi/launch/portable.h"
-#include "xla_ffi/launch/serving.h"
+#include "xla_ffi/handlers/v1/described_call.h"
+#include "xla_ffi/launch/backward_workspace.h"
+#include "xla_ffi/launch/families.h"
 #include "xla_ffi/runtime/kernels.h"
 
 namespace nb = nanobind;
@@ -38,19 +33,54 @@ nb::dict Stages(XLA_FFI_Handler* instantiate, XLA_FFI_Handler* prepare, XLA_FFI_
   return stages;
 }
 
-hopper::forward::Tiling TilingOf(const std::array<int, 6>& t) {
-  return {t[0], t[1], t[2], t[3], t[4], t[5] != 0};
+// The lowering asks for the sizes of workspaces.
+void AddWorkspaces(nb::module_& module) {
+  nb::class_<Shape>(module, "Shape")
+      .def(nb::init<>())
+      .def_rw("rows", &Shape::rows)
+      .def_rw("kv_heads", &Shape::kv_heads)
+      .def_rw("group", &Shape::group)
+      .def_rw("q_len", &Shape::q_len)
+      .def_rw("kv_len", &Shape::kv_len)
+      .def_rw("head_size", &Shape::head_size)
+      .def_rw("value_size", &Shape::value_size)
+      .def_rw("spans", &Shape::spans)
+      .def_rw("has_lengths", &Shape::has_lengths)
+      .def_rw("has_ids", &Shape::has_ids)
+      .def_rw("mask_differs_within_group", &Shape::mask_differs_within_group)
+      .def_rw("multiprocessors", &Shape::multiprocessors)
+      .def("set_configs", [](Shape& shape, std::string config, std::string other) {
+        shape.config = {config}, shape.other_config = {other};
+      });
+  module.def("forward_bytes", ForwardBytes);
+  module.def("decode_bytes", DecodeBytes);
+  module.def("fixed_decode_slots", FixedDecodeSlots);
+  module.def("backward_bytes", [](const Shape& given) {
+    const hopper::backward::WorkspaceShape shape(given);
+    return shape.RowsPerLaunch() ? std::optional(shape.WorkspaceBytes()) : std::nullopt;
+  });
+  module.def("backward_key_tile", [](const Shape& shape) {
+    return hopper::backward::WorkspaceShape(shape).sizes.key_tile();
+  });
+  module.def("portable_shared_bytes",
+             [](std::string config) { return PortableSharedBytes({config}, portable::kStages); });
 }
 
-// The bias's dtype, and then the other fields.
-using Kinds = std::tuple<std::string, bool, bool, bool, bool, bool>;
-
-hopper::TermKinds KindsOf(const Kinds& kinds) {
-  const auto& [bias, has_lines, has_kept_keys, has_slopes, has_dropout, has_scales] = kinds;
-  return {TypeNamed(bias), has_lines, has_kept_keys, has_slopes, has_dropout, has_scales};
+// These are for tests, which name a variant by its file, its architecture and its config.
+void AddCompiling(nb::module_& module) {
+  module.def("compile", [](std::string path, std::string architecture, std::string config) {
+    const Compiled compiled =
+        (nb::gil_scoped_release(), Compile({path, architecture, {config}, {}}));
+    return std::tuple(nb::bytes(compiled.cubin.data(), compiled.cubin.size()), compiled.log);
+  });
+  module.def("cubin", [](std::string path, std::string architecture, std::string config) {
+    const std::string& cubin =
+        (nb::gil_scoped_release(), CubinOf({path, architecture, {config}, {}}));
+    return nb::bytes(cubin.data(), cubin.size());
+  });
 }
 
-// For tests. Problems travel as bytes, since each cuDNN needs a process of its own.
+// These are for tests. Problems travel as bytes, since each cuDNN needs a process of its own.
 void AddPlanningWithoutDevice(nb::module_& module) {
   using Buffers = std::vector<DescribedCall::Buffer>;
   module.def("problems_of", [](std::string target, Buffers operands, Buffers results,
@@ -90,128 +120,20 @@ NB_MODULE(_native, module) {
   module.def("ffi_version", [] { return std::tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR); });
   module.def("cudnn_version", cudnn::CudnnVersion);
   module.def("cudnn_cuda_version", cudnn::CudnnCudaVersion);
-  module.def("hopper_calls", [] {
-    return std::tuple(hopper::forward::CallsRun() + hopper::decode::CallsRun() +
-                          portable::CallsRun(portable::kForward),
-                      hopper::CallsRun() + portable::CallsRun(portable::kDQuery));
+  module.def("count_launches", CountLaunches);
+  module.def("device_size", [](int device) {
+    const auto [multiprocessors, shared_bytes] = SizeOf(device);
+    return std::tuple(multiprocessors, shared_bytes);
   });
-  module.def("portable_calls", [](int pass) { return portable::CallsRun(portable::Pass(pass)); });
-  module.def("hopper_serving_calls", hopper::decode::CallsRun);
-  module.def("hopper_serving_bytes", hopper::decode::WorkspaceBytes);
-  module.def("hopper_fixed_partials", hopper::decode::FixedSlots);
-  module.def("hopper_forward_row_bytes", [](int64_t sequences, bool has_ids) {
-    return hopper::forward::Scratch(nullptr, 1, sequences, has_ids).bytes;
-  });
-  module.def("hopper_masked_row_bytes",
-             [](int64_t q_len, int64_t kv_heads, int64_t group, bool differs_within_group,
-                int64_t value_size, std::vector<std::array<int, 6>> tilings, int slots) {
-               hopper::forward::Call row{};
-               row.rows = 1, row.kv_heads = kv_heads, row.group = group;
-               row.sequences.tokens[kQuerySide] = q_len;
-               row.mask.differs_within_group = differs_within_group;
-               row.configuration.value_size = value_size;
-               for (const auto& t : tilings) row.configuration.ways.push_back({TilingOf(t), 1});
-               return hopper::forward::JobBytes(row, slots);
-             });
-  module.def("hopper_backward_bytes",
-             [](int64_t rows, int64_t q_len, int64_t kv_len, int64_t kv_heads, int64_t group,
-                int head_size, int value_size, int64_t spans, bool has_lengths, bool has_ids,
-                bool has_mask, bool is_ordered, bool has_dropout) {
-               const hopper::Shape shape{
-                   rows,  q_len,       kv_len,  kv_heads, group,      {head_size, value_size},
-                   spans, has_lengths, has_ids, has_mask, is_ordered, has_dropout};
-               return shape.RowsPerLaunch() ? std::optional(shape.WorkspaceBytes()) : std::nullopt;
-             });
-  module.def("hopper_key_tile", [](int head_size, int value_size) {
-    return hopper::Sizes{head_size, value_size}.key_tile();
-  });
-
   module.def("driver_version", DriverVersion);
   module.def("nvrtc_version", NvrtcVersion);
   module.def("nvrtc_architectures", NvrtcArchitectures);
-  nb::class_<Variant>(module, "Variant").def("__str__", &Variant::Name);
-  module.def("hopper_backward_variant", [](bool is_half, int64_t head_size, int64_t value_size,
-                                           bool has_mask, bool has_cap, bool is_ordered,
-                                           Kinds terms, bool stores_dbias) {
-    return hopper::BackwardVariant({is_half ? Type::kF16 : Type::kBF16, head_size, value_size,
-                                    has_mask, has_cap, is_ordered, KindsOf(terms), stores_dbias});
-  });
-  module.def("hopper_prepare_variant", hopper::forward::PrepareVariant);
-  module.def("hopper_jobs_variant", hopper::JobsVariant);
-  module.def(
-      "hopper_forward_variant",
-      [](bool is_half, int64_t head_size, int64_t value_size, bool has_cap, bool has_ids,
-         bool has_mask, bool finds_max, bool keeps_remainders, Kinds terms, std::array<int, 6> t) {
-        return hopper::forward::MainVariant({is_half ? Type::kF16 : Type::kBF16,
-                                             head_size,
-                                             value_size,
-                                             has_cap,
-                                             has_ids,
-                                             has_mask,
-                                             finds_max,
-                                             KindsOf(terms),
-                                             {},
-                                             keeps_remainders},
-                                            TilingOf(t));
-      });
-  module.def("hopper_serving_variants",
-             [](std::string type, std::string stored, int64_t head_size, int64_t value_size,
-                bool has_cap, bool has_slopes, bool shares_pool, std::array<int, 6> t,
-                bool has_few_vectors, bool has_scales, bool keeps_remainders) {
-               return hopper::decode::VariantsOf({TypeNamed(type),
-                                                  TypeNamed(stored),
-                                                  head_size,
-                                                  value_size,
-                                                  has_cap,
-                                                  has_slopes,
-                                                  shares_pool,
-                                                  {t[0], t[1], t[2], t[3], t[4], t[5]},
-                                                  has_scales,
-                                                  keeps_remainders,
-                                                  has_few_vectors});
-             });
-  nb::class_<portable::Configuration>(module, "PortableKernel")
-      .def("__init__",
-           [](portable::Configuration* self, int pass, std::string type, int64_t head_size,
-              int64_t value_size, bool is_exact, bool has_cap, bool has_mask, Kinds terms,
-              std::array<int, 5> t) {
-             *self = {portable::Pass(pass),
-                      TypeNamed(type),
-                      head_size,
-                      value_size,
-                      is_exact,
-                      has_cap,
-                      /*finds_max=*/false,
-                      has_mask,
-                      has_mask,
-                      KindsOf(terms),
-                      {t[0], t[1], t[2], t[3] != 0, t[4]}};
-           })
-      .def_rw("is_for_hopper", &portable::Configuration::is_for_hopper)
-      .def_rw("keeps_remainders", &portable::Configuration::keeps_remainders)
-      .def("shared_bytes",
-           [](const portable::Configuration& c) { return c.SharedBytes(portable::kStages); })
-      .def("variant", portable::VariantOf);
-  module.def("variant_around_cudnn", cudnn::KernelsAroundCudnn);
-  module.def("copy_back_variant", CopyBackVariant);
-  module.def("compile", [](const Variant& variant) {
-    const Compiled compiled = (nb::gil_scoped_release(), Compile(variant));
-    return std::tuple(nb::bytes(compiled.cubin.data(), compiled.cubin.size()), compiled.log);
-  });
-  module.def("cubin", [](const Variant& variant) {
-    const std::string* cubin;
-    {
-      nb::gil_scoped_release released;
-      cubin = &CubinOf(variant);
-    }
-    return nb::bytes(cubin->data(), cubin->size());
-  });
   module.def("count_kernels", [] {
     const KernelCounts counts = CountKernels();
     return std::tuple(counts.compiled, counts.read_from_disk);
   });
 
-  AddPlanningWithoutDevice(module);
+  AddWorkspaces(module), AddCompiling(module), AddPlanningWithoutDevice(module);
   module.def("plan_cache_info", [] {
     const auto info = Plans().Info();
     return std::tuple(info.hits, info.misses, info.maxsize, info.currsize);

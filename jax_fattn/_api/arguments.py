@@ -65,7 +65,7 @@ def number(name: str, x: Any) -> float:
     return value
 
 
-def _factor(name: str, x: Any, dtype: Any, remedy: str) -> float:
+def multiplier(name: str, x: Any, dtype: Any, remedy: str) -> float:
     """A number by which values of `dtype` are multiplied, in their accumulator."""
     wide = accumulator_dtype(dtype)
     if abs(value := number(name, x)) > float(jnp.finfo(wide).max):
@@ -304,7 +304,7 @@ def scale(x: Any, operands: Operands) -> tuple[float, Operands]:
     if x is None:
         return query.shape[-1] ** -0.5, operands
     if not is_traced(x):
-        value = _factor("scale", x, query.dtype, "Pass a smaller one, or None for D ** -0.5.")
+        value = multiplier("scale", x, query.dtype, "Pass a smaller one, or None for D ** -0.5.")
         if _is_negligible(value, query.dtype):
             return 1.0, operands._replace(query=query * 0)
         return abs(value), operands._replace(query=query if value > 0 else -query)
@@ -334,21 +334,6 @@ def _with_factor_of_query(operands: Operands, factor: Array) -> Operands:
     return operands._replace(query=(query.astype(wide) * factor).astype(query.dtype))
 
 
-def soft_cap(x: Any, dtype: Any) -> float | None:
-    if x is None:
-        return None
-    name, limits = "logits_soft_cap", jnp.finfo(accumulator_dtype(dtype))
-    if (cap := _factor(name, x, dtype, "Pass None for no cap.")) <= 0:
-        raise ValueError(f"{name} must be positive, or None for no cap, but is {cap}.")
-    if cap < float(limits.tiny):
-        raise ValueError(
-            f"{name} is {cap:g}, which is too small for {limits.dtype}. Pass a larger one, or None "
-            "for no cap."
-        )
-    # Divided by a larger one, ordinary logits would underflow to zero. It caps none of them.
-    return cap if cap * float(limits.tiny) < float(limits.eps) else None
-
-
 def with_descale(operands: Operands, x: Any) -> Operands:
     dtype, kv_heads = operands.key.dtype, operands.kv_heads
     if dtype not in FP8_DTYPES:
@@ -371,7 +356,7 @@ def with_descale(operands: Operands, x: Any) -> Operands:
         raise TypeError(f"descale must hold real numbers, but is {x!r:.60}.")
     for factor in given:
         if isinstance(factor, float):
-            _factor("descale", factor, dtype, "Pass the factors that restore the stored values.")
+            multiplier("descale", factor, dtype, "Pass the factors that restore the stored values.")
     query, key, value = (jnp.asarray(factor, jnp.float32).reshape(-1) for factor in arrays)
     if not is_cache:
         all_three = jnp.concatenate([query, key, value])

@@ -11,7 +11,8 @@ from jax_fattn._api import arguments, masking
 from jax_fattn._api.canonical import canonical
 from jax_fattn._api.constant_masks import absorb_mask
 from jax_fattn._api.keywords import Alignment, AttentionKeywords, Factors, Integers, Window
-from jax_fattn._problem import FP8_DTYPES, Implementation, Operands, Options
+from jax_fattn._engines.plan import Implementation
+from jax_fattn._problem import FP8_DTYPES, Operands, Options
 from jax_fattn._transforms.core import attend
 from jax_fattn._transforms.gradients import without_gradient
 
@@ -125,7 +126,8 @@ def attention(
       local_window_size: `(left, right)`, or one number for both: position `i` sees keys
         `i - left` to `i + right`, ends included. `None` leaves a side open. A side may be traced,
         and may be an array that broadcasts like `mask`.
-      implementation: `None` picks the fastest engine. `"hopper"`, our own kernels, and `"cudnn"`
+      implementation: `None` picks the fastest engine. `"hopper"` is our own kernels on a Hopper,
+        and `"portable"` those of them that run on any GPU from the A100 on. These and `"cudnn"`
         raise `UnsupportedError` rather than fall back. `"xla"` is plain JAX, and also has
         `jax.jvp` and second derivatives.
       return_residual: also return the logits' log-sum-exp, float32 `[*B, T, N]`.
@@ -149,7 +151,7 @@ def attention(
         `[*B, T]`. A query sees the key at index `j` if `start <= j < end` for any pair.
       block_mask: boolean, True to attend to a block of `block_size`; broadcasts to
         `[*B, N, ceil(T / rows), ceil(S / columns)]`.
-      block_size: `(rows, columns)`, or one number for both. Multiples of 64 are the fastest.
+      block_size: `(rows, columns)`, or one number for both. Multiples of 128 are the fastest.
       kv_segment_ids: `[*B, S]` integers, the keys' own ids.
       alibi_slopes: `[N]` or `[*B, N]`. Adds `-slope * abs(position - j)` with the bias, where `j`
         is the key's index and the position follows `causal_alignment`.

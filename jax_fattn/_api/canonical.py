@@ -3,7 +3,9 @@
 from typing import Any, get_args
 
 from jax_fattn._api import arguments
-from jax_fattn._problem import Engine, Operands, Options
+from jax_fattn._api.score import checked_score
+from jax_fattn._engines.plan import Engine
+from jax_fattn._problem import Operands, Options
 
 
 def canonical(
@@ -13,7 +15,6 @@ def canonical(
     is_causal: Any = False,
     local_window_size: Any = None,
     causal_alignment: Any = "top_left",
-    logits_soft_cap: Any = None,
     alibi_slopes: Any = None,
     dropout_rate: Any = 0.0,
     dropout_rng: Any = None,
@@ -21,10 +22,11 @@ def canonical(
     reproducible: Any = False,
     return_max_logits: Any = False,
     implementation: Any = None,
+    **score_options: Any,
 ) -> tuple[Operands, Options]:
     left, right = band(local_window_size, is_causal)
     alignment = arguments.choice("causal_alignment", causal_alignment, ("top_left", "bottom_right"))
-    cap = arguments.soft_cap(logits_soft_cap, operands.query.dtype)
+    score = checked_score(operands.query.dtype, **score_options)
     if rate := arguments.dropout_rate(dropout_rate):
         seeds = arguments.dropout_seeds(dropout_rng, operands.query, shared_dropout)
         operands = operands._replace(seeds=seeds)
@@ -43,7 +45,7 @@ def canonical(
         counts_from_end=alibi_slopes is not None
         and alignment == "bottom_right"
         and alignments_differ,
-        soft_cap=cap,
+        score=score,
         dropout_rate=rate,
         shared_dropout=shared_dropout and rate > 0,
         reproducible=arguments.flag("reproducible", reproducible),

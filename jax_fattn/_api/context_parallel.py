@@ -12,7 +12,8 @@ from jax_fattn._api import arguments
 from jax_fattn._api.attention import prepare
 from jax_fattn._api.canonical import band, simplify_band
 from jax_fattn._api.keywords import Integers, Window
-from jax_fattn._problem import Implementation, Operands, Options, Results
+from jax_fattn._engines.plan import Implementation
+from jax_fattn._problem import Operands, Options, Results
 from jax_fattn._transforms.core import attend_locally, attend_on_rank
 from jax_fattn._transforms.debug_checks import checked_as_a_whole
 from jax_fattn._transforms.marks import marked

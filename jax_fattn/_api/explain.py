@@ -3,16 +3,16 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import jax
 import numpy as np
 
 from jax_fattn._api.arguments import flag
 from jax_fattn._api.attention import attention, prepare, run
-from jax_fattn._engines.plan import Answer, Plan
+from jax_fattn._engines.plan import Answer, Engine, Plan
 from jax_fattn._ffi import hardware
-from jax_fattn._problem import FP8_DTYPES, Engine
+from jax_fattn._problem import FP8_DTYPES
 from jax_fattn._transforms.found_calls import FoundCall, find_calls
 
 _XLA_IS_SLOW = (
@@ -26,10 +26,9 @@ class Explanation:
     """What a call would run. Printing it shows all of this.
 
     Attributes:
-      forward_engine: `"hopper"`, `"cudnn"` or `"xla"`. `None` if the one asked for refuses.
+      forward_engine: `"hopper"`, `"portable"`, `"cudnn"` or `"xla"`. It is `None` if the one
+        asked for refuses.
       backward_engine: likewise, and `None` too if there is no backward.
-      implementation: as `forward_engine`, but `"cudnn"` for any fused forward.
-      backward_implementation: the same as `backward_engine`.
       reasons: why a direction is not fused, each with its remedy.
       advice: what else makes the call several times slower, and the argument that avoids it.
       rewrites: what is changed in the problem, so that an engine is right or fast.
@@ -38,13 +37,11 @@ class Explanation:
       line: that caller's line.
     """
 
-    implementation: Literal["cudnn", "xla"] | None
-    backward_implementation: Engine | None
+    forward_engine: Engine | None
+    backward_engine: Engine | None
     reasons: tuple[str, ...]
     rewrites: tuple[str, ...]
     device: str
-    forward_engine: Engine | None = None
-    backward_engine: Engine | None = None
     # Equal calls from two places have equal explanations.
     file: str | None = dataclasses.field(default=None, compare=False)
     line: int | None = dataclasses.field(default=None, compare=False)
@@ -70,8 +67,9 @@ def explain(
     taken to be a constant of the program.
 
     Args:
-      device: a GPU that need not be here, with the newest tested cuDNN: `"A100"`, `"H100"`,
-        `"H200"`, `"B200"`, `"B300"`, or an architecture such as `"sm120"`.
+      device: a GPU that need not be here, with the newest tested cuDNN: `"A100"`, `"A10G"`,
+        `"L4"`, `"L40S"`, `"RTX 4090"`, `"H100"`, `"H200"`, `"GH200"`, `"B200"`, `"GB200"`,
+        `"B300"`, `"RTX 5090"`, or an architecture such as `"sm120"`.
       bias_gradient: whether `bias` is trained. `explain_calls` sees that for itself.
     """
     arguments = inspect.signature(attention).bind(*args, **kwargs).arguments
@@ -162,8 +160,6 @@ def _explanation(call: FoundCall, gpu: hardware.Hardware | None) -> Explanation:
         ]
         advice += [_XLA_IS_SLOW] * (is_asked_for and gpu is not None)
     return Explanation(
-        implementation="cudnn" if forward == "hopper" else forward,
-        backward_implementation=backward,
         reasons=tuple(dict.fromkeys(reasons)),
         rewrites=tuple(dict.fromkeys(rewrites)),
         device="a device that is no CUDA GPU" if gpu is None else str(gpu),

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypedDict
 
 from jax.typing import ArrayLike
 
-from jax_fattn._problem import Implementation
+from jax_fattn._engines.plan import Implementation
 
 Alignment = Literal["top_left", "bottom_right"]
 Window = ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | list[Any] | None
@@ -25,7 +25,7 @@ class _Common(TypedDict, total=False):
 
 
 class RaggedKeywords(_Common, total=False):
-    """Like the others, without the flags that decide what is returned."""
+    """The keywords, without the flags that decide what is returned."""
 
     causal_alignment: Alignment
     dropout_rate: float

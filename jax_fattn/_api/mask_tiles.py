@@ -26,7 +26,7 @@ class MaskTiles:
 
     @property
     def share(self) -> float:
-        """Of the tiles that are not empty, which a call's time follows."""
+        """The share of the tiles that are not empty, which a call's time follows."""
         return np.count_nonzero(self.kinds) / max(self.kinds.size, 1)
 
     def picture(self, row: int = 0, head: int = 0, width: int = 64) -> str:

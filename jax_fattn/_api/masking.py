@@ -99,7 +99,7 @@ def with_key_ranges(operands: Operands, ranges: Any) -> Operands:
 
 
 def _with_bounds(operands: Operands, bounds: list[Any]) -> Operands:
-    """Of starts and ends in turn, each of which broadcasts to [*B, 1, T, .]."""
+    """The bounds are starts and ends in turn, each of which broadcasts to [*B, 1, T, .]."""
     one_for_each_query = (1,) * (len(operands.batch) + 1) + (operands.q_len, 1)
     *columns, _ = jnp.broadcast_arrays(*bounds, jnp.zeros(one_for_each_query, jnp.int32))
     return operands._replace(key_ranges=jnp.concatenate(columns, -1).clip(0, operands.kv_len))
@@ -108,7 +108,7 @@ def _with_bounds(operands: Operands, bounds: list[Any]) -> Operands:
 def with_traced_window(
     operands: Operands, window: Any, is_bottom_right: bool
 ) -> tuple[Operands, Array | None]:
-    """One that differs between queries becomes ranges, and between heads or keys, a mask."""
+    """A window that differs between queries becomes ranges, and between heads or keys, a mask."""
     sides = arguments.window_sides(window)
     pitfalls.check_window(*sides)
     rank = len(operands.batch) + 3

@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 from jax_fattn._api import arguments, pitfalls
 from jax_fattn._api.canonical import canonical
 from jax_fattn._api.keywords import Factors, Integers, PagedKeywords, Window
-from jax_fattn._problem import FAR, Implementation, Operands
+from jax_fattn._engines.plan import Implementation
+from jax_fattn._problem import FAR, Operands
 from jax_fattn._problem.visibility import aligned_window, clamped_lengths
 from jax_fattn._transforms.core import attend
 from jax_fattn._transforms.gradients import without_gradient
@@ -117,7 +118,7 @@ def paged_attention(
         bounds = _query_bounds(cu_seqlens_q, q_lengths, query.shape[1], batch[0])
         starts, q_lengths = bounds[:-1], jnp.diff(bounds)
 
-    # With a row for each sequence, of whose query only the shape is used.
+    # The problem gets a row for each sequence, of whose query only the shape is used.
     rows_shape: Any = jax.ShapeDtypeStruct((*batch, *query.shape[1:]), query.dtype)
     operands = Operands(
         rows_shape,
@@ -236,7 +237,7 @@ def _traced_window(by_sequence: Operands, window: Any, is_causal: Any) -> Array:
 def _check_table(
     by_sequence: Operands, table: Any, lengths: Any, new_tokens: Any, is_flat: bool, window: Any
 ) -> None:
-    """As far as its entries, and which of them are seen, are known while tracing."""
+    """Checks the table as far as it, and what is seen of it, is known while tracing."""
     if not arguments.is_readable(lengths):
         return
     pages, page_size = by_sequence.key.shape[:2]

@@ -54,7 +54,7 @@ def missing_axes(shape: tuple[int, ...], logits_shape: tuple[int, ...]) -> str |
 
 
 def check_broadcast(name: str, shape: tuple[int, ...], logits_shape: tuple[int, ...]) -> None:
-    """Of a bias or mask that does broadcast to the logits."""
+    """Checks a bias or mask that does broadcast to the logits."""
     if index := missing_axes(shape, logits_shape):
         axes = ["batch"] * (len(logits_shape) - 3) + ["heads", "queries", "keys"]
         read_as = ", ".join(axes[-len(shape) :])

@@ -9,7 +9,8 @@ from jax.typing import ArrayLike
 from jax_fattn._api import arguments
 from jax_fattn._api.canonical import canonical
 from jax_fattn._api.keywords import Alignment, Integers, RaggedKeywords, Window
-from jax_fattn._problem import Implementation, Operands
+from jax_fattn._engines.plan import Implementation
+from jax_fattn._problem import Operands
 from jax_fattn._transforms.core import attend
 
 

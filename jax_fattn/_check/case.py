@@ -12,8 +12,8 @@ import numpy as np
 
 from jax_fattn._api.attention import attention
 from jax_fattn._api.ragged import ragged_attention
-from jax_fattn._problem import Implementation
-from jax_fattn._problem.reference import Reference
+from jax_fattn._check.reference import Reference
+from jax_fattn._engines.plan import Implementation
 
 Arrays = dict[str, Any]
 Step = Callable[[Arrays], Arrays]
@@ -141,7 +141,7 @@ class Case:
         )
 
     def results(self, arrays: Arrays, data: Arrays, implementation: Implementation) -> Arrays:
-        """Those of the forward, by the reference's names."""
+        """The forward's results, forward, by the reference's names."""
         names = ("out", "residual", "max_logits")
         return dict(zip(names, self.attend(arrays, data, implementation), strict=False))
 

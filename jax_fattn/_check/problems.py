@@ -14,7 +14,7 @@ _RANDOM_MIXES = 40
 
 
 def _lower_logits(arrays: Arrays) -> None:
-    """To about -120, where a partly filled tile has given NaN."""
+    """Lowers the logits to about -120, where a partly filled tile has given NaN."""
     for name, first_feature in (("query", 1), ("key", -960)):
         arrays[name] *= 0.1
         arrays[name][..., 0] = first_feature

@@ -9,8 +9,9 @@ import numpy as np
 from jax_fattn._api.attention import attention
 from jax_fattn._api.paged import paged_attention
 from jax_fattn._check.case import Arrays, Case, Step
-from jax_fattn._problem import FP8_DTYPES, Implementation
-from jax_fattn._problem.reference import Reference
+from jax_fattn._check.reference import Reference
+from jax_fattn._engines.plan import Implementation
+from jax_fattn._problem import FP8_DTYPES
 
 DESCALE = (0.5, 2.0, 4.0)
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 
 from jax_fattn._api.explain import explain_calls
 from jax_fattn._check.case import Case
-from jax_fattn._problem import Implementation
+from jax_fattn._engines.plan import Implementation
 from jax_fattn._problem.errors import FallbackWarning
 
 _SECONDS_UNTIL_HUNG = 240
@@ -36,10 +36,10 @@ class Check(NamedTuple):
 
 
 def _engines(case: Case, implementation: Implementation) -> str | None:
-    """None where the call would be refused."""
+    """Gives None where the call would be refused."""
     step = functools.partial(case.train, implementation=implementation)
     (found,) = explain_calls(step, *case.inputs())
-    if found.forward_engine is None or (found.reasons and implementation in ("cudnn", "hopper")):
+    if found.forward_engine is None or (found.reasons and implementation not in (None, "xla")):
         return None
     return " then ".join(filter(None, (found.forward_engine, found.backward_engine)))
 
@@ -48,7 +48,7 @@ def plan_checks(cases: Sequence[Case], devices: Sequence[Any]) -> list[Check]:
     """Each distinct choice of engines, the default's first."""
     checks = []
     for index, case in enumerate(cases):
-        wanted: list[Implementation] = [None, "cudnn", "hopper"]
+        wanted: list[Implementation] = [None, "cudnn", "hopper", "portable"]
         wanted += ["xla"] if index % _XLA_FOR_ONE_IN == 0 else []
         choices: dict[str, Implementation] = {}
         for implementation in wanted:

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from jax_fattn._engines.choose import choose
 from jax_fattn._engines.fp8 import WIDENED
-from jax_fattn._engines.hopper.portable import is_exact
-from jax_fattn._engines.plan import Answer, Plan, Request
+from jax_fattn._engines.native.request import is_exact
+from jax_fattn._engines.plan import OWN_ENGINES, Answer, Plan, Request
 from jax_fattn._problem import Cotangents
 
 _DENSE_ON_CUDNN = {
@@ -27,7 +27,7 @@ _SLOWER_THAN_HOPPER = "cuDNN takes several times as long as the Hopper engine."
 
 
 class Usage(NamedTuple):
-    """Of the user's call, of which a request may be only a part."""
+    """Facts of the user's call, of which a request may be only a part."""
 
     has_compact_mask: bool  # Splitting its tokens may add one.
     is_packed_ring: bool
@@ -40,11 +40,11 @@ class _Tip(NamedTuple):
 
 
 def advice_on(request: Request, answer: Answer, usage: Usage) -> list[str]:
-    """Of a forward. A fallback needs no advice: its reasons have their remedies."""
+    """Advises on a forward. A fallback needs no advice: its reasons have their remedies."""
     if not isinstance(answer, Plan) or answer.engine == "xla":
         return []
     tips = list(_tips_on_float32(request))
-    if answer.engine == "hopper":
+    if answer.engine in OWN_ENGINES:
         tips += _tips_on_hopper(request, answer, usage)
     else:
         tips += _hopper_instead(request, list(_tips_on_cudnn(request, usage)))
@@ -91,7 +91,7 @@ def _without_dense_forms(request: Request) -> Request:
 
 
 def _packed(request: Request) -> Request:
-    """As self-attention, which ids without `kv_segment_ids` are."""
+    """The call as self-attention, which ids without `kv_segment_ids` are."""
     query, key, value = request.operands[:3]
     key, value = (jnp.zeros((*query.shape[:-2], *x.shape[-2:]), x.dtype) for x in (key, value))
     return _with(request, key=key, value=value, segment_ids=jnp.zeros(query.shape[:-2], jnp.int32))
@@ -115,7 +115,7 @@ def _tips_on_float32(request: Request) -> Iterator[_Tip]:
     )
     # Another GPU has only cuDNN for 16 bits, which may skip none of the tiles that we do.
     narrow = _cast(request, jnp.bfloat16)
-    if getattr(choose(narrow), "engine", None) == "hopper" or not _is_dense_to_cudnn(narrow):
+    if getattr(choose(narrow), "engine", None) in OWN_ENGINES or not _is_dense_to_cudnn(narrow):
         yield _Tip(text, narrow)
     if is_exact(request):
         text = 'This precision takes three products for each. Use the precision "default".'
@@ -159,7 +159,7 @@ def _hopper_instead(request: Request, tips: list[_Tip]) -> list[_Tip]:
     if not tips and request.operands.segment_ids is None:
         return []
     freed = _with(request, implementation=None)
-    if getattr(choose(freed), "engine", None) == "hopper":
+    if getattr(choose(freed), "engine", None) in OWN_ENGINES:
         return [_Tip(f"{_SLOWER_THAN_HOPPER} Leave implementation out.", freed)]
     return tips
 

@@ -3,9 +3,10 @@
 import jax.numpy as jnp
 from jax import lax
 
+from jax_fattn._engines.pairs import TOO_MANY_PAIRS, is_affordable_as_pairs
 from jax_fattn._engines.plan import Answer, Plan, Planner, Refusal, Request
 from jax_fattn._engines.structure import Variant, cheaper_variants
-from jax_fattn._problem.mask_forms import TOO_MANY_PAIRS, is_affordable_as_pairs, spelled_out
+from jax_fattn._problem.mask_forms import spelled_out
 
 
 def with_structure(request: Request, plan: Planner) -> Answer:

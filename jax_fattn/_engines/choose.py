@@ -1,64 +1,173 @@
 """The one choice among the engines. Lowering runs its answer, and `explain` prints it."""
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 from jax_fattn._engines.branches import with_structure
 from jax_fattn._engines.cudnn import engine as cudnn
 from jax_fattn._engines.extras import with_extras
-from jax_fattn._engines.fp8 import with_wide_inputs
-from jax_fattn._engines.hopper import engine as hopper
-from jax_fattn._engines.plan import Answer, Finding, Plan, Planner, Refusal, Request
+from jax_fattn._engines.fp8 import with_wide_cache, with_wide_inputs
+from jax_fattn._engines.hopper import backward, dbias, decode, forward
+from jax_fattn._engines.hopper.forward_tilings import UNIT
+from jax_fattn._engines.native.limits import SITE_FINDINGS, refusal_of_site
+from jax_fattn._engines.native.request import LONG_CACHE, NativeRequest, for_our_kernels
+from jax_fattn._engines.plan import OWN_ENGINES, Answer, Engine, Finding, Plan, Refusal, Request
+from jax_fattn._engines.portable import engine as portable
 from jax_fattn._engines.xla import engine as xla
 from jax_fattn._ffi.hardware import ANY_GPU, named_gpu
 from jax_fattn._problem.errors import UnsupportedError, warn_once
 
-_ENGINES: dict[str, Planner] = {
-    "hopper": hopper.plan,
-    "cudnn": functools.partial(with_extras, cudnn.plan),
-    "xla": functools.partial(with_extras, xla.plan),
+# Up to so many queries, the decoding kernel wins from a short cache on, if it can pack a group.
+_DECODED_QUERIES, _SHORT_CACHE = 16, 256
+_MOST_SPLIT_QUERIES = 256  # It also wins up to here, if the forward would leave the GPU idle.
+_SHORT_BACKWARD = 192  # Narrow heads under a bias are faster in small tiles, up to such rows.
+
+
+def _decoding_is_faster(request: NativeRequest) -> bool:
+    """The forward gives each head a tile of its own, and splits no keys."""
+    operands = request.operands
+    if operands.page_table is not None or operands.cache_factors is not None:
+        return True
+    q_len, kv_len = operands.q_len, operands.kv_len
+    if q_len <= _DECODED_QUERIES:
+        return kv_len >= (_SHORT_CACHE if operands.q_heads > operands.kv_heads else LONG_CACHE)
+    units = request.rows_on_a_device * operands.q_heads * math.ceil(q_len / UNIT)
+    is_idle = q_len <= _MOST_SPLIT_QUERIES and units <= request.multiprocessors
+    return is_idle and kv_len >= LONG_CACHE
+
+
+def _small_tiles_are_faster(request: NativeRequest) -> bool:
+    operands = request.operands
+    features = operands.query.shape[-1] + operands.value.shape[-1]
+    most = UNIT if features <= 128 else 0
+    most = _SHORT_BACKWARD if request.is_backward and features <= 64 else most
+    is_short = max(operands.q_len, operands.kv_len) <= most
+    return _is_on_hopper(request) and operands.bias is not None and is_short
+
+
+def _hopper_beats_cudnn(request: NativeRequest) -> bool:
+    """cuDNN spreads a single query's keys over the GPU, also under a mask."""
+    operands, options = request.operands, request.options
+    if request.is_backward or operands.q_len > 1 or options.dropout_rate:
+        return True
+    # For each of these, cuDNN would get a bias, a copy or a second pass.
+    costly = (operands.slopes, operands.scales, operands.segment_ids)
+    if any(x is not None for x in costly) or operands.has_lengths or options.return_max_logits:
+        return True
+    return operands.needs_spelling_out or (
+        operands.kv_len < LONG_CACHE and not operands.has_any_mask
+    )
+
+
+def _portable_beats_cudnn(request: NativeRequest) -> bool:
+    """Its tiles for 16 bits have been tuned on no other GPU."""
+    return request.is_wide or (_is_on_hopper(request) and _hopper_beats_cudnn(request))
+
+
+def _is_on_hopper(request: Request) -> bool:
+    return getattr(request.hardware, "arch", None) == 90
+
+
+def _plan_hopper(request: Any) -> Answer:
+    return (backward if request.is_backward else forward).plan(request)
+
+
+_plan_portable = functools.partial(portable.plan, faster_dbias=dbias.faster_kernel)
+
+# Each has its engine and its planner.
+_KERNELS: dict[str, tuple[Engine, Callable[[Any], Answer]]] = {
+    "decode": ("hopper", decode.plan),
+    "hopper": ("hopper", functools.partial(with_wide_cache, _plan_hopper)),
+    "portable": ("portable", functools.partial(with_wide_cache, _plan_portable)),
+    "cudnn": ("cudnn", functools.partial(with_extras, cudnn.plan)),
+    "xla": ("xla", functools.partial(with_extras, xla.plan)),
+}
+# The first that takes a request, and whose condition holds, runs it.
+_ORDER: list[tuple[str, Callable[[NativeRequest], bool] | None]] = [
+    ("decode", _decoding_is_faster),
+    ("portable", _small_tiles_are_faster),
+    ("hopper", _hopper_beats_cudnn),
+    ("portable", _portable_beats_cudnn),
+    ("decode", None),
+    ("cudnn", None),
+    ("hopper", None),
+    ("portable", lambda x: _is_on_hopper(x) or x.options.implementation == "portable"),
+    ("xla", None),
+]
+# These are the kernels that each value of `implementation` allows.
+_ALLOWED: dict[str | None, set[str]] = {
+    None: set(_KERNELS),
+    "hopper": {"decode", "hopper", "portable"},
+    "portable": {"portable"},
+    "cudnn": {"cudnn"},
+    "xla": {"xla"},
 }
 
 
 def choose(request: Request) -> Answer:
-    return with_wide_inputs(functools.partial(with_structure, plan=_ask_engines), request)
+    if request.hardware and request.tuning.engine and request.options.implementation is None:
+        request = request.replace(
+            options=request.options.replace(implementation=request.tuning.engine)
+        )
+    return with_wide_inputs(functools.partial(with_structure, plan=_ask_kernels), request)
 
 
-def _ask_engines(request: Request) -> Answer:
-    if (name := request.options.implementation) is None:
-        return _fastest(request)
-    return _ENGINES[name](request)
+def _ask_kernels(request: Request) -> Answer:
+    named, direction = (
+        request.options.implementation,
+        "backward" if request.is_backward else "forward",
+    )
+    # Whoever compiles for a GPU that is not there, and names an engine, knows that it will do.
+    if request.hardware == ANY_GPU and named in OWN_ENGINES:
+        request = request.replace(hardware=named_gpu("H100" if named == "hopper" else "A10G"))
+    ours = functools.cache(lambda: for_our_kernels(request))
+
+    @functools.cache
+    def answer_of(name: str) -> Answer:
+        engine, plan = _KERNELS[name]
+        if {name, f"{name} {direction}"} & set(request.tuning.without):
+            return Refusal((Finding("tuning", "the tuning leaves it out."),))
+        if engine not in OWN_ENGINES:
+            return plan(request.replace(prefers_hopper=_would_be_ours_on_hopper(request)))
+        finding = refusal_of_site(request, "hopper" if named == "hopper" else engine)
+        return Refusal((finding,)) if finding else plan(ours())
+
+    def why_not_ours() -> Answer:
+        if request.operands.page_table is not None and named != "portable":
+            return answer_of("decode")
+        is_portable = named == "portable" or request.operands.query.dtype == "float32"
+        return answer_of("portable" if is_portable else "hopper")
+
+    for name, condition in _ORDER:
+        is_taken = name in _ALLOWED[named] and isinstance(answer_of(name), Plan)
+        if is_taken and (condition is None or condition(ours())):
+            break
+    else:
+        return why_not_ours() if named in OWN_ENGINES else answer_of(named or "xla")
+    answer, theirs = answer_of(name), answer_of("cudnn") if name == "xla" and not named else None
+    if not isinstance(answer, Plan) or not isinstance(theirs, Refusal):
+        return answer
+    *findings, (kind, text) = theirs.findings
+    # Where our own kernels could run, their limit may be the easier one to keep.
+    if isinstance(own := why_not_ours(), Refusal) and own.findings[0].name not in SITE_FINDINGS:
+        text += f" As for our own kernels, {own.findings[0].text}"
+    return answer.replace(refusals=(*findings, Finding(kind, text)))
 
 
-def _fastest(request: Request) -> Answer:
-    ours = hopper.plan(request)
-    if isinstance(ours, Plan) and ours.is_preferred:
-        return ours
-    if (
-        request.hardware == ANY_GPU
-        and request.is_backward
-        and not request.operands.is_a_bias_to_cudnn
-        and not request.operands.has_terms
-    ):
-        request = request.replace(prefers_hopper=_is_ours_on_hopper(request))
-    theirs = _ENGINES["cudnn"](request)
-    if isinstance(theirs, Plan):
-        return theirs
-    if isinstance(ours, Plan):
-        return ours
-    plain = _ENGINES["xla"](request)
-    if isinstance(plain, Refusal):
-        return plain
-    *findings, (name, text) = theirs.findings
-    # Where the Hopper engine could run, its limit may be the easier one to keep.
-    if hopper.refusal_of_site(request) is None:
-        text += f" As for the Hopper engine, {ours.findings[0].text}"
-    return plain.replace(refusals=(*findings, Finding(name, text)))
-
-
-def _is_ours_on_hopper(request: Request) -> bool:
-    site = request.site._replace(is_export=False)
-    return isinstance(hopper.plan(request.replace(hardware=named_gpu("H100"), site=site)), Plan)
+def _would_be_ours_on_hopper(request: Request) -> bool:
+    """A stored backward may then run our kernel, if the GPU that loads it is a Hopper."""
+    operands = request.operands
+    if request.hardware != ANY_GPU or not request.is_backward or request.options.implementation:
+        return False
+    if operands.has_mask_or_window or operands.changes_weights:
+        return False
+    options, site = (
+        request.options.replace(implementation="hopper"),
+        request.site._replace(is_export=False),
+    )
+    return isinstance(_ask_kernels(request.replace(options=options, site=site)), Plan)
 
 
 def run(request: Request) -> Any:

@@ -10,13 +10,16 @@ import jax.numpy as jnp
 from jax_fattn._engines.plan import Answer, Planner, Refusal, Request
 from jax_fattn._engines.xla.forward import max_logits
 from jax_fattn._problem import Remainders, Results
-from jax_fattn._problem.remainders import split_output
+from jax_fattn._problem.remainders import sink_gradients, split_output
 from jax_fattn._problem.sinks import scaled_for_sinks
 
 
 def with_extras(plan: Planner, request: Request) -> Answer:
-    if request.is_backward:
-        return plan(request)
+    if (cotangents := request.cotangents) is not None:
+        answer = plan(request.replace(cotangents=cotangents._replace(sink_weights=None)))
+        if isinstance(answer, Refusal):
+            return answer
+        return answer.then(lambda grads: grads._replace(sinks=sink_gradients(cotangents)))
     operands, options = request.operands, request.options
     answer = plan(
         request.replace(

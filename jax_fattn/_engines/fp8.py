@@ -21,7 +21,7 @@ def with_wide_inputs(plan: Planner, request: Request) -> Answer:
 
 def with_wide_cache(plan: Planner, request: Request) -> Answer:
     operands = request.operands
-    if operands.cache_factors is None:
+    if operands.cache_factors is None or operands.page_table is not None:
         return plan(request)
     key, value = restored(operands, operands.key, operands.value)
     wide = operands._replace(key=key, value=value, cache_factors=None)

@@ -2,11 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
+from jax_fattn._engines.tuning import Tuning
 from jax_fattn._ffi.custom_call import Site
 from jax_fattn._ffi.hardware import Hardware
-from jax_fattn._problem import Cotangents, Engine, Operands, Options
+from jax_fattn._problem import Cotangents, Operands, Options
+
+Engine = Literal["hopper", "portable", "cudnn", "xla"]  # The fastest comes first.
+Implementation = Engine | None
+OWN_ENGINES = ("hopper", "portable")
 
 # These change no result, so an engine may ignore them.
 _HINTS = {
@@ -29,7 +34,6 @@ _ARGUMENTS = {
     "position_offsets": "alibi_slopes",
     "scales": "a traced scale",
     "shared_dropout": "broadcast_dropout",
-    "soft_cap": "logits_soft_cap",
     "reproducible": "reproducible=True",
 }
 
@@ -45,7 +49,7 @@ class Request:
 
     operands: Operands
     options: Options
-    hardware: Hardware | None  # None for a device that is no CUDA GPU.
+    hardware: Hardware | None  # It is None for a device that is no CUDA GPU.
     site: Site
     cotangents: Cotangents | None = None  # Given for a backward.
     with_residual: bool = False
@@ -56,8 +60,9 @@ class Request:
     mapped_dims: int = 0  # How many batch dimensions come from vmap.
     # The GPU is not yet known. If it turns out to be a Hopper, our backward is the better.
     prefers_hopper: bool = False
+    tuning: Tuning = dataclasses.field(default_factory=Tuning)
 
-    def replace(self, **changes: Any) -> "Request":
+    def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
     @property
@@ -73,11 +78,19 @@ class Request:
         """Then it has the promises of our own kernels, whichever engine runs it."""
         return self.options.implementation is None and getattr(self.hardware, "arch", None) == 90
 
+    @property
+    def multiprocessors(self) -> int:
+        assert self.hardware is not None
+        return self.hardware.multiprocessors
+
     def beyond(self, supported: Collection[str]) -> list[Finding]:
         """A finding for each operand and option that is in use, and not among `supported`."""
         used = [name for name, x in self.operands._asdict().items() if x is not None]
         fields = dataclasses.fields(self.options)
         used += [f.name for f in fields if getattr(self.options, f.name) != f.default]
+        if "score" not in supported:  # Then the engine lists each of its options.
+            used.remove("score")
+            used += [name for name, x in vars(self.options.score).items() if x is not None]
         names = [_ARGUMENTS.get(x, x) for x in used if x not in supported and x not in _HINTS]
         return [Finding(name, f"it does not take {name}.") for name in dict.fromkeys(names)]
 
@@ -94,7 +107,6 @@ class Plan:
     run: Callable[[], Any]
     rewrites: tuple[str, ...] = ()  # What is changed in the problem, and why.
     refusals: tuple[Finding, ...] = ()  # Why the fused engines leave it to XLA.
-    is_preferred: bool = True  # If not, a later fused engine that takes the request is faster.
     wants_structure: bool = False  # It skips no work for a mask or segment ids.
     # Where the device chooses by the structure it finds, `engine` is that of the cheapest branch,
     # and these are those of the others.
@@ -105,7 +117,7 @@ class Plan:
         return dataclasses.replace(self, **changes)
 
     def then(self, finish: Callable[[Any], Any], *rewrites: str) -> "Plan":
-        """As the plan of the problem that this one's was rewritten from."""
+        """This plan, as the plan of the problem that this one's was rewritten from."""
         return self.replace(run=lambda: finish(self.run()), rewrites=(*rewrites, *self.rewrites))
 
 

@@ -13,7 +13,9 @@ from jax_fattn._problem import Operands, Options
 from jax_fattn._problem.mask_forms import QUERIES_PER_WORD, unpacked
 from jax_fattn._problem.visibility import clamped_lengths, visible_keys
 
-_UNPACKED_PAIRS = 2**30  # Of a mask's bits at a time, since XLA stores them as bytes.
+_UNPACKED_PAIRS = (
+    2**30
+)  # So many of a mask's bits are unpacked at a time, since XLA stores them as bytes.
 
 
 class Variant(NamedTuple):
@@ -23,7 +25,7 @@ class Variant(NamedTuple):
 
 
 def cheaper_variants(operands: Operands, options: Options) -> list[Variant]:
-    """Cheapest first. A mask is an array or its bits."""
+    """The variants, cheapest first. A mask is an array or its bits."""
     if not isinstance(operands.q_len, int) or not isinstance(operands.kv_len, int):
         return []
     if options.counts_from_end:  # Other lengths would move ALiBi's positions.
@@ -34,17 +36,6 @@ def cheaper_variants(operands: Operands, options: Options) -> list[Variant]:
     if _may_be_segments(operands, options):
         return _segment_variants(operands, options)
     return []
-
-
-def with_spans_beside_ids(operands: Operands, options: Options) -> Operands:
-    """An equal problem for any ids. A row has a span for each id, or else one for them all."""
-    segments = _Segments(operands, options)
-    is_split = (segments.are_distinct & (segments.count <= segments.capacities[-1]))[..., None]
-    is_split &= not options.bottom_right  # That diagonal follows the row's lengths.
-    whole = jnp.where(_position(segments.start) == 0, operands.q_len, 0)
-    start = jnp.where(is_split, segments.start, operands.q_len - whole)
-    length = jnp.where(is_split, segments.length, whole)
-    return _cut_at_lengths(operands, start, length)._replace(segment_ids=operands.segment_ids)
 
 
 def _may_be_ragged(operands: Operands, options: Options) -> bool:
@@ -144,7 +135,7 @@ def _segment_variants(operands: Operands, options: Options) -> list[Variant]:
 
 
 def _intervals(mask: Array) -> tuple[Array, Array, Array]:
-    """In one pass: each query's first and last key, and whether all its heads see all between."""
+    """One pass finds each query's first and last key, and whether its heads see all between."""
     heads, kv_len = mask.shape[-3], mask.shape[-1]
     position = _position(mask)
     first, last, count = lax.reduce(

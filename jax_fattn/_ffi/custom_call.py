@@ -18,7 +18,7 @@ class Site(NamedTuple):
 
     devices: int  # How many XLA's partitioner may spread it over.
     is_export: bool
-    device_kind: str | None = None  # Of the devices that run it, where JAX tells.
+    device_kind: str | None = None  # The kind of the devices that run it, where JAX tells.
 
 
 def register_lowering(
@@ -129,6 +129,10 @@ def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], sharded_dims
     )
 
 
+def _as_array(numbers: tuple[Any, ...]) -> np.ndarray:
+    return np.array(numbers, np.float32 if any(isinstance(x, float) for x in numbers) else np.int64)
+
+
 def _lower_call(
     context: Any,
     *arrays: Any,
@@ -151,7 +155,7 @@ def _lower_call(
         result_layouts=[layout.minor_to_major for layout in results],
         extra_attributes=partitioning,
     )
-    typed = {k: np.array(v, np.int64) if isinstance(v, tuple) else v for k, v in attributes}
+    typed = {k: _as_array(v) if isinstance(v, tuple) else v for k, v in attributes}
     return lower(context, *arrays, **typed)
 
 

@@ -22,6 +22,8 @@ class Hardware:
     fault: str | None = None  # Why no kernel can be compiled or loaded, and the remedy.
     memory_bytes: int | None = None
     cuda: int = 13  # The major release that JAX's packages are for.
+    multiprocessors: int = 132  # An unknown GPU is taken for an H100.
+    shared_bytes: int = 99 << 10  # A block may have so much. Every GPU from sm80 on gives this.
 
     def __str__(self) -> str:
         if self.arch is None or self.cudnn is None:
@@ -30,24 +32,47 @@ class Hardware:
         return f"{self.name} (sm{self.arch}) with {cudnn}"
 
 
-# For a program that may run elsewhere: H100's limits, and the workarounds of every known fault.
+# A program that may run elsewhere gets an H100's limits, and every known fault's workaround.
 ANY_GPU = Hardware("a CUDA GPU that is not yet known", None, None)
 
 NEWEST_TESTED_CUDNN = (9, 29, 0)
-_OLDEST_NVRTC = 12060  # As CUDA writes 12.6, which JAX asks of ptxas too.
-_ARCHITECTURES = {"A100": 80, "H100": 90, "H200": 90, "B200": 100, "B300": 103}
+_OLDEST_NVRTC = 12060  # This is how CUDA writes 12.6, which JAX asks of ptxas too.
+# The architecture and the multiprocessors of each.
+_NAMED_GPUS = {
+    "A100": (80, 108),
+    "A10G": (86, 80),
+    "L4": (89, 58),
+    "L40S": (89, 142),
+    "RTX 4090": (89, 128),
+    "H100": (90, 132),
+    "H200": (90, 132),
+    "GH200": (90, 132),
+    "B200": (100, 148),
+    "GB200": (100, 152),
+    "B300": (103, 148),
+    "RTX 5090": (120, 170),
+}
+_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # The others have the least.
 
 
 def named_gpu(device: Any) -> Hardware:
     """A GPU that need not be here."""
     name = device.upper() if isinstance(device, str) else ""
-    if name in _ARCHITECTURES:
-        return Hardware(name, _ARCHITECTURES[name], NEWEST_TESTED_CUDNN)
     if found := re.fullmatch(r"SM_?([1-9]\d{1,2})[AF]?", name):
-        return Hardware("a GPU", int(found[1]), NEWEST_TESTED_CUDNN)
+        counts = (count for arch, count in _NAMED_GPUS.values() if arch == int(found[1]))
+        return _described("a GPU", int(found[1]), next(counts, ANY_GPU.multiprocessors))
+    if name in _NAMED_GPUS:
+        return _described(name, *_NAMED_GPUS[name])
     raise ValueError(
-        f"device must be one of {', '.join(map(repr, _ARCHITECTURES))}, or an architecture such "
+        f"device must be one of {', '.join(map(repr, _NAMED_GPUS))}, or an architecture such "
         f"as 'sm120', but is {device!r:.60}. None stands for the device that is here."
+    )
+
+
+def _described(name: str, arch: int, multiprocessors: int) -> Hardware:
+    room = _SHARED_KIB[arch] << 10 if arch in _SHARED_KIB else ANY_GPU.shared_bytes
+    return Hardware(
+        name, arch, NEWEST_TESTED_CUDNN, multiprocessors=multiprocessors, shared_bytes=room
     )
 
 
@@ -59,12 +84,12 @@ def local_gpu(kind: str | None = None) -> Hardware | None:
 
 @functools.cache
 def local_gpus() -> dict[str, Hardware]:
-    """By `device_kind`. Starts JAX's backends, and with them its cuDNN."""
+    """The GPUs by `device_kind`. Starts JAX's backends, and with them its cuDNN."""
     return {device.device_kind: _hardware_of(device) for device in cuda_devices()}
 
 
 def cuda_devices() -> list[Any]:
-    """Of this process."""
+    """The GPUs of this process."""
     try:
         return list(jax.local_devices(backend="cuda"))
     except RuntimeError:
@@ -74,6 +99,7 @@ def cuda_devices() -> list[Any]:
 def _hardware_of(device: Any) -> Hardware:
     major, minor = map(int, device.compute_capability.split("."))
     arch, cuda = major * 10 + minor, int(device.client.platform_version.split()[-1]) // 1000
+    multiprocessors, shared_bytes = native.device_size(device.local_hardware_id)
     return Hardware(
         name=device.device_kind,
         arch=arch,
@@ -81,6 +107,8 @@ def _hardware_of(device: Any) -> Hardware:
         fault=toolchain_fault(arch, cuda),
         memory_bytes=(device.memory_stats() or {}).get("bytes_limit"),
         cuda=cuda,
+        multiprocessors=multiprocessors,
+        shared_bytes=shared_bytes,
     )
 
 

@@ -68,7 +68,7 @@ class Layouts:
         return jnp.broadcast_to(jnp.expand_dims(x, rank), shape), self.order(0, x.ndim - rank + 1)
 
     def like_logits(self, x: Array) -> Shown:
-        """Of [*B, N, ., .], which may share the batch and the heads."""
+        """Shows [*B, N, ., .], which may share the batch and the heads."""
         heads = (1, 1) if x.shape[-3] == 1 else (self.kv_heads, self.group)
         x = x.reshape(*x.shape[:-3], *heads, *x.shape[-2:])
         full = (*self.batch, self.kv_heads)
@@ -76,7 +76,7 @@ class Layouts:
         return jnp.broadcast_to(x, (*leading, *x.shape[-3:])), tuple(range(x.ndim))
 
     def leading_of_gradient(self, x: Array) -> tuple[int, ...]:
-        """In place of a bias's [*B, N], so that each shard has its own share of the gradient."""
+        """These replace a bias's [*B, N], so that each shard has its own share of the gradient."""
         *shown, group = self.like_logits(x)[0].shape[:-2]
         # An uneven split pads shards with garbage, which must not be summed with the rest.
         sizes = zip(shown, (*self.batch, self.kv_heads), strict=True)
@@ -88,13 +88,13 @@ class Layouts:
         shape = (*self.batch, self.kv_heads, self.group, operands.q_len, keys)
         return Layout(shape, operands.query.dtype, self.order(0, 4))
 
-    def like_row_scalars(self) -> Layout:
-        """Each query's `RowScalars`, as one of our kernels leaves them for the next."""
+    def like_query_scalars(self) -> Layout:
+        """Each query's `QueryScalars`, as one of our kernels leaves them for the next."""
         shape = (*self.batch, self.kv_heads, self.group, self.operands.q_len, 4)
         return Layout(shape, jnp.float32, self.order(0, 4))
 
     def like_residual(self, x: Array) -> Shown:
-        """Of [*B, N, T]."""
+        """Shows [*B, N, T]."""
         return x.reshape(*self.batch, self.kv_heads, self.group, -1), self.order(0, 3)
 
     def like_gradients(self) -> list[Layout]:
@@ -143,20 +143,20 @@ class Layouts:
         return [(name, shown(x)) for name, x in named.items() if x is not None]
 
     def like_results(self, value_size: int) -> tuple[Layout, Layout]:
-        """Of a forward: the output, and the residual."""
+        """A forward's layouts: the output, and the residual."""
         query = self.operands.query
         out = Layout(self.split((*query.shape[:-1], value_size)), query.dtype, self.order(1, 4))
         shape = (*self.batch, self.kv_heads, self.group, self.operands.q_len)
         return out, Layout(shape, jnp.float32, self.order(0, 3))
 
     def recordable_workspace(self, size: int | None) -> Layout | None:
-        """Of `size` bytes, if the call is to take its workspace as a result."""
+        """A workspace of `size` bytes, if the call is to take its workspace as a result."""
         if not self.may_be_recorded or size is None or size > _RECORDABLE_WORKSPACE_BYTES:
             return None
         return Layout((size,), jnp.uint8, (0,))
 
     def workspace_by_row(self, size: int) -> Layout:
-        """One that XLA splits with the queries, so that a sharded call is recordable too."""
+        """XLA splits this workspace with the queries, so that a sharded call is recordable too."""
         return Layout((*self.batch, self.copies(self.kv_heads), size), jnp.uint8, self.order(0, 2))
 
     def call(

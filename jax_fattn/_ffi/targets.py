@@ -12,8 +12,8 @@ FORWARD_V2 = "forward_v2"
 STORED = FORWARD_V1, BACKWARD_V1, PAGED_V1, FORWARD_V2
 # No export holds these, so they may change in any release.
 HOPPER_FORWARD, HOPPER_BACKWARD = "hopper_forward", "hopper_backward"
-HOPPER_SERVING, PORTABLE = "hopper_serving", "portable"
-OWN = HOPPER_FORWARD, HOPPER_BACKWARD, HOPPER_SERVING, PORTABLE
+HOPPER_DECODE, HOPPER_DBIAS, PORTABLE = "hopper_decode", "hopper_dbias", "portable"
+OWN = HOPPER_FORWARD, HOPPER_BACKWARD, HOPPER_DECODE, HOPPER_DBIAS, PORTABLE
 
 
 def target_name(target: str, is_recordable: bool = False) -> str:
@@ -21,7 +21,7 @@ def target_name(target: str, is_recordable: bool = False) -> str:
 
 
 def unstaged(name: str) -> str:
-    """Its twin that XLA does not prepare before each run, which would take a microsecond a call."""
+    """XLA does not prepare this twin before each run, which would take a microsecond a call."""
     return f"{name}_unstaged"
 
 

@@ -15,7 +15,7 @@ from jax_fattn._problem.operands import (
     resize,
     sum_to_shape,
 )
-from jax_fattn._problem.options import Engine, Implementation, Options
+from jax_fattn._problem.options import Options
 
 __all__ = [
     "FAR",
@@ -23,9 +23,7 @@ __all__ = [
     "MASKING_BIAS",
     "SHAREABLE",
     "Cotangents",
-    "Engine",
     "Gradients",
-    "Implementation",
     "Operands",
     "Options",
     "Remainders",

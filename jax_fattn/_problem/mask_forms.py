@@ -1,7 +1,6 @@
 """The forms of a mask: as bits, and as the array of pairs that any of them stands for."""
 
 import functools
-import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,9 +11,6 @@ from jax_fattn._problem import Operands, Options, resize
 
 QUERIES_PER_WORD = 16
 KEY_ALIGNMENT = 8  # Kernels copy 16 bytes at a time.
-_AFFORDABLE_PAIRS = 2**30  # In one device's mask. cuDNN gets two bytes for each.
-_TERMS = ("bias", "slopes", "scales")
-TOO_MANY_PAIRS = "pairs"  # The name of the finding.
 
 
 def index_along(axis: int, size: int, rank: int) -> Array:
@@ -35,7 +31,7 @@ def aligned_keys(keys: int) -> int:
 
 
 def with_mask_as_bits(operands: Operands) -> Operands:
-    """One fused pass, also over an expression of indices. A key mask gets one line of words."""
+    """It is one fused pass, also over an expression of indices. A key mask gets one line."""
     if (mask := operands.mask) is None:
         return operands
     *leading, queries, keys = mask.shape
@@ -56,7 +52,7 @@ def unpacked(bits: Array, queries: int) -> Array:
 
 
 def in_ranges(ranges: Array, key: Array) -> Array:
-    """Of ranges [..., t, 2 ranges] and indices [..., 1, s]."""
+    """Tests indices [..., 1, s] against ranges [..., t, 2 ranges]."""
     bounds = [ranges[..., i : i + 1] for i in range(ranges.shape[-1])]
     inside = ((key >= start) & (key < end) for start, end in zip(bounds[::2], bounds[1::2]))  # noqa: B905
     return functools.reduce(jnp.logical_or, inside)
@@ -71,7 +67,7 @@ def ranges_within(ranges: Array | None, start: Array, end: Array) -> Array:
 
 
 def in_blocks(blocks: Array, size: tuple[int, int], query: Array, key: Array) -> Array:
-    """Of indices [t] and [..., 1, s]."""
+    """Looks up indices [t] and [..., 1, s]."""
     if blocks.shape[-2] != 1:
         blocks = jnp.take(blocks, query // size[0], -2, mode="clip")
     return jnp.take_along_axis(blocks, key // size[1], -1, mode="clip")
@@ -103,18 +99,3 @@ def spelled_out(operands: Operands, options: Options) -> tuple[Operands, Options
         mask=mask, chunk_starts=None, mask_form=None, key_ranges=None, block_mask=None, window=None
     )
     return operands, options.replace(block_size=None)
-
-
-def is_affordable_as_pairs(operands: Operands, mapped_dims: int, devices: int) -> bool:
-    """Mapped dimensions do not count: with dropout, both directions must get one engine."""
-    if not operands.is_a_bias_to_cudnn or not operands.is_static:
-        return True
-    forms = [x for name, x in operands.shareable().items() if name not in _TERMS and x is not None]
-    shapes = [x.shape[:-2] for x in forms]
-    shapes += [] if operands.kv_segment_ids is None else [(*operands.batch, 1)]
-    matrices = math.prod(jnp.broadcast_shapes(*shapes)[mapped_dims:])
-    is_key_mask = not operands.needs_spelling_out and forms[0].shape[-2] == 1
-    pairs = (1 if is_key_mask else operands.q_len) * operands.kv_len
-    # A bias that is as large has been paid for, on any engine.
-    paid = 0 if operands.bias is None else math.prod(operands.bias.shape[mapped_dims:])
-    return matrices * pairs <= paid or -(-matrices // devices) * pairs <= _AFFORDABLE_PAIRS

@@ -36,7 +36,7 @@ class Operands(NamedTuple):
     kv_lengths: Array | None = None  # int32 [*B], not yet clamped
     segment_ids: Array | None = None  # int32 [*B, T]
     # int32 [*B, sequences, 4]: first query, queries, first key, keys. Ascending and disjoint.
-    # Never beside a bias, a mask or lengths, and beside ids only inside the Hopper engine.
+    # They never stand beside a bias, a mask, lengths or ids.
     # Beside pages, each has keys of its own from 0 on, and an entry in what is [sequences, ...].
     spans: Array | None = None
     seeds: Array | None = None  # uint32 [*B, N, 2]
@@ -44,7 +44,7 @@ class Operands(NamedTuple):
     page_table: Array | None = None  # int32 [sequences, pages_per_sequence], not yet clamped
     mask_form: Unstructured | None = None
     sinks: Array | None = None  # [*B, N]. Only for a forward, whose residual does not count them.
-    # In place of `mask`: uint16 [*B, N, T / 16, S], with a bit for each query. S is padded to 8.
+    # It replaces `mask`: uint16 [*B, N, T / 16, S], with a bit for each query. S is padded to 8.
     mask_bits: Array | None = None
     key_ranges: Array | None = None  # int32 [*B, 1, T, 2 ranges]: start, end, ... in [0, S]
     block_mask: Array | None = None  # bool [*B, N, T / rows, S / columns]
@@ -61,8 +61,6 @@ class Operands(NamedTuple):
     position_offsets: Array | None = None  # int32 [*B], for ALiBi in rows that were cut from one.
     # int32 [*B, chunks]. A hint: `key_ranges` are those of equal causal chunks that start here.
     chunk_starts: Array | None = None
-    # Only inside the Hopper engine: the bits of a key mask, which it applies to the bias.
-    kept_keys: Array | None = None
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -70,7 +68,7 @@ class Operands(NamedTuple):
 
     @property
     def sequences(self) -> tuple[int, ...]:
-        """Those that have keys of their own."""
+        """The dimensions of the sequences that have keys of their own."""
         return self.batch if self.page_table is None else self.page_table.shape[:1]
 
     @property
@@ -105,12 +103,12 @@ class Operands(NamedTuple):
 
     @property
     def has_compact_mask(self) -> bool:
-        """One that would be far larger as an array of pairs."""
+        """Whether it has a mask that would be far larger as an array of pairs."""
         return any(x is not None for x in (self.key_ranges, self.block_mask, self.kv_segment_ids))
 
     @property
     def needs_spelling_out(self) -> bool:
-        """For cuDNN, as an array of pairs."""
+        """Whether it has a form of mask that is not yet an array of pairs."""
         return self.has_compact_mask or self.window is not None
 
     @property
@@ -118,13 +116,12 @@ class Operands(NamedTuple):
         return self.mask is not None or self.mask_bits is not None or self.has_compact_mask
 
     @property
-    def is_a_bias_to_cudnn(self) -> bool:
-        """Whether it has a mask in any form, or a traced window."""
+    def has_mask_or_window(self) -> bool:
         return self.has_any_mask or self.window is not None
 
     @property
-    def has_terms(self) -> bool:
-        """Which change single logits or weights."""
+    def changes_weights(self) -> bool:
+        """Whether an array changes single logits or weights."""
         return any(x is not None for x in (self.bias, self.slopes, self.scales, self.seeds))
 
     @property
@@ -150,7 +147,7 @@ class Remainders(NamedTuple):
 
 
 class Results(NamedTuple):
-    """Of a forward. Those that were not asked for are None."""
+    """A forward's results. Those that were not asked for are None."""
 
     out: Array  # [*B, T, N, Dv]
     residual: Array | None = None  # [*B, N, T]
@@ -166,6 +163,7 @@ class Cotangents(NamedTuple):
     dout: Array
     dresidual: Array | None = None
     remainders: Remainders | None = None
+    sink_weights: Array | None = None  # [*B, N, T]: the share that a sink takes from each query.
 
 
 class Gradients(NamedTuple):
@@ -174,6 +172,7 @@ class Gradients(NamedTuple):
     value: Array
     bias: Array | None = None
     slopes: Array | None = None
+    sinks: Array | None = None  # [*B, N, T]: each query's term, if there are sink weights.
 
 
 def accumulator_dtype(dtype: Any) -> jnp.dtype:

@@ -1,14 +1,12 @@
 """The static options of a problem."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any
 
 import jax
 
 from jax_fattn._problem.origin import Origin, caller
-
-Engine = Literal["hopper", "cudnn", "xla"]
-Implementation = Engine | None
+from jax_fattn._problem.score import Score
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,15 +18,17 @@ class Options:
     right: int | None = None
     bottom_right: bool = False
     counts_from_end: bool = False  # ALiBi's alignment is bottom right, whatever the band's is.
-    block_size: tuple[int, int] | None = None  # Of `block_mask`, and no larger than the lengths.
+    block_size: tuple[int, int] | None = (
+        None  # The size of `block_mask`, and no larger than the lengths.
+    )
     # The value is this much of the key's start, so an engine may leave it unread.
     value_head_size: int | None = None
-    soft_cap: float | None = None
+    score: Score = dataclasses.field(default_factory=Score)
     dropout_rate: float = 0.0
     shared_dropout: bool = False  # One mask for all rows and heads.
     reproducible: bool = False
-    return_max_logits: bool = False  # Only of a forward.
-    implementation: Implementation = None
+    return_max_logits: bool = False  # Only a forward has it.
+    implementation: str | None = None
     chunk_left: int | None = None  # How far back the chunks of `chunk_starts` see.
     max_segments: int | None = None
     # JAX's setting when the call was traced; the XLA route is itself traced later, while lowering.
@@ -36,14 +36,14 @@ class Options:
         default_factory=lambda: jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     )
     origin: Origin | None = None  # Only while calls are being explained.
-    # For warnings, which arise while lowering. Equal calls share a trace, and so the first's line.
+    # Warnings arise while lowering, and point here. Equal calls share the first's trace and line.
     traced_at: Origin | None = dataclasses.field(default=None, compare=False)
 
     def replace(self, **changes: Any) -> "Options":
         return dataclasses.replace(self, **changes)
 
     def traced_here(self) -> "Options":
-        """To be called inside a `jit`, where a call that is cached pays nothing for it."""
+        """Call it inside a `jit`, where a call that is cached pays nothing for it."""
         return self.replace(traced_at=caller())
 
     @property

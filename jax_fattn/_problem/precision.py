@@ -9,7 +9,7 @@ EXACT = {"F32_F32_F32", "TF32_TF32_F32_X3", *(f"BF16_BF16_F32_X{n}" for n in (3,
 
 
 def precision_names(precision: Any) -> set[str]:
-    """Of those that JAX is given, which may be one for each factor."""
+    """The names of the precisions that JAX is given, which may be one for each factor."""
     if isinstance(precision, tuple | list) and len(precision) == 2:
         return precision_names(precision[0]) | precision_names(precision[1])
     if precision is None or (isinstance(precision, str) and precision.islower()):

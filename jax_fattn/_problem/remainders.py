@@ -9,7 +9,7 @@ from jax_fattn._problem import Cotangents, Remainders, accumulator_dtype
 
 
 def rounded(x: Array, dtype: Any) -> Array:
-    """To the digits of `dtype`, but still wide. XLA may drop a cast and its inverse."""
+    """Rounds to the digits of `dtype`, but still wide. XLA may drop a cast and its inverse."""
     return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(dtype).nmant)
 
 
@@ -28,7 +28,7 @@ def split_output(wide: Array, dtype: Any) -> tuple[Array, Array | None]:
 
 
 def exact_output(out: Array, residual: Array, remainders: Remainders | None) -> Array:
-    """Wide, and such that a row of the logits' gradient that is made from it sums to zero."""
+    """It is wide, and a row of dS that is made from it sums to zero."""
     wide = out.astype(accumulator_dtype(out.dtype))
     if remainders is None:
         return wide
@@ -42,10 +42,19 @@ def exact_output(out: Array, residual: Array, remainders: Remainders | None) -> 
 
 def delta_of(cotangents: Cotangents) -> Array:
     """The dot product of out and dout, [*B, N, T]."""
-    out, residual, dout, _, remainders = cotangents
+    out, residual, dout, _, remainders, _ = cotangents
     wide = exact_output(out, residual, remainders)
     delta = (wide * dout.astype(wide.dtype)).sum(-1).mT
     return jnp.where(residual == -jnp.inf, 0, delta)  # Padding may hold NaN.
+
+
+def sink_gradients(cotangents: Cotangents, delta: Array | None = None) -> Array | None:
+    """Each query's term. A kernel may supply delta, less the residual's cotangent."""
+    if (weights := cotangents.sink_weights) is None:
+        return None
+    if delta is None:
+        delta = delta_of(cotangents) - (0 if cotangents.dresidual is None else cotangents.dresidual)
+    return jnp.where(weights == 0, 0, -weights * delta)  # Padding may hold anything.
 
 
 def sum_and_remainder(large: Array, small: Array) -> tuple[Array, Array]:

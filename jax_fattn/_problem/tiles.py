@@ -112,7 +112,7 @@ def _by_bits(bits: Array, operands: Operands, rows: int, columns: int) -> Tiles:
 
 
 def _resampled(tiles: Tiles, axis: int, block: int, tile: int, length: int) -> Tiles:
-    """From blocks of one size along an axis to tiles of another."""
+    """Resamples from blocks of one size along an axis to tiles of another."""
     if tiles.some.shape[axis] == 1 or block == tile:
         return tiles
     starts = np.arange(0, length, tile)

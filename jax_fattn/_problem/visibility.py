@@ -75,7 +75,7 @@ def seen_keys(operands: Operands, options: Options) -> tuple[Array, Array]:
 
 
 def _seen_in_band(operands: Operands, options: Options) -> tuple[Array, Array]:
-    """With no pass over the queries."""
+    """Finds them with no pass over the queries."""
     q_length, kv_length = clamped_lengths(operands)
     shift = kv_length - q_length if options.bottom_right else jnp.zeros_like(q_length)
     left, right = (2 * FAR if x is None else x for x in (options.left, options.right))
@@ -85,7 +85,7 @@ def _seen_in_band(operands: Operands, options: Options) -> tuple[Array, Array]:
 
 
 def aligned_window(operands: Operands, left: Any, right: Any, is_bottom_right: bool) -> Array:
-    """As `Operands.window`, of int32 sides that broadcast to [*B, 1]. None is open."""
+    """Makes `Operands.window` of int32 sides that broadcast to [*B, 1]. None is open."""
     q_length, kv_length = clamped_lengths(operands)
     shift = kv_length - q_length if is_bottom_right else jnp.zeros((1,) * q_length.ndim, jnp.int32)
 

@@ -56,7 +56,7 @@ def attend_on_rank(
     with_residual: bool,
     split: TokenSplit,
 ) -> Results:
-    """Inside a shard_map that splits the queries, but not the keys' ids."""
+    """Attends inside a shard_map that splits the queries, but not the keys' ids."""
 
     def attend(operands: Operands, options: Options) -> Results:
         return attend_locally(operands, sinks, options, with_residual)
@@ -91,7 +91,7 @@ def attend_locally(
 
 
 def _packed(operands: Operands, options: Options) -> Operands:
-    """Above the gradient rule, so that both directions share one pass, and only bits are kept."""
+    """Packs a mask above the gradient rule, so that both directions share its bits."""
     mask = operands.mask
     if mask is None or not operands.is_static or options.implementation == "cudnn":
         return operands

@@ -61,7 +61,7 @@ class InPlace:
         return tree
 
     def starts(self) -> Array | None:
-        """Of this rank's chunks, if they are few and have no padding."""
+        """The starts of this rank's chunks, if they are few and have no padding."""
         return (lax.axis_index(self.axis) * self.tokens)[None]
 
     def positions(self) -> Array:
@@ -166,12 +166,12 @@ class Stripes(InPlace):
         return (owner * self._rounds + turn) * self._chunk + in_chunk
 
     def _start_of(self, turn: Array, rank: Array) -> Array:
-        """In its owner's share, of the chunk that a rank gets in a round."""
+        """The start, in its owner's share, of the chunk that a rank gets in a round."""
         seat = jnp.where(turn % 2 == 0, rank, self._ranks - 1 - rank)
         return (turn * self._ranks + seat) * self._chunk
 
     def _turned(self, x: Array) -> Array:
-        """Of [..., 2, ranks, chunk, ., .]: every second round goes back."""
+        """Turns [..., 2, ranks, chunk, ., .]: every second round goes back."""
         forth, back = jnp.split(x, 2, -5)
         return jnp.concatenate([forth, jnp.flip(back, -4)], -5)
 

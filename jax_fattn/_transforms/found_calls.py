@@ -44,7 +44,7 @@ class FoundCall:
 def find_calls(
     function: Callable[[Any], Any], abstract: Any, arrays: list[Any], gpu: Hardware | None
 ) -> list[FoundCall]:
-    """Of `function(abstract)`, in order. `arrays` are inputs whose shardings count."""
+    """The calls of `function(abstract)`, in order. `arrays` are inputs whose shardings count."""
     with marking(object()):
         jaxpr = jax.make_jaxpr(lambda x: function(x))(abstract).jaxpr
     equations = list(_walk(jaxpr))
@@ -119,7 +119,7 @@ def _count_devices(equations: list[Any], arrays: list[Any]) -> int:
 
 
 def _split_sizes(equations: list[Any], arrays: list[Any]) -> set[int]:
-    """Those of the dimensions that an input or a constraint splits over an automatic axis."""
+    """The sizes of the dimensions that an input or a constraint splits over an automatic axis."""
     placed = [
         (x.shape, getattr(x, "sharding", None))
         for x in arrays

@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching
 
 from jax_fattn._ffi.custom_call import register_lowering
 from jax_fattn._problem import Cotangents, Gradients, Operands, Options, Results
-from jax_fattn._problem.remainders import delta_of, sum_and_remainder
+from jax_fattn._problem.remainders import sum_and_remainder
 from jax_fattn._problem.sinks import residual_with_sinks
 from jax_fattn._transforms import primitives
 from jax_fattn._transforms.debug_checks import from_bits, to_bits
@@ -97,36 +97,40 @@ def _attend_backward(
     residual, remainders, sinks = from_bits(bits)
     dout, dresidual = (None if isinstance(x, SymbolicZero) else x for x in cotangents[:2])
     dout = jnp.zeros_like(out) if dout is None else dout
-    cotangents, dsinks = past_sinks(Cotangents(out, residual, dout, dresidual, remainders), sinks)
+    cotangents = past_sinks(Cotangents(out, residual, dout, dresidual, remainders), sinks)
     options = options.replace(return_max_logits=False)
     with_dbias, with_dslopes = (x is not None for x in wants)
     grads = primitives.backward(
         operands, cotangents, options, with_dbias, with_dslopes, mapped_dims
     )
-    return Operands(**grads._asdict()), dsinks
+    return Operands(**grads._replace(sinks=None)._asdict()), summed_for_sinks(grads.sinks, sinks)
 
 
-def past_sinks(given: Cotangents, sinks: Array | None) -> tuple[Cotangents, Array | None]:
-    """From those with the keys' own residual: what the backward needs, and the sinks' gradient."""
-    _, residual, _, dresidual, remainders = given
+def past_sinks(given: Cotangents, sinks: Array | None) -> Cotangents:
+    """Makes what the backward needs of the cotangents with the keys' own residual."""
+    _, residual, _, dresidual, remainders, _ = given
     is_dead = residual == -jnp.inf
     sink = None if sinks is None else sinks.reshape(*[1] * (residual.ndim - 2), -1, 1)
     is_inert = is_dead if sink is None else is_dead | (sink == jnp.inf)
     if dresidual is not None:
         dresidual = jnp.where(is_inert, 0, dresidual)  # Often NaN there, from arithmetic on inf.
     if sink is None:
-        return given._replace(dresidual=dresidual), None
+        return given._replace(dresidual=dresidual)
 
     assert remainders is not None
     lead = sink.astype(residual.dtype) - residual
     weight = jnp.where(is_inert, 0, jax.nn.sigmoid(lead - remainders.residual))
-    dtotal = -delta_of(given) if dresidual is None else dresidual - delta_of(given)
-    dsinks = (weight * dtotal).sum((*range(residual.ndim - 2), -1)).astype(sink.dtype)
     # This far above the keys' own, all their weights are zero, and no kernel meets infinity.
     rise = jnp.minimum(jnp.logaddexp(lead, remainders.residual), abs(residual) + 1e4)
     total, remainder = sum_and_remainder(residual, jnp.where(is_dead, 0, rise))
     remainders = remainders._replace(residual=remainder)
-    return given._replace(residual=total, dresidual=dresidual, remainders=remainders), dsinks
+    return Cotangents(given.out, total, given.dout, dresidual, remainders, weight)
+
+
+def summed_for_sinks(terms: Array | None, sinks: Array | None) -> Array | None:
+    if terms is None or sinks is None:
+        return None
+    return terms.sum((*range(terms.ndim - 2), -1)).astype(sinks.dtype)
 
 
 _attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)

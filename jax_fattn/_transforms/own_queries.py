@@ -99,7 +99,7 @@ def _dealing(operands: Operands, options: Options, axis: Any) -> InPlace:
 
 
 def _by_position(operands: Operands, options: Options, dealing: InPlace) -> Operands:
-    """With ranges for the dealt queries in place of all that depends on their positions."""
+    """Ranges for the dealt queries replace all that depends on their positions."""
     ranks, tokens = lax.axis_size(dealing.axis), operands.q_len
     ranges = operands.key_ranges
     ranges = None if ranges is None else dealing.deal(ranges.swapaxes(-3, -2)).swapaxes(-3, -2)

@@ -10,7 +10,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from jax_fattn._engines import choose
+from jax_fattn._engines import choose, tuning
 from jax_fattn._engines.plan import Request
 from jax_fattn._ffi import hardware
 from jax_fattn._ffi.custom_call import Site, like, register_lowering
@@ -69,7 +69,7 @@ def _results(
     with_residual: bool,
     with_remainders: bool,
 ) -> Results:
-    """Those that a forward has, as types or as specs."""
+    """The results that a forward has, as types or as specs."""
     remainders = Remainders(next_bits if dtype.itemsize == 2 else None, scalars, scalars)
     return Results(
         out,
@@ -93,14 +93,16 @@ def backward(
     bind = functools.partial(
         backward_p.bind, tree=tree, options=options, mapped_dims=mapped_dims, **wanted
     )
-    trained, structure = jax.tree.flatten(_trained(operands, **wanted))
+    trained, structure = jax.tree.flatten(_trained(operands, cotangents, **wanted))
     return jax.tree.unflatten(structure, without_types(bind, list(map(spec_of, trained)))(*arrays))
 
 
-def _trained(operands: Operands, with_dbias: bool, with_dslopes: bool) -> Gradients:
+def _trained(
+    operands: Operands, cotangents: Cotangents, with_dbias: bool, with_dslopes: bool
+) -> Gradients:
     """The operands that get a gradient."""
     bias, slopes = operands.bias if with_dbias else None, operands.slopes if with_dslopes else None
-    return Gradients(*operands[:3], bias, slopes)
+    return Gradients(*operands[:3], bias, slopes, cotangents.sink_weights)
 
 
 def refuse_forward_mode(*_: Any, **__: Any) -> NoReturn:
@@ -122,7 +124,8 @@ def _forward_types(*avals: Any, tree: Any, mapped_dims: int, **wanted: Any) -> l
 def _backward_types(
     *avals: Any, tree: Any, with_dbias: bool, with_dslopes: bool, **_: Any
 ) -> list[Any]:
-    trained = _trained(tree.unflatten(avals)[0], with_dbias, with_dslopes)
+    operands, cotangents = tree.unflatten(avals)
+    trained = _trained(operands, cotangents, with_dbias, with_dslopes)
     return [like(avals[0], x.shape, x.dtype) for x in jax.tree.leaves(trained)]
 
 
@@ -200,7 +203,9 @@ def request_of(
 ) -> Request:
     """What either primitive asks of the engines."""
     operands, cotangents = tree.unflatten(arrays)
-    return Request(operands, hardware=gpu, site=site, cotangents=cotangents, **fields)
+    return Request(
+        operands, hardware=gpu, site=site, cotangents=cotangents, tuning=tuning.current(), **fields
+    )
 
 
 def lower_for_gpu(site: Site, *arrays: Array, **params: Any) -> list[Array]:

@@ -11,11 +11,16 @@ from jax.ad_checkpoint import checkpoint_name
 from jax_fattn._engines.xla.engine import plain_forward
 from jax_fattn._problem import Cotangents, Operands, Options, Remainders, accumulator_dtype
 from jax_fattn._problem.merging import merge_wide, merge_with_remainders
-from jax_fattn._problem.remainders import exact_output, split_output
+from jax_fattn._problem.remainders import exact_output, sink_gradients, split_output
 from jax_fattn._problem.sinks import scaled_for_sinks
 from jax_fattn._transforms import primitives
 from jax_fattn._transforms.dealing import dealt_ids, ids_to_deal
-from jax_fattn._transforms.gradients import CHECKPOINT_NAME, past_sinks, reverse_mode_only
+from jax_fattn._transforms.gradients import (
+    CHECKPOINT_NAME,
+    past_sinks,
+    reverse_mode_only,
+    summed_for_sinks,
+)
 from jax_fattn._transforms.meshes import vary_alike
 from jax_fattn._transforms.ring_schedules import Limits, Pass, Share, sweep
 
@@ -109,7 +114,8 @@ def _forward(options: Options, axis: Any, trained: Any, data: Any) -> Array:
 def _backward(options: Options, axis: Any, saved: Any, dout: Array) -> tuple[Any, ...]:
     (query, key, value, sinks), (ids, scales), (out, next_bits, residual, remainder) = saved
     remainders = Remainders(next_bits, jnp.ones_like(residual), remainder)
-    cotangents, dsinks = past_sinks(Cotangents(out, residual, dout, None, remainders), sinks)
+    cotangents = past_sinks(Cotangents(out, residual, dout, None, remainders), sinks)
+    dsinks = summed_for_sinks(sink_gradients(cotangents), sinks)
     assert cotangents.remainders is not None
     scalars = _by_token(cotangents.residual, cotangents.remainders.residual)
     direction = Pass(functools.partial(_backward_block, scales), jnp.add)

@@ -24,11 +24,11 @@ from jax_fattn._transforms.dealing import (
     tokens_of,
 )
 
-Totals = tuple[Any, Any]  # For the queries, and for the keys.
+Totals = tuple[Any, Any]  # One is for the queries, and for the keys.
 
 
 class Share(NamedTuple):
-    """Of one side. Ids are in the form of `ids_to_deal`."""
+    """A rank's share of one side. Ids are in the form of `ids_to_deal`."""
 
     arrays: Any
     ids: Array | None
@@ -43,7 +43,7 @@ class Limits(NamedTuple):
 
 
 class Pass(NamedTuple):
-    block: Callable[[Share, Share, Limits], Totals]  # Of queries and keys.
+    block: Callable[[Share, Share, Limits], Totals]  # It takes queries and keys.
     combine: Callable[[Any, Any], Any]  # Joins two totals of the queries. Those of keys add up.
 
 
@@ -84,7 +84,7 @@ def _rotate(tree: Any, axis: Any, by: int = 1) -> Any:
 
 
 def _pass_on(tree: Any, axis: Any) -> Any:
-    """To the next rank, side by side in one array: XLA keeps only one collective under way."""
+    """Passes arrays to the next rank as one, since XLA keeps only one collective under way."""
     leaves, structure = jax.tree.flatten(tree)
     if not leaves:
         return tree

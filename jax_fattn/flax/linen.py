@@ -29,7 +29,7 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
         block_size: int | tuple[int, int] | None = None,
         **kwargs: Any,
     ) -> Array:
-        """As flax's, with the named arguments as in `jax_fattn.attention`."""
+        """This is flax's, with the named arguments as in `jax_fattn.attention`."""
         own = self.attention_fn
         is_decoding = self.decode and self.has_variable("cache", "cached_key")
         # flax's __call__ forwards no further keyword. This instance is one apply's private copy.

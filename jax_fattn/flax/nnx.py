@@ -37,7 +37,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         block_size: int | tuple[int, int] | None = None,
         **kwargs: Any,
     ) -> Array:
-        """As flax's, with the named arguments as in `jax_fattn.attention`."""
+        """This is flax's, with the named arguments as in `jax_fattn.attention`."""
         is_decoding = bool(self.decode if kwargs.get("decode") is None else kwargs["decode"])
         function = with_call_options(
             self.attention_fn,

@@ -26,7 +26,7 @@ class Compiled(NamedTuple):
     @classmethod
     def of(cls, variant):
         load_nvrtc()
-        cubin, log = _native.compile(variant)
+        cubin, log = _native.compile(*variant)
         return cls(machine_code.disassemble(cubin), log)
 
     @property

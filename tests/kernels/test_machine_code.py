@@ -5,8 +5,9 @@ import re
 import pytest
 
 from jax_fattn import _native
+from jax_fattn._engines.hopper.forward_tilings import tilings
 from tests.kernels import machine_code, record
-from tests.kernels.variants import VARIANTS
+from tests.kernels.variants import VARIANTS, config_of, on_hopper
 from tests.programs.compile_kernels import load_nvrtc
 
 # The backward of a usual model spills in none of its warps.
@@ -35,6 +36,14 @@ def test_each_variant_is_as_recorded_and_no_main_loop_spills_or_races(label):
     if _native.nvrtc_version() == record.NVRTC:
         remedy = "Time the change on a GPU, and then run python -m tests.kernels.record."
         assert compiled.summary == record.recorded()[label], remedy
+
+
+def test_a_mask_beside_four_warpgroups_is_neither_offered_nor_compiled():
+    masked = config_of("bfloat16 64 bias mask")
+    assert max(x.warpgroups for x in tilings(masked)) == 3
+    four = next(tilings(masked.replace(has_mask=False)))
+    with pytest.raises(RuntimeError, match="a fourth unit"):
+        record.Compiled.of(on_hopper("forward", masked.replace(tiling=four)))
 
 
 def test_a_load_that_is_not_waited_for_is_found():

@@ -1,101 +1,78 @@
 """A covering set of our kernels' variants, by a label that outlives a change to the code."""
 
-from jax_fattn import _native
-from jax_fattn._engines.hopper import portable_tilings, serving_tilings
-from jax_fattn._engines.hopper.portable_tilings import Pass, Shape
-from jax_fattn._engines.hopper.terms import Kinds
-from jax_fattn._engines.hopper.tilings import tilings
+from jax_fattn._engines.hopper import dbias, decode_tilings, forward_tilings
+from jax_fattn._engines.native.config import Config
+from jax_fattn._engines.portable import tilings as portable_tilings
+from jax_fattn._ffi.hardware import named_gpu
+from jax_fattn._problem.score import Score
 
-SCORES = {
-    "plain": (False, Kinds()),
-    "cap": (True, Kinds()),
-    "bias": (False, Kinds("bfloat16", True, True)),
-    "key_bias": (False, Kinds("float32")),
-    "dropout": (False, Kinds(has_dropout=True)),
-    "addends": (False, Kinds("float32", True, True, True, True, True)),
-    "all": (True, Kinds("float32", True, True, True, True, True)),
-    "cap_alibi": (True, Kinds(has_slopes=True, has_scales=True)),
+_CAP = {"constants": tuple(Score(logits_soft_cap=1).constants(1))}
+_ALIBI = {"has_slopes": True, "has_scales": True}
+_BIAS = {"bias": "bfloat16", "bias_has_lines": True, "has_kept_keys": True}
+_ADDENDS = _BIAS | _ALIBI | {"bias": "float32", "has_dropout": True}
+_SCORES = {
+    "plain": {},
+    "cap": _CAP,
+    "bias": _BIAS,
+    "key_bias": {"bias": "float32"},
+    "dropout": {"has_dropout": True},
+    "addends": _ADDENDS,
+    "all": _ADDENDS | _CAP,
+    "cap_alibi": _ALIBI | _CAP,
+}
+_FLAGS = {
+    "ids": "has_ids",
+    "mask": "has_mask",
+    "max": "finds_max",
+    "trained": "keeps_remainders",
+    "ordered": "is_ordered",
+    "dbias": "stores_dbias",
+    "shared": "shares_pool",
+    "few": "has_few_vectors",
+    "exact": "is_exact",
 }
 
 
-def forwards(dtype, size, value_size, score, flags):
-    cap, kinds = SCORES[score]
-    for tiling in tilings(size, value_size, "mask" in flags, kinds):
-        yield (
-            f"{tiling.warpgroups}x{tiling.keys}",
-            _native.hopper_forward_variant(
-                dtype == "float16",
-                size,
-                value_size,
-                cap,
-                *(x in flags for x in ("ids", "mask", "max", "trained")),
-                kinds,
-                tiling,
-            ),
-        )
-
-
-def backward(dtype, size, value_size, score, flags):
-    cap, kinds = SCORES[score]
-    return _native.hopper_backward_variant(
-        dtype == "float16",
-        size,
-        value_size,
-        "mask" in flags,
-        cap,
-        "ordered" in flags,
-        kinds,
-        "dbias" in flags,
-    )
-
-
-def decode(dtype, size, value_size, score, flags):
-    cap, kinds = SCORES[score]
-    stored = next((x for x in flags if x.startswith("float8")), dtype)
-    tiling = serving_tilings.tiling_for(
-        serving_tilings.Cache(size, value_size, stored != dtype, "shared" in flags), True
-    )
-    return _native.hopper_serving_variants(
-        dtype,
-        stored,
-        size,
-        value_size,
-        cap,
-        kinds.has_slopes,
-        "shared" in flags,
-        tiling,
-        "few" in flags,
-        kinds.has_scales,
-        "trained" in flags,
-    )[1]
-
-
-def dbias(dtype, size, value_size, score, flags):
-    tokens = 384 if "short" in flags else 2048
-    shape = Shape(
-        tokens, tokens, dtype, size, value_size, False, False, "mask" in flags, SCORES[score][1]
-    )
-    kernel = shape.kernel(Pass.DBIAS, portable_tilings.dbias_on_hopper(shape))
-    kernel.is_for_hopper = True
-    return kernel.variant(90)
-
-
-def portables(dtype, size, value_size, score, flags):
-    cap, kinds = SCORES[score]
-    arch = int(flags[0][2:])
-    shape = Shape(
-        1024, 1024, dtype, size, value_size, "exact" in flags, cap, "mask" in flags, kinds
-    )
-    for which in list(Pass)[: 3 + bool(kinds.bias_bytes)]:
-        kernel = shape.kernel(which, portable_tilings.tiling_for(which, shape, arch, 1))
-        kernel.keeps_remainders = which == Pass.FORWARD
-        yield which.name.lower(), kernel.variant(arch)
-
-
-def _parse(label):
-    dtype, sizes, score, *flags = label.split()
+def config_of(label):
+    dtype, sizes, score, *words = label.split()
     size, _, value_size = sizes.partition("/")
-    return dtype, int(size), int(value_size or size), score, flags
+    flags = {_FLAGS[x]: True for x in words if x in _FLAGS}
+    return Config(dtype, int(size), int(value_size or size), **_SCORES[score], **flags)
+
+
+def on_hopper(family, config):
+    """A variant is a file, an architecture and a config."""
+    return f"xla_ffi/kernels/sm90/{family}/kernels.cu", "sm_90a", config.source()
+
+
+def _forwards(label):
+    config = config_of(label)
+    for x in forward_tilings.tilings(config):
+        yield f"{x.warpgroups}x{x.key_tile}", on_hopper("forward", config.replace(tiling=x))
+
+
+def _decode(label):
+    config = config_of(label)
+    config = config.replace(
+        stored=next((x for x in label.split() if "float8" in x), config.element)
+    )
+    return on_hopper("decode", config.replace(tiling=decode_tilings.tiling_for(config, True)))
+
+
+def _dbias(label):
+    config, tokens = config_of(label), 384 if "short" in label else 2048
+    tiling = dbias.tiling_for(config, tokens, tokens)
+    return on_hopper("dbias", config.replace(tiling=tiling, asks_mask=config.has_mask))
+
+
+def _portables(label):
+    config, gpu = config_of(label), named_gpu(label.split()[3])
+    for name in ["forward", "dquery", "dkeys", "dbias"][: 3 + bool(config.bias)]:
+        own = config.replace(
+            pass_=name, asks_mask=config.has_mask, keeps_remainders=name == "forward"
+        )
+        own = own.replace(tiling=portable_tilings.tiling_for(own, 1024, 1024, gpu.shared_bytes, 1))
+        yield name, ("xla_ffi/kernels/sm80/kernels.cu", f"sm_{gpu.arch}", own.source())
 
 
 # A label has the dtype, the head sizes, the score, and flags.
@@ -163,51 +140,37 @@ _CROWDED = [f"bfloat16 {sizes} {{}} mask" for sizes in ("96", "192/128", "256")]
 
 def _all():
     for label in _FORWARDS:
-        tile, variant = next(forwards(*_parse(label)))
+        tile, variant = next(_forwards(label))
         yield f"forward {label} {tile}", variant
-        for tile, variant in forwards(*_parse(f"{label} trained")):
-            yield f"forward {label} trained {tile}", variant
-    for label in _SCORED:
-        yield f"forward {label} trained", next(forwards(*_parse(f"{label} trained")))[1]
-    for label in _BACKWARDS:
-        yield f"backward {label}", backward(*_parse(label))
-    for label in _DECODES:
-        yield f"decode {label}", decode(*_parse(label))
-    for label in ("bfloat16 32 bias short", "float16 64 bias"):
-        yield f"dbias {label}", dbias(*_parse(label))
-    for label in _PORTABLES:
-        for name, variant in portables(*_parse(label)):
-            yield f"portable {label} {name}", variant
+        yield from ((f"forward {label} trained {x}", y) for x, y in _forwards(f"{label} trained"))
+    yield from ((f"forward {x} trained", next(_forwards(f"{x} trained"))[1]) for x in _SCORED)
+    yield from ((f"backward {x}", on_hopper("backward", config_of(x))) for x in _BACKWARDS)
+    yield from ((f"decode {x}", _decode(x)) for x in _DECODES)
+    yield from ((f"dbias {x}", _dbias(x)) for x in ("bfloat16 32 bias short", "float16 64 bias"))
+    yield from ((f"portable {x} {name}", y) for x in _PORTABLES for name, y in _portables(x))
     for label in _CROWDED:
-        *_, (_, narrowest) = forwards(*_parse(label.format("all") + " trained"))
-        yield f"forward {label.format('all')} crowded", narrowest
+        everything, addends = label.format("all"), label.format("addends")
+        yield f"forward {everything} crowded", [*_forwards(f"{everything} trained")][-1][1]
         yield (
-            f"backward {label.format('addends')} crowded",
-            backward(*_parse(label.format("addends") + " ordered dbias")),
+            f"backward {addends} crowded",
+            on_hopper("backward", config_of(f"{addends} ordered dbias")),
         )
-        yield f"dbias {label.format('addends')} crowded", dbias(*_parse(label.format("addends")))
-    yield "around forward", _native.hopper_prepare_variant()
-    yield (
-        "around decode",
-        _native.hopper_serving_variants(
-            "bfloat16",
-            "bfloat16",
-            64,
-            64,
-            False,
-            False,
-            False,
-            (2, 64, 2, 2, 2, 0),
-            False,
-            False,
-            False,
-        )[0],
-    )
-    yield "schedule", _native.hopper_jobs_variant()
-    for architecture in (80, 100, 120):
-        yield f"around cudnn sm{architecture}", _native.variant_around_cudnn(architecture)
-    for architecture in (80, 90, 100, 120):
-        yield f"copy back sm{architecture}", _native.copy_back_variant(architecture)
+        yield f"dbias {addends} crowded", _dbias(addends)
+    small = {
+        "around forward": "forward/prepare",
+        "around decode": "decode/around",
+        "schedule": "schedule/kernels",
+    }
+    yield from ((x, (f"xla_ffi/kernels/sm90/{y}.cu", "sm_90a", "")) for x, y in small.items())
+    for folder, architectures in (
+        ("around_cudnn", (80, 100, 120)),
+        ("copy_back", (80, 90, 100, 120)),
+    ):
+        for x in architectures:
+            yield (
+                f"{folder.replace('_', ' ')} sm{x}",
+                (f"xla_ffi/kernels/{folder}/kernels.cu", f"sm_{x}", ""),
+            )
 
 
 VARIANTS = dict(_all())

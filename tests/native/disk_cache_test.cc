@@ -57,6 +57,16 @@ void DamageIsAMissAndIsMended(const fs::path& folder) {
   EXPECT(!cache.Read("key") && Files(folder).size() == 1);
 }
 
+void TheLeastRecentlyUsedGoFirst(const fs::path& folder) {
+  const DiskCache cache(folder, 3.5 * kValue.size());
+  for (const char* key : {"a", "b", "c"}) cache.Write(key, kValue), usleep(20000);
+  std::ofstream(folder / "0123456789abcdef") << kValue << kValue;
+  EXPECT(cache.Read("a"));
+  cache.Write("d", kValue);
+  EXPECT(cache.Read("a") && !cache.Read("b") && cache.Read("c") && cache.Read("d"));
+  EXPECT(fs::exists(folder / "0123456789abcdef") && Files(folder).size() == 4);
+}
+
 void AFolderThatCannotBeWrittenKeepsNothing(const fs::path& folder) {
   fs::create_directories(folder);
   std::ofstream(folder / "file").put('x');
@@ -105,6 +115,7 @@ int main() {
   KeepsEachKeyApart(root + "/apart");
   DamageIsAMissAndIsMended(root + "/damage");
   AFolderThatCannotBeWrittenKeepsNothing(root + "/unwritable");
+  TheLeastRecentlyUsedGoFirst(root + "/bounded");
   AFullDiskLeavesNoFile(root + "/full");
   OthersMayReadWhatTheUmaskLetsThem(root + "/modes");
   ProcessesNeverSeeAPartOfAFile(root + "/shared");

@@ -40,16 +40,20 @@ ffi::Error Handle(ffi::RemainingArgs args, ffi::RemainingRets results,
                   ffi::Dictionary attributes) try {
   const Frame frame = Frame::Of(args, results, attributes, is_recordable);
   // All ones are NaN in every type, which shows whatever is read before it is written.
+  bool overlaps = false;
   for (size_t i = 0; i < results.size(); ++i) {
     const ffi::AnyBuffer result = *Unwrap(results.get<ffi::AnyBuffer>(i));
+    overlaps |= LiesOverAnOperand(result, frame);
     if (!LiesOverAnOperand(result, frame)) std::memset(Bytes(result), 0xff, result.size_bytes());
   }
   std::vector<std::vector<char>> scratch;
   const cudnn::HeldPlans plans = Load(target, frame);
-  Enqueue(
-      target, frame, nullptr,
-      [&](size_t bytes) { return scratch.emplace_back(bytes, char(0xff)).data(); },
-      /*always_copies=*/false);
+  const auto allocate = [&](size_t bytes) {
+    if (is_recordable && frame.attributes.contains("config") && !overlaps)
+      throw std::runtime_error("the lowering gave this shard too small a workspace");
+    return scratch.emplace_back(bytes, char(0xff)).data();
+  };
+  Enqueue(target, frame, nullptr, allocate, /*always_copies=*/false);
   return ffi::Error::Success();
 } catch (const std::exception& error) {
   return Failure(error.what());
@@ -69,6 +73,8 @@ int DeviceArchitecture() { return architecture; }
 size_t DeviceMemoryBytes() { return memory_bytes; }
 std::string DescribeDevice() { return "the host stand-in"; }
 void ZeroBytes(void* data, size_t bytes, Stream) { std::memset(data, 0, bytes); }
+void EncodeTensorMap(void*, const void*, int, const uint64_t*, const uint64_t*, const uint32_t*,
+                     bool) {}
 bool IsRecording(Stream) { return false; }
 void LoadKernels(const Variant&) {}
 const std::string& CubinOf(const Variant&) { std::abort(); }
@@ -80,6 +86,8 @@ void Module::Launch(const char* kernel, unsigned, unsigned, unsigned, const void
       Entry<PrepareLaunch, prepare_launch>(),      Entry<ClearDeadTokens, clear_dead_tokens>(),
       Entry<ClearMaskedRows, clear_masked_rows>(), Entry<RepackLse, repack_lse>(),
       Entry<AccumulateDBias, accumulate_dbias>(),  Entry<CopyBack, copy_back>()};
+  // host_kernels.cc stands in for those of attention.
+  if (!std::strncmp(kernel, "hopper_", 7) || !std::strncmp(kernel, "portable_", 9)) return;
   kernels.at(kernel)(params);
 }
 

@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "xla_ffi/kernels/sm90/backward/schedule.cuh"
-#include "xla_ffi/launch/shape.h"
+#include "xla_ffi/launch/backward_workspace.h"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 namespace {
 
 struct Limits {
@@ -18,11 +18,17 @@ struct Limits {
   bool bottom_right = false;
 };
 
+WorkspaceShape OnAnH100(Shape shape) {
+  shape.multiprocessors = 132;
+  return WorkspaceShape(shape);
+}
+
 template <int kKeyTile = 128, bool kIsOrdered = false>
 class Schedule {
  public:
   // `extents` holds the lengths of all queries and then of all keys, or else spans.
-  Schedule(const Shape& shape, Limits band, std::vector<int32_t> extents, int workers = 132)
+  Schedule(const WorkspaceShape& shape, Limits band, std::vector<int32_t> extents,
+           int workers = 132)
       : extents_(std::move(extents)),
         // The slack shows a write past the end as a wrong count, rather than as a crash.
         items_(2 * (shape.MostTiles() + shape.MostSlots()), WorkItem{-1}),
@@ -159,15 +165,9 @@ void RandomProblemsAreCoveredOnce(int trials) {
   int split = 0;
   for (int trial = 0; trial < trials; ++trial) {
     const int layout = below(3), kv_len = spread(5000), q_len = below(2) ? kv_len : spread(5000);
-    const Shape shape{spread(6),
-                      q_len,
-                      kv_len,
-                      spread(8),
-                      spread(16),
-                      kKeyTile == 64 ? Sizes{256, 256} : Sizes{64, 64},
-                      layout == 2 ? spread(200) : 0,
-                      layout == 1,
-                      false};
+    const int size = kKeyTile == 64 ? 256 : 64;
+    const auto shape = OnAnH100({spread(6), spread(8), spread(16), q_len, kv_len, size, size,
+                                 layout == 2 ? spread(200) : 0, layout == 1});
     const Limits band{below(2) ? kOpen : spread(3000) - 60,
                       below(2) ? kOpen : below(2) * (spread(500) - 60), below(2) == 1};
     std::vector<int32_t> extents;
@@ -194,37 +194,32 @@ void RandomProblemsAreCoveredOnce(int trials) {
 void FewOrSkewedTilesKeepAllWorkersBusy() {
   const Limits causal{kOpen, 0};
   for (const Limits& band : {Limits{}, causal}) {
-    EXPECT(Schedule<>({1, 8192, 8192, 1, 8, {128, 128}, 0, false, false}, band, {}).Imbalance() <
-           1.25);
-    EXPECT(Schedule<>({3, 3000, 3000, 4, 2, {128, 128}, 0, false, false}, band, {}).Imbalance() <
-           1.15);
+    EXPECT(Schedule<>(OnAnH100({1, 1, 8, 8192, 8192, 128, 128}), band, {}).Imbalance() < 1.25);
+    EXPECT(Schedule<>(OnAnH100({3, 4, 2, 3000, 3000, 128, 128}), band, {}).Imbalance() < 1.15);
     const std::vector<int32_t> lengths = {90, 6000, 300, 7, 90, 6000, 300, 7};
     EXPECT(
-        Schedule<>({4, 6000, 6000, 1, 8, {128, 128}, 0, true, false}, band, lengths).Imbalance() <
+        Schedule<>(OnAnH100({4, 1, 8, 6000, 6000, 128, 128, 0, true}), band, lengths).Imbalance() <
         1.25);
-    EXPECT(Schedule<>({1, 8192, 8192, 2, 2, {128, 128}, 0, false, false}, band, {}).Imbalance() <
-           1.25);
+    EXPECT(Schedule<>(OnAnH100({1, 2, 2, 8192, 8192, 128, 128}), band, {}).Imbalance() < 1.25);
   }
   for (const int group : {1, 4}) {
-    const Shape two_rows{2, 4352, 4352, 4, group, {128, 128}, 0, true, false};
+    const WorkspaceShape two_rows = OnAnH100({2, 4, group, 4352, 4352, 128, 128, 0, true});
     EXPECT(Schedule<>(two_rows, {}, {4352, 100, 4352, 100}).Imbalance() < 1.1);
   }
   for (const int heads : {1, 10, 24}) {
-    EXPECT(
-        Schedule<>({1, 1 << 17, 128 * (heads > 1 ? 4 : 1), heads, 1, {128, 128}, 0, false, false},
-                   {}, {})
-            .Imbalance() < 1.1);
+    EXPECT(Schedule<>(OnAnH100({1, heads, 1, 1 << 17, 128 * (heads > 1 ? 4 : 1), 128, 128}), {}, {})
+               .Imbalance() < 1.1);
   }
-  EXPECT(Schedule<>({2, 8192, 8192, 8, 4, {128, 128}, 0, false, false}, causal, {}).slots() == 0);
+  EXPECT(Schedule<>(OnAnH100({2, 8, 4, 8192, 8192, 128, 128}), causal, {}).slots() == 0);
 }
 
 }  // namespace
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward
 
 int main() {
-  jax_fattn::hopper::RandomProblemsAreCoveredOnce<128, false>(1500);
-  jax_fattn::hopper::RandomProblemsAreCoveredOnce<128, true>(1000);
-  jax_fattn::hopper::RandomProblemsAreCoveredOnce<64, false>(300);
-  jax_fattn::hopper::RandomProblemsAreCoveredOnce<64, true>(300);
-  jax_fattn::hopper::FewOrSkewedTilesKeepAllWorkersBusy();
+  jax_fattn::hopper::backward::RandomProblemsAreCoveredOnce<128, false>(1500);
+  jax_fattn::hopper::backward::RandomProblemsAreCoveredOnce<128, true>(1000);
+  jax_fattn::hopper::backward::RandomProblemsAreCoveredOnce<64, false>(300);
+  jax_fattn::hopper::backward::RandomProblemsAreCoveredOnce<64, true>(300);
+  jax_fattn::hopper::backward::FewOrSkewedTilesKeepAllWorkersBusy();
 }

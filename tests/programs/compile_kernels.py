@@ -24,6 +24,7 @@ if __name__ == "__main__":
     spec = importlib.util.spec_from_file_location("_native", sys.argv[1])
     spec.loader.exec_module(_native := importlib.util.module_from_spec(spec))
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        cubins = pool.map(_native.cubin, map(_native.variant_around_cudnn, [80, 90] * 4))
+        path = "xla_ffi/kernels/around_cudnn/kernels.cu"
+        cubins = pool.map(lambda x: _native.cubin(path, x, ""), ["sm_80", "sm_90"] * 4)
         digests = [hashlib.sha256(cubin).hexdigest() for cubin in cubins]
     print(json.dumps({"counts": _native.count_kernels(), "digests": digests}))

@@ -31,7 +31,7 @@ def main():
         expected = jax.device_get(train(x))
         for copy in beside_holes(x):
             assert_close(train(copy), expected)
-    print(f"{jax_fattn.plan_cache_info().hits} plans, own calls {_native.hopper_calls()}")
+    print(f"{jax_fattn.plan_cache_info().hits} plans, own calls {_native.count_launches()}")
 
 
 if __name__ == "__main__":

@@ -138,7 +138,7 @@ def main(engine, size):
         # Each block takes several items in turn.
         (many,) = normal((4, 400, 36, size))
         jax_fattn.attention(many, many, many, is_causal=True).block_until_ready()
-    print(f"{jax_fattn.plan_cache_info().hits} plans, own calls {_native.hopper_calls()}")
+    print(f"{jax_fattn.plan_cache_info().hits} plans, own calls {_native.count_launches()}")
 
 
 if __name__ == "__main__":

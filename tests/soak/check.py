@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fattn
+from jax_fattn._check.reference import Reference
 from jax_fattn._check.serving import ServingCase
-from jax_fattn._problem.reference import Reference
 from tests.server_steps import ServerStep
 from tests.soak.problems import implementation_of, problem
 

@@ -29,7 +29,7 @@ struct Scratch : Arena {
   Scratch(const Step& step, void* memory) : Arena(memory) {
     const Problem& p = step.plan->problem();
     if (step.accumulates_dbias) {
-      // First, so that it stays in place from one part to the next.
+      // This comes first, so that it stays in place from one part to the next.
       const int64_t elements = DBiasPlanes(p) * p.q_len * p.kv_len;
       dbias_total = Take<float>(step.is_first_part && step.is_last_part ? 0 : elements);
       dbias_part = Take<uint16_t>(elements);

@@ -35,7 +35,7 @@ class Plan {
 // A GPU that need not be here.
 struct DescribedDevice {
   int architecture;        // 90 for sm90.
-  std::string properties;  // In the JSON of cuDNN's device properties.
+  std::string properties;  // They are in the JSON of cuDNN's device properties.
 };
 
 // Takes the steps of Plan's constructor with no GPU, and names the engine. Without `compiles` it

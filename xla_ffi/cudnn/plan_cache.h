@@ -44,7 +44,7 @@ class PlanCache {
     return {entry, entry->plan.get()};
   }
 
-  // For a launch, which is what counts as a hit. The caller holds the plan, from Get.
+  // Gets the plan for a launch, which is what counts as a hit. The caller holds the plan, from Get.
   const Plan& Launching(const Problem& problem) {
     const std::lock_guard<std::mutex> lock(mutex_);
     const auto found = index_.find(problem);

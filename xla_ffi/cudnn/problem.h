@@ -10,7 +10,7 @@
 
 namespace jax_fattn::cudnn {
 
-// In elements. The last dimension of every tensor is contiguous.
+// Strides count in elements. The last dimension of every tensor is contiguous.
 struct Strides {
   int64_t batch = 0, head = 0, token = 0;
 };

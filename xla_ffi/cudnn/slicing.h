@@ -16,7 +16,7 @@ struct Range {
 
 struct Slice {
   Range rows, kv_heads;
-  Range sequences;  // Of those in `rows`.
+  Range sequences;  // These are among the sequences in `rows`.
   // cuDNN's batch is our heads and its heads are our rows. It walks heads first, so a bias that
   // the rows share then stays in the L2 cache.
   bool is_swapped = false;

@@ -4,70 +4,62 @@
 #include <string>
 #include <vector>
 
-#include "xla_ffi/handlers/hopper_call.h"
+#include "xla_ffi/handlers/decoder.h"
 #include "xla_ffi/handlers/overlap.h"
-#include "xla_ffi/handlers/portable_call.h"
-#include "xla_ffi/handlers/serving_call.h"
-#include "xla_ffi/handlers/v1_call.h"
-#include "xla_ffi/launch/backward.h"
-#include "xla_ffi/launch/forward.h"
-#include "xla_ffi/launch/serving.h"
+#include "xla_ffi/handlers/v1/decoder.h"
+#include "xla_ffi/launch/families.h"
 #include "xla_ffi/runtime/kernels.h"
 
 namespace jax_fattn {
 namespace {
 
-bool IsHoppers(Target target) {
-  return target == Target::kHopperForward || target == Target::kHopperBackward ||
-         target == Target::kHopperDecode;
-}
-
-bool IsV1(Target target) { return target != Target::kPortable && !IsHoppers(target); }
-
-// On such a GPU, our own backward may run in cuDNN's place.
-std::optional<hopper::Call> OwnBackward(const cudnn::Call& call, const Frame& frame,
-                                        int architecture) {
-  return architecture == hopper::kArchitecture ? v1::ForHopper(call, frame) : std::nullopt;
-}
-
-std::vector<Variant> EngineVariants(Target target, const Frame& frame, int architecture) {
-  if (target == Target::kPortable)
-    return {portable::VariantOf(portable::DecodeConfiguration(frame), architecture)};
-  if (IsV1(target)) {
-    if (const auto own = OwnBackward(v1::Decode(target, frame), frame, architecture))
-      return hopper::VariantsOf(own->configuration);
-    return {cudnn::KernelsAroundCudnn(architecture)};
+// A stored format has none.
+const Family* FamilyOf(Target target) {
+  switch (target) {
+    case Target::kHopperForward:
+      return &kHopperForward;
+    case Target::kHopperBackward:
+      return &kHopperBackward;
+    case Target::kHopperDecode:
+      return &kHopperDecode;
+    case Target::kHopperDBias:
+      return &kHopperDBias;
+    case Target::kPortable:
+      return &kPortable;
+    default:
+      return nullptr;
   }
-  if (architecture != hopper::kArchitecture) return {};
-  if (target == Target::kHopperForward)
-    return hopper::forward::VariantsOf(hopper::DecodeForwardConfiguration(frame));
-  if (target == Target::kHopperDecode)
-    return hopper::decode::VariantsOf(hopper::decode::DecodeConfiguration(frame));
-  return hopper::VariantsOf(hopper::DecodeBackwardConfiguration(frame));
 }
 
-std::vector<Variant> VariantsOf(Target target, const Frame& frame, int architecture) {
-  if (architecture < cudnn::kOldestArchitecture) return {};
-  std::vector<Variant> variants = EngineVariants(target, frame, architecture);
-  variants.push_back(CopyBackVariant(architecture));
-  return variants;
-}
+// A decoded call: a problem for one of our families, or else a call for cuDNN.
+struct Decoded {
+  Decoded(Target target, const Frame& frame, int architecture) : family(FamilyOf(target)) {
+    if (family) {
+      problem = DecodeProblem(frame);
+    } else {
+      for_cudnn = v1::Decode(target, frame);
+      if (architecture == kHopper) problem = v1::ForHopper(*for_cudnn, frame);
+      if (problem) family = &kHopperBackward;
+    }
+  }
 
-void Dispatch(Target target, const Frame& frame, Stream stream, const Workspace& workspace) {
-  if (target == Target::kPortable) return portable::Run(portable::Decode(frame), stream);
-  if (target == Target::kHopperForward) {
-    return hopper::forward::Run(hopper::DecodeForward(frame), stream, workspace);
+  bool Suits(int architecture) const {
+    return family && family->needs_hopper ? architecture == kHopper
+                                          : architecture >= cudnn::kOldestArchitecture;
   }
-  if (target == Target::kHopperDecode) {
-    return hopper::decode::Run(hopper::decode::Decode(frame), stream, workspace);
+
+  std::vector<Variant> Variants(int architecture) const {
+    if (!Suits(architecture)) return {};
+    std::vector<Variant> variants = family ? family->variants(*problem, architecture)
+                                           : std::vector{cudnn::KernelsAroundCudnn(architecture)};
+    variants.push_back(CopyBackVariant(architecture));
+    return variants;
   }
-  if (target == Target::kHopperBackward) {
-    return hopper::RunBackward(hopper::DecodeBackward(frame), stream, workspace);
-  }
-  const cudnn::Call call = v1::Decode(target, frame);
-  const auto own = OwnBackward(call, frame, DeviceArchitecture());
-  own ? hopper::RunBackward(*own, stream, workspace) : cudnn::Run(call, stream, workspace);
-}
+
+  const Family* family;
+  std::optional<Problem> problem;
+  std::optional<cudnn::Call> for_cudnn;
+};
 
 std::string DescribeCudnn() {
   try {
@@ -82,7 +74,7 @@ std::string DescribeCudnn() {
 }  // namespace
 
 void RefuseOtherBuilds(Target target, const Frame& frame) {
-  if (IsV1(target) && !frame.workspace) return;
+  if (!FamilyOf(target) && !frame.workspace) return;
   const auto build = frame.attributes.get<std::string_view>("build");
   if (build.has_value() && *build == BuildDigest()) return;
   throw std::runtime_error(
@@ -91,21 +83,20 @@ void RefuseOtherBuilds(Target target, const Frame& frame) {
 }
 
 void CompileFor(int architecture, Target target, const Frame& frame) {
-  for (const Variant& variant : VariantsOf(target, frame.WithAnyAddresses(), architecture))
+  for (const Variant& variant :
+       Decoded(target, frame.WithAnyAddresses(), architecture).Variants(architecture))
     CubinOf(variant);
 }
 
 cudnn::HeldPlans Load(Target target, const Frame& given) {
   RefuseOtherBuilds(target, given);
   const int architecture = DeviceArchitecture();
-  if (IsHoppers(target) && architecture != hopper::kArchitecture) {
-    throw std::runtime_error("this call was compiled for a Hopper GPU: compile it for this one");
-  }
-  const Frame frame = given.WithAnyAddresses();
-  for (const Variant& variant : VariantsOf(target, frame, architecture)) LoadKernels(variant);
-  if (!IsV1(target)) return {};
-  const cudnn::Call call = v1::Decode(target, frame);
-  return OwnBackward(call, frame, architecture) ? cudnn::HeldPlans() : cudnn::Load(call);
+  const Decoded call(target, given.WithAnyAddresses(), architecture);
+  if (call.family && !call.Suits(architecture))
+    throw std::runtime_error(
+        "this call was compiled for another kind of GPU: compile it for this one");
+  for (const Variant& variant : call.Variants(architecture)) LoadKernels(variant);
+  return call.family ? cudnn::HeldPlans() : cudnn::Load(*call.for_cudnn);
 }
 
 void Enqueue(Target target, Frame frame, Stream stream, std::function<void*(size_t)> allocate,
@@ -116,7 +107,11 @@ void Enqueue(Target target, Frame frame, Stream stream, std::function<void*(size
     workspace.data = Bytes(given), workspace.bytes = given.size_bytes();
   }
   const CopyBack moved = MoveResultsApart(frame, workspace);
-  Dispatch(target, frame, stream, workspace);
+  Decoded call(target, frame, DeviceArchitecture());
+  // No lowering has sized the workspace of a stored call for our backward.
+  if (call.family && call.for_cudnn) call.problem->multiprocessors = DeviceMultiprocessors();
+  call.family ? call.family->launch(*call.problem, stream, workspace)
+              : cudnn::Run(*call.for_cudnn, stream, workspace);
   if (moved.count || always_copies) PutResultsInPlace(moved, stream);
 }
 

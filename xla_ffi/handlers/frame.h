@@ -25,6 +25,7 @@ enum class Target {
   kHopperForward,
   kHopperBackward,
   kHopperDecode,
+  kHopperDBias,
   kPortable
 };
 
@@ -98,7 +99,8 @@ struct Frame {
     return frame;
   }
 
-  // For stages that have no addresses. Decoding takes a null one for an operand that is absent.
+  // This is for stages that have no addresses. Decoding takes a null one for an operand that is
+  // absent.
   Frame WithAnyAddresses() const {
     static char anywhere;
     Frame frame = *this;
@@ -122,20 +124,25 @@ struct Frame {
     return Unwrap(attributes.get<T>(name));
   }
 
-  // Among the named ones. It needs no buffers.
-  bool HasOperand(const std::string& name) const {
-    const std::string names(Attribute<std::string_view>("operands"));
-    return ("," + names + ",").find("," + name + ",") != std::string::npos;
+  template <typename T>
+  T AttributeOr(std::string_view name, T absent) const {
+    return attributes.contains(name) ? Attribute<T>(name) : absent;
   }
 
-  // Calls `visit(name, buffer)` for each operand from `first` on. An attribute has their names.
+  // Calls `visit(name)` for each of the names that an attribute lists, with commas between them.
   template <typename Visit>
-  void ForNamedOperands(size_t first, const Visit& visit) const {
-    for (auto names = Attribute<std::string_view>("operands"); !names.empty();) {
+  void ForNames(std::string_view attribute, const Visit& visit) const {
+    for (auto names = Attribute<std::string_view>(attribute); !names.empty();) {
       const std::string_view name = names.substr(0, names.find(','));
       names.remove_prefix(std::min(names.size(), name.size() + 1));
-      visit(name, Operand(first++));
+      visit(name);
     }
+  }
+
+  // Calls `visit(name, buffer)` for each operand from `first` on.
+  template <typename Visit>
+  void ForNamedOperands(size_t first, const Visit& visit) const {
+    ForNames("operands", [&](std::string_view name) { visit(name, Operand(first++)); });
   }
 };
 

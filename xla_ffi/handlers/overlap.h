@@ -29,7 +29,7 @@ class LoopWatch {
  public:
   void BeginRun() { is_in_this_run_ = false; }
 
-  // To be asked at each execution of a recordable call.
+  // Ask this at each execution of a recordable call.
   bool MustAlwaysCopy(const Frame& frame, Stream stream);
 
  private:

@@ -31,7 +31,7 @@ void ReturnToXla(const ffi::Context& context, const Block& block) {
     ffi::internal::DestroyError(context.api(), error);
 }
 
-// By the id of a main stream, which tells one allocator from another.
+// Blocks are kept by the id of a main stream, which tells one allocator from another.
 struct Abandoned {
   std::mutex mutex;
   std::map<uint64_t, std::vector<Block>> blocks;

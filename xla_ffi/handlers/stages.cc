@@ -44,7 +44,7 @@ ffi::Error Reporting(const Work& work) {
   }
 }
 
-// For work that Execute does again if it has failed.
+// This is for work that Execute does again if it has failed.
 template <typename Work>
 void Attempt(const Work& work) {
   try {

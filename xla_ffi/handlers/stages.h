@@ -54,11 +54,12 @@ struct RawCall {
 // one GPU, it loads the call too.
 ffi::ErrorOr<std::unique_ptr<CallSite>> Instantiate(const RawCall& call);
 
-// Before each execution, and before its GPUs meet: loads the call. A failure is left for Execute to
-// report, since the call may be in a branch that is never taken.
+// XLA calls this before each execution, and before its GPUs meet: loads the call. A failure is left
+// for Execute to report, since the call may be in a branch that is never taken.
 ffi::Error Prepare(const RawCall& call, ffi::Context context, int device);
 
-// Before each execution: the only stage that is sure to be given the device's main stream.
+// XLA calls this before each execution: the only stage that is sure to be given the device's main
+// stream.
 ffi::Error Initialize(const RawCall& call, ffi::Context context, int device, Stream main);
 
 ffi::Error Execute(const RawCall& call, ffi::Context context, int device, Stream stream);

@@ -12,7 +12,8 @@
   X(forward_v2, kForwardV2)           \
   X(hopper_forward, kHopperForward)   \
   X(hopper_backward, kHopperBackward) \
-  X(hopper_serving, kHopperDecode)    \
+  X(hopper_decode, kHopperDecode)     \
+  X(hopper_dbias, kHopperDBias)       \
   X(portable, kPortable)
 
 // Each target and each twin must be registered with all four of its stages.

@@ -1,15 +1,25 @@
-#include "xla_ffi/launch/backward.h"
-
-#include <atomic>
-
-#include "xla_ffi/launch/soft_cap.h"
+// The Hopper backward's tensor maps and grids.
+#include "xla_ffi/launch/backward_workspace.h"
+#include "xla_ffi/launch/families.h"
 #include "xla_ffi/launch/tensor_maps.h"
 #include "xla_ffi/runtime/kernels.h"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn {
+
+namespace hopper::backward {
 namespace {
 
-std::atomic<int64_t> calls_run = 0;
+Variant MainVariant(const Config& config) {
+  return {"xla_ffi/kernels/sm90/backward/kernels.cu",
+          "sm_90a",
+          config,
+          {"hopper_backward_before", "hopper_backward_main", "hopper_backward_after"}};
+}
+
+std::vector<Variant> Variants(const Problem& problem, int) {
+  if (!problem.mask.cells.data && !problem.has_ids) return {MainVariant(problem.config)};
+  return {MainVariant(problem.config), ScheduleVariant()};
+}
 
 // See query_sum.cuh. An odd count of tokens leaves the last without a pair.
 void PlaceChunks(const Sizes& sizes, Params& p) {
@@ -24,66 +34,86 @@ void PlaceChunks(const Sizes& sizes, Params& p) {
   }
 }
 
-Params ParamsOf(const Call& call, void* workspace) {
-  const Shape shape = call.shape();
-  Params p{};
-  p.sequences = call.sequences, p.ids = call.ids, p.mask = call.mask;
-  p.has_dead_keys = call.sequences.MayHaveDeadTokens(kKeySide);
-  p.tickets = call.tickets, p.terms = call.terms, p.dbias = call.dbias, p.scalars = call.scalars;
-  p.goes_by_rows = GoesByRows(call.terms, call.rows, call.kv_heads * call.group);
-  p.scale = call.scale, p.soft_cap = call.soft_cap;
-  p.inner_scale = InnerScale(call.scale, call.soft_cap);
-  p.workers = DeviceMultiprocessors();
-  p.out = call.out, p.dout = call.dout;
-  p.lse = call.lse, p.dlse = call.dlse, p.remainders = call.remainders;
-  p.has_lse_by_token = call.has_lse_by_token;
-  p.dquery = call.dquery, p.dkey = call.dkey, p.dvalue = call.dvalue;
-  shape.LayOutWorkspace(workspace, shape.MostSlots(), p);
-  PlaceChunks(shape.sizes, p);
+// A mask is never cut, and the bias is read from `first_head` on.
+Problem RowsOf(Problem p, int64_t first, int64_t count) {
+  const int64_t heads = first * p.heads(), queries = heads * p.q_len,
+                keys = first * p.kv_len * p.kv_heads;
+  const auto advance = [](int64_t by, auto*&... arrays) { ((arrays += arrays ? by : 0), ...); };
+  p.rows = count, p.score.first_head = heads;
+  advance(queries * 2 * p.head_size, p.query, p.dquery);
+  advance(queries * 2 * p.value_size, p.out, p.dout);
+  advance(keys * 2 * p.head_size, p.key, p.dkey);
+  advance(keys * 2 * p.value_size, p.value, p.dvalue);
+  advance(queries, p.lse, p.dlse, p.remainders.factor, p.remainders.lse, p.scalars);
+  advance(queries * p.value_size, p.remainders.out);
+  advance(queries * p.dbias.width, p.dbias.data);
+  advance(heads, p.score.slopes, p.dropout.seeds);
+  Sequences& all = p.sequences;
+  for (RowValues* x :
+       {&all.lengths[0], &all.lengths[1], &all.spans, &all.window, &p.ids, &p.score.scales})
+    advance(first * x->stride, x->data);
   return p;
 }
 
-void Launch(const Call& call, const Module& kernels, void* workspace, Stream stream) {
-  const Shape shape = call.shape();
+Params ParamsOf(const Problem& problem) {
+  Params p{};
+  p.sequences = problem.sequences, p.ids = problem.ids, p.mask = problem.mask;
+  p.score = problem.score, p.dropout = problem.dropout, p.goes_by_rows = problem.GoesByRows();
+  p.workers = DeviceMultiprocessors(), p.tickets = problem.tickets;
+  p.out = problem.out, p.dout = problem.dout, p.remainders = problem.remainders;
+  p.lse = problem.lse, p.dlse = problem.dlse, p.has_lse_by_token = problem.has_lse_by_token;
+  p.dquery = problem.dquery, p.dkey = problem.dkey, p.dvalue = problem.dvalue;
+  p.dbias = const_cast<char*>(problem.dbias.data), p.scalars = problem.scalars;
+  return p;
+}
+
+void LaunchRows(const Problem& problem, void* workspace, Stream stream) {
+  const WorkspaceShape shape(problem);
   const Sizes sizes = shape.sizes;
-  const Params p = ParamsOf(call, workspace);
-  const auto of_queries = [&](char* data, int size) {
-    return Vectors{data, p.rows, p.q_len, p.heads(), size}.ClippedMap(kQueryTile);
-  };
-  const auto of_keys = [&](char* data, int size) {
-    return Vectors{data, p.rows, p.kv_len, p.kv_heads, size}.ClippedMap(sizes.key_tile());
-  };
-  const MainParams main{of_queries(call.query, sizes.head),
-                        of_keys(call.key, sizes.head),
-                        of_keys(call.value, sizes.value),
-                        of_queries(call.dout, sizes.value),
+  Params p = ParamsOf(problem);
+  SpanParams runs{};
+  shape.LayOutWorkspace(workspace, shape.MostSlots(), p, runs);
+  PlaceChunks(sizes, p);
+  if (shape.cuts_runs())
+    p.sequences = CutIntoRuns(problem, runs, stream), p.is_mixed = runs.is_mixed;
+  if (shape.has_mask) FillQueues(p.mask, {{p.jobs, {}}, 1}, stream);
+  p.has_dead_keys = p.sequences.MayHaveDeadTokens(kKeySide);
+
+  const VectorMaps maps{problem, kQueryTile, uint32_t(sizes.key_tile())};
+  const MainParams main{maps.query(),
+                        maps.key(),
+                        maps.value(),
+                        maps.dout(),
                         BitsMap(p.mask.bits, sizes.key_tile()),
-                        BiasMap(p.terms.bias),
+                        BiasMap(p.score.bias),
                         p};
   const int64_t schedulers =
       shape.has_mask ? 0 : CeilDiv<int64_t>(shape.sequences(), kPassThreads / 32);
-
-  if (shape.has_mask) FillQueues(p.mask, {{p.jobs, {}}, 1}, stream);
+  const Module kernels(MainVariant(problem.config), stream);
   kernels.Launch("hopper_backward_before", schedulers + p.pass_blocks, kPassThreads, 0, &p,
                  shape.has_mask ? Start::kEarly : Start::kInTurn);
   kernels.Launch("hopper_backward_main", p.workers, sizes.main_threads(), kMainSharedBytes, &main);
   kernels.Launch("hopper_backward_after", p.most_slots + p.pass_blocks, kPassThreads, 0, &p);
+  NoteLaunch("hopper_backward", problem);
+}
+
+void Launch(const Problem& problem, Stream stream, const Workspace& workspace) {
+  const WorkspaceShape shape(problem);
+  const int64_t most = shape.RowsPerLaunch();
+  if (most == 0) throw std::invalid_argument("the backward's queue has no room for one row");
+  void* memory = workspace.Take(shape.WorkspaceBytes());
+  const Matrices<char>& dbias = problem.dbias;
+  // The kernel writes only the tiles that it visits.
+  if (dbias.data && (shape.has_mask || shape.has_ids || !problem.sequences.HidesNothing()))
+    ZeroBytes(const_cast<char*>(dbias.data), int64_t{dbias.count} * dbias.lines * dbias.width,
+              stream);
+  for (int64_t first = 0; first < problem.rows; first += most)
+    LaunchRows(RowsOf(problem, first, std::min(most, problem.rows - first)), memory, stream);
 }
 
 }  // namespace
+}  // namespace hopper::backward
 
-void RunBackward(const Call& call, Stream stream, const Workspace& workspace) {
-  const Module kernels(BackwardVariant(call.configuration), stream);
-  void* memory = workspace.Take(call.shape().WorkspaceBytes());
-  // The kernel writes only the tiles that it visits.
-  if (call.dbias && (call.configuration.has_mask || !call.sequences.HidesNothing())) {
-    const int64_t queries = call.rows * call.kv_heads * call.group * call.shape().q_len;
-    ZeroBytes(call.dbias, queries * call.DBiasLineBytes(), stream);
-  }
-  for (const Call& launch : call.Launches()) Launch(launch, kernels, memory, stream);
-  ++calls_run;
-}
+const Family kHopperBackward{true, hopper::backward::Variants, hopper::backward::Launch};
 
-int64_t CallsRun() { return calls_run; }
-
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn

@@ -1,100 +1,156 @@
-#include "xla_ffi/launch/forward.h"
-
+// The Hopper forward's workspace, tensor maps and grid.
 #include <algorithm>
-#include <atomic>
 
-#include "xla_ffi/launch/forward_jobs.h"
-#include "xla_ffi/launch/soft_cap.h"
+#include "xla_ffi/kernels/sm90/forward/params.h"
+#include "xla_ffi/launch/families.h"
+#include "xla_ffi/launch/schedule.h"
 #include "xla_ffi/launch/tensor_maps.h"
 #include "xla_ffi/runtime/kernels.h"
 
-namespace jax_fattn::hopper::forward {
+namespace jax_fattn {
+
+namespace hopper::forward {
 namespace {
 
-// Up to here, zeroing a queue costs more than its balance gains.
-constexpr int kWavesWithoutQueue = 3;
+constexpr int kWavesWithoutQueue = 3;  // Up to here, zeroing a queue costs more than it gains.
+constexpr int kLeastSplitKeys = 512;   // A split has at least about this many.
 
-std::atomic<int64_t> calls_run = 0;
+Variant MainVariant(const Config& config) {
+  return {"xla_ffi/kernels/sm90/forward/kernels.cu", "sm_90a", config, {"hopper_forward_main"}};
+}
 
-Params ParamsOf(const Call& call) {
+Variant PrepareVariant() {
+  return {"xla_ffi/kernels/sm90/forward/prepare.cu",
+          "sm_90a",
+          {},
+          {"hopper_forward_order", "hopper_forward_merge"}};
+}
+
+std::vector<const Config*> ConfigsOf(const Shape& shape) {
+  if (shape.other_config.text.empty()) return {&shape.config};
+  return {&shape.config, &shape.other_config};
+}
+
+std::vector<Variant> Variants(const Problem& problem, int) {
+  std::vector<Variant> variants = {PrepareVariant()};
+  for (const Config* config : ConfigsOf(problem)) variants.push_back(MainVariant(*config));
+  if (problem.mask.cells.data || problem.has_ids) variants.push_back(ScheduleVariant());
+  return variants;
+}
+
+// These two point `p` into the workspace, and return the size of that.
+size_t LayOutQueue(const Shape& shape, void* workspace, Params& p, SpanParams& runs) {
+  Arena arena(workspace);
+  p.queue = arena.Take<WorkQueue>(1);
+  if (shape.spans || shape.has_lengths) p.order = arena.Take<Queued>(shape.sequence_count() + 32);
+  if (shape.has_ids) LayOut(runs, shape.rows, shape.spans, arena);
+  return arena.bytes();
+}
+
+size_t LayOutJobs(const Shape& shape, int slots, void* workspace, Params& p) {
+  Arena arena(workspace);
+  int width = 0;
+  p.lists.count = 0;
+  for (const Config* config : ConfigsOf(shape)) {
+    Jobs& jobs = p.lists.ways[p.lists.count++] = {};
+    jobs.heads = shape.rows * shape.kv_heads, jobs.group = shape.group;
+    jobs.strips = CeilDiv<int64_t>(shape.q_len, kUnitQueries);
+    jobs.width = (*config)["WARPGROUPS"], width = std::max(width, jobs.width);
+    (shape.mask_differs_within_group ? jobs.apart : jobs.interleaved) = shape.group;
+    jobs.by_rows = p.goes_by_rows * shape.rows;
+    jobs.step_tokens = (*config)["KEY_TILE"];
+    jobs.least_steps = CeilDiv(kLeastSplitKeys, jobs.step_tokens), jobs.most_slots = slots;
+    LayOut(jobs, arena);
+  }
+  const int64_t vectors = int64_t{slots} * width * kUnitQueries;
+  p.split_out = arena.Take<float>(vectors * shape.value_size);
+  p.split_totals = arena.Take<Totals>(vectors);
+  return arena.bytes();
+}
+
+// The lowering cannot know a shard's size, so the launch takes as many as it finds room for.
+int SlotsIn(size_t bytes, const Shape& shape) {
+  const int most = shape.kv_len >= 3 * kLeastSplitKeys ? 2 * DeviceMultiprocessors() : 0;
+  int slots = 0;
+  for (int more = 256; more > 0; more /= 2) {
+    if (slots + more <= most && ForwardBytes(shape, slots + more) <= bytes) slots += more;
+  }
+  return slots;
+}
+
+Params ParamsOf(const Problem& problem) {
   Params p{};
-  p.sequences = call.sequences, p.ids = call.ids, p.mask = call.mask;
-  p.terms = call.terms;
-  p.goes_by_rows = GoesByRows(call.terms, call.rows, call.kv_heads * call.group);
-  p.rows = call.rows, p.kv_heads = call.kv_heads, p.group = call.group;
-  p.q_len = call.sequences.tokens[kQuerySide], p.kv_len = call.sequences.tokens[kKeySide];
-  p.value_size = call.configuration.value_size;
-  p.warpgroups = call.configuration.ways[0].tiling.warpgroups;
+  p.sequences = problem.sequences, p.ids = problem.ids, p.mask = problem.mask;
+  p.score = problem.score, p.dropout = problem.dropout, p.goes_by_rows = problem.GoesByRows();
+  p.rows = problem.rows, p.kv_heads = problem.kv_heads, p.group = problem.group;
+  p.q_len = problem.q_len, p.kv_len = problem.kv_len, p.value_size = problem.value_size;
+  p.warpgroups = problem.config["WARPGROUPS"];
   p.items = p.rows * p.kv_heads * p.ItemsPerHead(p.q_len);
-  p.scale = call.configuration.has_cap ? call.soft_cap : call.scale;
-  p.inner_scale = InnerScale(call.scale, call.soft_cap);
-  p.sinks = call.sinks, p.out = call.out, p.lse = call.lse, p.max_logits = call.max_logits,
-  p.remainders = call.remainders;
+  p.sinks = problem.sinks, p.out = problem.out, p.lse = problem.lse;
+  p.max_logits = problem.max_logits, p.remainders = problem.remainders;
   return p;
 }
 
-void FillQueue(const Call& call, const Scratch& scratch, Stream stream, Params& p) {
-  const Module kernels(PrepareVariant(), stream);
-  if (call.ids.data) {
-    const SpanParams spans{call.sequences, call.ids,         int32_t(call.capacity),
-                           scratch.spans,  scratch.is_mixed, scratch.seen};
-    kernels.Launch("hopper_forward_spans", call.rows, kPrepareThreads, 0, &spans);
-    p.sequences.spans = {scratch.spans, 4 * call.capacity}, p.sequences.per_row = call.capacity;
-    p.is_mixed = scratch.is_mixed;
-  }
-  p.queue = scratch.queue, p.order = scratch.order;
-  kernels.Launch("hopper_forward_order", 1, kPrepareThreads, 0, &p);
-}
-
-void LaunchMain(const Call& call, const Tiling& tiling, const Params& p, Stream stream) {
-  const Configuration& configuration = call.configuration;
-  const Vectors query{call.query, p.rows, p.q_len, p.kv_heads * p.group, configuration.head_size},
-      key{call.key, p.rows, p.kv_len, p.kv_heads, configuration.head_size},
-      value{call.value, p.rows, p.kv_len, p.kv_heads, configuration.value_size};
-  const MainParams main{
-      query.ClippedMap(kUnitQueries), key.ClippedMap(tiling.keys),
-      value.ClippedMap(tiling.keys),  BitsMap(p.mask.bits, BitColumns(tiling.keys)),
-      BiasMap(p.terms.bias),          p};
+void LaunchMain(const Problem& problem, const Config& config, const Params& p, Stream stream) {
+  const uint32_t keys = config["KEY_TILE"];
+  const VectorMaps maps{problem, kUnitQueries, keys};
+  const MainParams main{maps.query(),          maps.key(),
+                        maps.value(),          BitsMap(p.mask.bits, BitColumns(keys)),
+                        BiasMap(p.score.bias), p};
   const int blocks = std::min(DeviceMultiprocessors(), p.queue ? kLargestInt : p.items);
-  Module(MainVariant(configuration, tiling), stream)
-      .Launch("hopper_forward_main", blocks, 128 * (tiling.warpgroups + 1), kSharedBytes, &main,
-              configuration.has_mask && p.way == 0 ? Start::kEarly : Start::kInTurn);
+  Module(MainVariant(config), stream)
+      .Launch("hopper_forward_main", blocks, 128 * (config["WARPGROUPS"] + 1), kSharedBytes, &main,
+              p.mask.cells.data && p.way == 0 ? Start::kEarly : Start::kInTurn);
 }
 
-void RunUnmasked(const Call& call, Stream stream, const Workspace& workspace) {
-  const Scratch scratch = call.ScratchIn(workspace.Take(call.ScratchIn(nullptr).bytes));
-  Params p = ParamsOf(call);
-  if (scratch.order) {
-    FillQueue(call, scratch, stream, p);
+void LaunchUnmasked(const Problem& problem, Stream stream, const Workspace& workspace) {
+  Params p = ParamsOf(problem);
+  SpanParams runs{};
+  LayOutQueue(problem, workspace.Take(ForwardBytes(problem, 0)), p, runs);
+  if (problem.has_ids) p.sequences = CutIntoRuns(problem, runs, stream), p.is_mixed = runs.is_mixed;
+  if (p.order) {
+    Module(PrepareVariant(), stream).Launch("hopper_forward_order", 1, kPrepareThreads, 0, &p);
   } else if (p.items > kWavesWithoutQueue * DeviceMultiprocessors()) {
-    p.queue = scratch.queue;
     ZeroBytes(p.queue, sizeof(WorkQueue), stream);
+  } else {
+    p.queue = nullptr;
   }
-  LaunchMain(call, call.configuration.ways[0].tiling, p, stream);
+  LaunchMain(problem, problem.config, p, stream);
 }
 
-void RunMasked(const Call& call, Stream stream, const Workspace& workspace) {
-  const bool may_split = call.sequences.tokens[kKeySide] >= 3 * kLeastSplitKeys;
-  const int slots = SlotsIn(workspace.bytes, call, may_split * 2 * DeviceMultiprocessors());
-  Params p = ParamsOf(call);
-  LayOutJobs(call, slots, workspace.Take(JobBytes(call, slots)), p);
+void LaunchMasked(const Problem& problem, Stream stream, const Workspace& workspace) {
+  const int slots = SlotsIn(workspace.bytes, problem);
+  Params p = ParamsOf(problem);
+  LayOutJobs(problem, slots, workspace.Take(ForwardBytes(problem, slots)), p);
+  for (int way = 0; way < p.lists.count; ++way)
+    p.lists.ways[way].step_time = problem.step_times[way];
   FillQueues(p.mask, p.lists, stream);
   for (p.way = 0; p.way < p.lists.count; ++p.way) {
     p.queue = &p.lists.ways[p.way].queue->work;
-    LaunchMain(call, call.configuration.ways[p.way].tiling, p, stream);
+    LaunchMain(problem, *ConfigsOf(problem)[p.way], p, stream);
   }
   if (slots == 0) return;
-  const MergeParams merge{p, call.configuration.type == Type::kF16};
+  const MergeParams merge{p, problem.type == Type::kF16};
   Module(PrepareVariant(), stream).Launch("hopper_forward_merge", slots, kMergeThreads, 0, &merge);
 }
 
-}  // namespace
-
-void Run(const Call& call, Stream stream, const Workspace& workspace) {
-  (call.configuration.has_mask ? RunMasked : RunUnmasked)(call, stream, workspace);
-  ++calls_run;
+void Launch(const Problem& problem, Stream stream, const Workspace& workspace) {
+  RequireCountable(problem.rows *
+                   std::max({problem.q_len * problem.heads(), problem.kv_len, problem.spans}));
+  (problem.mask.cells.data ? LaunchMasked : LaunchUnmasked)(problem, stream, workspace);
+  NoteLaunch("hopper_forward", problem);
 }
 
-int64_t CallsRun() { return calls_run; }
+}  // namespace
+}  // namespace hopper::forward
 
-}  // namespace jax_fattn::hopper::forward
+const Family kHopperForward{true, hopper::forward::Variants, hopper::forward::Launch};
+
+size_t ForwardBytes(const Shape& shape, int slots) {
+  hopper::forward::Params p{};
+  hopper::SpanParams runs{};
+  return shape.config["HAS_MASK"] ? hopper::forward::LayOutJobs(shape, slots, nullptr, p)
+                                  : hopper::forward::LayOutQueue(shape, nullptr, p, runs);
+}
+
+}  // namespace jax_fattn

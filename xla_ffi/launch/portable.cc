@@ -1,57 +1,111 @@
-#include "xla_ffi/launch/portable.h"
+// The grids of the portable kernels. A launch is one pass, and has no workspace.
+#include <algorithm>
 
-#include <atomic>
-
-#include "xla_ffi/kernels/sm90/dbias/params.h"
-#include "xla_ffi/launch/tensor_maps.h"
+#include "xla_ffi/launch/families.h"
 #include "xla_ffi/runtime/kernels.h"
 
-namespace jax_fattn::portable {
+namespace jax_fattn {
+
+namespace portable {
 namespace {
 
-std::atomic<int64_t> calls_run[kDBias + 1] = {};
+constexpr const char* kKernels[] = {"portable_forward", "portable_dquery", "portable_dkeys",
+                                    "portable_dbias"};
 
-void LaunchOnHopper(const Call& call, const Module& module) {
-  using namespace hopper::dbias;
-  const Configuration& c = call.configuration;
-  const Params& p = call.params;
-  const auto of_queries = [&](const char* data, int64_t size) {
-    return hopper::Vectors{data, p.rows, p.q_len, p.heads.value, size}.ClippedMap(c.tiling.held());
-  };
-  const auto of_keys = [&](const char* data, int64_t size) {
-    return hopper::Vectors{data, p.rows, p.kv_len, p.kv_heads, size}.ClippedMap(c.tiling.tile);
-  };
-  const MainParams main{of_queries(p.query, c.head_size),
-                        of_keys(p.key, c.head_size),
-                        of_queries(p.dout, c.value_size),
-                        of_keys(p.value, c.value_size),
-                        hopper::BiasMap(p.terms.bias),
-                        p,
-                        int(call.Blocks())};
-  module.Launch(c.KernelName(), std::min(main.items, DeviceMultiprocessors()), ThreadsOf(c.tiling),
-                kSharedBytes, &main);
+Pass PassOf(const Config& config) { return PassNamed(config.Text("PASS").data()); }
+
+Tiling TilingOf(const Config& config) {
+  return {config["WARPS"], config["SLABS"], config["TILE"], bool(config["HOLDS_FRAGMENTS"]),
+          config["BLOCKS"]};
+}
+
+std::vector<Variant> Variants(const Problem& problem, int architecture) {
+  return {{"xla_ffi/kernels/sm80/kernels.cu",
+           "sm_" + std::to_string(architecture),
+           problem.config,
+           {kKernels[PassOf(problem.config)]}}};
+}
+
+// A block with few steps leaves some stages unused, and their room to other blocks.
+int StagesOf(const Params& p, Pass pass) {
+  const int64_t steps =
+      pass == kDBias
+          ? int64_t{p.sharing.members} * (p.score.bias.lines > 1 ? 1 : p.held_tiles.value)
+          : int64_t{p.passing_tiles.value} * (pass == kDKeys ? p.group.value : 1);
+  return Clamp(steps, 1, kStages);
+}
+
+void Launch(const Problem& problem, Stream stream, const Workspace&) {
+  const Pass pass = PassOf(problem.config);
+  const Tiling tiling = TilingOf(problem.config);
+  const Params p = PortableParams(problem, pass, tiling.held(), tiling.tile);
+  ZeroSpareCopies(problem, stream);
+  Module(Variants(problem, DeviceArchitecture())[0], stream)
+      .Launch(kKernels[pass], PortableBlocks(p, pass), 32 * tiling.warps,
+              PortableSharedBytes(problem.config, StagesOf(p, pass)), &p);
+  NoteLaunch(kKernels[pass], problem);
 }
 
 }  // namespace
+}  // namespace portable
 
-void Run(const Call& call, Stream stream) {
-  const Configuration& c = call.configuration;
-  const Matrices<char>& dbias = call.params.dbias;
-  // Of a shard's copies of one matrix, only the first is written.
-  if (c.pass == kDBias && dbias.count > call.params.sharing.matrices) {
-    ZeroBytes(const_cast<char*>(dbias.data), int64_t{dbias.count} * dbias.lines * dbias.width,
-              stream);
-  }
-  const Module module(VariantOf(c, DeviceArchitecture()), stream);
-  if (c.is_for_hopper) {
-    LaunchOnHopper(call, module);
-  } else {
-    module.Launch(c.KernelName(), call.Blocks(), 32 * c.tiling.warps, call.SharedBytes(),
-                  &call.params);
-  }
-  ++calls_run[c.pass];
+using namespace portable;
+
+const Family kPortable{false, Variants, Launch};
+
+int PortableSharedBytes(const Config& config, int stages) {
+  const auto bytes_of = [&](std::string_view name) {
+    const std::string_view type = config.Text(name);
+    return type.empty() ? 0 : type == "Float32" ? 4 : 2;
+  };
+  const Memory memory = Memory::Of(
+      PassOf(config), TilingOf(config),
+      {config["HEAD_SIZE"], config["VALUE_SIZE"], bytes_of("ELEMENT"), bytes_of("BIAS"),
+       bool(config["BIAS_HAS_LINES"]), bool(config["HAS_KEPT_KEYS"]), bool(config["ASKS_MASK"])});
+  return memory.fixed + stages * memory.stage;
 }
 
-int64_t CallsRun(Pass pass) { return calls_run[pass]; }
+Params PortableParams(const Problem& problem, Pass pass, int held, int tile) {
+  RequireCountable(problem.rows *
+                   std::max(problem.q_len * problem.heads(), problem.kv_len * problem.kv_heads));
+  Params p{};
+  p.sequences = problem.sequences, p.sees_all = p.sequences.HidesNothing();
+  p.mask = problem.mask, p.ids = problem.ids;
+  p.score = problem.score, p.dropout = problem.dropout, p.goes_by_rows = problem.GoesByRows();
+  p.rows = problem.rows, p.kv_heads = problem.kv_heads, p.q_len = problem.q_len,
+  p.kv_len = problem.kv_len;
+  p.group = Divisor::Of(problem.group), p.heads = Divisor::Of(problem.heads());
+  p.held_tiles = Divisor::Of(CeilDiv(pass == kDKeys ? p.kv_len : p.q_len, held));
+  p.passing_tiles = Divisor::Of(CeilDiv(pass == kDKeys ? p.q_len : p.kv_len, tile));
+  p.splits = Divisor::Of(problem.splits);
+  p.query = problem.query, p.key = problem.key, p.value = problem.value, p.sinks = problem.sinks;
+  p.out = problem.out, p.lse = problem.lse, p.max_logits = problem.max_logits;
+  p.dout = problem.dout, p.dlse = problem.dlse, p.remainders = problem.remainders;
+  p.dquery = problem.dquery, p.dkey = problem.dkey, p.dvalue = problem.dvalue,
+  p.scalars = problem.scalars;
+  p.dbias = problem.dbias, p.is_dbias_wide = problem.dbias_type == Type::kF32,
+  p.sharing = problem.sharing;
+  return p;
+}
 
-}  // namespace jax_fattn::portable
+int PortableBlocks(const Params& p, Pass pass) {
+  int64_t blocks = int64_t{p.held_tiles.value} * p.splits.value;
+  if (pass == kDBias) {
+    if (p.score.bias.lines == 1) blocks = p.splits.value;
+    blocks *= int64_t{p.passing_tiles.value} * p.sharing.matrices;
+  } else {
+    blocks *= int64_t{p.rows} * (pass == kDKeys ? p.kv_heads : p.heads.value);
+  }
+  RequireCountable(blocks / 2);
+  return blocks;
+}
+
+// Of a shard's copies of one matrix of dbias, the kernels write only the first.
+void ZeroSpareCopies(const Problem& problem, Stream stream) {
+  const Matrices<char>& dbias = problem.dbias;
+  if (dbias.count > problem.sharing.matrices)
+    ZeroBytes(const_cast<char*>(dbias.data), int64_t{dbias.count} * dbias.lines * dbias.width,
+              stream);
+}
+
+}  // namespace jax_fattn

@@ -1,66 +1,72 @@
 // Describes arrays of 16-bit elements to the TMA.
 #pragma once
 
-#include "xla_ffi/kernels/attention/mask.h"
 #include "xla_ffi/kernels/sm90/tensor_map.h"
-#include "xla_ffi/runtime/driver.h"
+#include "xla_ffi/launch/problem.h"
+#include "xla_ffi/runtime/device.h"
 
 namespace jax_fattn::hopper {
 
-inline TensorMap MapOf(const void* data, int rank, const cuuint64_t* dims,
-                       const cuuint64_t* strides, const cuuint32_t* box,
-                       CUtensorMapSwizzle swizzle) {
-  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+inline TensorMap MapOf(const void* data, int rank, const uint64_t* dims, const uint64_t* strides,
+                       const uint32_t* box, bool is_swizzled) {
   TensorMap map;
-  static_assert(sizeof(map) == sizeof(CUtensorMap) && alignof(TensorMap) >= 64);
-  CALL_DRIVER(cuTensorMapEncodeTiled, reinterpret_cast<CUtensorMap*>(&map),
-              CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void*>(data), dims, strides, box,
-              steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  EncodeTensorMap(&map, data, rank, dims, strides, box, is_swizzled);
   return map;
 }
 
-// [row, token, head, feature], read a panel of one head at a time. Features past the last read as
-// zeros.
-struct Vectors {
-  const char* data;
-  int64_t rows, tokens, heads, size;
+// Maps [token, head, feature] for Tile::LoadClipped, which reads a panel of one head at a time.
+// Features past the last read as zeros. The TMA clips only at the end of an axis. So the tokens get
+// three: one that a load overruns by what it does not want, one that says where its tokens end, and
+// one that cancels the first's length by wrapping around 2^64. Moving the base back instead would
+// fault: the TMA touches the base for whatever it clips.
+inline TensorMap ClippedMap(const char* data, uint64_t tokens, uint64_t heads, uint64_t size,
+                            uint32_t tile) {
+  constexpr int64_t kWrap = (uint64_t{1} << 63) / (kClippedTokens / 2);
+  const uint64_t token_bytes = 2 * size * heads;
+  const uint64_t dims[] = {size, heads, kClippedTokens, tokens + 1, kClippedTokens + 1};
+  const uint64_t strides[] = {2 * size, token_bytes, token_bytes, kWrap - token_bytes};
+  const uint32_t box[] = {kPanelWidth, 1, tile, 1, 1};
+  return MapOf(data, 5, dims, strides, box, /*is_swizzled=*/true);
+}
 
-  // For Tile::LoadClipped. The TMA clips only at the end of an axis. So the tokens get three: one
-  // that a load overruns by what it does not want, one that says where its tokens end, and one that
-  // cancels the first's length by wrapping around 2^64. Moving the base back instead would fault:
-  // the TMA touches the base for whatever it clips.
-  TensorMap ClippedMap(int tile) const {
-    constexpr int64_t kWrap = (uint64_t{1} << 63) / (kClippedTokens / 2);
-    const uint64_t token_bytes = 2 * size * heads;
-    const cuuint64_t dims[] = {uint64_t(size), uint64_t(heads), kClippedTokens,
-                               uint64_t(rows * tokens + 1), kClippedTokens + 1};
-    const cuuint64_t strides[] = {uint64_t(2 * size), token_bytes, token_bytes,
-                                  kWrap - token_bytes};
-    const cuuint32_t box[] = {kPanelWidth, 1, uint32_t(tile), 1, 1};
-    return MapOf(data, 5, dims, strides, box, CU_TENSOR_MAP_SWIZZLE_128B);
+// These map a problem's query, dout, key and value, in tiles of so many queries and keys.
+struct VectorMaps {
+  const Problem& p;
+  uint32_t queries, keys;
+
+  TensorMap query() const { return OfQueries(p.query, p.head_size); }
+  TensorMap dout() const { return OfQueries(p.dout, p.value_size); }
+  TensorMap key() const { return OfKeys(p.key, p.head_size); }
+  TensorMap value() const { return OfKeys(p.value, p.value_size); }
+
+  TensorMap OfQueries(const char* data, int size) const {
+    return ClippedMap(data, p.rows * p.q_len, p.heads(), size, queries);
+  }
+  TensorMap OfKeys(const char* data, int size) const {
+    return ClippedMap(data, p.rows * p.kv_len, p.kv_heads, size, keys);
   }
 };
 
-// For TmaLoadMatrix, which gets a panel for a strip's queries, or for the one line that they
-// share.
+// This map is for TmaLoadMatrix, which gets a panel for a strip's queries, or for the one line that
+// they share.
 inline TensorMap BiasMap(const Matrices<char>& bias) {
   if (!bias.data) return {};
   const uint64_t width = bias.width, lines = bias.lines;
-  const cuuint64_t dims[] = {width / 2, lines, uint64_t(bias.count)},
-                   strides[] = {width, width * lines};
-  const cuuint32_t box[] = {kPanelWidth, lines > 1 ? kStripTokens : 1u, 1};
-  return MapOf(bias.data, 3, dims, strides, box, CU_TENSOR_MAP_SWIZZLE_128B);
+  const uint64_t dims[] = {width / 2, lines, uint64_t(bias.count)},
+                 strides[] = {width, width * lines};
+  const uint32_t box[] = {kPanelWidth, lines > 1 ? kStripTokens : 1u, 1};
+  return MapOf(bias.data, 3, dims, strides, box, /*is_swizzled=*/true);
 }
 
-// For TmaLoadMatrix, which gets a strip's queries and so many keys. Absent bits get no map.
+// This map is for TmaLoadMatrix, which gets a strip's queries and so many keys. Absent bits get no
+// map.
 inline TensorMap BitsMap(const Matrices<uint16_t>& bits, uint32_t keys) {
   if (!bits.data) return {};
   const uint64_t width = bits.width, lines = bits.lines;
-  const cuuint64_t dims[] = {width, lines, uint64_t(bits.count)},
-                   strides[] = {2 * width, 2 * width * lines};
-  const cuuint32_t box[] = {keys, kStripTokens / kQueriesPerWord, 1};
-  return MapOf(bits.data, 3, dims, strides, box, CU_TENSOR_MAP_SWIZZLE_NONE);
+  const uint64_t dims[] = {width, lines, uint64_t(bits.count)},
+                 strides[] = {2 * width, 2 * width * lines};
+  const uint32_t box[] = {keys, kStripTokens / kQueriesPerWord, 1};
+  return MapOf(bits.data, 3, dims, strides, box, /*is_swizzled=*/false);
 }
 
 }  // namespace jax_fattn::hopper

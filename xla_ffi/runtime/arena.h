@@ -8,12 +8,14 @@ namespace jax_fattn {
 
 class Arena {
  public:
+  static constexpr size_t kAlignment = 256;
+
   explicit Arena(void* memory) : base_(reinterpret_cast<uintptr_t>(memory)) {}
 
   template <typename T>
   T* Take(int64_t count) {
     T* taken = reinterpret_cast<T*>(base_ + bytes_);
-    bytes_ += (count * sizeof(T) + 255) / 256 * 256;
+    bytes_ += (count * sizeof(T) + kAlignment - 1) / kAlignment * kAlignment;
     return taken;
   }
 

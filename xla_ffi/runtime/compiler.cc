@@ -13,7 +13,7 @@
 namespace jax_fattn {
 namespace {
 
-// One that JAX has loaded comes first. A driver refuses the code of a later major release.
+// An NVRTC that JAX has loaded comes first. A driver refuses the code of a later major release.
 void* FindNvrtc() {
   const int driver = DriverVersion() / 1000;
   for (int flags : {RTLD_NOW | RTLD_NOLOAD, RTLD_NOW}) {
@@ -61,45 +61,33 @@ void CheckNvrtc(nvrtcResult result, const char* function) {
                            LOOK_UP(Nvrtc().library, nvrtcGetErrorString)(result));
 }
 
-std::vector<std::string> OptionsOf(const Variant& variant) {
-  std::vector<std::string> options = {"-std=c++17", "-default-device", "--ptxas-options=-v",
-                                      "-arch=" + variant.architecture};
-  for (const std::string& macro : variant.macros) options.push_back("-D" + macro);
-  return options;
-}
-
 }  // namespace
 
-std::string Variant::Name() const {
-  std::string name = path + " " + architecture;
-  for (const std::string& macro : macros) name += " " + macro;
-  return name;
-}
-
 Compiled Compile(const Variant& variant) {
-  std::vector<const char*> paths, texts, options;
+  std::vector<const char*> paths, texts;
   for (const SourceFile& file : KernelSources())
     paths.push_back(file.path), texts.push_back(file.text);
-  const std::vector<std::string> owned_options = OptionsOf(variant);
-  for (const std::string& option : owned_options) options.push_back(option.c_str());
+  const std::string architecture = "-arch=" + variant.architecture;
+  const char* options[] = {"-std=c++17", "-default-device", "--ptxas-options=-v",
+                           architecture.c_str()};
 
   nvrtcProgram program;
-  const std::string source = "#include \"" + variant.path + "\"\n";
+  const std::string source = variant.config.text + "#include \"" + variant.path + "\"\n";
   CALL_NVRTC(nvrtcCreateProgram, &program, source.c_str(), "variant.cu", texts.size(), texts.data(),
              paths.data());
   const auto destroy = LOOK_UP(Nvrtc().library, nvrtcDestroyProgram);
   const std::unique_ptr<nvrtcProgram, decltype(destroy)> owner(&program, destroy);
   const nvrtcResult result =
-      LOOK_UP(Nvrtc().library, nvrtcCompileProgram)(program, options.size(), options.data());
+      LOOK_UP(Nvrtc().library, nvrtcCompileProgram)(program, std::size(options), options);
 
   Compiled compiled;
   size_t bytes;
   CALL_NVRTC(nvrtcGetProgramLogSize, program, &bytes);
-  compiled.log.resize(bytes - 1);  // Without the final zero, for which a string has room.
+  compiled.log.resize(bytes -
+                      1);  // The log is without the final zero, for which a string has room.
   CALL_NVRTC(nvrtcGetProgramLog, program, compiled.log.data());
   if (result != NVRTC_SUCCESS) {
-    throw std::runtime_error(Nvrtc().identity + " cannot compile " + variant.Name() + ": " +
-                             compiled.log);
+    throw std::runtime_error(Nvrtc().identity + " cannot compile " + variant.Name() + compiled.log);
   }
   CALL_NVRTC(nvrtcGetCUBINSize, program, &bytes);
   compiled.cubin.resize(bytes);
@@ -108,11 +96,7 @@ Compiled Compile(const Variant& variant) {
 }
 
 std::string CompilationKey(const Variant& variant) {
-  std::string key = Nvrtc().identity + "\n" + variant.path + "\n";
-  for (const std::string& option : OptionsOf(variant)) key += option + "\n";
-  for (const SourceFile& file : KernelSources())
-    key.append(file.path).append("\n").append(file.text);
-  return key;
+  return Nvrtc().identity + "\n" + BuildDigest() + "\n" + variant.Name();
 }
 
 int NvrtcVersion() { return Nvrtc().version; }

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "xla_ffi/runtime/config.h"
+
 namespace jax_fattn {
 
 struct SourceFile {
@@ -13,26 +15,26 @@ struct SourceFile {
 
 // embed_sources.py writes the definitions of these two.
 const std::vector<SourceFile>& KernelSources();  // Everything under xla_ffi/kernels.
-const char* BuildDigest();                       // Of everything under xla_ffi.
+const char* BuildDigest();                       // It covers everything under xla_ffi.
 
-// A file of kernels with its configuration.
+// A file of kernels with its config.
 struct Variant {
   std::string path;
-  std::string architecture;         // As "sm_90a".
-  std::vector<std::string> macros;  // As "NAME=value".
+  std::string architecture;  // For example "sm_90a".
+  Config config;
   std::vector<const char*> kernels;
 
-  std::string Name() const;
+  std::string Name() const { return path + " for " + architecture + "\n" + config.text; }
 };
 
 struct Compiled {
   std::string cubin;
-  std::string log;  // With each kernel's registers and spills.
+  std::string log;  // It has each kernel's registers and spills.
 };
 
 Compiled Compile(const Variant& variant);
 
-// All that decides the result of Compile: the compiler, its options and the sources.
+// All that decides the result of Compile: the compiler, the variant and the build's digest.
 std::string CompilationKey(const Variant& variant);
 
 int NvrtcVersion();  // 12090 for 12.9.

@@ -73,6 +73,11 @@ int ArchitectureOf(int device) {
          Attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device);
 }
 
+DeviceSize SizeOf(int device) {
+  return {Attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device),
+          Attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device)};
+}
+
 int DeviceArchitecture() { return ArchitectureOf(CurrentDevice()); }
 
 int DeviceMultiprocessors() {
@@ -99,6 +104,16 @@ std::string DescribeDevice() {
 
 void ZeroBytes(void* data, size_t bytes, CUstream stream) {
   CALL_DRIVER(cuMemsetD8Async, reinterpret_cast<CUdeviceptr>(data), 0, bytes, stream);
+}
+
+void EncodeTensorMap(void* map, const void* data, int rank, const uint64_t* dims,
+                     const uint64_t* strides, const uint32_t* box, bool is_swizzled) {
+  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+  CALL_DRIVER(cuTensorMapEncodeTiled, static_cast<CUtensorMap*>(map),
+              CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void*>(data), dims, strides, box,
+              steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+              is_swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 }  // namespace jax_fattn

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -19,7 +20,8 @@ class ScopedContext {
  public:
   explicit ScopedContext(Context context);
   explicit ScopedContext(Stream stream);
-  explicit ScopedContext(int device);  // Its primary context, which XLA has made.
+  explicit ScopedContext(
+      int device);  // This takes the device's primary context, which XLA has made.
   ~ScopedContext();
   ScopedContext(const ScopedContext&) = delete;
   ScopedContext& operator=(const ScopedContext&) = delete;
@@ -32,6 +34,11 @@ int DriverVersion();
 std::vector<int> ActiveDevices();
 int ArchitectureOf(int device);  // 90 for sm90.
 
+struct DeviceSize {
+  int multiprocessors, shared_bytes;  // A block may have so much shared memory.
+};
+DeviceSize SizeOf(int device);
+
 // These speak of the current context.
 Context CurrentContext();
 int CurrentDevice();
@@ -41,5 +48,9 @@ size_t DeviceMemoryBytes();
 std::string DescribeDevice();  // The GPU and its driver. Never throws.
 
 void ZeroBytes(void* data, size_t bytes, Stream stream);
+
+// Writes a CUtensorMap of 16-bit elements.
+void EncodeTensorMap(void* map, const void* data, int rank, const uint64_t* dims,
+                     const uint64_t* strides, const uint32_t* box, bool is_swizzled);
 
 }  // namespace jax_fattn

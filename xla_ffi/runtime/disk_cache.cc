@@ -2,11 +2,14 @@
 // hash nor a damaged file can yield a wrong kernel.
 #include "xla_ffi/runtime/disk_cache.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
 #include <random>
 #include <sstream>
+#include <tuple>
+#include <vector>
 
 namespace jax_fattn {
 namespace {
@@ -14,6 +17,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t kDigestLength = 16;
+constexpr char kSuffix[] = ".jax_fattn";
 
 std::string Digest(const std::string& bytes) {
   char digits[kDigestLength + 1];
@@ -30,7 +34,9 @@ DiskCache DiskCache::FromEnvironment() {
   return DiskCache(home && *home ? fs::path(home) / ".cache/jax_fattn/kernels" : fs::path());
 }
 
-fs::path DiskCache::FileOf(const std::string& key) const { return folder_ / Digest(key); }
+fs::path DiskCache::FileOf(const std::string& key) const {
+  return folder_ / (Digest(key) + kSuffix);
+}
 
 std::optional<std::string> DiskCache::Read(const std::string& key) const {
   if (folder_.empty()) return std::nullopt;
@@ -40,6 +46,8 @@ std::optional<std::string> DiskCache::Read(const std::string& key) const {
   if (file.size() < key.size() + kDigestLength) return std::nullopt;
   std::string value = file.substr(key.size() + kDigestLength);
   if (file != key + Digest(value) + value) return std::nullopt;
+  std::error_code read_only;
+  fs::last_write_time(FileOf(key), fs::file_time_type::clock::now(), read_only);
   return value;
 }
 
@@ -57,6 +65,24 @@ void DiskCache::Write(const std::string& key, const std::string& value) const {
   file.close();
   if (file) fs::rename(draft, FileOf(key), error);
   fs::remove(draft, error);
+  Evict();
+}
+
+void DiskCache::Evict() const {
+  std::vector<std::tuple<fs::file_time_type, uintmax_t, fs::path>> files;
+  uintmax_t total = 0;
+  std::error_code error;
+  for (fs::directory_iterator at(folder_, error), end; at != end; at.increment(error)) {
+    // The folder may hold files that are not ours. A draft that a crash has left is ours.
+    if (at->path().filename().string().find(kSuffix) != kDigestLength) continue;
+    const uintmax_t bytes = at->file_size(error);
+    if (!error) files.emplace_back(at->last_write_time(error), bytes, at->path()), total += bytes;
+  }
+  std::sort(files.begin(), files.end());
+  for (const auto& [time, bytes, path] : files) {
+    if (total <= most_bytes_) return;
+    fs::remove(path, error), total -= bytes;
+  }
 }
 
 }  // namespace jax_fattn

@@ -14,16 +14,17 @@ struct CUfunc_st;
 
 namespace jax_fattn {
 
-// From memory, else from disk, else from the compiler. Threads that want the same one compile once.
+// Gives the cubin from memory, else from disk, else from the compiler. Threads that want the same
+// one compile once.
 const std::string& CubinOf(const Variant& variant);
 
 struct KernelCounts {
-  int64_t compiled, read_from_disk;  // Variants, in this process.
+  int64_t compiled, read_from_disk;  // These count variants, in this process.
 };
 KernelCounts CountKernels();
 
-// Into the current device, once. That waits for all of the device's work, with a lock of the
-// driver's that other devices' threads need.
+// Loads a variant into the current device, once. That waits for all of the device's work, with a
+// lock of the driver's that other devices' threads need.
 void LoadKernels(const Variant& variant);
 
 // An early kernel starts when the one before lets it, and must itself wait for that one's end.

@@ -13,7 +13,7 @@ Stream NewStream();  // Apart from the default stream, and never destroyed.
 // on.
 void WaitFor(Stream waiting, Stream awaited);
 
-// Into a CUDA graph, which XLA will replay without the handler.
+// Whether the stream records into a CUDA graph, which XLA will replay without the handler.
 bool IsRecording(Stream stream);
 
 // Unlike the stream's address, no later stream gets it.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
 
 namespace jax_fattn {
 
@@ -12,12 +11,6 @@ inline const char* Name(Type type) {
   constexpr const char* kNames[] = {"none",    "float16",       "bfloat16",
                                     "float32", "float8_e4m3fn", "float8_e5m2"};
   return kNames[static_cast<int>(type)];
-}
-
-inline Type TypeNamed(std::string_view name) {
-  for (Type type : {Type::kF16, Type::kBF16, Type::kF32, Type::kE4M3, Type::kE5M2})
-    if (name == Name(type)) return type;
-  return Type::kNone;
 }
 
 inline bool IsFp8(Type type) { return type == Type::kE4M3 || type == Type::kE5M2; }

@@ -9,7 +9,7 @@ from jax_fattn._problem import Gradients, sum_to_shape
 from jax_fattn._problem.mask_forms import index_along
 from jax_fattn._problem.visibility import own_keys
 
-_AFFORDABLE_PAIRS = 2**28  # On one device.
+_AFFORDABLE_PAIRS = 2**28  # The limit is on one device.
 _NO_ROOM = Finding(
     "alibi_slopes",
     "cuDNN takes alibi_slopes only as a bias of all pairs: not for ragged or paged calls, nor if "

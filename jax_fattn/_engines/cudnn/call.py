@@ -104,7 +104,7 @@ class HandlerCall(Layouts):
                 for x in self.addends
             )
             or (0,),
-            "soft_cap": np.float64(options.soft_cap or 0),
+            "soft_cap": np.float64(options.score.logits_soft_cap or 0),
             "dropout_rate": np.float64(options.dropout_rate),
             "reproducible": options.reproducible,
             "mask_padding": self.facts.padding_mask,

@@ -10,16 +10,17 @@ from jax_fattn._engines.cudnn import alibi, chunks, rewrites
 from jax_fattn._engines.cudnn.few_queries import packing_for
 from jax_fattn._engines.cudnn.review import judge
 from jax_fattn._engines.fp8 import with_wide_cache
+from jax_fattn._engines.padding import with_zero_padding
+from jax_fattn._engines.pairs import TOO_MANY_PAIRS, is_affordable_as_pairs
+from jax_fattn._engines.plain_pages import PlainPages
 from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal, Request
 from jax_fattn._problem import Operands
-from jax_fattn._problem.mask_forms import TOO_MANY_PAIRS, is_affordable_as_pairs, spelled_out
-from jax_fattn._problem.padding import with_zero_padding
-from jax_fattn._problem.plain_pages import PlainPages
+from jax_fattn._problem.mask_forms import spelled_out
 
 # The table of limits says in which forms, and on which GPUs.
 _SUPPORTED = {
     *("query", "key", "value", "bias", "mask", "q_lengths", "kv_lengths", "segment_ids", "spans"),
-    *("seeds", "page_table", "scale", "left", "right", "bottom_right", "soft_cap"),
+    *("seeds", "page_table", "scale", "left", "right", "bottom_right", "logits_soft_cap"),
     *("dropout_rate", "shared_dropout", "reproducible", "precision"),
 }
 _TOO_MANY_PAIRS = Finding(
@@ -82,7 +83,7 @@ def _plan_any(request: Request) -> Answer:
 
 def _plan_paged(request: Request) -> Answer:
     pages = PlainPages(request.operands, request.options)
-    if pages.operands.is_a_bias_to_cudnn or pages.operands.cache_factors is not None:
+    if pages.operands.has_mask_or_window or pages.operands.cache_factors is not None:
         return Refusal((_BESIDE_PAGES,))
 
     def plan_of(operands: Operands) -> Any:

@@ -17,7 +17,7 @@ class Facts:
     qk_dim: int
     v_dim: int
     group: int = 1
-    q_heads: int = 1  # Before any sharding.
+    q_heads: int = 1  # They are counted before any sharding.
     backward: bool = False
     left: int | None = None
     right: int | None = None
@@ -79,7 +79,7 @@ class Rule:
     fixed: Version = (99, 0, 0)
     spared: tuple[Version, ...] = ()  # Releases in between that have the fix.
     is_silent: bool = False  # cuDNN may give a wrong result, crash or hang, rather than refuse.
-    is_assumption: bool = False  # Only safe where it is known to hold.
+    is_assumption: bool = False  # The rewrite is only safe where it is known to hold.
 
     def covers(self, hardware: Hardware) -> bool:
         if hardware.arch is None or hardware.cudnn is None:

@@ -19,8 +19,6 @@ from jax_fattn._problem.visibility import clamped_lengths, visible_keys
 
 Form = Literal["heads", "tokens"]
 
-_MULTIPROCESSORS = 132
-
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
@@ -36,7 +34,7 @@ class Packing:
         return f"{self.q_len} queries would each read all the keys: they are packed as {how}"
 
     def pack(self, x: Array) -> Array:
-        """Of [*B, T, N, D]."""
+        """Packs [*B, T, N, D]."""
         batch, size = x.shape[:-3], x.shape[-1]
         x = x.reshape(*batch, self.q_len, self.kv_heads, self.group, size)
         if self.form == "heads":
@@ -52,7 +50,7 @@ class Packing:
         return x.reshape(*batch, self.q_len, -1, size)
 
     def packed(self, request: Request) -> Request:
-        """Without the band. As heads, without the queries' lengths too."""
+        """The packed request, without the band. As heads, without the queries' lengths too."""
         operands, q_lengths = request.operands, None
         if operands.q_lengths is not None and self.form == "tokens":
             q_lengths = jnp.clip(operands.q_lengths, 0, self.q_len) * self.group
@@ -63,7 +61,7 @@ class Packing:
     def plan(self, request: Request, plan_part: Planner) -> Plan | None:
         if request.cotangents is None:
             return self._plan_forward(request, plan_part)
-        out, residual, dout, dresidual, _ = request.cotangents
+        out, residual, dout, dresidual, _, _ = request.cotangents
         cotangents = Cotangents(
             self.pack(out),
             self._pack_scalars(residual),
@@ -117,10 +115,12 @@ def packing_for(request: Request) -> Packing | None:
     is_hopper = request.hardware is not None and request.hardware.arch == 90
     if not (is_hopper and operands.is_static and _is_packable(operands, options)):
         return None
+    if "cudnn packing" in request.tuning.without:
+        return None
     choose = _for_backward if request.is_backward else _for_forward
     heads = math.prod(operands.batch) * operands.kv_heads / request.site.devices
     group = operands.q_heads // operands.kv_heads
-    if (form := choose(operands, options, heads, group)) is None:
+    if (form := choose(request, heads, group)) is None:
         return None
     packing = Packing(form, operands.q_len, operands.kv_heads, group)
     packed = packing.packed(request)
@@ -139,11 +139,12 @@ def _is_packable(operands: Operands, options: Options) -> bool:
     )
 
 
-def _for_forward(operands: Operands, options: Options, heads: float, group: int) -> Form | None:
+def _for_forward(request: Request, heads: float, group: int) -> Form | None:
     """`heads` counts key/value heads over all rows."""
+    operands, options = request.operands, request.options
+    waves = math.ceil(heads * group / request.multiprocessors)
     if not 1 < operands.q_len <= 64 or operands.kv_len < 512:
         return None
-    waves = math.ceil(heads * group / _MULTIPROCESSORS)
     if options.right is not None:
         is_at_the_end = options.bottom_right or 2 * options.right > operands.kv_len
         # The newest keys take several small kernels, which only a long call makes up for.
@@ -151,13 +152,14 @@ def _for_forward(operands: Operands, options: Options, heads: float, group: int)
             return None
     # One token takes the decoding kernel, which also splits the keys when there are few heads.
     sizes = operands.query.shape[-1], operands.value.shape[-1]
-    decodes = operands.mask is None and options.soft_cap is None and sizes[0] == sizes[1] <= 256
+    decodes = operands.mask is None and options.score.is_linear and sizes[0] == sizes[1] <= 256
     if decodes and operands.q_len * group <= (32 if heads >= 64 else 128):
         return "heads"
     return "tokens" if group > 1 and waves > 1 else None
 
 
-def _for_backward(operands: Operands, options: Options, heads: float, group: int) -> Form | None:
+def _for_backward(request: Request, heads: float, group: int) -> Form | None:
+    operands, options = request.operands, request.options
     # The backward spreads over tiles of keys, of which there are then fewer.
     is_wide = operands.kv_len >= 8 * operands.q_len and heads * operands.kv_len / 128 >= 256
     is_few = group > 1 and operands.q_len <= 512

@@ -140,7 +140,7 @@ RULES = (
         "float32 bias",
         lambda f: f.bias_dtype == jnp.float32,
         "a float32 bias faults",
-        remedy=_EARLIER_CUDNN,  # Not a narrower bias: that of a forget gate needs all its bits.
+        remedy=_EARLIER_CUDNN,  # A narrower bias would spoil a forget gate.
         archs=_SM100,
         since=(9, 28, 0),
         is_silent=True,
@@ -382,7 +382,7 @@ RULES = (
         "the forward takes head sizes up to 576 and 512, and these are {f.qk_dim} and {f.v_dim}",
         remedy=_SMALLER_HEADS,
     ),
-    # One query.
+    # These rules are for one query.
     Rule(
         "one query, one key",
         lambda f: f.backward and f.q_len == f.kv_len == 1,

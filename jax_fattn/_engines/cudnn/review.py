@@ -71,7 +71,7 @@ def judge(request: Request) -> Verdict:
         dbias=with_dbias,
         mask=mask is not None,
         segment_ids=operands.segment_ids is not None,
-        soft_cap=options.soft_cap is not None,
+        soft_cap=options.score.logits_soft_cap is not None,
         dropout=has_dropout,
         shared_dropout=options.shared_dropout,
         reproducible=options.reproducible,

@@ -138,6 +138,6 @@ def _addends(operands: Operands, with_dbias: bool) -> list[Array]:
             addends.append(jnp.zeros_like(bias[..., :1, :], dtype))
         addends.append(bias)
     if mask is not None:
-        # Not a large finite number: that gives a row with no keys weights, and wrong gradients.
+        # A large finite number would give a row with no keys weights, and wrong gradients.
         addends.append(jnp.where(mask, 0, -jnp.inf).astype(dtype))
     return addends

@@ -38,7 +38,7 @@ class _Rows(NamedTuple):
     dresidual: Array
     residual: Array  # +inf for a query with no keys, which makes its probabilities zero.
     remainder: Array  # The residual's.
-    reach: Array | None  # In float16: about the most that an entry of the logits' gradient can be.
+    reach: Array | None  # In float16, this is about the most that an entry of dS can be.
     dslopes: Array | None  # Zeros, if each query's share of it is wanted.
 
 
@@ -55,7 +55,7 @@ def backward(
     with_dslopes: bool = False,
     is_on_gpu: bool = False,
 ) -> Gradients:
-    """From the output and the residual, which may cover more keys than these: see the ring."""
+    """The output and the residual may cover more keys than these, as on a ring."""
     # Else XLA cuts the queries for both directions in one slow kernel, before the forward.
     query, out = lax.optimization_barrier((operands.query, cotangents.out))
     loop = BlockLoop(operands._replace(query=query), options)
@@ -140,7 +140,9 @@ def _over_parts(loop: BlockLoop, rows: _Rows, with_dbias: bool) -> Gradients:
             may_see = _may_see(loop, rows.block, part.span) if len(parts) > 1 else None
             sums = add(sums) if may_see is None else lax.cond(may_see, add, lambda x: x, sums)
             if part is not parts[-1]:
-                sums, rows = lax.optimization_barrier((sums, rows))  # One tile at a time.
+                sums, rows = lax.optimization_barrier(
+                    (sums, rows)
+                )  # This keeps XLA to one tile at a time.
             dquery, dslopes = sums.query, sums.slopes
             new_totals.append((sums.key, sums.value, None if dshared is None else sums.bias))
             if bias is not None and sums.bias is not None:
@@ -164,7 +166,7 @@ def _over_parts(loop: BlockLoop, rows: _Rows, with_dbias: bool) -> Gradients:
 
 
 def _rows_of(loop: BlockLoop, cotangents: Cotangents, with_dslopes: bool) -> _Rows:
-    out, residual, dout, dresidual, remainders = cotangents
+    out, residual, dout, dresidual, remainders, _ = cotangents
     is_dead, reach = residual == -jnp.inf, None
     dresidual = jnp.zeros_like(residual) if dresidual is None else dresidual
     if loop.dtype == jnp.float16:
@@ -211,7 +213,9 @@ def _summed_delta(loop: BlockLoop, rows: _Rows, parts: list[_Part]) -> Array:
     for part in parts:
         probs, dprobs, _ = _probabilities(loop, _tile_of(rows, part), part.keys)
         delta += jnp.where(probs == 0, 0, probs * dprobs).sum(-1, keepdims=True)
-        delta, rows = lax.optimization_barrier((delta, rows))  # One tile at a time.
+        delta, rows = lax.optimization_barrier(
+            (delta, rows)
+        )  # This keeps XLA to one tile at a time.
     return delta
 
 
@@ -234,28 +238,28 @@ def _add_tile(loop: BlockLoop, rows: _Rows, part: _Part, sums: Gradients) -> Gra
     return jax.tree.map(jnp.add, sums, own)
 
 
-def _probabilities(loop: BlockLoop, rows: _Rows, keys: Keys) -> tuple[Array, Array, Array]:
-    """With their gradient, and the capped logits."""
-    x, capped, _ = loop.logits(rows.block, keys)
+def _probabilities(loop: BlockLoop, rows: _Rows, keys: Keys) -> tuple[Array, Array, Array | None]:
+    """P, dP and the score's derivative."""
+    x, derivative, _ = loop.logits(rows.block, keys)
     # The bound keeps them finite where another engine's forward has rounded huge logits otherwise.
     probs = jnp.exp(jnp.minimum(x - rows.residual, 0) - rows.remainder)
     dprobs = loop.dot("...kgtd,...ksd->...kgts", rows.dout, keys.value)
-    return probs, loop.drop(rows.block, keys, dprobs), capped
+    return probs, loop.drop(rows.block, keys, dprobs), derivative
 
 
 def _tile_gradients(
     loop: BlockLoop, rows: _Rows, keys: Keys, bias_shape: tuple[int, ...] | None
 ) -> Gradients:
     """Those of query and key are not yet scaled."""
-    block, (probs, dprobs, capped) = rows.block, _probabilities(loop, rows, keys)
+    block, (probs, dprobs, derivative) = rows.block, _probabilities(loop, rows, keys)
     dvalue = loop.dot("...kgts,...kgtd->...ksd", loop.drop(block, keys, probs), rows.dout)
     dx = jnp.where(probs == 0, 0, probs * (dprobs - rows.delta))  # Padding may have overflowed.
     dbias = None if bias_shape is None else sum_to_shape(dx, bias_shape)
     dslopes = None
     if rows.dslopes is not None:
         dslopes = -(dx * loop.distances(block, keys.positions(dx.shape))).sum(-1, keepdims=True)
-    if (cap := loop.options.soft_cap) is not None:
-        dx *= 1 - jnp.square(capped / cap)
+    if derivative is not None:
+        dx *= derivative
     headroom = _headroom(rows)
     dquery = loop.dot("...kgts,...ksd->...kgtd", dx / headroom, keys.key) * headroom
     dkey = loop.dot("...kgts,...kgtd->...ksd", dx / headroom, block.query)

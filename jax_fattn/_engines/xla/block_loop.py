@@ -35,11 +35,11 @@ class Block(NamedTuple):
     query: Array  # [*B, K, G, t, D]
     position: Array  # [t, 1]
     first_key: Array | None  # [*B, 1, 1, t, 1]. None for zero.
-    end_key: Array  # One past the last, so the zeros that pad the last block see no key.
+    end_key: Array  # It is one past the last, so the zeros that pad the last block see no key.
     ranges: Array | None
     ids: Array | None
-    bias: Array | None  # None too where all queries share it.
-    mask: Array | None  # Or its bits, with a line for 16 queries.
+    bias: Array | None  # It is None too where all queries share it.
+    mask: Array | None  # It may be its bits, with a line for 16 queries.
     own_key: Array | None  # [*B, 1, 1, t, 1], for ALiBi.
 
 
@@ -51,7 +51,7 @@ class Keys(NamedTuple):
     # int32 [*B, K, 1, 1, s], which may share the batch and the heads. Or of a run, the first.
     position: Array | int
     ids: Array | None
-    bias: Array | None  # None too where it differs between queries.
+    bias: Array | None  # It is None too where it differs between queries.
     mask: Array | None
 
     def positions(self, shape: tuple[int, ...]) -> Array:
@@ -65,7 +65,7 @@ class Logits(NamedTuple):
     """[*B, K, G, t, s]"""
 
     masked: Array
-    capped: Array  # Before the bias and the masks.
+    derivative: Array | None  # This is the score's, unless that is linear.
     is_shown: Array | None  # With a bias: the key is visible, and the bias does not mask it.
 
 
@@ -97,7 +97,7 @@ class BlockLoop:
         return jnp.einsum(spec, a, b, preferred_element_type=self.wide, precision=precision)
 
     def scaled(self, x: Array) -> Array:
-        """Of [*B, ...]."""
+        """Scales [*B, ...]."""
         if (scales := self.operands.scales) is None:
             return x * self.options.scale
         return x * (self.options.scale * jnp.expand_dims(scales, range(scales.ndim, x.ndim)))
@@ -150,7 +150,7 @@ class BlockLoop:
         )
 
     def per_key(self, block: Block) -> Keys:
-        """With key and value as they are stored, which the caller lays out."""
+        """Key and value come as they are stored, and the caller lays them out."""
         ids = self.operands.key_ids
         return Keys(
             key=self.operands.key,
@@ -205,9 +205,10 @@ class BlockLoop:
             visible &= in_blocks(self.blocks, size, block.position[:, 0], columns)
         if block.ids is not None:
             visible &= (block.ids == keys.ids) & (block.ids >= 0)
-        if (cap := self.options.soft_cap) is not None:
-            x = cap * jnp.tanh(jnp.where(visible, x, 0) / cap)  # Padding may have overflowed.
-        capped, is_shown = x, None
+        derivative, is_shown = None, None
+        if not (score := self.options.score).is_linear:
+            x = jnp.where(visible, x, 0)  # Padding may have overflowed.
+            x, derivative = jax.jvp(score, [x], [jnp.ones_like(x)])
         if (bias := keys.bias if block.bias is None else block.bias) is not None:
             bias = bias.astype(self.wide)
             x, is_shown = x + bias, visible & ~(bias < MASKING_BIAS)
@@ -215,7 +216,7 @@ class BlockLoop:
             x = x - self.split_heads(slopes) * self.distances(block, position)
         # XLA drops a select that hides nothing, and would then fuse the last product with the
         # subtraction that follows. Unrounded, a huge logit does not cancel its own maximum.
-        return Logits(jnp.where(visible & (x != -jnp.inf), x, -jnp.inf), capped, is_shown)
+        return Logits(jnp.where(visible & (x != -jnp.inf), x, -jnp.inf), derivative, is_shown)
 
     def distances(self, block: Block, position: Array) -> Array:
         """ALiBi's."""
@@ -241,7 +242,7 @@ class BlockLoop:
 
 
 def even_share(total: int, parts: int) -> int:
-    """In multiples of 16, which matrix products like."""
+    """The share is in multiples of 16, which matrix products like."""
     return -(-total // (16 * parts)) * 16
 
 

@@ -5,19 +5,19 @@ import functools
 import jax.numpy as jnp
 from jax import Array
 
+from jax_fattn._engines.padding import with_zero_padding
+from jax_fattn._engines.plain_pages import PlainPages
 from jax_fattn._engines.plan import Answer, Plan, Refusal, Request
 from jax_fattn._engines.xla.backward import backward
 from jax_fattn._engines.xla.forward import forward, forward_with_remainders
 from jax_fattn._problem import Operands, Options
 from jax_fattn._problem.fp8 import through_bfloat16
-from jax_fattn._problem.padding import with_zero_padding
-from jax_fattn._problem.plain_pages import PlainPages
 from jax_fattn._problem.precision import TF32, precision_names
 from jax_fattn._problem.remainders import rounded
 
 _SUPPORTED = {
     *("query", "key", "value", "bias", "mask", "q_lengths", "kv_lengths", "segment_ids", "spans"),
-    *("seeds", "scales", "page_table", "scale", "left", "right", "bottom_right", "soft_cap"),
+    *("seeds", "scales", "page_table", "scale", "left", "right", "bottom_right", "score"),
     *("dropout_rate", "shared_dropout", "reproducible", "precision"),
     *("mask_bits", "key_ranges", "block_mask", "block_size", "kv_segment_ids", "window"),
     *("cache_factors", "new_token_mask", "slopes", "counts_from_end", "position_offsets"),

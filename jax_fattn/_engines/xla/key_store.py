@@ -74,7 +74,7 @@ class KeyStore:
         return key, gather(self.operands.value) if size is None else key[..., :size]
 
     def _cleaned(self, key: Array, value: Array, index: Array) -> tuple[Array, Array]:
-        """Of vectors [*B, s, K, .] at `index` [*B, s, K]."""
+        """Cleans vectors [*B, s, K, .] at `index` [*B, s, K]."""
         operands = self.operands
         key, value = restored(operands, key, value)
         has_band = self.options.has_band or operands.window is not None

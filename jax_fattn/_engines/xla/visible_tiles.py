@@ -12,7 +12,7 @@ from jax_fattn._engines.xla.block_loop import Block, BlockLoop
 from jax_fattn._problem.tiles import classify_tiles
 
 _TILE, _MOST_TILES = 128, 2048  # Longer rows get wider tiles, which keeps the memory linear.
-_LEAST_TILES = 4  # In one product.
+_LEAST_TILES = 4  # So many tiles go in one product.
 _MOST_WIDTHS = 6  # Each is compiled.
 
 

@@ -60,7 +60,7 @@ __device__ float Widened(uint16_t bits, bool is_bfloat16) {
   return (is_bfloat16 ? Unpack<BFloat16>(bits) : Unpack<Float16>(bits)).x;
 }
 
-// For a query whose lse is that low, which its dot products may have made it too. `row` and
+// Judges a query whose lse is that low, which its dot products may have made it too. `row` and
 // `head` are counted in the launch.
 __device__ bool IsMasked(const ClearMaskedRows& p, int64_t row, int64_t head, int64_t query,
                          float lse) {

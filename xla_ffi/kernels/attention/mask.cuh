@@ -12,13 +12,14 @@ INLINE CellWord WordOf(const CellWord* strip, int word) {
   return {both.x, both.y};
 }
 
-// With the cell in the lowest bit, and no other.
+// The word comes with the cell in the lowest bit, and no other.
 INLINE CellWord CellOf(const CellWord* strip, uint32_t cell) {
   const CellWord word = WordOf(strip, cell / 32);
   return {word.some >> cell % 32 & 1, word.full >> cell % 32 & 1};
 }
 
-// Of those that have a bit in `word(cell / 32)`. At least `end` if there is none.
+// Finds the first of the cells that have a bit in `word(cell / 32)`. At least `end` if there is
+// none.
 template <typename Word>
 INLINE int FirstCellFrom(const Word& word, uint32_t cell, uint32_t end) {
   for (; cell < end; cell = (cell | 31) + 1) {
@@ -41,8 +42,8 @@ struct MaskPlace {
   int32_t ranges, blocks;
 };
 
-// Those of kKeys keys that a query's ranges and blocks allow. `before(n)` is the set of the first
-// n.
+// Gives those of kKeys keys that a query's ranges and blocks allow. `before(n)` is the set of the
+// first n.
 template <int kKeys, typename Before>
 INLINE uint32_t AllowedKeys(const Mask& mask, const MaskPlace& at, const Before& before) {
   const auto between = [&](int start, int end) {

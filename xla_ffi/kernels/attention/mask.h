@@ -39,7 +39,8 @@ struct Matrices {
   }
 };
 
-// Of 32 cells of a strip: those that may have a visible pair, and those that have no hidden one.
+// A word has two sets of 32 cells of a strip: those that may have a visible pair, and those that
+// have no hidden one.
 struct alignas(8) CellWord {
   uint32_t some, full;
 };

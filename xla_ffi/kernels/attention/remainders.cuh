@@ -10,7 +10,7 @@ namespace jax_fattn {
 template <typename T>
 inline constexpr int kRemainderShift = kIsHalf<T> ? 5 : 8;
 
-// Of two neighbours, in the low half.
+// Packs the remainders of two neighbours, in the low half.
 template <typename T>
 INLINE uint32_t PackRemainders(float low, float high) {
   const auto in_second_byte = [](float x, float rounded) {
@@ -39,8 +39,8 @@ INLINE void Restore(const uint4& word, const uint2& remainders, float (&features
   }
 }
 
-// Those of the four words from `first` on, of one of the lane's rows. Lane c of each four gets all
-// of word c.
+// Gives the remainders of the four words from `first` on, of one of the lane's rows. Lane c of each
+// four gets all of word c.
 template <typename T, int kCount>
 INLINE uint2 RemaindersOfWords(const float (&result)[kCount], int second, float factor, int first) {
   uint32_t pairs[4] = {};
@@ -60,7 +60,7 @@ INLINE uint2 RemaindersOfWords(const float (&result)[kCount], int second, float 
           __byte_perm(own, near, is_odd ? 0x3276 : 0x7632)};
 }
 
-// As StoreRow, where `remainders` is the vector's place among those of the output.
+// Stores as StoreRow, where `remainders` is the vector's place among those of the output.
 template <typename T, bool kWithRemainders, int kCount>
 INLINE void StoreOutput(const float (&result)[kCount], int second, float factor, uint4* vector,
                         uint2* remainders, bool exists, int words) {
@@ -77,7 +77,7 @@ INLINE float FactorOf(const Totals& totals, float sink) {
   return totals.exact == 0 ? 0 : __fdividef(1, totals.exact + of_sink);
 }
 
-// Of the query at `index`, to those arrays that there are.
+// Stores the scalars of the query at `index`, to those arrays that there are.
 template <typename T, bool kWithRemainders = true>
 INLINE void StoreScalars(bool speaks, const Totals& totals, float* lses,
                          const Remainders& remainders, int64_t index) {
@@ -86,7 +86,7 @@ INLINE void StoreScalars(bool speaks, const Totals& totals, float* lses,
   StoreIf(speaks && lses, lses + index, lse);
   if (!kWithRemainders) return;
   speaks = speaks && remainders.factor;
-  // As a step from one, which keeps the quick division's error out of it.
+  // The factor is found as a step from one, which keeps the quick division's error out of it.
   const float step = __fdividef(totals.exact - totals.rounded, totals.rounded);
   StoreIf(speaks, remainders.factor + index, 1 + step);
   StoreIf(speaks, remainders.lse + index, (totals.reference - lse) + log);

@@ -8,16 +8,26 @@ namespace jax_fattn {
 
 // Any of them may be null. They mean nothing for a query whose lse is -inf.
 struct Remainders {
-  // Like the output: the next eight bits of each entry, as a signed step of its float32 bits.
+  // This is shaped like the output: the next eight bits of each entry, as a signed step of its
+  // float32 bits.
   signed char* out = nullptr;
-  // Like the lse. With the factor, the output is a mean by the weights as they were rounded.
+  // These are shaped like the lse. With the factor, the output is a mean by the weights as they
+  // were rounded.
   float *factor = nullptr, *lse = nullptr;
 };
 
-// Of one query's weights, which are relative to exp(reference).
+// The sums of one query's weights, which are relative to exp(reference).
 struct alignas(16) Totals {
   float reference;
   float exact, rounded;  // Both are zero if it sees no key.
+};
+
+// What the gradients need of each query.
+struct alignas(16) QueryScalars {
+  float lse;  // It is infinite for a query with no keys.
+  float delta;
+  float log2_remainder;  // The lse's, times -log2(e).
+  float dslope;  // The query's share of ALiBi's gradient, if the portable kernels made these.
 };
 
 // Where one query's results go.

@@ -1,88 +1,91 @@
-// Which terms a variant has, from its macros, and their arithmetic on a lane's results.
+// The one place where a dot product becomes a logit, in every family and direction:
+//
+//   logit = transform(scale * dot) + bias - slope * |distance|
+//
+// A family supplies the bias and the distances, and chooses its fast paths by the traits below.
 #pragma once
 
-#include "xla_ffi/kernels/attention/remainders.cuh"
+#include "xla_ffi/kernels/attention/config.cuh"
 #include "xla_ffi/kernels/attention/score.h"
 
 namespace jax_fattn {
 
+#ifdef BIAS
 using Bias = BIAS;
-inline constexpr bool kHasBias = HAS_BIAS, kBiasHasLines = BIAS_HAS_LINES;
-inline constexpr bool kHasKeptKeys = HAS_KEPT_KEYS, kHasSlopes = HAS_SLOPES;
-inline constexpr bool kHasDropout = HAS_DROPOUT, kHasScales = HAS_SCALES;
-// Then the dot products are scaled first, and the softmax sees the logits themselves.
+#else
+using Bias = Absent;
+#endif
+inline constexpr bool kHasBias = kBytesOf<Bias> > 0, kBiasHasLines = IS_SET(BIAS_HAS_LINES);
+inline constexpr bool kHasKeptKeys = IS_SET(HAS_KEPT_KEYS), kHasSlopes = IS_SET(HAS_SLOPES);
+inline constexpr bool kHasScales = IS_SET(HAS_SCALES);
+// With an addend, the softmax gets the logits themselves. Without one, it applies the last factor.
 inline constexpr bool kHasAddend = kHasBias || kHasSlopes;
 
-// Of a word of the bias, with ones where its keys are kept.
-INLINE uint32_t WithKeptKeys(uint32_t word, uint32_t kept) {
-  constexpr uint32_t kHidden = kIsWide<Bias> ? 0xff800000 : kIsHalf<Bias> ? 0xfc00fc00 : 0xff80ff80;
-  return kHasKeptKeys ? (word & kept) | (kHidden & ~kept) : word;
+struct Logit {
+  float value;       // Times Score::scale(), this is the logit.
+  float derivative;  // This is the transform's. It multiplies dS on its way to dQ and dK.
+};
+
+// A transform is Outer() * Of(Inner() * dot), where a traced scale multiplies Inner().
+#ifdef SOFT_CAP
+struct Transform {
+  static constexpr bool kIsLinear = false;
+  INLINE static float Inner(const ScoreParams& p) { return p.constants[SCALE_OVER_SOFT_CAP]; }
+  INLINE static float Outer(const ScoreParams& p) { return p.constants[SOFT_CAP]; }
+  INLINE static Logit Of(float x) {
+    x = kIsWide<Element> ? tanhf(x) : Tanh(x);  // The quick one is good for 16 bits only.
+    return {x, fmaf(-x, x, 1)};
+  }
+};
+#else
+struct Transform {
+  static constexpr bool kIsLinear = true;
+  INLINE static float Inner(const ScoreParams& p) { return p.scale; }
+  INLINE static float Outer(const ScoreParams&) { return 1; }
+  INLINE static Logit Of(float x) { return {x, 1}; }
+};
+#endif
+inline constexpr bool kIsLinear = Transform::kIsLinear;
+
+INLINE float TracedScale(const ScoreParams& p, int sequence) {
+  return kHasScales ? __int_as_float(__ldg(p.scales.data + sequence * p.scales.stride)) : 1;
 }
 
-// Two neighbours of a float32 bias, and the two halves that say if they are kept.
-INLINE float2 WidePair(uint32_t first, uint32_t second, uint32_t kept) {
-  return {__uint_as_float(WithKeptKeys(first, __byte_perm(kept, 0, 0x1010))),
-          __uint_as_float(WithKeptKeys(second, __byte_perm(kept, 0, 0x3232)))};
-}
-
-INLINE float WithSlope(float bias, float slope, float distance) {
-  if (!kHasSlopes) return bias;
-  return kHasBias ? fmaf(fabsf(distance), -slope, bias) : __fmul_rn(fabsf(distance), -slope);
-}
-
-// A row's traced scale, and a static one with it.
-INLINE float TracedScale(const Terms& terms, int row) {
-  return kHasScales ? __int_as_float(__ldg(terms.scales.data + row * terms.scales.stride)) : 1;
-}
-INLINE float Scaled(float scale, float traced) {
-  return kHasScales ? fminf(scale * traced, kLargestFloat) : scale;
-}
-
-// Finds which of a lane's two rows have a key that the bias does not mask. The logits cannot tell,
-// since dot products may be as low.
-class ShownQueries {
+class Score {
  public:
-  INLINE void Restart() { rows_ = 0; }
+  Score() = default;
+  INLINE explicit Score(const ScoreParams& p, float traced_scale = 1)
+      : dot_scale_(Times(p.scale, traced_scale)),
+        inner_(Times(Transform::Inner(p), traced_scale)),
+        outer_(Transform::Outer(p)) {}
 
-  // Whether a look at these sets of columns could tell the warp more.
-  INLINE bool MayGrow(const uint32_t (&visible)[2]) const {
-    return __any_sync(~0u, (visible[0] && !(rows_ & 1)) || (visible[1] && !(rows_ & 2)));
-  }
+  // The dot products come divided by this positive factor.
+  INLINE void Undo(float factor) { inner_ = fmaxf(factor * inner_, kLeastFloat); }
 
-  // `read(visit)` calls `visit(element, bias)` for some of the lane's elements.
-  template <typename Read>
-  INLINE void Look(const uint32_t (&visible)[2], const Read& read) {
-    uint32_t shown[2] = {};
-    read([&](int i, float bias) {
-      if (!(bias < kMaskingBias)) shown[i / 2 % 2] |= 1u << (i / 4 * 2 + i % 2);
-    });
-    rows_ |= IsAnyInQuad(shown[0] & visible[0]) + 2 * IsAnyInQuad(shown[1] & visible[1]);
-  }
+  // This multiplies dQ and dK.
+  INLINE float dot_scale() const { return dot_scale_; }
+  // This is left for the exponential to apply.
+  INLINE float scale() const { return kHasAddend ? 1 : last_factor(); }
 
-  // A masked row has no weights.
-  INLINE Totals Mask(int second, const Totals& totals) const {
-    return !kHasBias || rows_ >> second & 1 ? totals : Totals{totals.reference, 0, 0};
+  INLINE Logit Of(float dot, float bias, float slope, float distance) const {
+    Logit logit = kIsLinear ? Logit{dot, 1} : Transform::Of(dot * inner_);
+    if (kHasAddend) logit.value = fmaf(logit.value, last_factor(), Addend(bias, slope, distance));
+    return logit;
   }
 
  private:
-  uint32_t rows_ = 0;
-};
-
-INLINE float KeptFactor(const Terms& terms) { return kHasDropout ? terms.kept_factor : 1; }
-
-// Zeroes the dropped ones. `own` are the words of the lane's rows, and `of_column(j)` of its j-th
-// column.
-template <typename Element, int kSteps, typename OfColumn>
-INLINE void DropP(const Terms& terms, uint32_t (&P)[kSteps][4], const uint32_t (&own)[2],
-                  const OfColumn& of_column) {
-#pragma unroll
-  for (int j = 0; j < kSteps * 8 / kBytesOf<Element>; ++j) {
-    const uint32_t word = of_column(j);
-#pragma unroll
-    for (int second = 0; second < 2; ++second) {
-      if (!terms.Keeps(own[second], word)) ZeroP<Element>(P, ElementOf(second, j));
-    }
+  INLINE static float Times(float scale, float traced) {
+    return kHasScales ? fminf(scale * traced, kLargestFloat) : scale;
   }
-}
+
+  INLINE static float Addend(float bias, float slope, float distance) {
+    if (!kHasSlopes) return bias;
+    return kHasBias ? fmaf(fabsf(distance), -slope, bias) : __fmul_rn(fabsf(distance), -slope);
+  }
+
+  INLINE float last_factor() const { return kIsLinear ? inner_ : outer_; }
+
+  float dot_scale_, inner_, outer_;
+};
 
 }  // namespace jax_fattn

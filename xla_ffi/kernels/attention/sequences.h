@@ -18,7 +18,7 @@ struct Extent {
 enum Side { kQuerySide = 0, kKeySide = 1 };
 
 struct Sequences {
-  int64_t tokens[2] = {0, 0};  // In a row, by Side.
+  int64_t tokens[2] = {0, 0};  // The tokens in a row, by Side.
   RowValues lengths[2];        // A dense row is one sequence. Absent lengths are full.
   RowValues spans;             // A ragged row: [per_row][Side]{start, length}, starts ascending.
   int64_t per_row = 1;
@@ -49,7 +49,7 @@ struct Sequences {
     return {0, given.data ? Clamp(given.data[row * given.stride], 0, tokens[side]) : tokens[side]};
   }
 
-  // Of the only sequence that can hold a token.
+  // Gives the index of the only sequence that can hold a token.
   int64_t IndexAt(int64_t row, int64_t token, int side) const {
     int64_t index = 0;
     for (int64_t end = per_row; end - index > 1;) {

@@ -18,9 +18,10 @@ struct Trial {
 // With kRows of one, the lane's second row stays empty.
 template <typename Element, int kKeyTile, int kValueSize, int kRows = 2>
 class OnlineSoftmax {
-  // Of one lane's weights in a tile. It leaves room for a weight in float16, and for sums of
-  // values.
+  // This bounds the sum of one lane's weights in a tile. It leaves room for a weight in float16,
+  // and for sums of values.
   static constexpr float kLargestSum = kIsHalf<Element> ? 1 << 15 : 1 << 24;
+  static constexpr float kLargestOffset = 4096;
 
  public:
   using Logits = float[kKeyTile / 2];
@@ -66,7 +67,8 @@ class OnlineSoftmax {
       factors[second] = moves ? Exp2((reference_[second] - bases[second]) * scales_[second]) : 1;
       if (moves) reference_[second] = peak;
     }
-    // Subtracted first, since a huge logit's rounding in a fused product could overflow.
+    // The base is subtracted first, since a huge logit's rounding in a fused product could
+    // overflow.
     float sums[2];
     Fill(P, sums, [&](int i, int second) {
       return Exp2(fmaf(logits[i] - bases[second], scales_[second], offsets[second]));
@@ -75,7 +77,7 @@ class OnlineSoftmax {
     rounded_[0] *= factors[0], rounded_[1] *= factors[1];
   }
 
-  // For the remainders, once for each tile: sums its weights as they are multiplied.
+  // The remainders need this once for each tile: it sums its weights as they are multiplied.
   INLINE void SumRounded(const NarrowP& P) {
     const uint32_t one = kIsWide<Element> ? __float_as_uint(1) : Pack<Element>(1, 1);
     float sums[4] = {};
@@ -107,7 +109,7 @@ class OnlineSoftmax {
   // its rounding would weigh this tile unlike the others.
   INLINE float Offset(int second) const {
     const float offset = -reference_[second] * scales_[second];
-    return fabsf(offset) < 4096 ? offset : kLargestFloat;
+    return fabsf(offset) < kLargestOffset ? offset : kLargestFloat;
   }
 
   template <typename Weight>
@@ -123,16 +125,16 @@ class OnlineSoftmax {
   }
 
   float scales_[2];
-  float reference_[2];           // Unscaled.
-  float total_[2], rounded_[2];  // Of this lane's columns.
+  float reference_[2];           // It is unscaled.
+  float total_[2], rounded_[2];  // These sum this lane's columns.
 };
 
-// Beyond this, a lse's rounding in a fused product would show in the probabilities.
+// Beyond this, an lse's rounding in a fused product would show in the probabilities.
 inline constexpr float kHugeLse = 1024;
 
-// For a backward. Rounded as above is the greatest logit, which so cancels however large it is.
-// After another engine's forward, the bound at least keeps the probability finite. The lse's
-// remainder is still to be subtracted: it counts the logits that tie.
+// Subtracts the lse from a backward's logit. Rounded as above is the greatest logit, which so
+// cancels however large it is. After another engine's forward, the bound at least keeps the
+// probability finite. The lse's remainder is still to be subtracted: it counts the logits that tie.
 template <bool kIsScaled>
 INLINE float LessLse(float logit, float scale, float lse) {
   return MinOrNan((kIsScaled ? logit : __fmul_rn(logit, scale)) - lse, 0);

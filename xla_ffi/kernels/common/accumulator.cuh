@@ -35,7 +35,7 @@ INLINE void ZeroP(uint32_t (&P)[kSteps][4], int element) {
   }
 }
 
-// Those of the lane's columns that lie before `end`, in a result that is at most 128 wide.
+// Gives those of the lane's columns that lie before `end`, in a result that is at most 128 wide.
 template <int kWidth>
 INLINE uint32_t ColumnsBefore(int end) {
   const uint32_t reach = min(max(end - ColumnOfLane(0), 0), kWidth);
@@ -56,7 +56,7 @@ INLINE void HideOtherColumns(float (&result)[kCount], const uint32_t (&columns)[
   }
 }
 
-// Over the four lanes that share a row.
+// These reduce over the four lanes that share a row.
 INLINE bool IsAnyInQuad(bool x) { return __ballot_sync(~0u, x) >> Lane() / 4 * 4 & 15; }
 INLINE float SumOfQuad(float x) {
   x += __shfl_xor_sync(~0u, x, 1);
@@ -109,7 +109,7 @@ INLINE void StoreRow(const float (&result)[kCount], int second, float factor, ui
   }
 }
 
-// The same in float32, where a word stands for eight features too.
+// Stores a row in float32, where a word stands for eight features too.
 template <int kCount>
 INLINE void StoreWideRow(const float (&result)[kCount], int second, float factor, float* vector,
                          bool exists, int words) {

@@ -29,7 +29,7 @@ INLINE int LoadIf(bool condition, const int32_t* global, int otherwise) {
   return otherwise;
 }
 
-// Or zeros. The caches need not keep it.
+// Loads 16 bytes, or gives zeros. The caches need not keep it.
 INLINE float4 LoadOnceIf(bool condition, const float4* global) {
   float4 x = {};
   asm volatile(
@@ -102,7 +102,7 @@ INLINE void Ldmatrix(uint32_t address, uint32_t (&words)[4]) {
                : "memory");
 }
 
-// With each quarter transposed.
+// Loads a fragment with each quarter transposed.
 INLINE void LdmatrixTrans(uint32_t address, uint32_t (&words)[4]) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])

@@ -23,7 +23,7 @@ INLINE void MmaSync(float* d, const uint32_t (&a)[4], const uint32_t (&b)[2]) {
 #undef MMA
 }
 
-// Or zeros, without any read.
+// Copies, or writes zeros, without any read.
 template <int kBytes>
 INLINE void CpAsyncIf(bool exists, uint32_t shared, const void* global) {
 #define COPY(cache)                                                              \

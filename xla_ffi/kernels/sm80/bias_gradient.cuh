@@ -49,7 +49,7 @@ class BiasGradient {
   }
 
  private:
-  // With the head in place of its number among the members.
+  // An index has the head in place of its number among the members.
   INLINE int IndexOf(int candidate) const {
     if (kBiasHasLines) return p_.sharing.HeadOf(matrix_, candidate);
     const Divisor& tiles = p_.held_tiles;

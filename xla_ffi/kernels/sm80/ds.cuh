@@ -20,9 +20,9 @@ struct HeldPair {
 inline constexpr bool kSumsDelta = kPass == kDQuery && kIsWide<Bias> && !kBiasHasLines;
 
 struct Differentiated {
-  // The first are dropped only where keys are held. The second stop at the cap for the bias.
+  // P is dropped only where keys are held. For dbias, dS stops before the transform.
   Logits P[kSlabs], dS[kSlabs];
-  // Of the lane's share of each row. The second are the probabilities times their gradient.
+  // These sum the lane's share of each row. The second are the probabilities times their gradient.
   float dslopes[kSlabs][2] = {}, products[kSlabs][2] = {};
 
   // `scalars_of(slab, second, j)` gives those of an element's query.
@@ -35,36 +35,34 @@ struct Differentiated {
     if (kHasDropout) scorer.FindDropoutWords(chunk, words);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      Logits capped;
-      scorer.Finish(chunk, slab, P[slab], capped);
-      if (chunk.is_partial()) Clean(P[slab], dS[slab]);
+      Logits derivatives;
+      scorer.Finish(chunk, slab, P[slab], derivatives);
+      if (chunk.is_partial()) Clean(P[slab], dS[slab], derivatives);
 #pragma unroll
       for (int i = 0; i < 2 * kLaneColumns; ++i) {
         const int second = i / 2 % 2, j = i / 4 * 2 + i % 2;
         const auto [lse, delta, log2_remainder, _] = scalars_of(slab, second, j);
         float &prob = P[slab][i], &ds = dS[slab][i];
-        prob = Exp2(fmaf(LessLse<kHasAddend>(prob, scorer.scale(), lse), kLog2E, log2_remainder));
-        if constexpr (kHasDropout) {
-          const bool is_kept = p.terms.Keeps(scorer.DropoutWordsOf(slab)[second], words[j]);
-          ds = prob * (is_kept ? fmaf(ds, p.terms.kept_factor, -delta) : -delta);
-          if (kHeld == kKeySide && !is_kept) prob = 0;
-        } else {
-          ds = prob * (ds - delta);
-        }
+        prob = Exp2(
+            fmaf(LessLse<kHasAddend>(prob, scorer.score().scale(), lse), kLog2E, log2_remainder));
+        const bool is_kept =
+            !kHasDropout || p.dropout.Keeps(scorer.DropoutWordsOf(slab)[second], words[j]);
+        ds = prob * LessDelta(p.dropout, is_kept, ds, delta);
+        if (kHeld == kKeySide && !is_kept) prob = 0;
         if (kSumsDelta) products[slab][second] += fmaf(prob, delta, ds);
         if (kHasSlopes && kPass == kDQuery)
           dslopes[slab][second] -= ds * fabsf(scorer.Distance(chunk, slab, second) - j);
-        if (kHasCap && kPass != kDBias) ds *= fmaxf(fmaf(-capped[i], capped[i], 1), 0);
+        if (!kIsLinear && kPass != kDBias) ds *= derivatives[i];
       }
     }
   }
 
  private:
   // What is hidden may have overflowed, and zero times that is NaN.
-  INLINE static void Clean(const Logits& logits, Logits& dP) {
+  INLINE static void Clean(const Logits& logits, Logits& dP, Logits& derivatives) {
 #pragma unroll
     for (int i = 0; i < 2 * kLaneColumns; ++i) {
-      if (logits[i] == -Infinity()) dP[i] = 0;
+      if (logits[i] == -Infinity()) dP[i] = derivatives[i] = 0;
     }
   }
 };

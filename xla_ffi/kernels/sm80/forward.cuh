@@ -16,7 +16,7 @@ class Forward {
     scorer_.SetScale(p.heads.Quotient(at_.head));
 #pragma unroll
     for (Softmax& softmax : softmax_)
-      softmax.SetScales(scorer_.scale(), scorer_.scale()), softmax.Restart();
+      softmax.SetScales(scorer_.score().scale(), scorer_.score().scale()), softmax.Restart();
   }
 
   INLINE void Run() {
@@ -48,8 +48,7 @@ class Forward {
       }
       if (kSumsRounded) softmax.SumRounded(P[slab]);
       if (kHasDropout) {
-        DropP<Element>(p_.terms, P[slab], scorer_.DropoutWordsOf(slab),
-                       [&](int j) { return words[j]; });
+        DropP(p_.dropout, P[slab], scorer_.DropoutWordsOf(slab), [&](int j) { return words[j]; });
       }
     }
     out_.Add(P, tile.value, number);
@@ -60,10 +59,10 @@ class Forward {
     const int token = scorer_.Token(slab, second);
     const bool exists = token < p_.q_len;
     const float sink = p_.sinks ? __ldg(p_.sinks + at_.head) : -Infinity();
-    const Totals totals =
-        shown_[slab].Mask(second, softmax_[slab].Finish(second, scorer_.scale(), kSumsRounded));
+    const Totals totals = shown_[slab].Mask(
+        second, softmax_[slab].Finish(second, scorer_.score().scale(), kSumsRounded));
     char* const vector = OfQueries<kValueSize>(p_, p_.out, at_.head).At(token);
-    out_.Store(slab, second, FactorOf(totals, sink) * KeptFactor(p_.terms), vector, exists,
+    out_.Store(slab, second, FactorOf(totals, sink) * KeptFactor(p_.dropout), vector, exists,
                p_.remainders.out + (vector - p_.out) / 2);
     const int64_t scalar = int64_t{at_.head} * p_.q_len + token;
     const bool speaks = exists && Lane() % 4 == 0;

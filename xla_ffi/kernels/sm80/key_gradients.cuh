@@ -46,9 +46,10 @@ class KeyGradients {
     for (int i = 0; i < 2 * kSlabs; ++i) {
       const int slab = i / 2, second = i % 2, token = scorer_.Token(slab, second);
       const bool is_live = scorer_.reach().IsLive(slab, second), exists = token < p_.kv_len;
-      dkey_.Store(slab, second, is_live ? headroom_[slab].Undo(second, scorer_.dot_scale()) : 0,
+      dkey_.Store(slab, second,
+                  is_live ? headroom_[slab].Undo(second, scorer_.score().dot_scale()) : 0,
                   dkey.At(token), exists);
-      dvalue_.Store(slab, second, is_live ? p_.terms.kept_factor : 0, dvalue.At(token), exists);
+      dvalue_.Store(slab, second, is_live ? KeptFactor(p_.dropout) : 0, dvalue.At(token), exists);
     }
   }
 

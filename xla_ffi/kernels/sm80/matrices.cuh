@@ -35,14 +35,14 @@ INLINE uint32_t BiasAddress(uint32_t stage) {
 INLINE void CopyBias(const Params& p, int head, Corner at, uint32_t stage) {
   if constexpr (kHasBias) {
     CopyTile<kMemory.bias.lines, kBytesOf<Bias>, kHoldsQueries ? kAsGiven : kAsColumns>(
-        p.terms.bias, head, at.query, at.key, BiasAddress(stage), kMemory.bias.pitch);
+        p.score.bias, head, at.query, at.key, BiasAddress(stage), kMemory.bias.pitch);
   }
 }
 
 INLINE void CopyMatrices(const Params& p, int head, Corner at, uint32_t stage) {
   if (kPass != kDBias) CopyBias(p, head, at, stage);
   if (kHasKeptKeys)
-    CopyTile<1, 2, kAsGiven>(p.terms.kept_keys, head, 0, at.key, stage + kMemory.kept_keys.start,
+    CopyTile<1, 2, kAsGiven>(p.score.kept_keys, head, 0, at.key, stage + kMemory.kept_keys.start,
                              0);
   if (kAsksMask && p.mask.bits.data) {
     CopyTile<kStepQueries / kQueriesPerWord, 2, kAsGiven>(
@@ -60,7 +60,7 @@ class LaneMatrices {
     own_ = kHoldsQueries ? Corner{held, passing} : Corner{passing, held};
   }
 
-  // In the order of the logits.
+  // Reads the bias in the order of the logits.
   INLINE void ReadBias(Logits& bias) const {
     constexpr int kPitch = kBiasHasLines * kMemory.bias.pitch, kPairWords = kIsWide<Bias> ? 2 : 1;
     uint32_t words[kLaneColumns * kPairWords], kept[4] = {};
@@ -94,7 +94,8 @@ class LaneMatrices {
                words);
     const int shift = own_.query % kQueriesPerWord;
     if constexpr (kHoldsQueries) {
-      uint32_t pairs = 0;  // Of the two queries, for the even keys and for the odd ones.
+      uint32_t pairs =
+          0;  // These are the bits of the two queries, for the even keys and for the odd ones.
 #pragma unroll
       for (int i = 0; i < 4; ++i) pairs |= (words[i] >> shift & 0x00030003) << 2 * i;
       visible[0] &= (pairs & 0x55) | (pairs >> 15 & 0xaa);
@@ -114,7 +115,7 @@ class LaneMatrices {
     }
   }
 
-  // Of a line that has 16 bits for each key.
+  // Reads from a line that has 16 bits for each key.
   INLINE void ReadHalves(uint32_t line, uint32_t (&words)[4]) const {
     Read<kHoldsQueries ? 4 : 1>(line + 2 * own_.key, words);
   }

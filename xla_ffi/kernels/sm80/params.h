@@ -1,6 +1,7 @@
 // What the host and the portable kernels agree on.
 #pragma once
 
+#include "xla_ffi/kernels/attention/dropout.h"
 #include "xla_ffi/kernels/attention/remainders.h"
 #include "xla_ffi/kernels/attention/score.h"
 
@@ -8,6 +9,11 @@ namespace jax_fattn::portable {
 
 // A kernel for each. That of dquery runs before the last two, and gives them their scalars.
 enum Pass { kForward, kDQuery, kDKeys, kDBias };
+
+// The name is forward, dquery, dkeys or dbias.
+constexpr Pass PassNamed(const char* name) {
+  return name[0] == 'f' ? kForward : name[1] == 'q' ? kDQuery : name[1] == 'k' ? kDKeys : kDBias;
+}
 
 // A block holds some tokens of one side, in slabs, and tiles of the other side pass by in chunks.
 inline constexpr int kSlabTokens = 16, kChunkTokens = 32;
@@ -27,7 +33,7 @@ constexpr int PitchOf(int size, int bytes) { return CeilDiv(size, 16) * 16 * byt
 
 // Shared memory is what a block holds throughout, and then its stages. Each has its vectors first.
 struct Memory {
-  // Of the bias, the kept keys and the mask's bits, which all have a line for some queries.
+  // A tile of the bias, the kept keys and the mask's bits, which all have a line for some queries.
   struct Matrix {
     int start, pitch, lines;
     constexpr int end() const { return start + pitch * lines; }
@@ -90,14 +96,14 @@ struct Params {
   bool sees_all;  // No length, span or band hides anything.
   Mask mask;      // Its strips are of queries, in every pass.
   RowValues ids;  // [row, {keys, queries}], only with a mask.
-  Terms terms;
+  ScoreParams score;
+  Dropout dropout;
   int32_t rows, kv_heads;
   Divisor group, heads;
   int32_t q_len, kv_len;
-  float scale, soft_cap, inner_scale;
 
-  Divisor held_tiles, passing_tiles;  // In a row.
-  // Blocks that share a walk. Each has results of its own, which the caller sums.
+  Divisor held_tiles, passing_tiles;  // The tiles in a row.
+  // So many blocks that share a walk. Each has results of its own, which the caller sums.
   Divisor splits;
   bool goes_by_rows;  // See HeadByRows.
 

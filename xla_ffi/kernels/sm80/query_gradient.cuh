@@ -27,7 +27,7 @@ class QueryGradient {
  private:
   INLINE int64_t ScalarAt(int token) const { return int64_t{at_.head} * p_.q_len + token; }
 
-  // Of out and dout. The second is rounded as for its product with the values.
+  // The dot product of out and dout. The second is rounded as for its product with the values.
   INLINE float ProductAt(int token) const {
     const char* const vector = OfQueries<kValueSize>(p_, p_.out, at_.head).At(token);
     const auto* out = reinterpret_cast<const uint4*>(vector);
@@ -93,7 +93,8 @@ class QueryGradient {
     const float product = kSumsDelta ? SumOfQuad(products_[slab][second]) : 0;
     if (kSumsDelta && !is_dead)
       scalars.delta = product - (p_.dlse ? __ldg(p_.dlse + ScalarAt(token)) : 0);
-    dquery_.Store(slab, second, is_dead ? 0 : headroom_[slab].Undo(second, scorer_.dot_scale()),
+    dquery_.Store(slab, second,
+                  is_dead ? 0 : headroom_[slab].Undo(second, scorer_.score().dot_scale()),
                   OfQueries<kHeadSize>(p_, p_.dquery, at_.head).At(token), token < p_.q_len);
     if (token < p_.q_len && Lane() % 4 == 0) p_.scalars[ScalarAt(token)] = scalars;
   }

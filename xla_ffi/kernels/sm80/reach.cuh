@@ -11,13 +11,13 @@ INLINE int PassingLength(const Params& p) { return kHeld == kQuerySide ? p.kv_le
 struct Reach {
   Range seen;  // Both ends rise with the token, whether it is in a sequence or not.
   bool is_in_sequence;
-  int shift;  // See Terms::Shift.
+  int shift;  // See ScoreParams::Shift.
 };
 
 INLINE Reach ReachOf(const Params& p, int row, int token) {
   if (p.sees_all) {
     return {
-        {0, PassingLength(p)}, token < HeldLength(p), p.terms.Shift({0, p.q_len}, {0, p.kv_len})};
+        {0, PassingLength(p)}, token < HeldLength(p), p.score.Shift({0, p.q_len}, {0, p.kv_len})};
   }
   const Sequences& all = p.sequences;
   const int index = all.IndexAt(row, token, kHeld);
@@ -29,10 +29,10 @@ INLINE Reach ReachOf(const Params& p, int row, int token) {
   const auto within = [&](int x) { return int(other.start) + min(max(x, 0), others); };
   return {{within(seen.begin), within(length ? seen.end : 0)},
           position >= 0 && position < length,
-          kHeld == kQuerySide ? p.terms.Shift(own, other) : p.terms.Shift(other, own)};
+          kHeld == kQuerySide ? p.score.Shift(own, other) : p.score.Shift(other, own)};
 }
 
-// At least what the block's tokens see, and nothing past a length.
+// Gives at least what the block's tokens see, and nothing past a length.
 INLINE Range SeenByBlock(const Params& p, int row, int first) {
   const Reach of_first = ReachOf(p, row, first);
   if (!p.sequences.spans.data && !of_first.is_in_sequence) return {0, 0};
@@ -57,7 +57,7 @@ class WarpReach {
     all_ = {__reduce_max_sync(~0u, all_.begin), __reduce_min_sync(~0u, all_.end)};
   }
 
-  // Of the chunk from `column` on.
+  // These two judge the chunk from `column` on.
   INLINE bool Misses(int column) const {
     return column >= some_.end || column + kChunkTokens <= some_.begin;
   }

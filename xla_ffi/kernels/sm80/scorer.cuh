@@ -1,4 +1,4 @@
-// From a chunk's dot products to its logits, the same in every pass: cap, addends and masks.
+// Goes from a chunk's dot products to its logits, the same in every pass: the score and the masks.
 #pragma once
 
 #include "xla_ffi/kernels/sm80/matrices.cuh"
@@ -8,7 +8,7 @@ namespace jax_fattn::portable {
 
 struct Chunk {
   uint32_t stage;
-  int number;  // In its tile.
+  int number;  // It counts in its tile.
   int column;  // The lane's first.
   bool is_cut, asks_mask;
 
@@ -17,7 +17,7 @@ struct Chunk {
 
 class Scorer {
  public:
-  INLINE explicit Scorer(const Params& p) : p_(p) {}
+  INLINE explicit Scorer(const Params& p) : p_(p), score_(p.score) {}
 
   // `first` is the block's first token.
   INLINE void SetTokens(int row, int first) {
@@ -25,13 +25,13 @@ class Scorer {
     reach_.Find(p_, row, token_), SetScale(row);
   }
 
-  INLINE void SetScale(int row) { traced_scale_ = TracedScale(p_.terms, row); }
+  INLINE void SetScale(int row) { score_ = Score(p_.score, TracedScale(p_.score, row)); }
 
-  // After the tokens. It is counted over all rows.
+  // Call this after the tokens. It is counted over all rows.
   INLINE void SetHead(int head) {
     head_ = head;
-    if (kHasSlopes) slope_ = __ldg(p_.terms.slopes + head);
-    if (kHasDropout) seeds_ = p_.terms.seeds[head];
+    if (kHasSlopes) slope_ = __ldg(p_.score.slopes + head);
+    if (kHasDropout) seeds_ = p_.dropout.seeds[head];
 #pragma unroll
     for (int i = 0; i < 2 * kSlabs * kHasDropout; ++i)
       words_[i / 2][i % 2] = DropoutWord(seeds_, kHeld, Token(i / 2, i % 2));
@@ -40,11 +40,9 @@ class Scorer {
   INLINE int head() const { return head_; }
   INLINE int Token(int slab, int second) const { return token_ + slab * kSlabTokens + second; }
   INLINE const WarpReach& reach() const { return reach_; }
-  INLINE float dot_scale() const { return Scaled(p_.scale, traced_scale_); }
-  // What is left to multiply the results of Finish by.
-  INLINE float scale() const { return kHasAddend ? 1 : kHasCap ? p_.soft_cap : dot_scale(); }
+  INLINE const Score& score() const { return score_; }
 
-  // Of the tokens from `first` on.
+  // The chunk of the tokens from `first` on.
   INLINE Chunk ChunkAt(int first, Coverage coverage, uint32_t stage, int number) const {
     return {stage, number, first + FirstColumnOfLane(), reach_.Cuts(first),
             kAsksMask && coverage == kPartial};
@@ -56,8 +54,8 @@ class Scorer {
     return ahead + (kHoldsQueries ? shift : -shift);
   }
 
-  // Under a cap, `capped` gets the tanh. Only a forward asks which rows are `shown`.
-  INLINE void Finish(const Chunk& chunk, int slab, Logits& logits, Logits& capped,
+  // Only a forward asks which rows are `shown`.
+  INLINE void Finish(const Chunk& chunk, int slab, Logits& logits, Logits& derivatives,
                      ShownQueries* shown = nullptr) const {
     const LaneMatrices matrices(chunk.stage, slab, chunk.number);
     Logits bias = {};
@@ -67,13 +65,9 @@ class Scorer {
       const float distance = Distance(chunk, slab, second);
 #pragma unroll
       for (int j = 0; j < kLaneColumns; ++j) {
-        float& x = logits[ElementOf(second, j)];
-        if (kHasCap)
-          x = capped[ElementOf(second, j)] = Capped(x * Scaled(p_.inner_scale, traced_scale_));
-        if (kHasAddend) {
-          x = fmaf(x, kHasCap ? p_.soft_cap : dot_scale(),
-                   WithSlope(bias[ElementOf(second, j)], slope_, distance - j));
-        }
+        const int i = ElementOf(second, j);
+        const Logit logit = score_.Of(logits[i], bias[i], slope_, distance - j);
+        logits[i] = logit.value, derivatives[i] = logit.derivative;
       }
     }
     uint32_t visible[] = {~0u, ~0u};
@@ -97,9 +91,6 @@ class Scorer {
   INLINE const auto& DropoutWordsOf(int slab) const { return words_[slab]; }
 
  private:
-  // The special function unit's is good for 16 bits only.
-  INLINE static float Capped(float x) { return kIsWide<Element> ? tanhf(x) : Tanh(x); }
-
   INLINE void FindVisible(const Chunk& chunk, int slab, const LaneMatrices& matrices,
                           uint32_t (&visible)[2]) const {
 #pragma unroll
@@ -152,7 +143,8 @@ class Scorer {
   const Params& p_;
   int token_, head_ = -1;
   WarpReach reach_;
-  float slope_ = 0, traced_scale_ = 1;
+  Score score_;
+  float slope_ = 0;
   Seeds seeds_;
   uint32_t words_[kSlabs][2];
 };

@@ -1,19 +1,17 @@
 // A variant of the portable kernels, from its macros.
 #pragma once
 
-#include "xla_ffi/kernels/attention/score.cuh"
+#include "xla_ffi/kernels/attention/bias.cuh"
+#include "xla_ffi/kernels/attention/dropout.cuh"
 #include "xla_ffi/kernels/sm80/params.h"
 
 namespace jax_fattn::portable {
 
-using Element = ELEMENT;
-inline constexpr Pass kPass = Pass(PASS);
-inline constexpr int kHeadSize = HEAD_SIZE, kValueSize = VALUE_SIZE;  // Multiples of 8.
-inline constexpr bool kIsExact = IS_EXACT;  // A product of float32 takes three of TF32.
-inline constexpr bool kHasCap = HAS_CAP, kFindsMax = FINDS_MAX;
-inline constexpr bool kKeepsRemainders = KEEPS_REMAINDERS;
-inline constexpr bool kHasCells = HAS_CELLS, kAsksMask = ASKS_MASK;
-inline constexpr Tiling kTiling = {WARPS, SLABS, TILE, HOLDS_FRAGMENTS, BLOCKS};
+inline constexpr Pass kPass = PassNamed(VALUE_OF(PASS));
+inline constexpr int kHeadSize = HEAD_SIZE, kValueSize = VALUE_SIZE;  // Both are multiples of 8.
+inline constexpr bool kIsExact = IS_SET(IS_EXACT);    // A product of float32 takes three of TF32.
+inline constexpr bool kAsksMask = IS_SET(ASKS_MASK);  // Cells alone do not say what is hidden.
+inline constexpr Tiling kTiling = {WARPS, SLABS, TILE, IS_SET(HOLDS_FRAGMENTS), BLOCKS};
 
 inline constexpr int kThreads = 32 * kTiling.warps, kSlabs = kTiling.slabs;
 inline constexpr int kWarpTokens = kSlabs * kSlabTokens, kHeldTokens = kTiling.held();

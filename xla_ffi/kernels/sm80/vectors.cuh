@@ -76,7 +76,7 @@ class Vectors {
  public:
   static constexpr int kTokens = kIsHeld ? kHeldTokens : kTile;
   static constexpr int kPitch = PitchOf(kSize, kBytesOf<Element>), kBytes = kTokens * kPitch;
-  static constexpr int kSteps = kPitch / 32;  // Of a product along a vector.
+  static constexpr int kSteps = kPitch / 32;  // The steps of a product along a vector.
 
   INLINE explicit Vectors(uint32_t address) : address_(address) {}
 
@@ -131,7 +131,7 @@ struct Pair {
   Vectors<kValueSize, kIsHeld> value;
 };
 
-// Of one head, for so many queries.
+// Copies the scalars of one head, for so many queries.
 template <int kTokens, Order kOrder>
 INLINE void CopyScalars(const Params& p, int head, int first, Range wanted, uint32_t shared) {
   const QueryScalars* const source = p.scalars + int64_t{head} * p.q_len + first;

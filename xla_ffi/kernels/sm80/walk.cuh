@@ -10,14 +10,14 @@ namespace jax_fattn::portable {
 enum Coverage { kHidden, kPartial, kFull };
 
 struct Verdict {
-  bool is_wanted;  // By the block.
+  bool is_wanted;  // It is wanted by the block.
   Coverage own;
-  int index;  // By which the step is to be known.
+  int index;  // This is the number by which the step is to be known.
 };
 
-// Of the tile from `passing` on, for the block whose tokens start at `held`.
+// Judges the tile from `passing` on, for the block whose tokens start at `held`.
 INLINE Verdict JudgeByCells(const Params& p, int head, int held, int passing, int index) {
-  if (!kHasCells) return {true, kFull, index};
+  if (!kHasMask) return {true, kFull, index};
   const Mask& mask = p.mask;
   const int matrix = mask.cells.IndexOf(head);
   const auto over_tile = [&](int token) {
@@ -45,14 +45,14 @@ INLINE Verdict JudgeByCells(const Params& p, int head, int held, int passing, in
 }
 
 struct Step {
-  int index;  // Negative after the last.
+  int index;  // It is negative after the last.
   Coverage coverage;
 };
 
-// Those of some candidates that `judge(index)` wants. The lanes judge 32 at a time.
+// Visits those of some candidates that `judge(index)` wants. The lanes judge 32 at a time.
 template <typename Judge>
 class Walk {
-  static constexpr bool kJudges = kHasCells || kPass == kDBias;
+  static constexpr bool kJudges = kHasMask || kPass == kDBias;
 
  public:
   INLINE Walk(Range candidates, const Judge& judge)
@@ -71,7 +71,7 @@ class Walk {
     const int lane = __ffs(wanted_) - 1;
     wanted_ &= wanted_ - 1;
     return {__shfl_sync(~0u, index_, lane),
-            kHasCells ? Coverage(__shfl_sync(~0u, own_, lane)) : kFull};
+            kHasMask ? Coverage(__shfl_sync(~0u, own_, lane)) : kFull};
   }
 
   const Judge& judge_;
@@ -149,7 +149,7 @@ struct Place {
   }
 };
 
-// Those that a range of tokens touches.
+// The tiles that a range of tokens touches.
 INLINE Range TilesOf(Range tokens) {
   const int begin = uint32_t(tokens.begin) / kTile;
   return {begin, tokens.end > tokens.begin ? int(CeilDiv<uint32_t>(tokens.end, kTile)) : begin};

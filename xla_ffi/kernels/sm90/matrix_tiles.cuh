@@ -2,14 +2,16 @@
 // a row for each query.
 #pragma once
 
-#include "xla_ffi/kernels/attention/score.cuh"
+#include "xla_ffi/kernels/attention/bias.cuh"
+#include "xla_ffi/kernels/attention/dropout.cuh"
 #include "xla_ffi/kernels/sm90/tile.cuh"
 
 namespace jax_fattn {
 
 INLINE int QueryOfLane(int second) { return threadIdx.x / 32 % 4 * 16 + RowInWarp(second); }
 
-// In 16-bit words, as the TMA copies it. A bias of one line still fills the swizzle's eight.
+// A bias's tiles are in 16-bit words, as the TMA copies it. A bias of one line still fills the
+// swizzle's eight.
 template <int kStages, int kKeys>
 using BiasTiles = Tiles<kStages, kBiasHasLines ? kStripTokens : 8, kKeys*(kIsWide<Bias> ? 2 : 1)>;
 
@@ -48,11 +50,11 @@ INLINE void ReadBias(const BiasTile& tile, uint32_t kept_keys, const Visit& visi
 
 // Makes logits of dot products. `distance` is ALiBi's for the lane's first query and key.
 template <typename BiasTile, int kCount>
-INLINE void ScaleAndAdd(float (&dots)[kCount], float scale, const BiasTile& tile,
-                        uint32_t kept_keys, float slope, float distance) {
+INLINE void MakeLogits(float (&dots)[kCount], const Score& score, const BiasTile& tile,
+                       uint32_t kept_keys, float slope, float distance) {
   ReadBias<kCount>(tile, kept_keys, [&](int i, float bias) {
     const int nearer = i / 4 * 8 + i % 2 - i / 2 % 2 * 8;
-    dots[i] = fmaf(dots[i], scale, WithSlope(bias, slope, distance - nearer));
+    dots[i] = score.Of(dots[i], bias, slope, distance - nearer).value;
   });
 }
 
@@ -81,7 +83,8 @@ struct DropoutWords {
 // lane gets the words of its two columns, in which its rows are eight bits apart.
 template <int kKeys>
 INLINE void ReadMaskBits(uint32_t line, uint32_t (&bits)[2]) {
-  uint32_t bytes[4] = {};  // For each 32 keys, a byte of the first row and one of the second.
+  uint32_t bytes[4] =
+      {};  // This has, for each 32 keys, a byte of the first row and one of the second.
 #pragma unroll
   for (int i = 0; i < CeilDiv(kKeys, 32); ++i) {
     uint32_t words[4], spread = 0;

@@ -28,7 +28,8 @@ class PipelineState {
   INLINE void WaitUntilFull() const { full().Wait(phase_); }
   INLINE void WaitUntilEmpty() const { pipeline_.empty(stage_).Wait(phase_ ^ 1); }
   INLINE void Release() { pipeline_.empty(stage_).ArriveAsWarp(), Advance(); }
-  // For a pipeline that counts threads, as racecheck needs where each lane has its own words.
+  // These two are for a pipeline that counts threads, as racecheck needs where each lane has its
+  // own words.
   INLINE void FillAsLane() { full().ArriveExpectTx(0), Advance(); }
   INLINE void ReleaseAsLane() { pipeline_.empty(stage_).ArriveExpectTx(0), Advance(); }
 

@@ -49,15 +49,15 @@ INLINE void SetMaxNRegInc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// For a kernel that is launched with Start::kEarly, and the one before it.
+// These two are for a kernel that is launched with Start::kEarly, and the one before it.
 INLINE void GridDepLaunchDependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 INLINE void GridDepWait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
 INLINE void FenceProxyAsync() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Before a stage that this thread has just read is freed for the copy engine. An arrival alone does
-// not wait for loads whose results are still unused.
+// Call this before a stage that this thread has just read is freed for the copy engine. An arrival
+// alone does not wait for loads whose results are still unused.
 INLINE void FinishLoads() { FenceProxyAsync(); }
 
 // A named barrier. It opens when `threads` have come, whether they wait or not.
@@ -127,14 +127,14 @@ INLINE void TmaLoadPanel(uint32_t panel, const TensorMap& map, int feature, int 
       : "memory");
 }
 
-// Into L2.
+// Prefetches into L2.
 INLINE void TmaPrefetchPanel(const TensorMap& map, int feature, int head, int first, int count) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
                "r"(feature), "r"(head), "r"(kClippedTokens - count), "r"(first + count),
                "r"(kClippedTokens));
 }
 
-// Of a mask or a bias. What lies past its end reads as zeros.
+// Loads a tile of a mask or a bias. What lies past its end reads as zeros.
 INLINE void TmaLoadMatrix(uint32_t shared, const TensorMap& map, int key, int line, int matrix,
                           Mbarrier done) {
   asm volatile(
@@ -184,7 +184,7 @@ INLINE int Acquire(const int32_t* global) {
   return value;
 }
 
-// Into L2.
+// Prefetches into L2.
 INLINE void BulkPrefetch(const void* global, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
 }

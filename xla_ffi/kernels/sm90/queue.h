@@ -8,7 +8,7 @@ namespace jax_fattn {
 // Block b starts with item b, and takes later ones with TakeIndex.
 struct WorkQueue {
   int32_t next, count;
-  int32_t slots;      // Results of items that were split.
+  int32_t slots;      // The slots hold the results of items that were split.
   int32_t front = 0;  // A step that some block has lately taken.
 };
 

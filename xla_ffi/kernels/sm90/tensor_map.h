@@ -5,9 +5,9 @@
 
 namespace jax_fattn {
 
-inline constexpr int kPanelWidth = 64;  // Features in a row of 128 bytes, the swizzle's span.
+inline constexpr int kPanelWidth = 64;  // The features in a row of 128 bytes, the swizzle's span.
 
-// The length of a clipped map's axis of tokens. See hopper/tensor_maps.h.
+// The length of a clipped map's axis of tokens. See launch/tensor_maps.h.
 inline constexpr int kClippedTokens = 1 << 30;
 
 // A CUtensorMap.

@@ -18,7 +18,7 @@ class Tile {
     return address_ + panel * kPanelBytes + row * kRowBytes;
   }
 
-  // Of a row's `word`-th 16 bytes.
+  // Gives the address of a row's `word`-th 16 bytes.
   INLINE uint32_t WordAddress(uint32_t row, uint32_t word) const {
     return RowAddress(row, word / 8) + (word ^ row) % 8 * 16;
   }

@@ -21,7 +21,8 @@ class SmemDescriptor {
     return At(step * 16 * kRowBytes + panel * panel_bytes_);
   }
 
-  // Its first panel, and in place of the next, 16 rows at a higher address that every step shares.
+  // Describes its first panel, and in place of the next, 16 rows at a higher address that every
+  // step shares.
   INLINE uint64_t RowsBeside(int step, uint32_t next) const {
     const uint32_t first = (low_ & 0xffff) << 4;
     return SmemDescriptor(first, next - first).At(step * 16 * kRowBytes * (1 - (1 << 16)));
@@ -137,7 +138,7 @@ INLINE void WgmmaByRows(float (&d)[kCount], const uint32_t (&a)[4], const SmemDe
   }
 }
 
-// For records of eight bfloat16: sets d[i][j] to twice the dot product of a[i % 8] and b[j].
+// Of records of eight bfloat16, this sets d[i][j] to twice the dot product of a[i % 8] and b[j].
 INLINE void SetFromRecords(float (&d)[32], uint32_t a, uint32_t b) {
   Wgmma<BFloat16, kByColumns>(d, uint64_t{a >> 4}, uint64_t{8} << 32 | b >> 4, /*adds=*/false);
 }

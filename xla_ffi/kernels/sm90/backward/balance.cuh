@@ -5,7 +5,7 @@
 #include "xla_ffi/kernels/common/warp.cuh"
 #include "xla_ffi/kernels/sm90/backward/params.h"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 
 inline constexpr int kMostSplits = 32;
 // A step is one tile of queries of one head. An item costs these beside its own, as does a split.
@@ -48,10 +48,10 @@ INLINE void ForUsedSequences(const Params& p, const Visit& visit) {
   }
 }
 
-// Of one sequence and one key/value head.
+// The work of one sequence and one key/value head.
 struct Work {
-  int tiles;          // Of keys.
-  int longest, mean;  // Tiles of queries that see one of them.
+  int tiles;          // Its tiles of keys.
+  int longest, mean;  // These count the tiles of queries that see one of them.
   bool is_triangular;
 };
 
@@ -82,11 +82,12 @@ INLINE int SplitsOf(const Work& work, int share) {
 
 // The queue as one sequence sees it.
 struct Balance {
-  int splits;  // Of each of its tiles.
-  // For one key/value head.
+  int splits;  // The splits of each of its tiles.
+  // These count for one key/value head.
   int items, items_before;
   int slots, slots_before;
-  // For all heads: the places of a wave of items that are split, and the splits of each.
+  // These count for all heads: the places of a wave of items that are split, and the splits of
+  // each.
   int wave_begin = 0, wave_size = 0, wave_splits = 1;
 
   INLINE int added_by_wave() const { return wave_size * (wave_splits - 1); }
@@ -96,7 +97,7 @@ struct Survey {
   Balance balance;
   int64_t total;
   int longest;
-  // Items that are long and even, and the greatest mean length among the others.
+  // The count of items that are long and even, and the greatest mean length among the others.
   int long_items, other_mean;
 };
 
@@ -179,4 +180,4 @@ INLINE Balance BalanceFor(const Params& p, int sequence) {
   return SplitLastWave(p, all);
 }
 
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward

@@ -7,7 +7,7 @@
 
 #if STORES_DBIAS
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 
 // A warpgroup's job in the current step, for those halves of the keys that have a bit in `halves`.
 INLINE void StoreDBias(const Params& p, const Shared& shared, const PipelineStates& states,
@@ -40,6 +40,6 @@ INLINE void StoreDBias(const Params& p, const Shared& shared, const PipelineStat
   }
 }
 
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward
 
 #endif

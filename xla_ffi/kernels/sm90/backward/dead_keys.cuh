@@ -3,7 +3,7 @@
 
 #include "xla_ffi/kernels/sm90/backward/variant.cuh"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 
 INLINE void ZeroToken(void* gradient, int token, int words) {
 #pragma unroll 1
@@ -24,4 +24,4 @@ INLINE void ZeroDeadKeys(const Params& p, int warp, int warps) {
   }
 }
 
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward

@@ -4,12 +4,12 @@
 #include "xla_ffi/kernels/attention/softmax.cuh"
 #include "xla_ffi/kernels/sm90/backward/variant.cuh"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 
 struct Findings {
   static constexpr int kMostQuarterings = 7;
 
-  bool has_huge_lses;  // Too large for the offsets.
+  bool has_huge_lses;  // Some lse is too large for the offsets.
   // How often the logits' gradient is divided by four, so that it fits float16.
   int quarterings;
 
@@ -28,7 +28,7 @@ struct Findings {
     return {bool(bits & 1), kIsHalf<Element> ? 31 - __clz(bits | 1) : 0};
   }
 
-  // For all threads of the main kernel.
+  // All threads of the main kernel call this.
   INLINE static Findings OfCall(const Params& p) {
     uint32_t bits = 0;
     for (int i = threadIdx.x; i < p.pass_blocks / 16; i += blockDim.x) {
@@ -51,4 +51,4 @@ struct Findings {
   INLINE float Shrinking() const { return __int_as_float((127 - 2 * quarterings) << 23); }
 };
 
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward

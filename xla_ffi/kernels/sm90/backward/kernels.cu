@@ -6,7 +6,7 @@
 #include "xla_ffi/kernels/sm90/backward/producer.cuh"
 #include "xla_ffi/kernels/sm90/backward/tickets.cuh"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 namespace {
 
 constexpr int kKeyWarps = 8, kQueryWarps = kDivision == kKeysOnly ? 0 : 4;
@@ -62,7 +62,8 @@ KERNEL(kSizes.main_threads(), 1) hopper_backward_main(const __grid_constant__ Ma
   const Params& p = params.p;
   SetUp(shared);
   const Findings found = Findings::OfCall(p);
-  // Not in a register: what the helpers' few cannot keep, ptxas spills in every role.
+  // The findings are not in a register: what the helpers' few cannot keep, ptxas spills in every
+  // role.
   if (threadIdx.x == 0) shared.findings = found.Bits();
   if (kIsHalf<Element> && blockIdx.x == 0 && threadIdx.x == 0) *p.headroom = found.Headroom();
   __syncthreads();
@@ -91,4 +92,4 @@ KERNEL(kPassThreads, 4) hopper_backward_after(const __grid_constant__ Params p) 
   if (blockIdx.x < p.queue->slots) SumSlots(p, blockIdx.x);
 }
 
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward

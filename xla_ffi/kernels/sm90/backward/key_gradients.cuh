@@ -7,7 +7,7 @@
 #include "xla_ffi/kernels/sm90/backward/query_gradients.cuh"
 #include "xla_ffi/kernels/sm90/backward/slots.cuh"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 
 template <bool kOwnsDKey, bool kOwnsDValue>
 class KeyGradients {
@@ -15,7 +15,7 @@ class KeyGradients {
   using DValue = float[kValueSize / 2];
   // Where a step's two warpgroups meet, if one has dvalue and the other dkey.
   static constexpr int kFirstBarrier = 1, kBothThreads = 256;
-  static constexpr bool kKeepsChainedP = kHasCap || kHasDropout;  // They are not the weights.
+  static constexpr bool kKeepsChainedP = !kIsLinear || kHasDropout;  // It differs from P.
 
  public:
   INLINE KeyGradients(const Params& p, Shared& shared, int half)
@@ -34,7 +34,7 @@ class KeyGradients {
       if constexpr (kHoldsKeys) {
         Hold(key_, shared_.key[KeyStage()]), Hold(value_, shared_.value[KeyStage()]);
       }
-      terms_.Read(p_, shared_, KeyStage());
+      item_score_.Read(p_, shared_, KeyStage());
       DKey dkey = {};
       DValue dvalue = {};
       // A step's dquery is made a step later, when the other half has long been handed on.
@@ -45,15 +45,15 @@ class KeyGradients {
       }
       const ItemHeader item = ReadAsWarp(shared_.items[KeyStage()]);
       states_.keys.Release();
-      if (kOwnsDKey) Store<kHeadWords>(dkey, Scale() * found_.Headroom(), kDKey, item);
-      if (kOwnsDValue) Store<kValueWords>(dvalue, KeptFactor(p_.terms), kDValue, item);
+      if (kOwnsDKey)
+        Store<kHeadWords>(dkey, item_score_.score.dot_scale() * found_.Headroom(), kDKey, item);
+      if (kOwnsDValue) Store<kValueWords>(dvalue, KeptFactor(p_.dropout), kDValue, item);
       // Without this, the compiler takes the loop for divergent and forgoes uniform registers.
       __syncwarp();
     }
   }
 
  private:
-  INLINE float Scale() const { return Scaled(p_.scale, terms_.scale); }
   INLINE int KeyStage() const { return kStages.keys > 1 ? states_.keys.stage() : 0; }
   INLINE SmemDescriptor Queries() const { return shared_.query[states_.queries.stage()].From(0); }
   INLINE SmemDescriptor DOut() const { return shared_.dout[states_.queries.stage()].From(0); }
@@ -84,8 +84,8 @@ class KeyGradients {
     const Visible visible = MakeP</*kPending=*/1>(coverage, logits, P, chained_P);
     WgmmaWait<0>(dP);
     Drop(&P, &dP);
-    kHasCap ? Differentiate(chained_P, dP, visible, found_, dS)
-            : Differentiate(logits, dP, visible, found_, dS);
+    kIsLinear ? Differentiate(logits, dP, visible, found_, dS)
+              : Differentiate(chained_P, dP, visible, found_, dS);
     states_.dS.WaitUntilEmpty();
     PutInStage(dS);
     WgmmaFence(), AddProduct(dvalue, P, DOut()), AddProduct(dkey, dS, Queries());
@@ -93,14 +93,14 @@ class KeyGradients {
     WgmmaWait<0>(dkey, dvalue);
   }
 
-  // With registers for one float32 tile only.
+  // This step has registers for one float32 tile only.
   INLINE void RunNarrowStep(int coverage, DKey& dkey, DValue& dvalue) {
     Logits logits, dP;
     StartLogits(logits);
     Fragments P, chained_P, dS;
     const Visible visible = MakeP(coverage, logits, P, chained_P);
     Drop(&P, nullptr);
-    if constexpr (kKeepsChainedP) {  // They take the registers that dP needs.
+    if constexpr (kKeepsChainedP) {  // Chained P takes the registers that dP needs.
       WgmmaFence(), AddProduct(dvalue, P, DOut());
       WgmmaWait<0>(dvalue);
       StartDP(dP);
@@ -115,7 +115,7 @@ class KeyGradients {
     WgmmaWait<0>(dkey, dvalue);
   }
 
-  // The slopes pass through the stage that then takes the logits' gradient.
+  // Chained P passes through the stage that then takes the logits' gradient.
   INLINE void RunValueStep(int coverage, DValue& dvalue) {
     Logits logits;
     StartLogits(logits);
@@ -146,23 +146,26 @@ class KeyGradients {
   // The logits are still being multiplied, and so many products after them.
   template <int kPending = 0>
   INLINE Visible MakeP(int coverage, Logits& logits, Fragments& P, Fragments& chained_P) {
-    const Addends addends(p_, shared_, states_, terms_);
-    if constexpr (kHasCap) {
+    const StepScore score(p_, shared_, states_, item_score_);
+    const float scale = item_score_.score.scale();
+    if constexpr (!kIsLinear) {
       const ByQuery lses(p_, p_.lses, states_.step());
       const Visible visible(p_, shared_, states_, coverage);
       WgmmaWait<kPending>(logits);
-      ExponentiateCapped(p_, Scaled(p_.inner_scale, terms_.scale), logits, lses, addends, P,
-                         chained_P);
+      if (found_.has_huge_lses) {
+        const ByQuery remainders(p_, p_.lse_remainders, states_.step());
+        ExponentiateChained<true>(score, scale, logits, lses, remainders, P, chained_P);
+      } else {
+        ExponentiateChained<false>(score, scale, logits, lses, lses, P, chained_P);
+      }
       if (kHasBias) FinishLoads(), states_.bias.Release();
-      if (found_.has_huge_lses) DivideByRemainders(p_, states_.step(), P, chained_P);
       visible.ZeroOthers(P, chained_P);
       return visible;
     } else {
       const Visible visible(p_, shared_, states_, coverage);
       WgmmaWait<kPending>(logits);
-      if (kHasAddend) addends.ScaleAndAdd(Scale(), logits);
+      score.Apply(logits);
       if (kHasBias) FinishLoads(), states_.bias.Release();
-      const float scale = kHasAddend ? 1 : Scale();
       if (found_.has_huge_lses) SubtractLses(p_, states_.step(), logits, scale);
       visible.HideOthers(logits, -Infinity());
       Exponentiate(logits, found_.has_huge_lses ? kLog2E : scale * kLog2E, P);
@@ -186,8 +189,8 @@ class KeyGradients {
   }
 
   INLINE void StartLogits(Logits& logits) const {
-    StartDots<!kHasCap>(logits, key_, shared_.key[KeyStage()], Queries(),
-                        found_.has_huge_lses ? kNoOffset : kLse);
+    StartDots<kIsLinear>(logits, key_, shared_.key[KeyStage()], Queries(),
+                         found_.has_huge_lses ? kNoOffset : kLse);
   }
 
   INLINE void StartDP(Logits& dP) const {
@@ -261,10 +264,10 @@ class KeyGradients {
   Shared& shared_;
   const int half_;
   const Findings found_;
-  ItemTerms terms_ = {};
+  ItemScore item_score_ = {};
   PipelineStates states_;
   QueryGradients query_gradients_;
   uint32_t key_[kHeadSize / 16][4], value_[kValueSize / 16][4];
 };
 
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward

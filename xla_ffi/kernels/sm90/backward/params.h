@@ -1,13 +1,14 @@
 // What the host and the kernels of the Hopper backward agree on.
 #pragma once
 
+#include "xla_ffi/kernels/attention/dropout.h"
 #include "xla_ffi/kernels/attention/remainders.h"
 #include "xla_ffi/kernels/attention/sequences.h"
 #include "xla_ffi/kernels/sm90/backward/sizes.h"
 #include "xla_ffi/kernels/sm90/queue.h"
 #include "xla_ffi/kernels/sm90/schedule/params.h"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 
 inline constexpr int kMainSharedBytes = 227 << 10;
 
@@ -24,10 +25,10 @@ struct alignas(16) WorkItem {
   uint16_t compares_ids;          // Its sequence holds more than one segment id.
   uint8_t joins_others;           // It may start at any tile instead.
   uint8_t is_in_series;  // The heads of its group come one after another, not all at each tile.
-  int32_t slot;          // Where a split puts its gradients. Negative for a whole tile.
+  int32_t slot;          // The slot where a split puts its gradients. Negative for a whole tile.
 };
 
-// Whose share of dkey and dvalue a slot holds. The splits of a tile have consecutive slots.
+// Says whose share of dkey and dvalue a slot holds. The splits of a tile have consecutive slots.
 struct Slot {
   int32_t row, kv_head, first_key, keys;
   int32_t split, splits;
@@ -59,13 +60,14 @@ inline int OrderedSection(int workers, int64_t item_steps) {
 struct Params {
   Sequences sequences;
   RowValues ids;  // [row, {keys, queries}, token]. Within a sequence, only equal ones attend.
+  const int32_t* is_mixed;  // [row], beside ids: its spans do not keep them apart.
   int32_t rows, kv_heads, group, q_len, kv_len;
-  int32_t workers;      // Blocks of the main kernel.
+  int32_t workers;      // The blocks of the main kernel.
   int32_t pass_blocks;  // A multiple of 16.
   int32_t most_slots;
-  float scale, soft_cap, inner_scale;  // The last is the first over the second.
   bool has_dead_keys;
-  Terms terms;
+  ScoreParams score;
+  Dropout dropout;
   bool goes_by_rows;  // See HeadByRows.
 
   const void *out, *dout;
@@ -84,15 +86,16 @@ struct Params {
   char* split_gradients;  // [slot, key of the tile, {dkey, dvalue}]
   char* sums;             // See query_sum.cuh.
   uint8_t* findings;      // [block of a pass], as Findings::Bits.
-  float* headroom;        // That of all blocks, from the main kernel for the last.
-  // One for each query, at PlaceOfQuery.
+  float* headroom;        // The headroom of all blocks, from the main kernel for the last.
+  // These have one for each query, at PlaceOfQuery.
   Offsets* offsets;
   DropRecord* drop_records;
-  float* lses;  // Infinite for a query with no keys.
+  float* lses;  // An lse is infinite for a query with no keys.
   float* lse_remainders;
-  int32_t* additions;  // To the tile that starts here.
+  int32_t* additions;  // The count of additions to the tile that starts here.
 
-  // Of the sum's chunks that lie in dquery: for a token, and for the one that is eight later.
+  // The offsets of the sum's chunks that lie in dquery: for a token, and for the one that is eight
+  // later.
   bool is_paired;
   int64_t chunk_offsets[2][8];
 
@@ -114,4 +117,4 @@ struct MainParams {
   Params p;
 };
 
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward

@@ -5,7 +5,7 @@
 #include "xla_ffi/kernels/sm90/backward/query_sum.cuh"
 #include "xla_ffi/kernels/sm90/backward/words.cuh"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 
 // A thread's eight features of one token, in kPassHeads heads.
 struct Portion {
@@ -45,7 +45,7 @@ INLINE void SplitInThree(float x, uint16_t* terms) {
 
 struct SavedScalars {
   float lse = 0, dlse = 0;
-  float factor = 1, remainder = 0;  // As in Remainders.
+  float factor = 1, remainder = 0;  // Both are as in Remainders.
 };
 
 INLINE SavedScalars LoadScalars(const Params& p, const Portion& at) {
@@ -68,15 +68,14 @@ INLINE void PutScalars(const Params& p, const Portion& at, const SavedScalars& o
   const float remainder = is_dead ? 0 : own.remainder;
   const float delta = is_dead ? 0 : own.factor * product - own.dlse;
   Offsets offsets = {};
-  SplitInThree(-lse / Scaled(p.scale, TracedScale(p.terms, at.row)),
+  SplitInThree(-lse / Score(p.score, TracedScale(p.score, at.row)).dot_scale(),
                offsets.terms + kLse * kTermsPerOffset);
   SplitInThree(-delta, offsets.terms + kDelta * kTermsPerOffset);
   p.offsets[place] = offsets;
   p.lses[place] = lse, p.lse_remainders[place] = remainder;
-  if (kHasBias && p.scalars)
-    p.scalars[at.HeadsFirst(at.lane)] = {lse, delta, -remainder * kLog2E, 0};
+  if (p.scalars) p.scalars[at.HeadsFirst(at.lane)] = {lse, delta, -remainder * kLog2E, 0};
   if (kHasDropout) {
-    const Seeds seeds = p.terms.seeds[at.row * at.heads + head];
+    const Seeds seeds = p.dropout.seeds[at.row * at.heads + head];
     p.drop_records[place] = {delta, DropoutWord(seeds, kQuerySide, at.position), seeds};
   }
   if (kIsOrdered) p.additions[place] = 0;
@@ -141,7 +140,7 @@ INLINE void FinishQueries(const Params& p, int block) {
     const bool exists = own.Uses(i / 2) && own.lane / 2 < kSizes.chunks();
     sums[i / 2][i % 2] = LoadOnceIf(exists, chunks[i / 2] + i % 2 * 2);
   }
-  const float scale = Scaled(p.scale, own.exists ? TracedScale(p.terms, own.row) : 1) *
+  const float scale = Score(p.score, own.exists ? TracedScale(p.score, own.row) : 1).dot_scale() *
                       (kIsHalf<Element> ? __ldcg(p.headroom) : 1);
   // The results overwrite what the other token of the pair has just read.
   Portion::kLanes < 32 ? __syncwarp() : __syncthreads();
@@ -163,4 +162,4 @@ INLINE void FinishQueries(const Params& p, int block) {
   }
 }
 
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward

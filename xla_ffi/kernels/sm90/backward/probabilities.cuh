@@ -5,7 +5,7 @@
 #include "xla_ffi/kernels/sm90/backward/findings.cuh"
 #include "xla_ffi/kernels/sm90/backward/step_score.cuh"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 
 // A float for each of a tile's queries. Each lane loads two, and passes them round.
 class ByQuery {
@@ -16,8 +16,8 @@ class ByQuery {
     own_[0] = LoadNow(own), own_[1] = LoadNow(own + 1);
   }
 
-  INLINE float Of(int element) const {
-    return __shfl_sync(~0u, own_[element % 2], element / 4 * 4 + Lane() % 4);
+  INLINE float Of(int element, float factor = 1) const {
+    return __shfl_sync(~0u, own_[element % 2] * factor, element / 4 * 4 + Lane() % 4);
   }
 
  private:
@@ -37,20 +37,6 @@ INLINE void SubtractLses(const Params& p, const Step& step, Logits& logits, floa
   by_query(p.lse_remainders, [](float& logit, float x) { logit -= x; });
 }
 
-// Only a huge lse's remainder shows. Capped probabilities have been made without it.
-INLINE void DivideByRemainders(const Params& p, const Step& step, Fragments& P,
-                               Fragments& chained_P) {
-  const ByQuery remainders(p, p.lse_remainders, step);
-  // Those of queries past the end were never written, and must leave their zeros alone.
-  const auto factor = [&](int i) { return Exp2(fminf(remainders.Of(i) * -kLog2E, 64)); };
-#pragma unroll
-  for (int i = 0; i < kQueryTile / 2; i += 2) {
-    const float2 by = {factor(i), factor(i + 1)};
-    WordOf(P, i) = Times<Element>(WordOf(P, i), by.x, by.y);
-    WordOf(chained_P, i) = Times<Element>(WordOf(chained_P, i), by.x, by.y);
-  }
-}
-
 // Leaves the probabilities in `logits` too.
 INLINE void Exponentiate(Logits& logits, float log2_scale, Fragments& P) {
 #pragma unroll
@@ -60,27 +46,33 @@ INLINE void Exponentiate(Logits& logits, float log2_scale, Fragments& P) {
   }
 }
 
-// A slope is a probability times the cap's derivative.
-INLINE void ExponentiateCapped(const Params& p, float inner_scale, const Logits& dots,
-                               const ByQuery& lses, const Addends& addends, Fragments& P,
-                               Fragments& chained_P) {
-  float added[8];
+// Chained P is P times the transform's derivative. Only a huge lse's remainder shows.
+template <bool kHasHugeLses>
+INLINE void ExponentiateChained(const StepScore& score, float scale, const Logits& dots,
+                                const ByQuery& lses, const ByQuery& remainders, Fragments& P,
+                                Fragments& chained_P) {
+  Logit logits[8];
 #pragma unroll
   for (int first = 0; first < kQueryTile / 2; first += 4) {
-    if (kHasAddend && first % 8 == 0) addends.Read(first / 8, added);
-    const float of_query[] = {lses.Of(first), lses.Of(first + 1)};
+    if (first % 8 == 0) score.Apply(first / 8, dots, logits);
+    float probs[4];
 #pragma unroll
-    for (int i = first; i < first + 4; i += 2) {
-      float prob[2], slope[2];
+    for (int odd = 0; odd < 2; ++odd) {
+      const float lse = kHasHugeLses ? lses.Of(first + odd) : 0;
+      const float offset = (kHasHugeLses ? remainders : lses).Of(first + odd, -kLog2E);
 #pragma unroll
-      for (int odd = 0; odd < 2; ++odd) {
-        const float capped = Tanh(dots[i + odd] * inner_scale);
-        const float logit = kHasAddend ? fmaf(capped, p.soft_cap, added[i % 8 + odd]) : capped;
-        prob[odd] = Exp2(LessLse<kHasAddend>(logit, p.soft_cap, of_query[odd]) * kLog2E);
-        slope[odd] = prob[odd] * fmaf(-capped, capped, 1);
+      for (int i = odd; i < 4; i += 2) {
+        const float x = logits[first % 8 + i].value;
+        probs[i] = Exp2(kHasHugeLses ? fmaf(LessLse<kHasAddend>(x, scale, lse), kLog2E, offset)
+                                     : fmaf(x, scale * kLog2E, offset));
       }
-      WordOf(P, i) = Pack<Element>(prob[0], prob[1]);
-      WordOf(chained_P, i) = Pack<Element>(slope[0], slope[1]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+      const Logit* own = logits + first % 8 + i;
+      WordOf(P, first + i) = Pack<Element>(probs[i], probs[i + 1]);
+      WordOf(chained_P, first + i) =
+          Pack<Element>(probs[i] * own[0].derivative, probs[i + 1] * own[1].derivative);
     }
   }
 }
@@ -104,4 +96,4 @@ INLINE void Differentiate(const ChainedP& chained_P, Logits& dP, const Visible& 
   }
 }
 
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward

@@ -4,7 +4,7 @@
 #include "xla_ffi/kernels/sm90/backward/walk.cuh"
 #include "xla_ffi/kernels/sm90/queue.cuh"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 
 INLINE Coverage CoverageOf(const TileBounds& tile, int first_key, bool compares_ids) {
   const Edges edges = tile.edges.From(0, first_key);
@@ -16,6 +16,8 @@ INLINE Coverage CoverageOf(const TileBounds& tile, int first_key, bool compares_
 }
 
 class Producer {
+  static constexpr int kTilesBetweenReports = 16;  // A block tells others where it is so often.
+
   struct Halves {
     Coverage first, second;
   };
@@ -60,10 +62,11 @@ class Producer {
                       {CoverageOf(bounds, 0, item.compares_ids),
                        CoverageOf(bounds, kHalfTile, item.compares_ids)},
                       {});
-          // Second, because the previous item holds on to its keys for longer than to its queries.
+          // The keys come second, because the previous item holds on to its keys for longer than to
+          // its queries.
           if (done == 0 && member == 0) LoadKeys(item, tiles * p_.group);
         }
-        if (joins && tile % 16 == 0) __stcg(&p_.queue->front, tile);
+        if (joins && tile % kTilesBetweenReports == 0) __stcg(&p_.queue->front, tile);
         tile += item.tile_step;
         tile = tile < 0 ? tiles - 1 : tile == tiles ? 0 : tile;
       }
@@ -142,7 +145,7 @@ class Producer {
     }
   }
 
-  // With all the queries of its row.
+  // The item has all the queries of its row.
   INLINE WorkItem ItemOf(const Job& job, const Strip& strip) const {
     const Sequences& rows = p_.sequences;
     const uint32_t kv_head = uint32_t(strip.head) / p_.group;
@@ -182,8 +185,8 @@ class Producer {
                                 : 0);
       if (steps) {
         if (kHasKeptKeys) {
-          const Matrices<uint16_t>& kept = p_.terms.kept_keys;
-          const int head = p_.terms.first_head + item.row * p_.heads() + item.kv_head * p_.group;
+          const Matrices<uint16_t>& kept = p_.score.kept_keys;
+          const int head = p_.score.first_head + item.row * p_.heads() + item.kv_head * p_.group;
           BulkLoad(SharedAddress(shared_.kept_keys, stage),
                    kept.Line(kept.IndexOf(head), 0) + item.first_key, kept_bytes, full);
         }
@@ -224,7 +227,7 @@ class Producer {
         BulkLoad(SharedAddress(shared_.drop_records, stage), p_.drop_records + place,
                  bounds.queries * sizeof(DropRecord), full);
       }
-      if (kHasCap) BulkPrefetch(p_.lses + (place & ~3), kQueryTile * sizeof(float));
+      if (!kIsLinear) BulkPrefetch(p_.lses + (place & ~3), kQueryTile * sizeof(float));
       shared_.query[stage].LoadClipped(params_.query, head, first, bounds.queries, full);
       shared_.dout[stage].LoadClipped(params_.dout, head, first, bounds.queries, full);
       if (has_bits) {
@@ -237,8 +240,8 @@ class Producer {
   }
 
   INLINE void LoadBias(const WorkItem& item, int token, int head, Mbarrier full) {
-#if HAS_BIAS
-    const int matrix = p_.terms.bias.IndexOf(p_.terms.first_head + item.row * p_.heads() + head);
+#ifdef BIAS
+    const int matrix = p_.score.bias.IndexOf(p_.score.first_head + item.row * p_.heads() + head);
     states_.bias.WaitUntilEmpty();
     if (ElectSync()) {
 #pragma unroll
@@ -258,4 +261,4 @@ class Producer {
   PipelineStates states_;
 };
 
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward

@@ -6,7 +6,7 @@
 #include "xla_ffi/kernels/sm90/backward/query_sum.cuh"
 #include "xla_ffi/kernels/sm90/backward/shared.cuh"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 
 class QueryGradients {
   // The features are made in pieces, as wide as the registers allow.
@@ -145,4 +145,4 @@ class QueryGradients {
   PipelineStates states_;
 };
 
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward

@@ -7,7 +7,7 @@
 
 #include "xla_ffi/kernels/sm90/backward/variant.cuh"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 
 // Quarter c of a chunk holds the c-th pair of its first eight features, and of its last eight: what
 // one lane gets from the tensor cores.
@@ -40,4 +40,4 @@ class QuerySum {
   char *in_place_, *apart_;
 };
 
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward

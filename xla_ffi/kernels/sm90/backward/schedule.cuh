@@ -4,7 +4,7 @@
 
 #include "xla_ffi/kernels/sm90/backward/balance.cuh"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 
 // The item for the keys from `first` on, counted within a sequence, and one split of their queries.
 template <int kKeyTile, bool kIsOrdered>
@@ -50,7 +50,7 @@ INLINE WorkItem ItemOf(const Params& p, int row, const Extent& queries, const Ex
   return item;
 }
 
-// Within its sequence.
+// Gives a tile's number within its sequence.
 template <int kKeyTile>
 INLINE int NumberOfTile(const Params& p, int row, int first_key) {
   const int sequence = p.sequences.IndexAt(row, first_key, kKeySide);
@@ -64,19 +64,7 @@ INLINE int TicketInBand(int tile, int lowest) {
   return min(tile, CeilDiv(max(-lowest, 0), kKeyTile));
 }
 
-// Whether any two of a sequence's tokens differ in their ids.
-INLINE bool HasSeveralIds(const Params& p, int row, const Extent& queries, const Extent& keys) {
-  const int32_t* key_ids = p.ids.data + row * p.ids.stride + keys.start;
-  const int32_t* query_ids = p.ids.data + row * p.ids.stride + p.kv_len + queries.start;
-  int differences = 0;
-#pragma unroll 16
-  for (int i = Lane(); i < keys.length; i += 32) differences |= key_ids[i] ^ key_ids[0];
-#pragma unroll 16
-  for (int i = Lane(); i < queries.length; i += 32) differences |= query_ids[i] ^ key_ids[0];
-  return __any_sync(~0u, differences);
-}
-
-// One warp's job.
+// One warp lists a sequence's items.
 template <int kKeyTile, bool kIsOrdered>
 INLINE void ScheduleSequence(const Params& p, int sequence) {
   const Work own = WorkOf<kKeyTile>(p, sequence);
@@ -90,7 +78,7 @@ INLINE void ScheduleSequence(const Params& p, int sequence) {
   if (own.tiles == 0) return;
   const int row = sequence / static_cast<int>(p.sequences.per_row);
   const Extent queries = ExtentOf(p, sequence, kQuerySide), keys = ExtentOf(p, sequence, kKeySide);
-  const bool compares_ids = p.ids.data && HasSeveralIds(p, row, queries, keys);
+  const bool compares_ids = p.is_mixed && p.is_mixed[row];
 
   // Causal tiles differ in length. With two in a section for each worker, one that finishes a long
   // tile takes a short one. Of sorted sequences, only the last ones need sections.
@@ -133,4 +121,4 @@ INLINE void ScheduleSequence(const Params& p, int sequence) {
   }
 }
 
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward

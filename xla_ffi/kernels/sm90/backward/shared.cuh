@@ -6,7 +6,7 @@
 #include "xla_ffi/kernels/sm90/pipeline.cuh"
 #include "xla_ffi/kernels/sm90/tile.cuh"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 
 inline constexpr int kHalfTile = 64;  // The keys of one warpgroup. A tile has one or two halves.
 
@@ -17,7 +17,7 @@ enum Coverage : int { kNothing, kPartial, kPartialByIds, kPartialByMask, kOnlyBy
 struct Step {
   TileBounds bounds;
   int32_t coverage[2];
-  int32_t first_query;  // Counted over all rows.
+  int32_t first_query;  // It is counted over all rows.
   int32_t head;
 #if STORES_DBIAS
   int32_t row, first_key;
@@ -31,11 +31,12 @@ struct alignas(128) MaskedStep {
 };
 
 struct ItemHeader {
-  int32_t steps;  // Negative when the queue is empty.
+  int32_t steps;  // It is negative when the queue is empty.
   int32_t row, kv_head, first_key, keys, slot;
 };
 
-// In 16-bit words, as the TMA copies it. A bias of one line still fills the swizzle's eight.
+// A bias's tile is in 16-bit words, as the TMA copies it. A bias of one line still fills the
+// swizzle's eight.
 inline constexpr int kBiasRows = kBiasHasLines ? kQueryTile : 8;
 using BiasTile = Tile<kBiasRows, kKeyTile * kBytesOf<Bias> / 2>;
 
@@ -43,8 +44,10 @@ struct Stages {
   int keys, queries, dS, bias;
 
   constexpr bool Fit() const {
-    constexpr int kPanelRow = kSizes.panels() * kRowBytes,
-                  kRest = 3584 + 512 * kHasKeptKeys + 256 * STORES_DBIAS;
+    constexpr int kPanelRow = kSizes.panels() * kRowBytes;
+    constexpr int kListsAndBarriers = 3584, kOfKeptKeys = 512, kOfLongerSteps = 256;
+    constexpr int kRest =
+        kListsAndBarriers + kOfKeptKeys * kHasKeptKeys + kOfLongerSteps * IS_SET(STORES_DBIAS);
     constexpr int kOfQueries =
         kQueryTile * (kPanelRow + sizeof(Offsets) + kHasDropout * sizeof(DropRecord)) +
         kHasMask * sizeof(MaskedStep);
@@ -54,7 +57,8 @@ struct Stages {
   }
 };
 
-// As many as fit, by the panels of a key and a value, and fewer where terms need the room.
+// Gives as many stages as fit, by the panels of a key and a value, and fewer where a bias or
+// dropout needs the room.
 constexpr Stages MostStages() {
   constexpr Stages kByPanels[] = {{},           {},           {2, 5, 4, 3},
                                   {1, 4, 3, 3}, {1, 3, 3, 3}, {1, 2, 3, 2},
@@ -83,14 +87,14 @@ struct Shared {
   Tiles<kStages.queries, kQueryTile, kHeadSize> query;
   Tiles<kStages.queries, kQueryTile, kValueSize> dout;
   Tiles<kStages.dS, kKeyTile, kQueryTile> dS;
-#if HAS_BIAS
+#ifdef BIAS
   Tiles<kStages.bias, kBiasRows, kKeyTile * kBytesOf<Bias> / 2> bias;
 #endif
   Offsets offsets[kStages.queries][kQueryTile];
   DropRecord drop_records[kStages.queries][kHasDropout ? kQueryTile : 1];
   uint16_t kept_keys[kStages.keys][kHasKeptKeys ? kKeyTile : 8];
-  Offsets selectors[3][8];  // One half for the terms of each OffsetKind.
-  uint32_t findings;        // As Findings::Bits.
+  Offsets selectors[3][8];  // Each has one half for the terms of each OffsetKind.
+  uint32_t findings;        // This holds Findings::Bits.
   Step steps[kStepStages];
   ItemHeader items[kStages.keys];
   Pipeline<kStages.keys> key_pipeline;
@@ -121,10 +125,10 @@ struct PipelineStates {
   PipelineState<kStages.dS> dS;
   PipelineState<kStages.bias> bias;
   PipelineState<kTicketStages> tickets, added;
-  uint32_t steps = 0;  // Done.
+  uint32_t steps = 0;  // So many steps are done.
 
  private:
   Shared& shared_;
 };
 
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward

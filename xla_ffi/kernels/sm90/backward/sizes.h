@@ -3,10 +3,10 @@
 
 #include "xla_ffi/kernels/sm90/tensor_map.h"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 
 inline constexpr int kQueryTile = 64;
-inline constexpr int kChunkWidth = 16;  // Features that are multiplied, and summed, together.
+inline constexpr int kChunkWidth = 16;  // So many features are multiplied, and summed, together.
 inline constexpr int kChunkBytes = kChunkWidth * sizeof(float), kLineBytes = 2 * kChunkBytes;
 inline constexpr int kPassThreads = 256, kPassHeads = 4;
 
@@ -18,7 +18,7 @@ enum Division {
 };
 
 struct Sizes {
-  int head, value;  // Multiples of 8.
+  int head, value;  // Both are multiples of 8.
 
   static constexpr int Padded(int size) { return CeilDiv(size, kChunkWidth) * kChunkWidth; }
   constexpr int features() const { return Padded(head) + Padded(value); }
@@ -30,7 +30,8 @@ struct Sizes {
   constexpr int key_tile() const { return division() == kAllApart ? 64 : 128; }
   constexpr int main_threads() const { return division() == kKeysOnly ? 384 : 512; }
 
-  // Of a query's float32 sum, and those of them that fit its place in dquery in whole sectors.
+  // The chunks of a query's float32 sum, and those of them that fit its place in dquery in whole
+  // sectors.
   constexpr int chunks() const { return CeilDiv(head, kChunkWidth); }
   constexpr int chunks_in_place() const { return head / kChunkWidth / 2; }
 
@@ -43,4 +44,4 @@ struct Sizes {
   constexpr int pass_tokens() const { return kPassThreads / pass_lanes(); }
 };
 
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward

@@ -3,7 +3,7 @@
 
 #include "xla_ffi/kernels/sm90/backward/words.cuh"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 
 enum KeyResult { kDKey, kDValue };
 
@@ -23,7 +23,7 @@ INLINE KeyVectors FinalVectors(const Params& p, KeyResult result, const Item& it
   return {all + (token * p.kv_heads + item.kv_head) * words, p.kv_heads * words};
 }
 
-inline constexpr int kSlotWords = kHeadWords + kValueWords;  // Of one key.
+inline constexpr int kSlotWords = kHeadWords + kValueWords;  // The words of one key.
 
 INLINE KeyVectors SlotVectors(const Params& p, KeyResult result, int slot) {
   uint4* all = reinterpret_cast<uint4*>(p.split_gradients);
@@ -38,7 +38,8 @@ INLINE Slot SlotOfJob(const Params& p, const JobSplit& own) {
   return {row, kv_head % p.kv_heads, first_key, keys, own.split, own.splits};
 }
 
-// One block's job. A tile has a block for each of its splits, and each sums a share of the keys.
+// One block sums a slot's share. A tile has a block for each of its splits, and each sums a share
+// of the keys.
 INLINE void SumSlots(const Params& p, int index) {
   const Slot own = kHasMask ? SlotOfJob(p, p.jobs.splits[index]) : p.slots[index];
   const int words = own.keys * kSlotWords, end = words * (own.split + 1) / own.splits;
@@ -58,4 +59,4 @@ INLINE void SumSlots(const Params& p, int index) {
   }
 }
 
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward

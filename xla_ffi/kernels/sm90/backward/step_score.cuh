@@ -1,19 +1,20 @@
-// A step's bias, ALiBi and dropout, on a lane's transposed logits.
+// A step's score and dropout, on a lane's transposed logits.
 #pragma once
 
 #include "xla_ffi/kernels/sm90/backward/visibility.cuh"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 
 // What lasts for a whole item.
-struct ItemTerms {
-  int first_head;  // Of its row.
+struct ItemScore {
+  int first_head;  // The first head of its row.
   int shift;       // A query's index over all rows, plus this, is its position less the first key.
-  uint32_t kept[2];  // Ones, if the lane's key is kept.
-  float scale;       // The traced one.
+  uint32_t kept[2];  // These are ones, if the lane's key is kept.
+  Score score;
 
   INLINE void Read(const Params& p, const Shared& shared, int stage) {
-    if (kHasScales) scale = TracedScale(p.terms, ReadAsWarp(shared.items[stage].row));
+    score =
+        Score(p.score, kHasScales ? TracedScale(p.score, ReadAsWarp(shared.items[stage].row)) : 1);
     if constexpr (kHasKeptKeys) {
       // Transposed, each row of a quarter has one key in all its columns.
       uint32_t words[4];
@@ -29,19 +30,19 @@ struct ItemTerms {
       const int index = all.IndexAt(row, key, kKeySide);
       first_head = row * p.heads();
       shift =
-          Uniform(p.terms.Shift(all.Get(row, index, kQuerySide), all.Get(row, index, kKeySide)) -
+          Uniform(p.score.Shift(all.Get(row, index, kQuerySide), all.Get(row, index, kKeySide)) -
                   row * p.q_len - key);
     }
   }
 };
 
-class Addends {
+class StepScore {
  public:
-  // In the current step.
-  INLINE Addends(const Params& p, const Shared& shared, const PipelineStates& states,
-                 const ItemTerms& item)
-      : kept_(item.kept) {
-#if HAS_BIAS
+  // It is the score in the current step.
+  INLINE StepScore(const Params& p, const Shared& shared, const PipelineStates& states,
+                   const ItemScore& item)
+      : item_(item) {
+#ifdef BIAS
     const BiasTile tile = shared.bias[states.bias.stage()];
     if constexpr (kIsWide<Bias>) {
       address_ = tile.WordAddress(kBiasHasLines * ColumnOfLane(0), KeyOfLane(0) / 4) +
@@ -52,14 +53,14 @@ class Addends {
     }
 #endif
     if constexpr (kHasSlopes) {
-      slope_ = LoadNow(p.terms.slopes + item.first_head + ReadAsWarp(states.step().head));
+      slope_ = LoadNow(p.score.slopes + item.first_head + ReadAsWarp(states.step().head));
       distance_ =
           ReadAsWarp(states.step().first_query) + item.shift + ColumnOfLane(0) - KeyOfLane(0);
     }
   }
 
-  // Those of the `step`-th 16 queries, in the order of the logits.
-  INLINE void Read(int step, float (&addends)[8]) const {
+  // Makes the logits of the `step`-th 16 queries.
+  INLINE void Apply(int step, const Logits& dots, Logit (&logits)[8]) const {
     constexpr int kLineBytes = kBiasHasLines * kRowBytes;
     uint32_t words[4];
     if (kBytesOf<Bias> == 2) LdmatrixTrans(address_ + step * 16 * kLineBytes, words);
@@ -70,28 +71,28 @@ class Addends {
       if constexpr (kIsWide<Bias>) {
         const uint32_t swizzled = address_ ^ second * 32 ^ kBiasHasLines * odd * 16;
         bias = __uint_as_float(
-            WithKeptKeys(LoadInteger(swizzled + query * kLineBytes), kept_[second]));
+            WithKeptKeys(LoadInteger(swizzled + query * kLineBytes), item_.kept[second]));
       } else if constexpr (kHasBias) {
-        const float2 pair = Unpack<Bias>(WithKeptKeys(words[i / 2], kept_[second]));
+        const float2 pair = Unpack<Bias>(WithKeptKeys(words[i / 2], item_.kept[second]));
         bias = odd ? pair.y : pair.x;
       }
-      addends[i] = WithSlope(bias, slope_, distance_ + (query - 8 * second));
+      logits[i] =
+          item_.score.Of(dots[8 * step + i], bias, slope_, distance_ + (query - 8 * second));
     }
   }
 
-  INLINE void ScaleAndAdd(float scale, Logits& logits) const {
+  INLINE void Apply(Logits& dots) const {
 #pragma unroll
     for (int step = 0; step < kQueryTile / 16; ++step) {
-      float addends[8];
-      Read(step, addends);
+      Logit logits[8];
+      Apply(step, dots, logits);
 #pragma unroll
-      for (int i = 0; i < 8; ++i)
-        logits[8 * step + i] = fmaf(logits[8 * step + i], scale, addends[i]);
+      for (int i = 0; i < 8; ++i) dots[8 * step + i] = logits[i].value;
     }
   }
 
  private:
-  const uint32_t (&kept_)[2];
+  const ItemScore& item_;
   uint32_t address_;
   float slope_ = 0, distance_ = 0;  // The second is of the lane's first query and key.
 };
@@ -111,11 +112,11 @@ INLINE void DropInStep(const Params& p, uint32_t records, int first_key, Fragmen
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
       const int i = ElementOf(second, j);
-      const bool is_kept = p.terms.Keeps(own[second], record[1]);
+      const bool is_kept = p.dropout.Keeps(own[second], record[1]);
       if (P && !is_kept) ZeroP<Element>(*P, i);
-      if (dP) (*dP)[i] = fmaf(is_kept ? (*dP)[i] : 0, p.terms.kept_factor, -delta);
+      if (dP) (*dP)[i] = LessDelta(p.dropout, is_kept, (*dP)[i], delta);
     }
   }
 }
 
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward

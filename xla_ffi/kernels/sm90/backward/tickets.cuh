@@ -9,7 +9,7 @@
 #include "xla_ffi/kernels/sm90/backward/schedule.cuh"
 #include "xla_ffi/kernels/sm90/backward/shared.cuh"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 
 // Tells the warps that make dquery when a step may add.
 INLINE void AwaitTickets(const Params& p, Shared& shared) {
@@ -23,7 +23,8 @@ INLINE void AwaitTickets(const Params& p, Shared& shared) {
   while (true) {
     states.keys.WaitUntilFull();
     const ItemHeader item = ReadAsWarp(shared.items[states.keys.stage()]);
-    if (item.steps < 0) return announce(-1), announce(-1);  // To both that pass tickets on.
+    if (item.steps < 0)
+      return announce(-1), announce(-1);  // The end goes to both that pass tickets on.
     states.keys.Release();
     const int tile = NumberOfTile<kKeyTile>(p, item.row, item.first_key);
     for (int left = item.steps; left > 0; --left) {
@@ -58,4 +59,4 @@ INLINE void PassTickets(const Params& p, Shared& shared, bool takes_odd_steps) {
   }
 }
 
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward

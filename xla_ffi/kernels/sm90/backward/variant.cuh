@@ -1,20 +1,20 @@
 // A variant of the Hopper backward, from its macros.
 #pragma once
 
-#include "xla_ffi/kernels/attention/score.cuh"
+#include "xla_ffi/kernels/attention/bias.cuh"
+#include "xla_ffi/kernels/attention/dropout.cuh"
 #include "xla_ffi/kernels/sm90/backward/params.h"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 
-using Element = ELEMENT;
 inline constexpr Sizes kSizes = {HEAD_SIZE, VALUE_SIZE};
-inline constexpr bool kHasMask = HAS_MASK, kHasCap = HAS_CAP;
-inline constexpr bool kIsOrdered = IS_ORDERED;  // See tickets.cuh.
+inline constexpr bool kIsOrdered = IS_SET(IS_ORDERED);  // See tickets.cuh.
 
 // As they are multiplied. The TMA fills them up with zeros.
 inline constexpr int kHeadSize = Sizes::Padded(kSizes.head);
 inline constexpr int kValueSize = Sizes::Padded(kSizes.value);
-inline constexpr int kHeadWords = kSizes.head / 8, kValueWords = kSizes.value / 8;  // Of 16 bytes.
+inline constexpr int kHeadWords = kSizes.head / 8,
+                     kValueWords = kSizes.value / 8;  // A word has 16 bytes.
 inline constexpr Division kDivision = kSizes.division();
 inline constexpr int kKeyTile = kSizes.key_tile();
 
@@ -25,7 +25,7 @@ inline constexpr bool kHoldsKeys = kSizes.features() <= 128;
 // A wider dquery is made in fewer pieces if the keys' warpgroups leave it room.
 constexpr int KeyRegisters() {
   if (kDivision != kQueriesApart) return kDivision == kKeysOnly ? 240 : 192;
-  const bool is_busy = kHasCap || kHasAddend || kHasDropout;
+  const bool is_busy = !kIsLinear || kHasAddend || kHasDropout;
   if (kSizes.features() > (is_busy ? 192 : 224) || kHoldsKeys || kHeadSize <= 64) return 208;
   return kHeadSize <= 96 ? 200 : 192;
 }
@@ -35,4 +35,4 @@ inline constexpr int kKeyRegisters = KeyRegisters();
 inline constexpr int kProducerRegisters = kDivision == kQueriesApart ? 32 : 24;
 inline constexpr int kQueryRegisters = 512 - kProducerRegisters - 2 * kKeyRegisters;
 
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward

@@ -7,10 +7,10 @@
 #include "xla_ffi/kernels/attention/band.cuh"
 #include "xla_ffi/kernels/sm90/backward/shared.cuh"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 
 using Logits = float[kQueryTile / 2];
-using Fragments = uint32_t[kQueryTile / 16][4];  // The same, narrowed for a product.
+using Fragments = uint32_t[kQueryTile / 16][4];  // These are logits narrowed for a product.
 
 // The word that holds an even element and the next.
 INLINE uint32_t& WordOf(Fragments& x, int element) { return x[element / 8][element / 2 % 4]; }
@@ -77,7 +77,7 @@ INLINE uint32_t WithAllowedKeys(const Mask& mask, MaskPlace at) {
 
 class Visible {
  public:
-  // In the current step.
+  // It judges the current step.
   INLINE Visible(const Params& p, const Shared& shared, const PipelineStates& states, int coverage)
       : is_partial_(coverage != kAll),
         bits_(is_partial_ ? Read(p, shared, states, coverage) : ~0u) {}
@@ -136,4 +136,4 @@ class Visible {
   const uint32_t bits_;
 };
 
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward

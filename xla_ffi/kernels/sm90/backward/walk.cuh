@@ -4,9 +4,10 @@
 #include "xla_ffi/kernels/common/warp.cuh"
 #include "xla_ffi/kernels/sm90/backward/shared.cuh"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 
-// Of the tiles from `begin` to `end`, for one head. Its keys are two strips, or only the first.
+// A walk of the tiles from `begin` to `end`, for one head. Its keys are two strips, or only the
+// first.
 class Walk {
  public:
   INLINE Walk(const Mask& mask, int head, int strip, int begin, int end)
@@ -58,4 +59,4 @@ class Walk {
   const int to_second_, shift_, begin_, end_;
 };
 
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward

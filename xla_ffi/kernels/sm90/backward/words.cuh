@@ -3,14 +3,14 @@
 
 #include "xla_ffi/kernels/sm90/backward/variant.cuh"
 
-namespace jax_fattn::hopper {
+namespace jax_fattn::hopper::backward {
 
 INLINE uint4 Narrow(const float (&x)[8]) {
   return {Pack<Element>(x[0], x[1]), Pack<Element>(x[2], x[3]), Pack<Element>(x[4], x[5]),
           Pack<Element>(x[6], x[7])};
 }
 
-// Over each kLanes neighbours.
+// Sums over each kLanes neighbours.
 template <int kLanes>
 INLINE float SumOfGroup(float value) {
 #pragma unroll
@@ -18,4 +18,4 @@ INLINE float SumOfGroup(float value) {
   return value;
 }
 
-}  // namespace jax_fattn::hopper
+}  // namespace jax_fattn::hopper::backward

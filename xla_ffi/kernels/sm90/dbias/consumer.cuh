@@ -79,8 +79,8 @@ class Consumer {
     // Four warpgroups have no registers to spare, and hide each other's waits.
     if (kWarpgroups < 4) StartDots<kValueSize>(dP);
     states_.bias.WaitUntilFull();
-    ScaleAndAdd(P, p_.scale, shared_.bias[warpgroup_], SharedAddress(step.kept_keys, key),
-                alibi.slope, alibi.distance + query - key + QueryOfLane(0) - ColumnOfLane(0));
+    MakeLogits(P, Score(p_.score), shared_.bias[warpgroup_], SharedAddress(step.kept_keys, key),
+               alibi.slope, alibi.distance + query - key + QueryOfLane(0) - ColumnOfLane(0));
     if (is_partial) HideOtherColumns(P, visible);
     Exponentiate(P, scalars);
     if (kWarpgroups == 4) Pin(P), StartDots<kValueSize>(dP);
@@ -96,14 +96,14 @@ class Consumer {
 #pragma unroll
       for (int second = 0; second < 2; ++second) {
         const int i = ElementOf(second, j);
-        const bool is_kept = !kHasDropout || p_.terms.Keeps(words.of_queries[second], word);
-        const float factor = kHasDropout ? p_.terms.kept_factor : 1;
-        sums[i] += P[i] * fmaf(is_kept ? dP[i] : 0, factor, -scalars[second].delta);
+        const bool is_kept = !kHasDropout || p_.dropout.Keeps(words.of_queries[second], word);
+        sums[i] += P[i] * LessDelta(p_.dropout, is_kept, dP[i], scalars[second].delta);
       }
     }
   }
 
-  // Of the warp's sixteen queries. As a fragment, so that the warp reads them as one.
+  // Reads the scalars of the warp's sixteen queries. As a fragment, so that the warp reads them as
+  // one.
   INLINE static void ReadScalars(uint32_t address, QueryScalars (&scalars)[2]) {
     uint32_t words[4];
     Ldmatrix(address + Lane() % 16 * sizeof(QueryScalars), words);

@@ -7,7 +7,7 @@ namespace jax_fattn::hopper::dbias {
 
 // Blocks never wait for each other, and inside one all warpgroups take every step that the producer
 // announces. So no input can make it hang.
-extern "C" __global__ void __launch_bounds__(ThreadsOf(kTiling), 1)
+extern "C" __global__ void __launch_bounds__(ThreadsOf(kQueryTile, kKeyTile), 1)
     hopper_dbias_main(const __grid_constant__ MainParams params) {
   static_assert(sizeof(Shared) <= kSharedBytes && kWarpgroups >= 3);
   extern __shared__ __align__(1024) char memory[];
@@ -15,7 +15,7 @@ extern "C" __global__ void __launch_bounds__(ThreadsOf(kTiling), 1)
   constexpr int kConsumerWarps = 4 * kWarpgroups;
   if (threadIdx.x == 0) {
     shared.panel_pipeline.Init(1, kConsumerWarps);
-    shared.step_pipeline.Init(33, kConsumerWarps);
+    shared.step_pipeline.Init(32 + 1, kConsumerWarps);  // Each lane arrives, and the header.
     shared.bias_pipeline.Init(1, kConsumerWarps);
   }
   FenceProxyAsync();

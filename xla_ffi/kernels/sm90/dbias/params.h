@@ -7,9 +7,9 @@
 namespace jax_fattn::hopper::dbias {
 
 // A warpgroup has a strip of an item's queries, and its keys or half of them.
-constexpr int HalvesOf(const portable::Tiling& tiling) { return tiling.tile > 80 ? 2 : 1; }
-constexpr int ThreadsOf(const portable::Tiling& tiling) {
-  return 2 * tiling.held() * HalvesOf(tiling) + 128;
+constexpr int HalvesOf(int key_tile) { return key_tile > 80 ? 2 : 1; }
+constexpr int ThreadsOf(int query_tile, int key_tile) {
+  return 2 * query_tile * HalvesOf(key_tile) + 128;
 }
 
 inline constexpr int kSharedBytes = 227 << 10;

@@ -44,8 +44,8 @@ class Producer {
     Header header{{all.EdgesOf(row, queries.length, keys.length).From(item.query, item.key),
                    min(int(queries.length) - item.query, kQueryTile),
                    min(int(keys.length) - item.key, kKeyTile)},
-                  kHasDropout ? p_.terms.seeds[head] : Seeds{},
-                  {ahead + p_.terms.Shift(queries, keys), kHasSlopes ? p_.terms.slopes[head] : 0},
+                  kHasDropout ? p_.dropout.seeds[head] : Seeds{},
+                  {ahead + p_.score.Shift(queries, keys), kHasSlopes ? p_.score.slopes[head] : 0},
                   0};
 #pragma unroll
     for (int i = 0; i < kWarpgroups; ++i)
@@ -63,7 +63,7 @@ class Producer {
     const bool is_cut =
         queries < kStripTokens || keys < kOwnKeys || own.HideSome(queries, kOwnKeys);
     const uint32_t flags = kSeesSome | is_cut * kCutsEdges;
-    if (!kHasCells) return flags;
+    if (!kHasMask) return flags;
     const Mask& mask = p_.mask;
     const auto [some, full] =
         CellOf(mask.cells.Line(mask.cells.IndexOf(head), (item.query + query) >> kStripShift),
@@ -82,7 +82,7 @@ class Producer {
       CpAsyncIf<16>(key < keys, SharedAddress(to + key), all.Line(index, line) + item.key + key);
     };
     if (kHasKeptKeys && Lane() < 16)
-      copy(step.kept_keys, p_.terms.kept_keys, p_.terms.kept_keys.IndexOf(head), 0);
+      copy(step.kept_keys, p_.score.kept_keys, p_.score.kept_keys.IndexOf(head), 0);
     if constexpr (kHasBits) {
       const int index = p_.mask.bits.IndexOf(head);
 #pragma unroll
@@ -121,7 +121,7 @@ class Producer {
 
   INLINE void LoadBias(const Item& item, int head) {
     constexpr int kPanels = decltype(shared_.bias[0])::kPanels;
-    const int matrix = p_.terms.bias.IndexOf(head);
+    const int matrix = p_.score.bias.IndexOf(head);
     Mbarrier full = states_.bias.full();
     states_.bias.WaitUntilEmpty();
     if (ElectSync()) {

@@ -9,19 +9,17 @@
 
 namespace jax_fattn::hopper::dbias {
 
-using Element = ELEMENT;
 using portable::Params;
 inline constexpr int kHeadSize = CeilDiv(HEAD_SIZE, 16) * 16;
 inline constexpr int kValueSize = CeilDiv(VALUE_SIZE, 16) * 16;
-inline constexpr portable::Tiling kTiling = {WARPS, SLABS, TILE};
-inline constexpr int kQueryTile = kTiling.held(), kKeyTile = kTiling.tile;
-inline constexpr int kHalves = HalvesOf(kTiling), kOwnKeys = kKeyTile / kHalves;
+inline constexpr int kQueryTile = QUERY_TILE, kKeyTile = KEY_TILE;
+inline constexpr int kHalves = HalvesOf(kKeyTile), kOwnKeys = kKeyTile / kHalves;
 inline constexpr int kWarpgroups = kQueryTile / kStripTokens * kHalves;
-inline constexpr bool kHasCells = HAS_CELLS, kHasBits = ASKS_MASK;
-static_assert(kBiasHasLines && !HAS_CAP && kWarpgroups <= 4 && kOwnKeys % 16 == 0);
-static_assert(!kHasCells || kOwnKeys == kStripTokens);
+inline constexpr bool kHasBits = IS_SET(ASKS_MASK);
+static_assert(kBiasHasLines && !kHasScales && kWarpgroups <= 4 && kOwnKeys % 16 == 0);
+static_assert(!kHasMask || kOwnKeys == kStripTokens);
 
-// Of a warpgroup, in its item.
+// These give the first query and key of a warpgroup, in its item.
 constexpr int FirstQueryOf(int warpgroup) { return warpgroup / kHalves * kStripTokens; }
 constexpr int FirstKeyOf(int warpgroup) { return warpgroup % kHalves * kOwnKeys; }
 

@@ -11,19 +11,13 @@ class Consumer {
   using Logits = Softmax::Logits;
   static constexpr int kTurnBarriers = 1, kQueryBarriers = 3;
 
-  // What multiplies the dot products of the lane's vectors: inside a cap's tanh, or with none.
-  struct Scales {
-    float inner[2];
-    INLINE float Outer(const Params& p, int second) const {
-      return kHasCap ? p.soft_cap : inner[second];
-    }
-    // ALiBi is added to the logits themselves.
-    INLINE float OfSoftmax(const Params& p, int second) const {
-      return kHasSlopes ? 1 : Outer(p, second);
-    }
+  // The lane's two vectors have a score each, since an FP8 cache scores each query.
+  struct Scores {
+    Score of[2];
   };
 
-  // Of the lane's vectors. Distances are from its first column of the item's first tile.
+  // ALiBi's terms for the lane's vectors. Distances are from its first column of the item's first
+  // tile.
   struct Alibi {
     float slopes[2];
     int distances[2];
@@ -59,10 +53,10 @@ class Consumer {
 
   INLINE void Attend(const Item& item, int unit, int tiles, bool takes_turns) {
     const Visibility visibility(p_, item, unit);
-    const Scales scales = TakeQueries(item);
+    const Scores scores = TakeQueries(item);
     if (kHasSlopes) FindAlibi(item, unit);
     Softmax softmax;
-    softmax.SetScales(scales.OfSoftmax(p_, 0), scales.OfSoftmax(p_, 1));
+    softmax.SetScales(scores.of[0].scale(), scores.of[1].scale());
     softmax.Restart();
     Logits logits;
     NarrowP P;
@@ -70,7 +64,7 @@ class Consumer {
 
     states_.keys.WaitUntilFull();
     Begin(takes_turns), StartLogits(logits), PassTurn(takes_turns);
-    FinishLogits(logits, visibility, scales, 0, tiles);
+    FinishLogits(logits, visibility, scores, 0, tiles);
     float factors[2];
     softmax.Exponentiate(logits, P, Trial(), factors);
     if (kKeepsRemainders) softmax.SumRounded(P);
@@ -88,7 +82,7 @@ class Consumer {
         WgmmaWait<1>(out);
         states_.values.Release();
       }
-      FinishLogits(logits, visibility, scales, tile, tiles);
+      FinishLogits(logits, visibility, scores, tile, tiles);
       factors[0] = factors[1] = 1;
       Trial trial;
       if (!softmax.TryToExponentiate(logits, P, trial))
@@ -97,7 +91,7 @@ class Consumer {
       HandOn(shared_, states_, &P, factors);
     }
     AddLastValues(out, P, /*adds=*/tiles > 1, takes_turns);
-    Store(item, unit, out, softmax, scales);
+    Store(item, unit, out, softmax, scores);
   }
 
   INLINE void Begin(bool takes_turns) const {
@@ -121,43 +115,39 @@ class Consumer {
     return __int_as_float(__ldg(own + 2 * ReadAsWarp(item.kv_head) * p_.group + of_value));
   }
 
-  INLINE Scales TakeQueries(const Item& item) const {
+  INLINE Scores TakeQueries(const Item& item) const {
     const float factor = CacheFactor(item, 0);
-    const int32_t* traced = p_.scales.data + ReadAsWarp(item.sequence) * p_.scales.stride;
-    const float given =
-        HAS_SCALES ? fminf(p_.scale * __int_as_float(__ldg(traced)), kLargestFloat) : p_.scale;
+    const Score given(p_.score, kHasScales ? TracedScale(p_.score, ReadAsWarp(item.sequence)) : 1);
     states_.queries.WaitUntilFull();
-    Scales scales{{given, given}};
+    Scores scores{{given, given}};
     if constexpr (kWidens) {
-      NarrowQueries(QueryTile(), factor, kQueryBarriers + warpgroup_, scales.inner);
-#pragma unroll
-      for (float& scale : scales.inner) scale = fmaxf(scale * given, kLeastFloat);
+      float factors[2];
+      NarrowQueries(QueryTile(), factor, kQueryBarriers + warpgroup_, factors);
+      scores.of[0].Undo(factors[0]), scores.of[1].Undo(factors[1]);
     }
-    return scales;
+    return scores;
   }
 
   INLINE void FindAlibi(const Item& item, int unit) {
-    const int32_t* slopes = p_.slopes.data + ReadAsWarp(item.sequence) * p_.slopes.stride +
-                            ReadAsWarp(item.kv_head) * p_.group;
-    const int first = p_.counts_from_end ? ReadAsWarp(item.first_new) : -ReadAsWarp(item.first_key);
+    const int64_t kv_head =
+        int64_t{ReadAsWarp(item.sequence)} * p_.kv_heads + ReadAsWarp(item.kv_head);
+    const float* slopes = p_.score.slopes + kv_head * p_.group;
+    const int first =
+        p_.score.counts_from_end ? ReadAsWarp(item.first_new) : -ReadAsWarp(item.first_key);
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
       const int vector = ReadAsWarp(item.first_vector) + VectorOfLane(unit, second);
-      alibi_.slopes[second] = __int_as_float(__ldg(slopes + p_.by_group.Remainder(vector)));
+      alibi_.slopes[second] = __ldg(slopes + p_.by_group.Remainder(vector));
       alibi_.distances[second] = first + p_.by_group.Quotient(vector) - ColumnOfLane(0);
     }
   }
 
-  INLINE void AddAlibi(Logits& logits, const Scales& scales, int first_key) const {
+  INLINE void MakeLogits(Logits& dots, const Scores& scores, int first_key) const {
 #pragma unroll
-    for (int second = 0; second < 2; ++second) {
-      const float distance = alibi_.distances[second] - first_key;
-#pragma unroll
-      for (int j = 0; j < kKeyTile / 4; ++j) {
-        float& logit = logits[ElementOf(second, j)];
-        logit = fmaf(logit, scales.Outer(p_, second),
-                     fabsf(distance - (j / 2 * 8 + j % 2)) * -alibi_.slopes[second]);
-      }
+    for (int i = 0; i < kKeyTile / 2; ++i) {
+      const int second = i / 2 % 2;
+      const float distance = float(alibi_.distances[second] - first_key) - (i / 4 * 8 + i % 2);
+      dots[i] = scores.of[second].Of(dots[i], 0, alibi_.slopes[second], distance).value;
     }
   }
 
@@ -170,8 +160,8 @@ class Consumer {
     WgmmaCommit();
   }
 
-  // Caps and masks them too.
-  INLINE void FinishLogits(Logits& logits, const Visibility& visibility, const Scales& scales,
+  // Applies the score and the masks too.
+  INLINE void FinishLogits(Logits& logits, const Visibility& visibility, const Scores& scores,
                            int tile, int tiles) {
     const bool is_partial = visibility.Cuts(tile * kKeyTile);
     uint32_t visible[2];
@@ -179,15 +169,11 @@ class Consumer {
     WgmmaWait<0>(logits);
     if (!kSharesPool) states_.keys.Release();
     if (tile == tiles - 1) states_.queries.ReleaseAsLane();
-    if constexpr (kHasCap) {
-#pragma unroll
-      for (int i = 0; i < kKeyTile / 2; ++i) logits[i] = Tanh(logits[i] * scales.inner[i / 2 % 2]);
-    }
-    if (kHasSlopes) AddAlibi(logits, scales, tile * kKeyTile);
+    MakeLogits(logits, scores, tile * kKeyTile);
     if (is_partial) HideOtherColumns(logits, visible);
   }
 
-  // With no logits after them.
+  // Adds values with no logits after them.
   INLINE void AddLastValues(Sums& out, const NarrowP& P, bool adds, bool takes_turns) {
     if (!kSharesPool) states_.values.WaitUntilFull();
     Begin(takes_turns), StartSums(shared_, states_, 0, P, adds, out), PassTurn(takes_turns);
@@ -196,7 +182,7 @@ class Consumer {
   }
 
   INLINE void Store(const Item& item, int unit, const Sums& out, const Softmax& softmax,
-                    const Scales& scales) {
+                    const Scores& scores) {
     const float of_value = CacheFactor(item, 1);
     const Destination to[] = {{p_, item, unit, 0}, {p_, item, unit, 1}};
     float factors[2];
@@ -204,7 +190,7 @@ class Consumer {
     for (int second = 0; second < 2; ++second) {
       const auto& [_, exists, is_split, place] = to[second];
       const float sink = p_.sinks && !is_split ? __ldg(p_.sinks + place.head) : -Infinity();
-      const Totals totals = softmax.Finish(second, scales.OfSoftmax(p_, second), kKeepsRemainders);
+      const Totals totals = softmax.Finish(second, scores.of[second].scale(), kKeepsRemainders);
       const bool speaks = exists && Lane() % 4 == 0;
       StoreSplit(speaks && is_split, totals, p_.split_totals + place.scalar);
       StoreScalars<Element, kKeepsRemainders>(speaks && !is_split, totals, p_.lse, p_.remainders,
@@ -220,7 +206,7 @@ class Consumer {
   Shared& shared_;
   const int warpgroup_;
   PipelineStates states_;
-  Alibi alibi_;
+  Alibi alibi_ = {};
 };
 
 }  // namespace jax_fattn::hopper::decode

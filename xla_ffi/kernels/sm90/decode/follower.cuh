@@ -7,7 +7,7 @@ namespace jax_fattn::hopper::decode {
 
 #if VALUE_SIZE > 256
 
-// Of a lane's own words, which the same lane of the other warpgroup has too.
+// Gives the address of a lane's own words, which the same lane of the other warpgroup has too.
 INLINE uint32_t PAddress(Shared& shared, int step) {
   return SharedAddress(shared.P[step], threadIdx.x % 128);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "xla_ffi/kernels/attention/remainders.h"
+#include "xla_ffi/kernels/attention/score.h"
 #include "xla_ffi/kernels/attention/sequences.h"
 #include "xla_ffi/kernels/sm90/queue.h"
 
@@ -12,7 +13,7 @@ namespace jax_fattn::hopper::decode {
 inline constexpr int kUnitVectors = 64;
 
 inline constexpr int kScheduleThreads = 1024, kMergeThreads = 256;
-inline constexpr int kMergeBlocks = 3;  // On a multiprocessor.
+inline constexpr int kMergeBlocks = 3;  // So many run on a multiprocessor.
 
 inline constexpr int kSaturated = 1 << 20;  // A block's sum of such terms fits 32 bits.
 
@@ -22,9 +23,9 @@ inline constexpr int kFixedSplits = 16, kFixedSplitKeys = 1024;
 
 struct Tiling {
   int warpgroups;
-  int keys;  // In a tile.
+  int keys;  // So many are in a tile.
   int query_stages, key_stages, value_stages;
-  int stored_stages;  // For tiles of FP8 that are yet to be widened.
+  int stored_stages;  // These are for tiles of FP8 that are yet to be widened.
 
   // A lone warpgroup leaves the tensor cores idle during its softmax, so it gets a neighbour.
   constexpr int blocks_per_multiprocessor() const { return warpgroups == 1 ? 2 : 1; }
@@ -38,8 +39,8 @@ struct Tiling {
 
 // A sequence that has queries. The schedule lists them from the queue's end to its start.
 struct alignas(16) Scheduled {
-  int32_t sequence;              // Counted over all rows.
-  int32_t first_query, queries;  // In its row.
+  int32_t sequence;              // It is counted over all rows.
+  int32_t first_query, queries;  // They count in its row.
   int32_t keys, splits;
   // Running totals, which include it: of items, and of vectors before and after they are merged.
   int32_t items, slots, merged;
@@ -53,22 +54,20 @@ struct Schedule {
 };
 
 struct Params {
-  Sequences sequences;    // A window, like all of the next five, has an entry for each sequence.
-  RowValues table;        // Absent for a dense cache, whose rows are its pages.
-  RowValues factors;      // Floats, [head, {key, value}], for FP8.
-  RowValues slopes;       // Floats, [head], for ALiBi.
-  RowValues scales;       // A float, as in Terms.
+  Sequences sequences;    // A window, like the table and all up to the score, has an entry for each
+                          // sequence.
+  RowValues table;        // It is absent for a dense cache, whose rows are its pages.
+  RowValues factors;      // These are floats, [head, {key, value}], for FP8.
   const uint8_t* drafts;  // [new token, new token], or null.
   int64_t drafts_stride;
   int32_t draft_tokens;
-  bool counts_from_end;  // As in Terms.
+  ScoreParams score;
 
   int32_t rows, kv_heads, group, q_len, value_size;
   int32_t pages, workers;
   Divisor page_size, per_row, by_group, key_tile, item_vectors;
   int32_t most_slots;
   bool has_fixed_split;  // It follows from the sequence alone, and so do its bits.
-  float scale, soft_cap;
 
   const char *query, *key, *value;
   const float* sinks;  // [row, head], or null.
@@ -79,7 +78,7 @@ struct Params {
   // The workspace.
   Schedule* schedule;
   Scheduled* scheduled;
-  // By a split sequence's [split, key/value head, vector]. They count no sink.
+  // These are indexed by a split sequence's [split, key/value head, vector]. They count no sink.
   float* split_out;
   Totals* split_totals;
 

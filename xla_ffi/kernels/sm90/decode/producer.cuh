@@ -24,7 +24,7 @@ INLINE void Gather(const Tile<kRows, kWidth>& tile, const char* array, uint32_t 
   asm volatile("" : "+l"(array));  // Or it would add the terms for every row.
 #pragma unroll
   for (int begin = 0; begin < kOwnRows; begin += kBatch * kAtOnce) {
-    uint32_t indices[kBatch];  // First, since each would wait for the copies before it.
+    uint32_t indices[kBatch];  // These come first, since each would wait for the copies before it.
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) indices[j] = index_of(own_row + begin + j * kAtOnce);
     if (begin == 0) at.WaitUntilEmpty();

@@ -1,4 +1,4 @@
-// One block splits the sequences' keys into splits, and numbers their items.
+// One block splits the sequences' keys, and numbers their items.
 //
 // The queue has the sequences with many queries first, whose splits would be dear to merge. A split
 // is a share of the work that is left at its place in the queue. So splits shrink towards the end,
@@ -11,6 +11,11 @@
 namespace jax_fattn::hopper::decode {
 
 inline constexpr int kMostSplits = 264;
+// A split has at least so many keys: with a narrow value, with a wide one, and for each vector.
+inline constexpr int kLeastKeys = 256, kLeastWideKeys = 2048, kKeysForEachVector = 24;
+// One wave may be uneven by a share that grows in these steps.
+inline constexpr float kSlackStep = 0.1f, kMostSlack = 0.55f;
+inline constexpr float kLeadOfTheFirstQueue = 1.25f;
 
 // Every sequence comes up twice: among those with few queries, and among the rest. One is empty.
 INLINE Scheduled Describe(const Params& p, int index, int sequences) {
@@ -24,20 +29,21 @@ INLINE Scheduled Describe(const Params& p, int index, int sequences) {
   return {sequence, int(queries.start), int(queries.length), int(keys.length)};
 }
 
-// For all threads. `left` is the work from this sequence on, and `work` all that has been counted.
+// All threads call this. `left` is the work from this sequence on, and `work` all that has been
+// counted.
 INLINE int CountSplits(const Params& p, const Scheduled& own, float tiles, float left, float work) {
   const int vectors = own.queries * p.group, per_split = p.ItemsPerHead(own) * p.kv_heads;
   const float share = __fdividef(work, p.workers);
   const float most = fminf(__fdividef(p.most_slots, vectors * p.kv_heads), kMostSplits);
   // A split must outweigh its start and its results, unless that would leave blocks idle.
-  const int least_keys =
-      max(p.value_size > 256 ? 2048 : 256, 24 * min(vectors, p.item_vectors.value));
+  const int least_keys = max(p.value_size > 256 ? kLeastWideKeys : kLeastKeys,
+                             kKeysForEachVector * min(vectors, p.item_vectors.value));
   const float least = fminf(ceilf(share), p.key_tile.RoundedUp(least_keys));
 
   // Nothing beats one wave, if it is about as even as such splits could make the end.
   const bool is_whole = 2 * p.rows * p.per_row.value <= blockDim.x;
 #pragma unroll 1
-  for (float slack = 0.1f; is_whole && slack < 0.55f; slack += 0.1f) {
+  for (float slack = kSlackStep; is_whole && slack < kMostSlack; slack += kSlackStep) {
     const int splits = fmaxf(ceilf(__fdividef(tiles, (1 + slack) * share + 0.5f)), 1);
     int items = 0;
     SumBeforeThread(min(per_split, p.workers + 1) * min(splits, p.workers + 1), items);
@@ -52,7 +58,7 @@ INLINE void MakeSchedule(const Params& p) {
   const int sequences = p.rows * p.sequences.per_row;
   __shared__ struct {
     int work, items;
-  } few;  // Of the sequences with few queries.
+  } few;  // The totals of the sequences with few queries.
   int listed = 0, work = 0, items = 0, slots = 0, merged = 0;
   for (int first = 0; first < 2 * sequences; first += blockDim.x) {
     Scheduled own = Describe(p, first + threadIdx.x, sequences);
@@ -84,7 +90,7 @@ INLINE void MakeSchedule(const Params& p) {
     // The first get more than their share of the blocks, since only the others end in small splits.
     const float share = __fdividef(work - few.work + 1, work + 1);
     const int many = items - few.items;
-    const int blocks = min(min(int(1.25f * share * p.workers) + 1, p.workers), many);
+    const int blocks = min(min(int(kLeadOfTheFirstQueue * share * p.workers) + 1, p.workers), many);
     p.schedule->queues[0] = {blocks, many},
     p.schedule->queues[1] = {many + p.workers - blocks, items};
     p.schedule->first_blocks = blocks, p.schedule->sequences = listed, p.schedule->merged = merged;

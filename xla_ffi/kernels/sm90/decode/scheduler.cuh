@@ -18,12 +18,13 @@ INLINE Scheduled FindSequence(const Params& p, int items_after, int& place) {
 }
 
 INLINE Item ItemOf(const Params& p, const Scheduled& own, int items_after) {
+  constexpr int kSectionWaves = 3;
   const uint32_t per_head = p.ItemsPerHead(own), per_split = per_head * p.kv_heads;
   const uint32_t index = own.items - 1 - items_after, split = index / per_split;
   // Neighbours read one head's keys, or with few queries, the heads of the same keys. The last
   // vectors see the most, and come first in each section of heads.
-  const auto [kv_head, from_end] =
-      AtPlace(index % per_split, p.kv_heads, per_head, CeilDiv(3 * gridDim.x, per_head));
+  const auto [kv_head, from_end] = AtPlace(index % per_split, p.kv_heads, per_head,
+                                           CeilDiv(kSectionWaves * gridDim.x, per_head));
   const int number = per_head - 1 - from_end, vectors = own.queries * p.group;
   const Range seen = p.KeysOf(own, number);
   const uint32_t tiles = CeilDiv(seen.end - seen.begin, kKeyTile);
@@ -44,7 +45,8 @@ INLINE Item ItemOf(const Params& p, const Scheduled& own, int items_after) {
   return item;
 }
 
-// In batches, since a load takes longer than a small tile. No entry can lead outside the pool.
+// Looks pages up in batches, since a load takes longer than a small tile. No entry can lead outside
+// the pool.
 INLINE void ListTokens(const Params& p, const Item& item, Shared& shared, PipelineStates& states) {
   constexpr int kPerTile = kKeyTile / 32, kBatchTiles = 16 / kPerTile;
   const int32_t* entries = p.table.data + item.sequence * p.table.stride;

@@ -2,17 +2,15 @@
 // work.
 #pragma once
 
+#include "xla_ffi/kernels/attention/score.cuh"
 #include "xla_ffi/kernels/sm90/decode/params.h"
 #include "xla_ffi/kernels/sm90/pipeline.cuh"
 #include "xla_ffi/kernels/sm90/tile.cuh"
 
 namespace jax_fattn::hopper::decode {
 
-using Element = ELEMENT;  // Of the query and the output.
-using Stored = STORED;    // Of the cache.
-inline constexpr bool kHasCap = HAS_CAP, kHasSlopes = HAS_SLOPES;
-inline constexpr bool kKeepsRemainders = KEEPS_REMAINDERS;
-inline constexpr bool kSharesPool = SHARES_POOL;  // A value is the start of its key.
+using Stored = STORED;                                    // The cache has this type.
+inline constexpr bool kSharesPool = IS_SET(SHARES_POOL);  // A value is the start of its key.
 inline constexpr Tiling kTiling = {WARPGROUPS, KEY_TILE,     QUERY_STAGES,
                                    KEY_STAGES, VALUE_STAGES, STORED_STAGES};
 inline constexpr int kWarpgroups = kTiling.warpgroups, kKeyTile = kTiling.keys;
@@ -44,15 +42,15 @@ inline constexpr int kProducerWarps = 2, kWideningWarps = 4 * kWidens;
 
 // A unit or two of one key/value head, and a run of their keys.
 struct Item {
-  int32_t tiles;  // Negative when the queue is empty.
+  int32_t tiles;  // It is negative when the queue is empty.
   int32_t sequence, row, kv_head;
-  int32_t first_query;            // Of the sequence, in its row.
-  int32_t first_vector, vectors;  // Among the sequence's.
+  int32_t first_query;            // The first query of the sequence, in its row.
+  int32_t first_vector, vectors;  // They count among the sequence's.
   int32_t first_key, keys;
   Edges edges;              // They count from the sequence's first query, and from `first_key`.
   int32_t first_new;        // That query's own key, from `first_key` too.
   int32_t has_sole_reader;  // No other item wants its keys.
-  int32_t slot;             // Of its first vector. Negative if the sequence is not split.
+  int32_t slot;             // The slot of its first vector. Negative if the sequence is not split.
 
   INLINE static int Units(int vectors) { return kItemUnits > 1 && vectors > kUnitVectors ? 2 : 1; }
 };

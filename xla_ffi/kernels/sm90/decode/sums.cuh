@@ -7,7 +7,7 @@
 
 namespace jax_fattn::hopper::decode {
 
-using Softmax = OnlineSoftmax<Element, kKeyTile, kOwnValueSize, HAS_FEW_VECTORS ? 1 : 2>;
+using Softmax = OnlineSoftmax<Element, kKeyTile, kOwnValueSize, IS_SET(HAS_FEW_VECTORS) ? 1 : 2>;
 using NarrowP = Softmax::NarrowP;
 using Sums = Softmax::Sums;
 

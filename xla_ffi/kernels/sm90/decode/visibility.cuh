@@ -6,7 +6,7 @@
 
 namespace jax_fattn::hopper::decode {
 
-// In its item.
+// Gives a vector's index in its item.
 INLINE int VectorOfLane(int unit, int second) {
   return unit * kUnitVectors + threadIdx.x / 32 % 4 * 16 + RowInWarp(second);
 }
@@ -24,7 +24,7 @@ class Visibility {
              min(edges.KeysOf(Uniform(tokens_[0])).end, end)};
   }
 
-  // For some vector of the warp.
+  // Whether the tile is partial for some vector of the warp.
   INLINE bool Cuts(int first_key) const {
     return first_key < full_.begin || first_key + kKeyTile > full_.end;
   }

@@ -29,23 +29,23 @@ class Consumer {
     WgmmaFence();
     StartLogits(logits);
     PassTurn();
-    softmax_.SetScales(StepTerms().ScaleOfSoftmax(p_), StepTerms().ScaleOfSoftmax(p_));
+    softmax_.SetScales(Score(p_.score).scale(), Score(p_.score).scale());
     softmax_.Restart();
     for (bool is_first = true, goes_on = true; goes_on;) {
-      StepTerms terms;
-      const bool is_last = FinishLogits(logits, terms);
-      const float scale = terms.ScaleOfSoftmax(p_);
+      StepScore score(p_);
+      const bool is_last = FinishLogits(logits, score);
+      const float scale = score.scale();
       if (kHasScales) softmax_.SetScales(scale, scale);
       Softmax::NarrowP P;
       Trial trial;
-      if (kFindsMax || is_first || terms.IsSteep() ||
+      if (kFindsMax || is_first || score.IsSteep() ||
           !softmax_.TryToExponentiate(logits, P, trial)) {
         float factors[2];
         softmax_.Exponentiate(logits, P, trial, factors);
         if (!is_first) out.Rescale(factors);
       }
       if (kAddsRounded) softmax_.SumRounded(P);
-      if (kHasDropout) terms.Drop(p_, P);
+      if (kHasDropout) score.Drop(P);
       const uint32_t item = states_.items - 1;
       goes_on = !is_last || TakeQueries();
       states_.values.WaitUntilFull();
@@ -111,8 +111,8 @@ class Consumer {
     WgmmaCommit();
   }
 
-  // Caps, biases and masks them too. Says whether the tile is its item's last.
-  INLINE bool FinishLogits(Logits& logits, StepTerms& terms) {
+  // Applies the score and the masks too, and says whether the tile is its item's last.
+  INLINE bool FinishLogits(Logits& logits, StepScore& score) {
     const int index = states_.keys.stage() * kWarpgroups + warpgroup_;
     const uint32_t step = SharedAddress(shared_.steps, index);
     const auto flags = READ_FIELD(Step, flags, step);
@@ -127,23 +127,19 @@ class Consumer {
     if (is_partial) visible.Read(p_, flags, step);
 #endif
     if (kHasSlopes || kHasDropout || kHasScales) {
-      terms.Read(SharedAddress(shared_.terms,
+      score.Read(SharedAddress(shared_.scores,
                                (states_.items - 1) % kItemStages * kWarpgroups + warpgroup_),
                  step);
     }
     if constexpr (kHasBias) {
       const uint32_t columns[] = {is_partial ? visible.Of(0) : ~0u,
                                   is_partial ? visible.Of(1) : ~0u};
-      StepTerms::FindShown(columns, shared_, index, shown_);
+      StepScore::FindShown(columns, shared_, index, shown_);
     }
     WgmmaWait<0>(logits);
     if (!kHasBias) states_.keys.Release();
     if (!kTiling.holds_query && flags & kIsLast) states_.queries.Release();
-    if constexpr (kHasCap) {
-#pragma unroll
-      for (float& logit : logits) logit = Tanh(logit * terms.InnerScale(p_));
-    }
-    if (kHasAddend) terms.AddTo(logits, terms.OuterScale(p_), shared_, index);
+    score.Apply(logits, shared_, index);
     if (kHasBias)
       FinishLoads(), kHasKeptKeys ? states_.keys.ReleaseAsLane() : states_.keys.Release();
     if (is_partial) visible.HideOthers(logits);
@@ -162,7 +158,7 @@ class Consumer {
       Totals totals = softmax_.Finish(second, scale, kAddsRounded);
       if (kHasOnes) totals.rounded = sums.OfOnes(second);
       totals = shown_.Mask(second, totals);
-      const float factor = FactorOf(totals, to.sink) * KeptFactor(p_.terms);
+      const float factor = FactorOf(totals, to.sink) * KeptFactor(p_.dropout);
       if (kHasMask && to.vector < 0) {
         float* const vector = p_.split_out + int64_t{scalar} * p_.value_size;
         StoreWideRow(out, second, factor, vector, exists, words);

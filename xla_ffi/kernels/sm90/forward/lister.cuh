@@ -47,7 +47,7 @@ class Lister {
     return mask_.cells.Line(unit.cells, unit.place.query >> kStripShift);
   }
 
-  // In a cell that some unit sees. With none, the count of keys.
+  // Finds the first offset in a cell that some unit sees. With none, the count of keys.
   INLINE int FirstOffsetFrom(int offset) const {
     if (offset >= keys_) return keys_;
     const int shift = mask_.cell_shift;

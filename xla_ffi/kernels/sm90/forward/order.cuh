@@ -28,7 +28,7 @@ INLINE int RankOf(const Queued& sequence) {
 }
 
 INLINE void OrderSequences(const Params& p) {
-  __shared__ int places[kPrepareThreads];  // By rank.
+  __shared__ int places[kPrepareThreads];  // They are indexed by rank.
   const int sequences = p.rows * p.sequences.per_row;
   places[threadIdx.x] = 0;
   __syncthreads();

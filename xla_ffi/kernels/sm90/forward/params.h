@@ -1,6 +1,7 @@
 // What the host and the kernels of the Hopper forward agree on.
 #pragma once
 
+#include "xla_ffi/kernels/attention/dropout.h"
 #include "xla_ffi/kernels/attention/remainders.h"
 #include "xla_ffi/kernels/attention/score.h"
 #include "xla_ffi/kernels/attention/sequences.h"
@@ -19,9 +20,9 @@ inline constexpr int kPrepareThreads = 1024, kMergeThreads = 512;
 
 struct Tiling {
   int warpgroups;
-  int keys;  // In a tile.
+  int keys;  // So many are in a tile.
   int query_stages, key_stages, value_stages;
-  bool holds_query;  // In registers.
+  bool holds_query;  // The query stays in registers.
 };
 
 constexpr int BitColumns(int keys) { return CeilDiv(keys, 32) * 32; }
@@ -43,11 +44,8 @@ struct Params {
   int32_t rows, kv_heads, group, q_len, kv_len, value_size;
   int32_t warpgroups;
   int32_t items;  // If the host knows them. Then `order` is null.
-  // A logit is `scale` times a dot product, or under a soft cap, times tanh(inner_scale times
-  // that).
-  float scale, inner_scale;
-
-  Terms terms;
+  ScoreParams score;
+  Dropout dropout;
   bool goes_by_rows;  // See HeadByRows.
 
   const float* sinks;  // [row, head], or null.
@@ -55,8 +53,8 @@ struct Params {
   float *lse, *max_logits;  // [row, head, token], or null. Neither counts the sink.
   Remainders remainders;
 
-  WorkQueue* queue;  // Null if the items are so few that they are dealt out in advance.
-  Queued* order;     // Has 32 spare entries.
+  WorkQueue* queue;  // It is null if the items are so few that they are dealt out in advance.
+  Queued* order;     // It has 32 spare entries.
 
   // With a mask, its jobs are the items.
   Mask mask;
@@ -69,16 +67,6 @@ struct Params {
   int ItemsPerHead(int queries) const {
     return CeilDiv<uint32_t>(CeilDiv(queries, kUnitQueries) * group, warpgroups);
   }
-};
-
-// To cut rows with ids into spans.
-struct SpanParams {
-  Sequences rows;  // With the lengths.
-  RowValues ids;
-  int32_t capacity;
-  int32_t* spans;     // [row, capacity, 4]
-  int32_t* is_mixed;  // [row]
-  int32_t* seen;      // [row, 2 capacity], as scratch.
 };
 
 struct MergeParams {

@@ -1,15 +1,9 @@
-// The small kernels around the forward. Two fill its queue where only the device knows the lengths,
-// and one merges what a mask's split jobs have left.
+// The small kernels around the forward. One fills its queue where only the device knows the
+// lengths, and one merges what a mask's split jobs have left.
 #include "xla_ffi/kernels/sm90/forward/merge.cuh"
 #include "xla_ffi/kernels/sm90/forward/order.cuh"
-#include "xla_ffi/kernels/sm90/forward/spans.cuh"
 
 namespace jax_fattn::hopper::forward {
-
-extern "C" __global__ void __launch_bounds__(kPrepareThreads)
-    hopper_forward_spans(const __grid_constant__ SpanParams p) {
-  RowCutter(p, blockIdx.x).Run();
-}
 
 extern "C" __global__ void __launch_bounds__(kPrepareThreads)
     hopper_forward_order(const __grid_constant__ Params p) {

@@ -28,7 +28,7 @@ class Producer {
  private:
   INLINE void Load(const Unit& unit) {
     walk_.Begin(states_.items);
-    terms_ = shared_.terms + states_.items % kItemStages * kWarpgroups + Lane();
+    score_ = shared_.scores + states_.items % kItemStages * kWarpgroups + Lane();
     for (bool is_first = true;; is_first = false) {
       const Visit visit = walk_.Next(unit);
       const int keys = min(unit.keys - visit.offset, kKeyTile);
@@ -71,21 +71,21 @@ class Producer {
     if (Lane() == 0)
       shared_.key[stage].LoadClipped(params_.key, unit.kv_head, unit.first_key + visit.offset, keys,
                                      full);
-    if (biased) LoadBias(index, terms_->key + visit.offset, panels, kept_bytes, full);
+    if (biased) LoadBias(index, score_->key + visit.offset, panels, kept_bytes, full);
     states_.keys.Advance();
   }
 
   INLINE void LoadBias(int index, int key, int panels, int kept_bytes, Mbarrier full) const {
-#if HAS_BIAS
+#ifdef BIAS
 #pragma unroll 1
     for (int i = 0; i < panels; ++i) {
       TmaLoadMatrix(shared_.bias[index].RowAddress(0, i), params_.bias,
-                    key * (kBytesOf<Bias> / 2) + i * kPanelWidth, kBiasHasLines ? terms_->query : 0,
-                    terms_->bias, full);
+                    key * (kBytesOf<Bias> / 2) + i * kPanelWidth, kBiasHasLines ? score_->query : 0,
+                    score_->bias, full);
     }
     if (!kHasKeptKeys) return;
     BulkLoad(SharedAddress(shared_.kept_keys, index),
-             params_.p.terms.kept_keys.Line(terms_->kept_keys, 0) + key, kept_bytes, full);
+             params_.p.score.kept_keys.Line(score_->kept_keys, 0) + key, kept_bytes, full);
 #endif
   }
 
@@ -108,7 +108,7 @@ class Producer {
   PipelineState<1> units_;
   PipelineStates states_;
   Walk walk_;
-  const UnitTerms* terms_;
+  const UnitScore* score_;
 };
 
 }  // namespace jax_fattn::hopper::forward

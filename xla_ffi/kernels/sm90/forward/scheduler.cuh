@@ -25,8 +25,10 @@ INLINE HeadAndTile Locate(const Params& p, const Queued& sequence, int index, ui
   if (!is_triangular) return AtPlace(place, heads, tiles, 1);
   // Causal tiles differ in length. With a few in the last section for each block, one that finishes
   // a long tile takes a short one. The earlier sections keep their keys and values in L2.
-  constexpr uint32_t kCachedKeys = (12 << 20) / (2 * (kHeadSize + kValueSize));
-  const int last = min(CeilDiv(3 * gridDim.x, tiles), uint32_t(heads)), earlier = heads - last;
+  constexpr uint32_t kCachedBytes = 12 << 20, kLastWaves = 3;
+  constexpr uint32_t kCachedKeys = kCachedBytes / (2 * (kHeadSize + kValueSize));
+  const int last = min(CeilDiv(kLastWaves * gridDim.x, tiles), uint32_t(heads)),
+            earlier = heads - last;
   if (place < earlier * tiles)
     return AtPlace(place, earlier, tiles, Clamp(kCachedKeys / (sequence.keys + 1), 1, last));
   const auto [head, tile] = AtPlace(place - earlier * tiles, last, tiles, last);
@@ -35,7 +37,7 @@ INLINE HeadAndTile Locate(const Params& p, const Queued& sequence, int index, ui
 
 // Of the sequence's keys, it looks only at those from `from` to `to`.
 INLINE Unit UnitOf(const Params& p, const Queued& sequence, const Strip& strip, int from, int to,
-                   UnitTerms* terms) {
+                   UnitScore* scores) {
   const int position = strip.number * kUnitQueries;
   const bool exists = strip.exists && position < sequence.queries;
   const int queries = exists ? min(sequence.queries - position, kUnitQueries) : 0;
@@ -60,19 +62,19 @@ INLINE Unit UnitOf(const Params& p, const Queued& sequence, const Strip& strip, 
   unit.edges = exists ? edges.From(0, begin) : Edges{-kFar, kFar};
   unit.destination = {unit.first_query * heads + unit.head, strip.head * p.q_len + token, queries,
                       p.sinks ? p.sinks[strip.head] : -Infinity()};
-  if (kHasTerms && Lane() < kWarpgroups) {
-    const Terms& all = p.terms;
+  if (kHasUnitScore && Lane() < kWarpgroups) {
+    const ScoreParams& all = p.score;
     const int shift =
         all.Shift({sequence.first_query, sequence.queries}, {sequence.first_key, sequence.keys});
-    terms[Lane()] = {token,
-                     key,
-                     kHasDropout ? all.seeds[strip.head] : Seeds{},
-                     token + shift,
-                     kHasSlopes ? all.slopes[strip.head] : 0,
-                     kHasBias ? all.bias.IndexOf(strip.head) : 0,
-                     kHasKeptKeys ? all.kept_keys.IndexOf(strip.head) : 0};
+    scores[Lane()] = {token,
+                      key,
+                      kHasDropout ? p.dropout.seeds[strip.head] : Seeds{},
+                      token + shift,
+                      kHasSlopes ? all.slopes[strip.head] : 0,
+                      kHasBias ? all.bias.IndexOf(strip.head) : 0,
+                      kHasKeptKeys ? all.kept_keys.IndexOf(strip.head) : 0};
 #if HAS_SCALES
-    terms[Lane()].scale = TracedScale(all, row);
+    scores[Lane()].scale = TracedScale(all, row);
 #endif
   }
   return unit;
@@ -83,7 +85,7 @@ INLINE Unit UnitOf(const Params& p, const Queued& sequence, const Strip& strip, 
 INLINE int CountItems(const Params& p) { return p.queue->count; }
 
 INLINE void Describe(const Params& p, int index, Shared& shared, MaskedUnit* masked,
-                     UnitTerms* terms) {
+                     UnitScore* scores) {
   const Jobs& jobs = p.lists.ways[p.way];
   const Job job = jobs.ordered[index];
   const Strip strip = jobs.StripOf(job.index, Lane());
@@ -91,7 +93,7 @@ INLINE void Describe(const Params& p, int index, Shared& shared, MaskedUnit* mas
   const int queries = p.sequences.Get(row, 0, kQuerySide).length,
             keys = p.sequences.Get(row, 0, kKeySide).length;
   const Queued sequence{0, 0, row, 0, queries, 0, keys, p.ids.data != nullptr};
-  Unit unit = UnitOf(p, sequence, strip, job.begin << shift, job.end << shift, terms);
+  Unit unit = UnitOf(p, sequence, strip, job.begin << shift, job.end << shift, scores);
   if (job.slot >= 0) {
     unit.destination = {-1, (job.slot * kWarpgroups + Lane()) * kUnitQueries,
                         unit.destination.queries, -Infinity()};
@@ -116,7 +118,7 @@ class Publisher {
   INLINE void Publish(const Params& p, int index, Mbarrier full) {
     const int stage = items_++ % kItemStages;
     MaskedUnit* const units = shared_.masked_units[stage];
-    Describe(p, index, shared_, units, shared_.terms + stage * kWarpgroups);
+    Describe(p, index, shared_, units, shared_.scores + stage * kWarpgroups);
     if (Lane() < kWarpgroups) full.ArriveExpectTx(0);
     __syncwarp();
     Lister(p.mask, shared_, units).Run(lists_);
@@ -132,7 +134,7 @@ class Publisher {
 
 INLINE int CountItems(const Params& p) { return p.order ? p.queue->count : p.items; }
 
-INLINE void Describe(const Params& p, int index, int& place, Shared& shared, UnitTerms* terms) {
+INLINE void Describe(const Params& p, int index, int& place, Shared& shared, UnitScore* scores) {
   const Queued sequence = p.order ? FindSequence(p, index, place) : WholeRows(p);
   const auto [heads_before, tile] = Locate(p, sequence, index, p.ItemsPerHead(sequence.queries));
   // The heads of a group are neighbours, since they see the same keys. The last units come first,
@@ -146,7 +148,7 @@ INLINE void Describe(const Params& p, int index, int& place, Shared& shared, Uni
                           : sequence.row * p.kv_heads + heads_before;
   const int first_head = kv_head * p.group;
   const Strip strip{int(first_head + inside % p.group), int(inside / p.group), exists};
-  const Unit unit = UnitOf(p, sequence, strip, 0, sequence.keys, terms);
+  const Unit unit = UnitOf(p, sequence, strip, 0, sequence.keys, scores);
   if (Lane() < kWarpgroups) shared.units[Lane()] = unit;
 }
 
@@ -155,7 +157,7 @@ class Publisher {
   INLINE explicit Publisher(Shared& shared) : shared_(shared) {}
 
   INLINE void Publish(const Params& p, int index, Mbarrier full) {
-    Describe(p, index, place_, shared_, shared_.terms + items_++ % kItemStages * kWarpgroups);
+    Describe(p, index, place_, shared_, shared_.scores + items_++ % kItemStages * kWarpgroups);
     if (Lane() < kWarpgroups) full.ArriveExpectTx(0);
   }
 

@@ -9,21 +9,19 @@
 
 namespace jax_fattn::hopper::forward {
 
-using Element = ELEMENT;
-inline constexpr int kHeadSize = HEAD_SIZE, kValueSize = VALUE_SIZE;  // Multiples of 16.
-inline constexpr bool kHasCap = HAS_CAP, kFindsMax = FINDS_MAX;
-inline constexpr bool kKeepsRemainders = KEEPS_REMAINDERS;
-inline constexpr bool kHasMask = HAS_MASK, kHasIds = HAS_IDS || HAS_MASK;
+inline constexpr int kHeadSize = HEAD_SIZE, kValueSize = VALUE_SIZE;  // Both are multiples of 16.
+inline constexpr bool kHasIds = IS_SET(HAS_IDS) || kHasMask;
 inline constexpr Tiling kTiling = {WARPGROUPS, KEY_TILE,     QUERY_STAGES,
-                                   KEY_STAGES, VALUE_STAGES, HOLDS_QUERY};
+                                   KEY_STAGES, VALUE_STAGES, IS_SET(HOLDS_QUERY)};
 inline constexpr int kWarpgroups = kTiling.warpgroups, kKeyTile = kTiling.keys;
 static_assert(kKeyTile <= 128, "a lane's keys must fit the bits of a word");
 
 // Where a unit's results go.
 struct alignas(16) Destination {
-  int32_t vector;   // In `out`, of its first query. Negative for a split, which has only `scalar`.
-  int32_t scalar;   // In the lse.
-  int32_t queries;  // Negative when the queue is empty.
+  int32_t vector;   // The place of its first query in `out`. Negative for a split, which has only
+                    // `scalar`.
+  int32_t scalar;   // Its place in the lse.
+  int32_t queries;  // It is negative when the queue is empty.
   float sink;
 };
 
@@ -33,7 +31,7 @@ struct Unit {
   int32_t head, first_query;
   Edges edges;
   int32_t query_ids;  // Its first query's place among the ids. Negative if none are compared.
-  // The same in all units of the item.
+  // These are the same in all units of the item.
   int32_t kv_head, first_key, keys, key_ids;
 };
 
@@ -71,12 +69,12 @@ struct Tokens {
 inline constexpr int kItemStages = kHasMask && kKeepsRemainders ? 6 : 8;
 static_assert(kTiling.query_stages + 3 <= kItemStages);
 
-inline constexpr bool kHasTerms = kHasAddend || kHasDropout || kHasScales;
+inline constexpr bool kHasUnitScore = kHasAddend || kHasDropout || kHasScales;
 
-struct UnitTerms {
+struct UnitScore {
   int32_t query, key;  // The first ones, in their row.
   Seeds seeds;
-  int32_t position;  // Of that query, among the keys.
+  int32_t position;  // The position of that query, among the keys.
   float slope;
   int32_t bias, kept_keys;  // The indices of its head's matrices.
 #if HAS_SCALES
@@ -96,7 +94,8 @@ struct MaskedUnit {
 };
 inline constexpr int kListStages = 2;
 
-// One tile of keys. As the lister gives it, it has a byte of flags for each unit, and then these.
+// A step is one tile of keys. As the lister gives it, it has a byte of flags for each unit, and
+// then these.
 enum ListFlags : uint32_t { kEndsBatch = 1 << 24, kLeads = 1 << 25 };
 static_assert(kWarpgroups <= 3, "a fourth unit's flags would be taken for these, and hang");
 struct alignas(8) Step {
@@ -115,8 +114,8 @@ struct alignas(128) StepBits {
 struct alignas(16) Step {
   uint32_t flags;
   KeyBounds bounds;
-  Tokens tokens;   // Only where ids are compared.
-  int32_t offset;  // Only with terms.
+  Tokens tokens;   // They are set only where ids are compared.
+  int32_t offset;  // It is set only with a UnitScore.
 };
 
 #endif
@@ -129,7 +128,7 @@ struct Shared {
   Tiles<kTiling.query_stages * kWarpgroups, kUnitQueries, kHeadSize> query;
   Tiles<kTiling.key_stages, kKeyTile, kHeadSize> key;
   Tiles<kTiling.value_stages, kKeyTile, kValueSize> value;
-#if HAS_BIAS
+#ifdef BIAS
   BiasTiles<kTiling.key_stages * kWarpgroups, kKeyTile> bias;
   uint16_t kept_keys[kTiling.key_stages * kWarpgroups][BitColumns(kKeyTile)];
 #endif
@@ -140,7 +139,7 @@ struct Shared {
   Unit units[kWarpgroups];
   Destination destinations[kDestinationStages * kWarpgroups];
   Step steps[kTiling.key_stages * kWarpgroups];
-  UnitTerms terms[kHasTerms ? kItemStages * kWarpgroups : 1];
+  UnitScore scores[kHasUnitScore ? kItemStages * kWarpgroups : 1];
 #if HAS_MASK
   Pipeline<kListStages> list_pipeline;
   Step lists[kListStages][32];
@@ -157,7 +156,7 @@ struct PipelineStates {
   PipelineState<kTiling.query_stages> queries;
   PipelineState<kTiling.key_stages> keys;
   PipelineState<kTiling.value_stages> values;
-  uint32_t items = 0;  // Begun.
+  uint32_t items = 0;  // So many items have begun.
 };
 
 }  // namespace jax_fattn::hopper::forward

@@ -1,6 +1,6 @@
 // A lane's sums of weighted values. For the remainders, eight columns of ones follow the first
 // panel of values, so that the same product sums the weights as they were rounded. By any
-// other instruction, that makes a kernel without terms a tenth slower.
+// other instruction, that makes a kernel with a plain score a tenth slower.
 #pragma once
 
 #include "xla_ffi/kernels/attention/softmax.cuh"

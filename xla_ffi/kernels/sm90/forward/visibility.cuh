@@ -71,7 +71,7 @@ class Visible {
     }
     const int32_t* key_ids = ids + tokens.first_key + ColumnOfLane(0);
     uint32_t equal[2] = {};
-    // In small batches, since the products in flight have most of the registers.
+    // The ids are read in small batches, since the products in flight have most of the registers.
 #pragma unroll 4
     for (int j = 0; j < kLaneKeys; ++j) {
       const int id = ColumnOfLane(j) < keys ? __ldg(key_ids + j / 2 * 8 + j % 2) : -1;

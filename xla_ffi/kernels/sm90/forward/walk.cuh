@@ -75,7 +75,7 @@ class Walk {
     step.flags = visit.flags | (bounds.Cut(queries) ? kCutsEdges : 0) |
                  (kHasIds && unit.query_ids >= 0 ? kCutsEdges | kComparesIds : 0);
     step.bounds = bounds;
-    if (kHasTerms) step.offset = visit.offset;
+    if (kHasUnitScore) step.offset = visit.offset;
     if (kHasIds) step.tokens = {unit.query_ids, queries, unit.key_ids + visit.offset};
     full.ArriveExpectTx(bytes);
   }

@@ -1,6 +1,7 @@
-// The kernels that fill the queue of a masked call. docs/hopper.md describes the design.
+// The kernels that list the work of a masked or packed call, in either direction.
 #include "xla_ffi/kernels/sm90/ptx.cuh"
 #include "xla_ffi/kernels/sm90/schedule/order.cuh"
+#include "xla_ffi/kernels/sm90/schedule/spans.cuh"
 #include "xla_ffi/kernels/sm90/schedule/survey.cuh"
 
 namespace jax_fattn::hopper {
@@ -19,6 +20,11 @@ extern "C" __global__ void __launch_bounds__(kOrderThreads)
   __shared__ JobSorter::Shared shared;
   GridDepLaunchDependents(), GridDepWait();
   JobSorter(p.lists.ways[blockIdx.x], p.workers, p.mask.cell_shift, shared).Run();
+}
+
+extern "C" __global__ void __launch_bounds__(kSpanThreads)
+    hopper_ids_spans(const __grid_constant__ SpanParams p) {
+  RowCutter(p, blockIdx.x).Run();
 }
 
 }  // namespace jax_fattn::hopper

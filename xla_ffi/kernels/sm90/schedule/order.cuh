@@ -10,11 +10,12 @@ namespace jax_fattn::hopper {
 
 class JobSorter {
   static constexpr int kMostSplits = 64, kRanks = kOrderThreads;
+  static constexpr float kSparseShare = 0.8f;  // Sparse jobs visit less than this of their span.
 
  public:
   struct Shared {
     int places[kRanks];
-    int64_t steps[32], cells[32];  // Of each warp.
+    int64_t steps[32], cells[32];  // The totals of each warp.
     int most_steps[32], slots;
   };
 
@@ -87,7 +88,7 @@ class JobSorter {
     most_steps_ = __reduce_max_sync(~0u, shared_.most_steps[Lane()]);
 
     const float spanned = float(cells << cell_shift_) * jobs_.in_series * jobs_.at_each_step;
-    is_sparse_ = float(steps) * jobs_.step_tokens < 0.8f * spanned;
+    is_sparse_ = float(steps) * jobs_.step_tokens < kSparseShare * spanned;
     // Sparse jobs drift apart, and so need more of L2 for each head.
     section_ = is_sparse_ ? CeilDiv(jobs_.section, 2) : jobs_.section;
 
@@ -109,7 +110,7 @@ class JobSorter {
     }
   }
 
-  // By the share of the whole call that should have run when the job starts.
+  // A job ranks by the share of the whole call that should have run when the job starts.
   INLINE int RankOf(const Job& job, int splits) const {
     const float steps = __fdividef(job.steps, max(splits, 1));
     const uint32_t later_heads = jobs_.heads - 1 - uint32_t(job.index) / jobs_.PerHead();
@@ -144,7 +145,7 @@ class JobSorter {
   const Jobs& jobs_;
   Shared& shared_;
   const int workers_, cell_shift_, count_;
-  float load_, longest_split_;  // In steps, as is the share.
+  float load_, longest_split_;  // Both count in steps, as is the share.
   int most_steps_, share_, section_;
   bool is_sparse_;
 };

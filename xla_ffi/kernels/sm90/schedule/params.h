@@ -8,16 +8,16 @@
 
 namespace jax_fattn::hopper {
 
-inline constexpr int kSurveyThreads = 256, kOrderThreads = 1024;
+inline constexpr int kSurveyThreads = 256, kOrderThreads = 1024, kSpanThreads = 1024;
 
 struct alignas(16) Job {
-  int32_t index;        // Counted over rows and key/value heads.
-  uint16_t begin, end;  // Cells.
+  int32_t index;        // It is counted over rows and key/value heads.
+  uint16_t begin, end;  // These count cells.
   int32_t steps;        // An estimate.
-  int32_t slot;         // Where a split of a split job puts its results. Negative for a whole one.
+  int32_t slot;         // The slot in which a split job puts its results. Negative for a whole one.
 };
 
-// Whose results a slot holds. The splits of a job have consecutive slots.
+// Says whose results a slot holds. The splits of a job have consecutive slots.
 struct JobSplit {
   int32_t index, split, splits;
 };
@@ -29,12 +29,12 @@ struct alignas(8) JobRank {
 struct JobQueue {
   WorkQueue work;
   int32_t most_steps;  // Of a job, before it is split.
-  float time;          // Of them all, on all workers.
+  float time;          // The time of them all, on all workers.
   int32_t is_sparse;   // Many empty cells lie between their others.
 };
 
 struct Strip {
-  int32_t head;  // Counted over all rows.
+  int32_t head;  // It is counted over all rows.
   int32_t number;
   bool exists;
 };
@@ -42,14 +42,14 @@ struct Strip {
 // One way to cut a call into jobs.
 struct Jobs {
   int32_t heads, group;  // Key/value heads over all rows, and query heads of each.
-  int32_t strips;        // In a row.
+  int32_t strips;        // So many are in a row.
   int32_t width;         // Strips in a job.
   // One of these is the group, and the others are 1. Its heads take turns among the strips, or have
   // jobs of their own, or are walked one after another, or all at each step.
   int32_t interleaved = 1, apart = 1, in_series = 1, at_each_step = 1;
   int32_t step_tokens;
-  int32_t least_steps, most_slots;  // For splitting.
-  int32_t section = 1;              // Heads whose jobs run together.
+  int32_t least_steps, most_slots;  // These two limit splitting.
+  int32_t section = 1;              // The count of heads whose jobs run together.
   float lead = 2;  // A job starts at least this many times its length before the end.
   float step_time = 1;
   int32_t by_rows = 0;       // How many there are, if the heads go as HeadByRows says.
@@ -81,6 +81,16 @@ struct JobLists {
   int32_t count;
 
   int Fastest() const { return count > 1 && ways[1].queue->time < ways[0].queue->time; }
+};
+
+// These parameters are to cut rows with ids into spans.
+struct SpanParams {
+  Sequences rows;  // These come with the lengths.
+  RowValues ids;
+  int32_t capacity;
+  int32_t* spans;     // [row, capacity, 4]
+  int32_t* is_mixed;  // [row]
+  int32_t* seen;      // [row, 2 capacity], as scratch.
 };
 
 struct JobParams {

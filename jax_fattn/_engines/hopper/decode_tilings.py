@@ -1,0 +1,59 @@
+"""How the decoding kernel cuts its work: the tilings that fit, best first."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from jax_fattn._engines.hopper.forward_tilings import UNIT, tile_bytes
+from jax_fattn._engines.native.config import Config
+
+_TILE_BYTES = {
+    1: 110 << 10,
+    2: 224 << 10,
+}  # The bytes of a block by its warpgroups, less barriers and lists.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    warpgroups: int
+    key_tile: int
+    query_stages: int
+    key_stages: int
+    value_stages: int
+    stored_stages: int  # These hold tiles of FP8 that are yet to be widened.
+
+
+def tiling_for(config: Config, has_one_unit: bool) -> Tiling:
+    """`has_one_unit` promises that no sequence has more vectors for a key/value head."""
+    return next(x for x in _candidates(config, has_one_unit) if _fits(config, x))
+
+
+def _candidates(config: Config, has_one_unit: bool) -> Iterator[Tiling]:
+    is_fp8 = config.stored != config.element
+    # Memory feeds such small vectors faster than one warpgroup attends them. Two blocks do.
+    if has_one_unit and is_fp8 and max(config.head_size, config.value_size) <= 64:
+        yield Tiling(1, 64, 1, 2, 0 if config.shares_pool else 2, 6)
+    queries = 1 if config.value_size > 256 else 2
+    if is_fp8:
+        stages = [(2, 2, 8), (2, 2, 4), (2, 2, 3), (1, 1, 6), (1, 1, 4), (1, 1, 2)]
+    else:
+        stages = [(4, 4, 0), (3, 3, 0), (3, 2, 0), (2, 2, 0)]
+    # A tile is as wide as the registers allow.
+    most_keys = 128 if config.value_size <= 128 else 64
+    for keys in (32,) if is_fp8 and config.head_size > 256 else (most_keys, 64, 32):
+        for key_stages, value_stages, stored_stages in stages:
+            value_stages *= not config.shares_pool
+            yield Tiling(2, keys, queries, key_stages, value_stages, stored_stages)
+    yield Tiling(2, 32, queries, 1, int(not config.shares_pool), int(is_fp8))
+
+
+def _fits(config: Config, tiling: Tiling) -> bool:
+    keys = UNIT * tiling.query_stages + tiling.key_tile * tiling.key_stages
+    total = tile_bytes(2 * config.head_size, keys)
+    total += tile_bytes(2 * config.value_size, tiling.key_tile * tiling.value_stages)
+    total += tile_bytes(
+        max(config.head_size, config.value_size), tiling.key_tile * tiling.stored_stages
+    )
+    total += (
+        2 * UNIT * tiling.key_tile * (config.value_size > 256)
+    )  # The weights that are handed on.
+    return total <= _TILE_BYTES[tiling.warpgroups]

@@ -1,0 +1,166 @@
+"""How the Hopper forward cuts its work: the tilings that fit, and a model of their times."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Iterator
+
+from jax_fattn._engines.native.config import Config
+from jax_fattn._engines.native.masks import differs_within_group
+from jax_fattn._engines.native.request import NativeRequest
+
+UNIT = 64  # The query vectors of one warpgroup.
+_PANEL_BYTES = 128
+_TILE_BYTES = 226 << 10  # Shared memory, less the barriers and lists.
+_STAGES = ((2, 4, 4), (2, 3, 3), (2, 2, 2), (1, 3, 3), (1, 2, 2))
+# By warpgroups: (largest value size, keys in a tile) that the registers hold.
+_KEYS = {
+    4: ((64, 64),),
+    3: ((64, 128), (80, 112), (112, 96), (128, 80)),
+    2: ((128, 128), (192, 96), (256, 80)),
+    1: ((128, 128), (256, 64)),
+}
+# These are in the time of one key, measured on an H100.
+_STEP_OVERHEAD, _ITEM_OVERHEAD = 16, 64
+_USUAL_SEQUENCE = 2048  # A sequence is taken to be so long where only the device knows.
+_SMALL_WAVES = 4  # A call of fewer units for each multiprocessor is not worth a kernel of its own.
+_LEAST_KEYS_FOR_BLOCKS = 1024  # Shorter rows gain too little from a second kernel.
+# Fewer warpgroups hide less of the softmax, which matters most to narrow heads.
+_SLOWDOWNS = {4: 1.0, 3: 1.0, 2: 1.14, 1: 1.75}
+_NARROW_SLOWDOWNS = _SLOWDOWNS | {2: 1.24}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    warpgroups: int
+    key_tile: int
+    query_stages: int
+    key_stages: int
+    value_stages: int
+    holds_query: bool  # The query stays in registers.
+
+
+def tilings(config: Config) -> Iterator[Tiling]:
+    size, value_size = config.head_size, config.value_size
+    widest = max(size, value_size)
+    # A bias leaves no room for wide tiles, so there a fourth warpgroup hides more of the waits.
+    takes_four = widest <= 64 and not (config.has_slopes or config.has_dropout or config.has_mask)
+    most_warpgroups = 4 if takes_four and config.bias else 3
+    for warpgroups in range(most_warpgroups if widest <= 128 else 2, 0, -1):
+        most = next(keys for limit, keys in _KEYS[warpgroups] if value_size <= limit)
+        holds_query = widest <= {4: 0, 3: 0, 2: 80, 1: 128}[warpgroups]
+        fitting = [
+            Tiling(warpgroups, keys, *stages, holds_query)
+            for keys in range(most, 0, -16)
+            for stages in _STAGES
+            if tile_bytes(2 * size, UNIT * warpgroups * stages[0] + keys * stages[1])
+            + tile_bytes(2 * value_size, keys * stages[2])
+            + config.has_mask * _mask_bytes(keys, warpgroups, stages[1])
+            + config.reads_score_arrays * warpgroups * _score_bytes(config, keys, stages[1])
+            <= _TILE_BYTES
+            and _fills_panels(config, keys)
+        ]
+        yield from fitting[:1]
+        # Short sequences and small blocks waste less of a narrow tile.
+        if (warpgroups == 3 or config.has_mask) and any(x.key_tile > 64 for x in fitting):
+            yield next(x for x in fitting if x.key_tile == 64)
+
+
+def tile_bytes(row_bytes: int, rows: int) -> int:
+    """The bytes of rows in shared memory, where a row fills whole panels."""
+    return math.ceil(row_bytes / _PANEL_BYTES) * _PANEL_BYTES * rows
+
+
+def _mask_bytes(keys: int, warpgroups: int, stages: int) -> int:
+    bits, units_under_way, list_of_steps = UNIT // 8 * 32 * math.ceil(keys / 32), 448, 640
+    return warpgroups * (stages * bits + units_under_way) + list_of_steps
+
+
+def _score_bytes(config: Config, keys: int, stages: int) -> int:
+    """One warpgroup needs so many."""
+    bias = tile_bytes(config.bias_bytes * keys, UNIT if config.bias_has_lines else 8)
+    kept_keys, units_under_way = 2 * keys + 32, 256 + 64 * config.has_scales
+    return stages * (bias + kept_keys) + units_under_way
+
+
+def _fills_panels(config: Config, keys: int) -> bool:
+    """Else the TMA would read a part of the bias twice."""
+    return not config.bias_has_lines or config.bias_bytes * keys % _PANEL_BYTES == 0
+
+
+def tilings_for(request: NativeRequest, config: Config) -> list[Tiling]:
+    """One, or two for the device to choose from, once it has seen whether a mask is in blocks."""
+    if given := request.tuning.of_type(Tiling):
+        return given
+    candidates = (_evened(request, config, tiling) for tiling in tilings(config))
+    operands, fastest = request.operands, min(candidates, key=lambda x: _time(request, x))
+    forms = (operands.mask, operands.mask_bits, operands.block_mask)
+    may_be_blocks = any(x is not None and x.shape[-2] > 1 for x in forms)
+    if not may_be_blocks or operands.kv_len < _LEAST_KEYS_FOR_BLOCKS or _is_small(request):
+        return [fastest]
+    rows, columns = request.options.block_size or (128, 128)
+    group = 1 if differs_within_group(operands) else operands.q_heads // operands.kv_heads
+    # The units of an item should lie in one row of blocks, and its tiles in one column.
+    warpgroups = 1 if rows % UNIT == 0 and rows // UNIT * group % 2 else 2
+    widths = (64,) if columns % 128 == 64 else (128, 64)
+    aligned = (x for x in tilings(config) if x.warpgroups == warpgroups and x.key_tile in widths)
+    return list(dict.fromkeys([fastest, next(aligned, fastest)]))
+
+
+def _is_small(request: NativeRequest) -> bool:
+    vectors = request.rows_on_a_device * request.operands.q_len * request.operands.q_heads
+    return vectors < _SMALL_WAVES * request.multiprocessors * UNIT
+
+
+def _evened(request: NativeRequest, config: Config, tiling: Tiling) -> Tiling:
+    """Takes the narrowest tiles that cover a row in as few steps: two of 112 for 197 keys."""
+    if _is_small(request):
+        return tiling
+    steps = math.ceil(request.operands.kv_len / tiling.key_tile)
+    keys = 16 * math.ceil(request.operands.kv_len / steps / 16)
+    # With one or two steps, the narrower tiles gain more than a part of a panel costs.
+    is_worth_it = steps <= 2 or _fills_panels(config, keys)
+    return dataclasses.replace(tiling, key_tile=keys) if is_worth_it else tiling
+
+
+def _time(request: NativeRequest, tiling: Tiling) -> float:
+    operands = request.operands
+    group, q_len, kv_len = operands.q_heads // operands.kv_heads, operands.q_len, operands.kv_len
+    heads = request.rows_on_a_device * operands.kv_heads
+    if operands.spans is not None or operands.segment_ids is not None:
+        sequences = math.ceil(q_len / _USUAL_SEQUENCE)
+        heads, q_len, kv_len = heads * sequences, -(-q_len // sequences), -(-kv_len // sequences)
+    units = math.ceil(q_len / UNIT) * group
+    items = math.ceil(units / tiling.warpgroups)
+
+    def time_of(item: int) -> int:
+        end_unit = units - item * tiling.warpgroups
+        first = max(end_unit - tiling.warpgroups, 0) // group * UNIT
+        keys = _keys_seen(request, first, math.ceil(end_unit / group) * UNIT, q_len, kv_len)
+        return (
+            max(math.ceil(keys / tiling.key_tile), 1) * (tiling.key_tile + _STEP_OVERHEAD)
+            + _ITEM_OVERHEAD
+        )
+
+    samples = min(items, 31)
+    times = [time_of((2 * i + 1) * items // (2 * samples)) for i in range(samples)]
+    mean, waves = statistics.fmean(times), heads * items / request.multiprocessors
+    if mean > 0.8 * max(times):  # There are no short items to fill the last wave with.
+        waves = math.ceil(waves)
+    return max(waves * mean, *times) * _time_of_a_key(request, tiling)
+
+
+def _time_of_a_key(request: NativeRequest, tiling: Tiling) -> float:
+    is_narrow = request.operands.query.shape[-1] + request.operands.value.shape[-1] <= 128
+    return (_NARROW_SLOWDOWNS if is_narrow else _SLOWDOWNS)[tiling.warpgroups] * tiling.warpgroups
+
+
+def step_time(request: NativeRequest, tiling: Tiling) -> int:
+    return round((tiling.key_tile + _STEP_OVERHEAD) * _time_of_a_key(request, tiling))
+
+
+def _keys_seen(request: NativeRequest, first: int, end: int, q_len: int, kv_len: int) -> int:
+    options = request.options
+    shift = kv_len - q_len if options.bottom_right else 0
+    begin = 0 if options.left is None else max(first + shift - options.left, 0)
+    return (kv_len if options.right is None else min(end + shift + options.right, kv_len)) - begin

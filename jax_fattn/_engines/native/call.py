@@ -1,0 +1,164 @@
+"""The arguments of a call to one of our own kernels. xla_ffi/handlers/decoder.cc reads them."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+from jax import Array, lax
+
+from jax_fattn._engines.native.config import ALIGNMENT, Config, aligned_sizes
+from jax_fattn._engines.native.masks import differs_within_group, mask_arguments
+from jax_fattn._engines.native.request import NativeRequest
+from jax_fattn._ffi import native
+from jax_fattn._ffi.custom_call import Layout
+from jax_fattn._ffi.layouts import Layouts, Shown, scale_and_band
+from jax_fattn._problem import Gradients, Operands, Remainders, Results, resize
+from jax_fattn._problem.mask_forms import KEY_ALIGNMENT, aligned_keys
+from jax_fattn._problem.remainders import sink_gradients
+from jax_fattn._problem.visibility import with_band_in_window
+
+_OPEN_SIDE = 2**40  # This is kOpen in xla_ffi/kernels/attention/band.h.
+# These are the places of two fields of `QueryScalars`.
+DELTA, DSLOPE = 1, 3
+
+
+def rewrites(operands: Operands) -> tuple[str, ...]:
+    sizes, texts = (operands.query.shape[-1], operands.value.shape[-1]), []
+    if sizes != aligned_sizes(operands):
+        texts.append(f"head sizes {sizes[0]} and {sizes[1]} are padded to multiples of {ALIGNMENT}")
+    if operands.bias is not None and operands.kv_len % KEY_ALIGNMENT:
+        texts.append(f"the bias's keys are padded to a multiple of {KEY_ALIGNMENT}")
+    return tuple(texts)
+
+
+def shape_of(request: NativeRequest, *configs: Config, **changes: int) -> native.Shape:
+    """The whole call's, from which the native code sizes a workspace."""
+    operands, shape = request.operands, native.Shape()
+    fields = {
+        "rows": math.prod(operands.batch),
+        "kv_heads": operands.kv_heads,
+        "group": operands.q_heads // operands.kv_heads,
+        "q_len": operands.q_len,
+        "kv_len": operands.kv_len,
+        **dict(zip(("head_size", "value_size"), aligned_sizes(operands), strict=True)),
+        "spans": 0 if operands.spans is None else operands.spans.shape[-2],
+        "has_lengths": operands.has_lengths,
+        "has_ids": operands.segment_ids is not None,
+        "mask_differs_within_group": differs_within_group(operands),
+        "multiprocessors": request.multiprocessors,
+    }
+    for name, x in (fields | changes).items():
+        setattr(shape, name, x)
+    shape.set_configs(*[*(x.source() for x in configs), "", ""][:2])
+    return shape
+
+
+class Call:
+    """`key_tile` is for a kernel that holds so many keys, and so needs the mask transposed."""
+
+    def __init__(
+        self, request: NativeRequest, key_tile: int | None = None, ids_by_side: bool = True
+    ):
+        given, options = with_band_in_window(request.operands, request.options)
+        size, self.value_size = aligned_sizes(given)
+        query, key = (resize(x, -1, size) for x in given[:2])
+        is_in_key = options.value_head_size is not None
+        value = key if is_in_key else resize(given.value, -1, self.value_size)
+        self.request, self.operands = request, given._replace(query=query, key=key, value=value)
+        self.layouts = layouts = Layouts(self.operands, request.site)
+
+        mask = mask_arguments(layouts, options, request.tuning.most_cells, key_tile)
+        self.named = layouts.row_values(ids_by_side) + layouts.head_values() + mask.named
+        if request.kept_keys is not None:
+            self.named.append(("kept_keys", layouts.like_logits(request.kept_keys)))
+        if given.bias is not None and (dtype := Config.of(request).bias):
+            bias = lax.convert_element_type(given.bias, dtype)
+            self.named.append(
+                ("bias", layouts.like_logits(resize(bias, -1, aligned_keys(given.kv_len))))
+            )
+        self._attributes = {
+            **scale_and_band(options, _OPEN_SIDE),
+            **mask.attributes,
+            "value_size": np.int64(self.value_size),
+            "is_paged": layouts.is_paged,
+            "multiprocessors": np.int64(request.multiprocessors),
+            "counts_from_end": options.counts_from_end,
+            "dropout_rate": np.float64(options.dropout_rate),
+        }
+        if constants := options.score.constants(options.scale):
+            self._attributes["constants"] = tuple(map(float, constants.values()))
+
+    def launch(
+        self,
+        target: str,
+        config: Config,
+        operands: dict[str, Shown],
+        results: dict[str, Layout],
+        workspace: Layout | None,
+        **attributes: Any,
+    ) -> dict[str, Array]:
+        typed = {name: np.int64(x) if type(x) is int else x for name, x in attributes.items()}
+        typed |= {"config": config.source(), "results": ",".join(results), **self._attributes}
+        named = [*self.named, *operands.items()]
+        returned = self.layouts.call(target, [], named, [*results.values()], typed, workspace)
+        return dict(zip(results, returned, strict=True))
+
+    def forward(self, target: str, config: Config, row_bytes: int, **attributes: Any) -> Results:
+        """Each row gets a workspace of so many bytes."""
+        request, given = self.request, self.request.operands
+        out, scalars = self.layouts.like_results(self.value_size)
+        wanted = {"out": out}
+        wanted |= {"lse": scalars} if request.with_residual else {}
+        wanted |= {"max_logits": scalars} if config.finds_max else {}
+        if request.with_remainders:
+            wanted |= (
+                {}
+                if request.is_wide
+                else {"out_remainder": dataclasses.replace(out, dtype=np.int8)}
+            )
+            wanted |= {"out_factor": scalars, "lse_remainder": scalars}
+        workspace = self.layouts.workspace_by_row(row_bytes)
+        got = self.launch(target, config, {}, wanted, workspace, **attributes)
+
+        def as_given(name: str) -> Any:
+            if name not in got:
+                return None
+            if wanted[name] is scalars:
+                return got[name].reshape(*given.batch, given.q_heads, given.q_len)
+            return resize(got[name].reshape(*given.query.shape[:-1], -1), -1, given.value.shape[-1])
+
+        remainders = Remainders(*map(as_given, ("out_remainder", "out_factor", "lse_remainder")))
+        results = Results(*map(as_given, ("out", "lse", "max_logits")))
+        return results._replace(remainders=remainders if request.with_remainders else None)
+
+    def saved(self) -> dict[str, Shown]:
+        """A backward takes these beside the operands."""
+        layouts, cotangents = self.layouts, self.request.cotangents
+        assert cotangents is not None and cotangents.remainders is not None
+        out, residual, dout, dresidual, _, _ = cotangents
+        next_bits, factor, remainder = cotangents.remainders
+        vectors = {"out": out, "dout": dout, "out_remainder": next_bits}
+        scalars = {
+            "lse": residual,
+            "dlse": dresidual,
+            "out_factor": factor,
+            "lse_remainder": remainder,
+        }
+        return {
+            name: layouts.like_query(resize(x, -1, self.value_size))
+            for name, x in vectors.items()
+            if x is not None
+        } | {name: layouts.like_residual(x) for name, x in scalars.items() if x is not None}
+
+    def gradients(self, got: dict[str, Array]) -> Gradients:
+        """The gradients of query, key, value and the sinks, from a backward's results."""
+        given, cotangents, sinks = self.request.operands, self.request.cotangents, None
+        if cotangents is not None and cotangents.sink_weights is not None:
+            delta = got["scalars"][..., DELTA].reshape(cotangents.residual.shape)
+            sinks = sink_gradients(cotangents, delta)
+        dquery, dkey, dvalue = (
+            resize(got[name].reshape(*x.shape[:-1], -1), -1, x.shape[-1])
+            for name, x in {"dquery": given.query, "dkey": given.key, "dvalue": given.value}.items()
+        )
+        return Gradients(dquery, dkey, dvalue, sinks=sinks)

@@ -1,0 +1,104 @@
+"""All that tells one compiled kernel from another, by name. It reaches NVRTC as source text."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+
+from jax_fattn._engines.native.request import NativeRequest
+from jax_fattn._problem import Operands
+
+ALIGNMENT = 8  # Head sizes are padded to multiples of this, since strides are of 16 bytes.
+# Only these names, ours and numbers become source text.
+_TYPES = {
+    "float16": "Float16",
+    "bfloat16": "BFloat16",
+    "float32": "Float32",
+    "float8_e4m3fn": "E4M3",
+    "float8_e5m2": "E5M2",
+}
+_WORDS = _TYPES | {x: x for x in ("forward", "dquery", "dkeys", "dbias")}
+
+
+def aligned_sizes(operands: Operands, multiple: int = ALIGNMENT) -> tuple[int, int]:
+    size, value_size = operands.query.shape[-1], operands.value.shape[-1]
+    return size + -size % multiple, value_size + -value_size % multiple
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """Each field becomes a macro with its name in capitals, and so does each of the tiling's."""
+
+    element: str
+    head_size: int
+    value_size: int
+    tiling: Any = None  # Each family has a dataclass of its own.
+
+    # The score, and dropout.
+    constants: tuple[str, ...] = ()  # The macro of each is its index.
+    bias: str | None = None
+    bias_has_lines: bool = False  # It has one for each query.
+    has_kept_keys: bool = False
+    has_slopes: bool = False
+    has_scales: bool = False
+    has_dropout: bool = False
+
+    has_mask: bool = False
+    asks_mask: bool = False  # Its cells alone do not say what is hidden.
+    has_ids: bool = False  # A forward with no mask cuts its rows into runs of ids.
+    finds_max: bool = False
+    keeps_remainders: bool = False
+
+    # Only the Hopper backward has these.
+    is_ordered: bool = False  # Equal calls give equal bits.
+    stores_dbias: bool = False
+    # Only the decoding kernel has these.
+    stored: str | None = None  # The cache has this dtype.
+    shares_pool: bool = False  # A value is the start of its key.
+    has_few_vectors: bool = False  # A key/value head has at most eight, which halves the softmax.
+    # Only the portable kernels have these.
+    pass_: str | None = None
+    is_exact: bool = False
+
+    @classmethod
+    def of(cls, request: NativeRequest, **own: Any) -> "Config":
+        operands, options, bias = request.operands, request.options, request.operands.bias
+        return cls(
+            operands.query.dtype.name,
+            *aligned_sizes(operands),
+            constants=tuple(options.score.constants(options.scale)),
+            bias=None if bias is None else bias.dtype.name if bias.itemsize == 2 else "float32",
+            bias_has_lines=bias is not None and bias.shape[-2] > 1,
+            has_kept_keys=request.kept_keys is not None,
+            has_slopes=operands.slopes is not None,
+            has_scales=operands.scales is not None,
+            has_dropout=operands.seeds is not None,
+            has_mask=operands.has_any_mask,
+            finds_max=options.return_max_logits,
+            keeps_remainders=request.with_remainders,
+        ).replace(**own)
+
+    def replace(self, **changes: Any) -> "Config":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def features(self) -> int:
+        return self.head_size + self.value_size
+
+    @property
+    def bias_bytes(self) -> int:
+        return 0 if self.bias is None else jnp.dtype(self.bias).itemsize
+
+    @property
+    def reads_score_arrays(self) -> bool:
+        return self.bias is not None or self.has_slopes or self.has_scales or self.has_dropout
+
+    def source(self) -> str:
+        """A flag that is not set is left out, so a new option changes no other variant."""
+        macros = vars(self) | (vars(self.tiling) if self.tiling else {})
+        macros |= {name: index for index, name in enumerate(self.constants)}
+        return "".join(
+            f"#define {name.upper().rstrip('_')} {_WORDS[x] if isinstance(x, str) else int(x)}\n"
+            for name, x in macros.items()
+            if name not in ("tiling", "constants") and x is not None and x is not False
+        )

@@ -1,0 +1,62 @@
+"""What our own kernels take, and where."""
+
+from collections.abc import Iterator
+
+from jax_fattn._engines.native.request import NativeRequest
+from jax_fattn._engines.plan import Engine, Finding, Request
+
+# Every family takes these operands and options.
+ALWAYS = {
+    *("query", "key", "value", "q_lengths", "kv_lengths", "window", "sinks", "reproducible"),
+    *("scale", "scales", "score", "slopes", "counts_from_end", "precision"),
+    *("left", "right", "bottom_right"),
+}
+# All but the decoding kernel take these.
+DENSE = ALWAYS | {
+    *("segment_ids", "kv_segment_ids", "spans", "bias", "return_max_logits"),
+    *("mask", "mask_bits", "key_ranges", "block_mask", "block_size"),
+    *("seeds", "dropout_rate", "shared_dropout"),
+}
+# The kernels count tokens and vectors in 32 bits.
+MOST_TOKENS, MOST_VECTORS = 2**28, 2**30
+TOO_LARGE = Finding("size", "it takes up to 2**30 vectors, in rows of 2**28. Split the call.")
+SITE_FINDINGS = ("device", "export", "architecture", "toolchain")
+_WIDEST, _WIDEST_FLOAT32 = 256, 128
+
+
+def refusal_of_site(request: Request, engine: Engine) -> Finding | None:
+    """It holds whatever the problem's shape is."""
+    if (hardware := request.hardware) is None:
+        return Finding("device", "it needs a CUDA device.")
+    if request.site.is_export:
+        return Finding("export", "exported programs do not hold the calls of our own kernels.")
+    if (hardware.arch or 0) < 80:
+        return Finding("architecture", "it needs an A100 (sm80) or a later GPU.")
+    if engine == "hopper" and hardware.arch != 90:
+        text = "it needs a Hopper GPU (sm90), such as an H100."
+        return Finding("architecture", f'{text} On this one, pass implementation="portable".')
+    return Finding("toolchain", hardware.fault) if hardware.fault else None
+
+
+def type_limits(request: Request, *more_dtypes: str) -> Iterator[Finding]:
+    operands = request.operands
+    if (dtype := operands.query.dtype).name not in ("bfloat16", "float16", *more_dtypes):
+        yield Finding("dtype", f"it takes no {dtype}. Cast query, key and value to bfloat16.")
+    if not operands.is_static:
+        yield Finding("symbolic", "it takes no symbolic shapes.")
+
+
+def dense_limits(
+    request: NativeRequest, *more_dtypes: str, uncounted_dims: int = 0
+) -> Iterator[Finding]:
+    yield from type_limits(request, *more_dtypes)
+    operands = request.operands
+    has_matrices = operands.has_any_mask or operands.bias is not None
+    if has_matrices and len(operands.batch) - uncounted_dims > 6:
+        text = "with a mask or a bias, it takes up to 6 batch dimensions. Merge some."
+        yield Finding("batch", text)
+    sizes, dtype = (operands.query.shape[-1], operands.value.shape[-1]), operands.query.dtype
+    widest = _WIDEST_FLOAT32 if request.is_wide else _WIDEST
+    if operands.is_static and max(sizes) > widest:
+        text = f"it takes head sizes up to {widest} in {dtype}"
+        yield Finding("head size", f"{text}, and these are {sizes[0]} and {sizes[1]}.")

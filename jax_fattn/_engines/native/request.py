@@ -1,0 +1,88 @@
+"""A request as our own kernels take it: its masks suit its bias, and hide what that hides."""
+
+import dataclasses
+import functools
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_fattn._engines.native.masks import differs_within_group
+from jax_fattn._engines.plan import Request
+from jax_fattn._problem import resize
+from jax_fattn._problem.mask_forms import with_mask_as_bits
+from jax_fattn._problem.precision import EXACT, precision_names
+
+LONG_CACHE = 2048  # From so many keys on, a few queries gain by splitting them.
+_USUAL_ROWS = 8
+# This is so far below MASKING_BIAS that it can only be meant to hide a key.
+_HIDING_BIAS = -1e8
+_BLOCK = 64
+# Skipping takes a pass over the bias and a list of jobs. That pays early for what is likely to be a
+# mask, and otherwise only in long rows whose bias serves so many features for each entry.
+_KEYS_OF_A_MASK, _KEYS_OF_ANY_BIAS, _FEATURES_OF_ANY_BIAS = 512, 2048, 2048
+
+
+@dataclasses.dataclass(frozen=True)
+class NativeRequest(Request):
+    kept_keys: Array | None = None  # These bits of a key mask are applied to the bias.
+
+    @property
+    def is_wide(self) -> bool:
+        return self.operands.query.dtype == jnp.float32
+
+    @property
+    def rows_on_a_device(self) -> float:
+        """A choice by them decides a row's last bits, which reproducible=True keeps alike."""
+        if self.options.reproducible:
+            return _USUAL_ROWS
+        return math.prod(self.operands.batch) / self.site.devices
+
+
+def is_exact(request: Request) -> bool:
+    """Whether a product of float32 takes three of TF32."""
+    is_wide = request.operands.query.dtype == jnp.float32
+    return is_wide and bool(precision_names(request.options.precision) & EXACT)
+
+
+def for_our_kernels(given: Request) -> NativeRequest:
+    request, operands, options = NativeRequest(**vars(given)), given.operands, given.options
+    has_bias = operands.bias is not None
+    # A row's runs of ids start anywhere, and have lengths of their own.
+    if has_bias or options.counts_from_end:
+        operands = operands._replace(kv_segment_ids=operands.key_ids)
+    if not has_bias or not operands.is_static:
+        return request.replace(operands=operands)
+
+    shown = [x] if (x := _unhidden(request)) is not None else []
+    mask = operands.mask
+    if mask is not None and mask.shape[-2] == 1 and not differs_within_group(operands):
+        request = request.replace(kept_keys=with_mask_as_bits(operands).mask_bits)
+        operands = operands._replace(mask=None)
+        shown += [mask] if shown or operands.kv_len >= _KEYS_OF_ANY_BIAS else []
+    if shown and operands.block_mask is None:
+        blocks = functools.reduce(jnp.logical_and, map(_any_in_blocks, shown))
+        operands = operands._replace(block_mask=blocks)
+        options = options.replace(block_size=(_BLOCK, _BLOCK))
+    return request.replace(operands=operands, options=options)
+
+
+def _unhidden(request: Request) -> Array | None:
+    """Shows where a bias hides nothing, if that is worth a look. A head's own is seldom a mask."""
+    operands, bias = request.operands, request.operands.bias
+    assert bias is not None
+    pairs = math.prod(operands.query.shape[:-1]) * operands.kv_len
+    features = operands.query.shape[-1] + operands.value.shape[-1]
+    is_cheap = pairs * features >= _FEATURES_OF_ANY_BIAS * bias.size
+    least = _KEYS_OF_A_MASK if bias.shape[-3] == 1 else _KEYS_OF_ANY_BIAS if is_cheap else math.inf
+    if operands.kv_len < least or request.options.return_max_logits:
+        return None
+    return ~(bias.astype(jnp.float32) <= _HIDING_BIAS)  # NaN hides nothing.
+
+
+def _any_in_blocks(x: Array) -> Array:
+    *leading, queries, keys = x.shape
+    rows = 1 if queries == 1 else _BLOCK
+    x = resize(resize(x, -2, queries + -queries % rows), -1, keys + -keys % _BLOCK)
+    x = x.reshape(*leading, -1, rows, x.shape[-1] // _BLOCK, _BLOCK)
+    return x.any((-3, -1))

@@ -1,0 +1,26 @@
+"""The limit on a mask that is spelled out as an array of all pairs, as cuDNN needs it."""
+
+import math
+
+import jax.numpy as jnp
+
+from jax_fattn._problem import Operands
+
+TOO_MANY_PAIRS = "pairs"  # The name of the finding.
+_AFFORDABLE_PAIRS = 2**30  # One device's mask may have so many. cuDNN gets two bytes for each.
+_TERMS = ("bias", "slopes", "scales")
+
+
+def is_affordable_as_pairs(operands: Operands, mapped_dims: int, devices: int) -> bool:
+    """Mapped dimensions do not count: with dropout, both directions must get one engine."""
+    if not operands.has_mask_or_window or not operands.is_static:
+        return True
+    forms = [x for name, x in operands.shareable().items() if name not in _TERMS and x is not None]
+    shapes = [x.shape[:-2] for x in forms]
+    shapes += [] if operands.kv_segment_ids is None else [(*operands.batch, 1)]
+    matrices = math.prod(jnp.broadcast_shapes(*shapes)[mapped_dims:])
+    is_key_mask = not operands.needs_spelling_out and forms[0].shape[-2] == 1
+    pairs = (1 if is_key_mask else operands.q_len) * operands.kv_len
+    # A bias that is as large has been paid for, on any engine.
+    paid = 0 if operands.bias is None else math.prod(operands.bias.shape[mapped_dims:])
+    return matrices * pairs <= paid or -(-matrices // devices) * pairs <= _AFFORDABLE_PAIRS

@@ -1,0 +1,29 @@
+"""Choices that a test or a tuner makes in the router's place."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import jax
+
+Tiling = TypeVar("Tiling")
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """Calls that are lowered inside `with use(tuning):` follow it."""
+
+    engine: str | None = None  # On a GPU, this stands for `implementation=None`.
+    # Each is a kernel by its name in choose.py, with or without a direction, or "cudnn packing".
+    without: tuple[str, ...] = ()
+    tilings: tuple[Any, ...] = ()  # Each family takes those of its own type.
+    most_cells: int = 4096  # A longer strip of a mask gets wider cells, to keep memory linear.
+
+    def of_type(self, kind: type[Tiling]) -> list[Tiling]:
+        return [x for x in self.tilings if isinstance(x, kind)]
+
+
+use = jax.make_user_context(Tuning())  # It is a part of the key of JAX's caches.
+
+
+def current() -> Tuning:
+    return use.value

@@ -1,0 +1,216 @@
+// Stands in for all of our own kernels. The real launch has run, and its kernels have done nothing.
+#include <mutex>
+
+#include "tests/native/host_query.h"
+#include "xla_ffi/kernels/sm90/backward/sizes.h"
+#include "xla_ffi/launch/families.h"
+
+namespace jax_fattn {
+namespace {
+
+int RemainderShift(Type type) { return type == Type::kF16 ? 5 : 8; }
+
+void Put(const Problem& p, char* data, int64_t vector, const Floats& x) {
+  for (size_t d = 0; d < x.size(); ++d) Store(data, vector * x.size() + d, p.type, x[d]);
+}
+
+// No weight is rounded, so the output's factor is one.
+void Attend(const Problem& p, int64_t head, int64_t token) {
+  const Query query(p, kQuerySide, head, token);
+  float max_logit = -INFINITY, total = 0;
+  for (const auto& pair : query.pairs) max_logit = std::max(max_logit, pair.logit);
+  const float peak = query.is_shown ? max_logit : -INFINITY;
+  Floats out(p.value_size);
+  if (peak != -INFINITY) {
+    for (const auto& pair : query.pairs) total += std::exp(pair.logit - peak);
+    const float all = total + (p.sinks ? std::exp(p.sinks[head] - peak) : 0);
+    for (const auto& pair : query.pairs)
+      AddScaled(out, std::exp(pair.logit - peak) / all * pair.kept * query.value_factor(),
+                query.Value(pair));
+  }
+  Put(p, p.out, query.vector, out);
+  for (int64_t d = 0, at = query.vector * p.value_size; p.remainders.out && d < p.value_size;
+       ++d, ++at) {
+    const int bits = BitCast<int>(out[d]) - BitCast<int>(Load(p.out, at, p.type));
+    p.remainders.out[at] = Clamp(std::lround(std::ldexp(bits, -RemainderShift(p.type))), -128, 127);
+  }
+  const float lse = peak + std::log(total);
+  if (p.lse) p.lse[query.scalar] = lse;
+  if (p.max_logits) p.max_logits[query.scalar] = max_logit;
+  if (!p.remainders.factor) return;
+  p.remainders.factor[query.scalar] = total / total;  // It is NaN where it means nothing.
+  p.remainders.lse[query.scalar] = (peak - lse) + std::log(total);
+}
+
+QueryScalars ScalarsOf(const Problem& p, const Query& query) {
+  const int64_t scalar = query.scalar;
+  const float lse =
+      query.pairs.empty() ? -INFINITY : p.lse[p.has_lse_by_token ? query.vector : scalar];
+  if (lse == -INFINITY) return {INFINITY, 0, 0, 0};
+  const auto& [steps, factor, remainder] = p.remainders;
+  Floats out = LoadVector(p.out, query.vector * p.value_size, p.value_size, p.type);
+  for (int64_t d = 0; steps && d < p.value_size; ++d) {
+    const int bits = steps[query.vector * p.value_size + d] * (1 << RemainderShift(p.type));
+    out[d] = BitCast<float>(BitCast<int>(out[d]) + bits);
+  }
+  return {lse,
+          (factor ? factor[scalar] : 1) * Dot(query.DOut(), out) - (p.dlse ? p.dlse[scalar] : 0),
+          remainder ? -remainder[scalar] * float(M_LOG2E) : 0, 0};
+}
+
+// A wrong one would hang the Hopper backward, or let its bits vary.
+void CheckTicket(const Problem& p, int64_t head, int query, int key) {
+  const auto line = [&](const auto& all, int i) { return all.Line(all.IndexOf(head), i); };
+  const int tile = hopper::backward::Sizes{int(p.head_size), int(p.value_size)}.key_tile();
+  const int cell = query >> p.mask.cell_shift;
+  const auto has_cell = [&](int first_key) {
+    return line(p.mask.cells, first_key / kStripTokens)[cell / 32].some >> cell % 32 & 1;
+  };
+  int earlier = 0;
+  for (int first = 0; first + tile <= key; first += tile)
+    earlier += has_cell(first) || has_cell(first + tile - 1);
+  if (line(p.tickets, key / tile)[cell] != earlier) throw std::runtime_error("a wrong ticket");
+}
+
+// Makes whichever gradients the problem has room for. Each split takes some of the queries.
+class Backward {
+ public:
+  Backward(const Problem& p, Side held)
+      : p_(p),
+        held_(held),
+        dkeys_(p.dkey ? p.splits * p.rows * p.kv_len * p.kv_heads : 0, Floats(p.head_size)),
+        dvalues_(dkeys_.size(), Floats(p.value_size)) {}
+
+  void Run() {
+    if (p_.dbias.data) {
+      if (p_.dbias.lines != LinesOfASplit() * p_.splits)
+        throw std::runtime_error("dbias has the wrong lines");
+      for (int matrix = 0; matrix < p_.sharing.matrices && !p_.dquery; ++matrix) SumBias(matrix);
+      if (!p_.dquery) return;
+    }
+    for (int64_t i = 0; i < p_.rows * p_.heads() * p_.q_len; ++i)
+      AddQuery(i / p_.q_len, i % p_.q_len);
+    for (size_t i = 0; i < dkeys_.size(); ++i)
+      Put(p_, p_.dkey, i, dkeys_[i]), Put(p_, p_.dvalue, i, dvalues_[i]);
+  }
+
+ private:
+  int64_t LinesOfASplit() const {
+    return p_.score.bias.lines > 1 || p_.dquery ? p_.q_len : p_.config["WARPS"];
+  }
+
+  // Calls `visit(pair, P, dS)`, where dS stops before the score's derivative.
+  template <typename Visit>
+  void ForEachKey(const Query& query, const QueryScalars& own, const Visit& visit) const {
+    const Floats dout = query.DOut();
+    for (const auto& pair : query.pairs) {
+      const float prob = std::exp(pair.logit - own.lse) * std::exp2(own.log2_remainder);
+      if (prob != 0)
+        visit(pair, prob, prob * (Dot(dout, query.Value(pair)) * pair.kept - own.delta));
+    }
+  }
+
+  void AddQuery(int64_t head, int64_t token) {
+    const Query query(p_, held_, head, token);
+    QueryScalars own = p_.dquery ? ScalarsOf(p_, query) : p_.scalars[query.scalar];
+    const int64_t row = head / p_.heads(), keys = p_.kv_len * p_.kv_heads;
+    const int64_t to_split = (row * (p_.splits - 1) + token % p_.splits) * keys;
+    const Floats dout = query.DOut();
+    Floats dquery(p_.head_size), dbias(p_.kv_len);
+    ForEachKey(query, own, [&](const Query::Pair& pair, float prob, float ds) {
+      if (p_.tickets.data && pair.key % 7 == 0) CheckTicket(p_, head, token, pair.key);
+      own.dslope -= ds * pair.distance, dbias[pair.key] = ds;
+      ds *= pair.derivative * query.scale();
+      if (p_.dquery) AddScaled(dquery, ds, query.Key(pair));
+      if (!p_.dkey) return;
+      AddScaled(dkeys_[to_split + pair.vector], ds, query.query());
+      AddScaled(dvalues_[to_split + pair.vector], prob * pair.kept, dout);
+    });
+    if (!p_.dquery) return;
+    Put(p_, p_.dquery, query.vector, dquery);
+    if (p_.scalars) p_.scalars[query.scalar] = own;
+    for (int64_t j = 0; p_.dbias.data && j < p_.kv_len; ++j)
+      Store(const_cast<char*>(p_.dbias.data) + query.scalar * p_.dbias.width, j, p_.type, dbias[j]);
+  }
+
+  void SumBias(int matrix) const {
+    const int64_t width = p_.dbias.width / ByteWidth(p_.dbias_type), lines = LinesOfASplit();
+    Floats sums(p_.dbias.lines * width);
+    for (int64_t i = 0; i < p_.sharing.members * p_.q_len; ++i) {
+      const int64_t member = i / p_.q_len, token = i % p_.q_len;
+      const Query query(p_, held_, p_.sharing.HeadOf(matrix, member), token);
+      float* line = &sums[(member % p_.splits * lines + token % lines) * width];
+      ForEachKey(query, p_.scalars[query.scalar],
+                 [&](const auto& pair, float, float ds) { line[pair.key] += ds; });
+    }
+    const char* to = p_.dbias.Line(p_.dbias.IndexOf(p_.sharing.HeadOf(matrix, 0)), 0);
+    for (size_t i = 0; i < sums.size(); ++i)
+      Store(const_cast<char*>(to), i, p_.dbias_type, sums[i]);
+  }
+
+  const Problem& p_;
+  const Side held_;
+  std::vector<Floats> dkeys_, dvalues_;  // [row, split, key, head]
+};
+
+// It uses the words of cudnn::Describe.
+std::string Describe(const Problem& p) {
+  using std::to_string;
+  const Sequences& s = p.sequences;
+  std::string text = std::string(Name(p.type)) + " batch=" + to_string(p.rows) +
+                     " heads=" + to_string(p.heads()) + "/" + to_string(p.kv_heads) +
+                     " queries=" + to_string(p.q_len) + " keys=" + to_string(p.kv_len) +
+                     " head_size=" + to_string(p.head_size);
+  const std::pair<bool, std::string> words[] = {
+      {s.left != kOpen, "left=" + to_string(s.left)},
+      {s.right != kOpen, "right=" + to_string(s.right)},
+      {s.window.data, "window"},
+      {s.bottom_right, "bottom_right"},
+      {p.has_lengths, "lengths"},
+      {s.spans.data, "ragged"},
+      {p.has_ids, "segment_ids"},
+      {p.mask.cells.data, "mask"},
+      {p.score.bias.data, "bias"},
+      {p.score.kept_keys.data, "kept_keys"},
+      {p.score.slopes, "alibi"},
+      {p.dropout.seeds, "dropout"},
+      {p.score.scales.data, "traced_scale"},
+      {p.page_table.data, "pages=" + to_string(p.page_size)}};
+  for (const auto& [applies, word] : words) text += applies ? " " + word : "";
+  return text;
+}
+
+// A config that disagrees with the arrays would make a real kernel read the wrong ones.
+void CheckConfig(const Problem& p) {
+  const std::pair<const char*, bool> flags[] = {
+      {"HAS_MASK", p.mask.cells.data},  {"HAS_KEPT_KEYS", p.score.kept_keys.data},
+      {"HAS_SLOPES", p.score.slopes},   {"HAS_SCALES", p.score.scales.data},
+      {"HAS_DROPOUT", p.dropout.seeds}, {"BIAS_HAS_LINES", p.score.bias.lines > 1},
+      {"FINDS_MAX", p.max_logits},      {"KEEPS_REMAINDERS", p.remainders.factor && !p.dout}};
+  for (const auto& [name, is_given] : flags) {
+    if (p.config[name] != is_given)
+      throw std::runtime_error(std::string("the config is wrong about ") + name);
+  }
+}
+
+std::mutex mutex;
+std::string launches;
+
+}  // namespace
+
+void NoteLaunch(const std::string& kernel, const Problem& p) {
+  CheckConfig(p);
+  if (p.dout) Backward(p, kernel == "hopper_backward" ? kKeySide : kQuerySide).Run();
+  for (int64_t i = 0; !p.dout && i < p.rows * p.heads() * p.q_len; ++i)
+    Attend(p, i / p.q_len, i % p.q_len);
+  const std::lock_guard<std::mutex> lock(mutex);
+  launches += std::string(!p.dout    ? "forward "
+                          : p.dquery ? "backward "
+                                     : "later ") +
+              Describe(p) + " " + kernel + "\n";
+}
+
+extern "C" const char* describe_own_launches() { return launches.c_str(); }
+extern "C" void forget_own_launches() { launches.clear(); }
+
+}  // namespace jax_fattn

@@ -1,0 +1,149 @@
+// One query of a problem, and the keys that it sees, by naive loops.
+#pragma once
+
+#include <algorithm>
+
+#include "tests/native/host_floats.h"
+#include "xla_ffi/launch/problem.h"
+
+namespace jax_fattn {
+
+// As the kernels decide it: an empty cell hides a pair and a full one shows it, whatever else says.
+// `held` is the side that is cut into strips.
+inline bool IsUnmasked(const Mask& mask, Side held, int head, int query, int key, bool ids_agree) {
+  if (!mask.cells.data) return ids_agree;
+  const auto line = [&](const auto& all, int i) { return all.Line(all.IndexOf(head), i); };
+  const int strip = (held == kQuerySide ? query : key) / kStripTokens;
+  const int cell = (held == kQuerySide ? key : query) >> mask.cell_shift;
+  const CellWord word = line(mask.cells, strip)[cell / 32];
+  if (!(word.some >> cell % 32 & 1)) return false;
+  if (word.full >> cell % 32 & 1) return true;
+  if (mask.bits.data && !(line(mask.bits, query / 16)[key] >> query % 16 & 1)) return false;
+  if (mask.blocks.data) {
+    const int column = std::min(key / mask.block_columns, mask.blocks.width - 1);
+    if (!line(mask.blocks, query / mask.block_rows)[column]) return false;
+  }
+  bool is_in_range = !mask.ranges.data;
+  for (int i = 0; mask.ranges.data && i < mask.ranges.width; i += 2)
+    is_in_range |= line(mask.ranges, query)[i] <= key && key < line(mask.ranges, query)[i + 1];
+  return is_in_range && ids_agree;
+}
+
+class Query {
+ public:
+  struct Pair {
+    int64_t key, vector;  // The second is in the arrays of keys and values.
+    float logit, derivative, kept;
+    int distance;
+  };
+
+  // `head` is counted over all rows. The mask's strips are of the side that is `held`.
+  Query(const Problem& p, Side held, int64_t head, int64_t token)
+      : vector((head / p.heads() * p.q_len + token) * p.heads() + head % p.heads()),
+        scalar(head * p.q_len + token),
+        p_(p),
+        head_(head),
+        token_(token),
+        row_(head / p.heads()),
+        index_(p.sequences.IndexAt(row_, token, kQuerySide)),
+        sequence_(p.page_table.data ? row_ * p.sequences.per_row + index_ : row_),
+        query_(LoadVector(p.query, vector * p.head_size, p.head_size, p.type)),
+        scale_(p.score.scale * OfSequence(p.score.scales, 0) *
+               OfSequence(p.cache_factors, 2 * (head % p.heads()))) {
+    const Sequences& all = p.sequences;
+    const Extent queries = all.Get(row_, index_, kQuerySide),
+                 keys = all.Get(row_, index_, kKeySide);
+    const int64_t position = token - queries.start;
+    if (position < 0 || position >= queries.length) return;
+    const auto [begin, end] =
+        all.EdgesOf<int64_t>(sequence_, queries.length, keys.length).KeysOf(position);
+    for (int64_t j = std::max<int64_t>(begin, 0); j < std::min(end, keys.length); ++j) {
+      const int64_t key = keys.start + j;
+      if (IsHiddenDraft(position, j - (keys.length - queries.length))) continue;
+      if (!IsUnmasked(p.mask, held, head, token, key, DoIdsAgree(key))) continue;
+      Add(key, std::abs(token + p.score.Shift(queries, keys) - key));
+    }
+  }
+
+  Floats Key(const Pair& pair) const {
+    return LoadVector(p_.key, pair.vector * p_.head_size, p_.head_size, p_.stored);
+  }
+  Floats Value(const Pair& pair) const {
+    return LoadVector(p_.value, pair.vector * value_stride_, p_.value_size, p_.stored);
+  }
+  Floats DOut() const {
+    return LoadVector(p_.dout, vector * p_.value_size, p_.value_size, p_.type);
+  }
+  const Floats& query() const { return query_; }
+  float scale() const { return scale_; }
+  float value_factor() const { return OfSequence(p_.cache_factors, 2 * (head_ % p_.heads()) + 1); }
+
+  const int64_t vector, scalar;
+  std::vector<Pair> pairs;
+  bool is_shown = false;  // Its bias leaves some key unmasked.
+
+ private:
+  float OfSequence(const RowValues& all, int64_t index) const {
+    return all.data ? BitCast<float>(all.data[sequence_ * all.stride + index]) : 1;
+  }
+
+  bool IsHiddenDraft(int64_t position, int64_t draft) const {
+    return p_.drafts && draft >= 0 && std::max(draft, position) < p_.draft_tokens &&
+           !p_.drafts[sequence_ * p_.drafts_stride + position * p_.draft_tokens + draft];
+  }
+
+  bool DoIdsAgree(int64_t key) const {
+    const int32_t* ids = p_.ids.data + row_ * p_.ids.stride;
+    const bool has_one_side = !p_.mask.cells.data && !p_.dout;
+    return !p_.ids.data || (ids[key] >= 0 && ids[key] == ids[token_ + !has_one_side * p_.kv_len]);
+  }
+
+  float Bias(int64_t key) const {
+    const auto line = [&](const auto& all) {
+      return all.Line(all.IndexOf(p_.score.first_head + head_), token_);
+    };
+    if (p_.score.kept_keys.data && !line(p_.score.kept_keys)[key]) return -INFINITY;
+    return p_.score.bias.data ? Load(line(p_.score.bias), key, bias_type_) : 0;
+  }
+
+  Type BiasType() const {
+    const std::string_view name = p_.config.Text("BIAS");
+    return name == "Float32" ? Type::kF32 : name == "Float16" ? Type::kF16 : Type::kBF16;
+  }
+
+  void Add(int64_t key, int distance) {
+    const RowValues& table = p_.page_table;
+    const int64_t page =
+        table.data ? table.data[sequence_ * table.stride + key / p_.page_size] : row_;
+    const int64_t place = table.data
+                              ? Clamp(page, 0, p_.pages - 1) * p_.page_size + key % p_.page_size
+                              : row_ * p_.kv_len + key;
+    Pair pair{key, place * p_.kv_heads + head_ % p_.heads() / p_.group, 0, 1, 1, distance};
+    pair.logit = scale_ * Dot(query_, Key(pair));
+    if (const double cap = cap_) {
+      const double capped = std::tanh(pair.logit / cap);
+      pair.logit = cap * capped, pair.derivative = 1 - capped * capped;
+    }
+    const float bias = Bias(key);
+    const float slope =
+        p_.score.slopes ? p_.score.slopes[sequence_ * p_.heads() + head_ % p_.heads()] : 0;
+    pair.logit += bias - slope * distance, is_shown |= !(bias < kMaskingBias);
+    if (const Dropout& dropout = p_.dropout; dropout.seeds) {
+      const Seeds seeds = dropout.seeds[head_];
+      pair.kept = dropout.kept_factor * dropout.Keeps(DropoutWord(seeds, kQuerySide, token_),
+                                                      DropoutWord(seeds, kKeySide, key));
+    }
+    if (pair.logit != -INFINITY) pairs.push_back(pair);
+  }
+
+  const Problem& p_;
+  const int64_t head_, token_, row_, index_, sequence_;
+  const Floats query_;
+  const float scale_;
+  const float cap_ =
+      p_.config.Text("SOFT_CAP").empty() ? 0 : p_.score.constants[p_.config["SOFT_CAP"]];
+  const Type bias_type_ = BiasType();
+  const int64_t value_stride_ = p_.config["SHARES_POOL"] ? p_.head_size : p_.value_size;
+};
+
+}  // namespace jax_fattn

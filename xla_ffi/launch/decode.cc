@@ -1,0 +1,101 @@
+// The decoding kernel's workspace and grids.
+#include <algorithm>
+
+#include "xla_ffi/kernels/sm90/decode/params.h"
+#include "xla_ffi/launch/families.h"
+#include "xla_ffi/runtime/arena.h"
+#include "xla_ffi/runtime/kernels.h"
+
+namespace jax_fattn {
+
+namespace hopper::decode {
+namespace {
+
+std::vector<Variant> Variants(const Problem& problem, int) {
+  return {
+      {"xla_ffi/kernels/sm90/decode/around.cu",
+       "sm_90a",
+       {},
+       {"hopper_decode_schedule", "hopper_decode_merge"}},
+      {"xla_ffi/kernels/sm90/decode/kernels.cu", "sm_90a", problem.config, {"hopper_decode_main"}}};
+}
+
+// Points `p` into the workspace, and returns the size of that.
+size_t LayOutWorkspace(const Shape& shape, int64_t slots, void* workspace, Params& p) {
+  Arena arena(workspace);
+  p.schedule = arena.Take<Schedule>(1);
+  p.scheduled = arena.Take<Scheduled>(shape.sequence_count());
+  p.split_out = arena.Take<float>(slots * shape.value_size);
+  p.split_totals = arena.Take<Totals>(slots);
+  return arena.bytes();
+}
+
+// A slot holds one vector of one split.
+int64_t SlotsIn(size_t bytes, const Problem& problem) {
+  if (problem.has_fixed_split) return FixedDecodeSlots(problem);
+  if (problem.kv_len <= kUnsplitKeys) return 0;
+  const int64_t spare = int64_t(bytes) - int64_t(DecodeBytes(problem, 0) + 2 * Arena::kAlignment);
+  return Clamp(spare / int64_t(4 * problem.value_size + sizeof(Totals)), 0, kSaturated);
+}
+
+Params ParamsOf(const Problem& problem, const Tiling& tiling) {
+  Params p{};
+  p.sequences = problem.sequences, p.score = problem.score;
+  p.table = problem.page_table, p.factors = problem.cache_factors;
+  p.drafts = problem.drafts, p.drafts_stride = problem.drafts_stride,
+  p.draft_tokens = problem.draft_tokens;
+  p.rows = problem.rows, p.kv_heads = problem.kv_heads, p.group = problem.group;
+  p.q_len = problem.q_len, p.value_size = problem.value_size;
+  p.pages = problem.pages, p.page_size = Divisor::Of(problem.page_size);
+  p.per_row = Divisor::Of(p.sequences.per_row), p.by_group = Divisor::Of(p.group);
+  p.key_tile = Divisor::Of(tiling.keys),
+  p.item_vectors = Divisor::Of(tiling.item_vectors(p.value_size));
+  p.workers = DeviceMultiprocessors() * tiling.blocks_per_multiprocessor();
+  p.has_fixed_split = problem.has_fixed_split;
+  p.query = problem.query, p.key = problem.key, p.value = problem.value, p.sinks = problem.sinks;
+  p.out = problem.out, p.lse = problem.lse, p.remainders = problem.remainders;
+  return p;
+}
+
+void Launch(const Problem& problem, Stream stream, const Workspace& workspace) {
+  RequireCountable(std::max(problem.rows * problem.q_len * problem.heads(),
+                            problem.pages * problem.page_size / 2));
+  Tiling tiling{};
+  tiling.warpgroups = problem.config["WARPGROUPS"], tiling.keys = problem.config["KEY_TILE"];
+  tiling.stored_stages = problem.config["STORED_STAGES"];
+  Params p = ParamsOf(problem, tiling);
+  p.most_slots = SlotsIn(workspace.bytes, problem);
+  LayOutWorkspace(problem, p.most_slots, workspace.Take(DecodeBytes(problem, p.most_slots)), p);
+
+  const std::vector<Variant> variants = Variants(problem, kHopper);
+  const Module around(variants[0], stream), main(variants[1], stream);
+  const int threads =
+      std::min<int64_t>(CeilDiv<int64_t>(2 * problem.sequence_count(), 32) * 32, kScheduleThreads);
+  around.Launch("hopper_decode_schedule", 1, threads, 0, &p);
+  main.Launch("hopper_decode_main", p.workers, tiling.threads(), tiling.shared_bytes(), &p,
+              Start::kEarly);
+  if (p.most_slots > 0) {
+    const MergeParams merge{p, problem.type == Type::kF16};
+    around.Launch("hopper_decode_merge", kMergeBlocks * DeviceMultiprocessors(), kMergeThreads, 0,
+                  &merge, Start::kEarly);
+  }
+  NoteLaunch("hopper_decode", problem);
+}
+
+}  // namespace
+}  // namespace hopper::decode
+
+const Family kHopperDecode{true, hopper::decode::Variants, hopper::decode::Launch};
+
+size_t DecodeBytes(const Shape& shape, int64_t slots) {
+  hopper::decode::Params p;
+  return hopper::decode::LayOutWorkspace(shape, slots, nullptr, p);
+}
+
+int64_t FixedDecodeSlots(const Shape& shape) {
+  const int64_t splits = CeilDiv<int64_t>(shape.kv_len, hopper::decode::kFixedSplitKeys);
+  const int64_t per_head = std::min<int64_t>(shape.q_len * splits, hopper::decode::kFixedSplits);
+  return splits > 1 ? shape.sequence_count() * shape.heads() * per_head : 0;
+}
+
+}  // namespace jax_fattn
