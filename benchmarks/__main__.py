@@ -10,11 +10,11 @@ import time
 
 import jax
 
-from benchmarks import chart, report, results
-from benchmarks.catalogue import all_races
-from benchmarks.peers import DEFAULT_PEERS, PEERS
-from benchmarks.race import Race
-from benchmarks.supervisor import Job, Supervisor
+from benchmarks.harness import chart, report, results
+from benchmarks.harness.catalogue import all_races
+from benchmarks.harness.race import Race
+from benchmarks.harness.supervisor import Job, Supervisor
+from benchmarks.peers.support import DEFAULT_PEERS, PEERS
 from jax_fattn._ffi.hardware import local_gpu
 
 _BYTES_FOR_A_ROW = 11 * 2**30
@@ -31,7 +31,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("--peers", nargs="*", choices=PEERS, default=DEFAULT_PEERS, help="only these peers")
     add("--without", nargs="+", choices=PEERS, default=[], help="peers to leave out")
-    add("--rows", default="benchmarks.rows", help="the module whose GROUPS are the rows")
+    add("--rows", default="benchmarks.suites.rows", help="the module whose GROUPS are the rows")
     add("--processes", type=_positive, default=12, help="rows at once")
     add("--time-limit", type=_positive, default=200, help="seconds for a row to give a result")
     add("--rounds", type=_positive, default=9)

@@ -1,4 +1,4 @@
-"""Prints docs/reference.md, from the docstrings. It imports nothing of the package."""
+"""Prints docs/reference/reference.md, from the docstrings. It imports nothing of the package."""
 
 import pathlib
 import re

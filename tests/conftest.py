@@ -18,7 +18,7 @@ import pytest
 from jax_fattn._ffi import hardware
 from jax_fattn._problem import errors
 
-pytest.register_assert_rewrite("tests.problems")
+pytest.register_assert_rewrite("tests.support.problems")
 
 jax.config.update("jax_num_cpu_devices", 8)
 # The library must work for users who forbid this.
@@ -76,3 +76,10 @@ def default_device(request):
 def route(request):
     with request.param.active() as active:
         yield active
+
+
+@pytest.fixture
+def allow_rank_promotion():
+    """flax needs it."""
+    with jax.numpy_rank_promotion("allow"):
+        yield

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from jax_fattn import _native
-from tests.helpers import run_python
+from tests.support.helpers import run_python
 
 
 def compile_in_a_process(cache, **environment):

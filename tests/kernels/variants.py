@@ -62,7 +62,8 @@ def _decode(label):
 def _dbias(label):
     config, tokens = config_of(label), 384 if "short" in label else 2048
     tiling = dbias.tiling_for(config, tokens, tokens)
-    return on_hopper("dbias", config.replace(tiling=tiling, asks_mask=config.has_mask))
+    own = {"tiling": tiling, "asks_mask": config.has_mask, "has_scales": False}
+    return on_hopper("dbias", config.replace(**own))
 
 
 def _portables(label):

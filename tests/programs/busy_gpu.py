@@ -86,8 +86,8 @@ def main(name, stage):
         jax.ffi.register_ffi_target = without_instantiate
     import jax_fattn
     from jax_fattn._ffi import hardware
-    from tests import routes
-    from tests.helpers import assert_close, normal
+    from tests.support import routes
+    from tests.support.helpers import assert_close, normal
 
     if stage == "prepare":
         devices = hardware.cuda_devices()

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import jax_fattn
-from tests.helpers import normal, with_gradients
+from tests.support.helpers import normal, with_gradients
 
 # Each block sets a word of its own, and spins until the host clears it.
 _OCCUPY = b"""

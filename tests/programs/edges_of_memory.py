@@ -8,7 +8,7 @@ import numpy as np
 
 import jax_fattn
 from jax_fattn import _native
-from tests.helpers import assert_close, normal, with_gradients
+from tests.support.helpers import assert_close, normal, with_gradients
 
 PAGE = 2**21  # The driver maps this much at a time, and packs small arrays into it.
 

@@ -12,7 +12,7 @@ from jax.experimental import topologies
 from jax.sharding import AxisType, SingleDeviceSharding
 
 import jax_fattn
-from tests.helpers import count_ops
+from tests.support.helpers import count_ops
 
 H100 = """
 gpu_device_info {

@@ -15,8 +15,8 @@ import numpy as np
 from jax import export
 
 import jax_fattn
-from tests import stand_in
-from tests.helpers import ROOT, assert_close, normal, with_gradients
+from tests.support import stand_in
+from tests.support.helpers import ROOT, assert_close, normal, with_gradients
 
 ARGUMENTS = [
     *normal((2, 32, 4, 64), (2, 32, 2, 64), (1, 4, 32, 32)),

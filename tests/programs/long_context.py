@@ -10,8 +10,8 @@ from jax import P
 from jax.experimental import topologies
 
 import jax_fattn
-from tests.helpers import count_ops
 from tests.programs.eight_gpus import H100
+from tests.support.helpers import count_ops
 
 TOKENS, HEADS, KV_HEADS, SIZE = 131072, 28, 4, 128
 COLLECTIVES = ("all-gather", "reduce-scatter", "all-to-all", "collective-permute", "all-reduce")

@@ -8,8 +8,8 @@ from jax.experimental import topologies
 
 import jax_fattn
 from jax_fattn._ffi import hardware
-from tests.helpers import abstract
 from tests.programs.eight_gpus import H100
+from tests.support.helpers import abstract
 
 
 def loss(x):

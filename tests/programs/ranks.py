@@ -14,8 +14,8 @@ from jax.sharding import AxisType
 
 import jax_fattn
 from examples import decoder
-from tests import routes
-from tests.helpers import assert_close, count_ops, normal
+from tests.support import routes
+from tests.support.helpers import assert_close, count_ops, normal
 
 GATHERS = ("all-gather", "all-to-all")
 TOKENS = P(None, "x")

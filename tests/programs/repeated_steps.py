@@ -12,7 +12,7 @@ import time
 import jax
 import jax.numpy as jnp
 
-from tests.problems import Case
+from tests.support.problems import Case
 
 _WIDE = Case(
     "a lone slot of bias",

@@ -10,7 +10,7 @@ import numpy as np
 
 import jax_fattn
 from jax_fattn import _native
-from tests.helpers import normal, with_gradients
+from tests.support.helpers import normal, with_gradients
 
 
 @functools.partial(jax.jit, static_argnums=0)

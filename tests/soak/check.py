@@ -11,8 +11,8 @@ import numpy as np
 import jax_fattn
 from jax_fattn._check.reference import Reference
 from jax_fattn._check.serving import ServingCase
-from tests.server_steps import ServerStep
 from tests.soak.problems import implementation_of, problem
+from tests.support.server_steps import ServerStep
 
 _STATIC = "scale", "soft_cap", "has_tf32", "has_wide_logits", "has_rounded_delta", "xp"
 
@@ -72,7 +72,7 @@ class Program:
     def errors(self, case):
         if isinstance(case, ServerStep):
             drawn = case.draw()
-            unseen = np.nan if self.engines == "hopper" else 0.0
+            unseen = np.nan if self.engines in ("hopper", "portable") else 0.0
             results = case.in_rows(drawn, *self.run(case.arguments(drawn, unseen)))
             return _errors(case.reference(drawn), results, case.dtype)
         arrays, *rest = case.inputs()

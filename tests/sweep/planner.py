@@ -10,8 +10,8 @@ import pathlib
 import re
 
 from jax_fattn import _native
-from tests.helpers import ROOT
-from tests.stand_in import compile_native
+from tests.support.helpers import ROOT
+from tests.support.stand_in import compile_native
 
 FOLDER = ROOT / "build" / "cudnn"  # Filled by scripts/fetch-cudnn.
 RELEASES = re.findall(r"==(.+)", (ROOT / "tests" / "sweep" / "releases.txt").read_text())

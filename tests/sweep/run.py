@@ -5,7 +5,7 @@ import dataclasses
 import zlib
 
 from jax_fattn._ffi.hardware import ANY_GPU, Hardware
-from tests.sweep.calls import random_call
+from tests.sweep.calls import jaxpr_of, random_call
 from tests.sweep.lowering import problems_of
 from tests.sweep.planner import GPUS, version_of
 
@@ -22,8 +22,8 @@ def sweep(seeds, planners, compile_one_in=0):
     """Each call goes to every architecture. They take the releases in turn, which varies more."""
     report, seen, releases = Report(), set(), list(planners)
     for seed in seeds:
-        call = random_call(seed)
-        jaxpr = call.jaxpr()
+        case, *how = random_call(seed)
+        jaxpr, call = jaxpr_of(case, *how), case.describe()
         for turn, arch in enumerate(GPUS, seed):
             release = releases[turn % len(releases)]
             gpu = Hardware("a GPU", arch, version_of(release))

@@ -1,5 +1,5 @@
-// The portable kernels. docs/portable.md describes the design, and variant.cuh names a variant's
-// macros.
+// The portable kernels. docs/internals/portable.md describes the design, and variant.cuh names a
+// variant's macros.
 #include "xla_ffi/kernels/sm80/bias_gradient.cuh"
 #include "xla_ffi/kernels/sm80/forward.cuh"
 #include "xla_ffi/kernels/sm80/key_gradients.cuh"

@@ -1,5 +1,5 @@
-// The three kernels of the Hopper backward. docs/hopper.md describes the design, and variant.cuh
-// names a variant's macros.
+// The three kernels of the Hopper backward. docs/internals/hopper.md describes the design, and
+// variant.cuh names a variant's macros.
 #include "xla_ffi/kernels/sm90/backward/dead_keys.cuh"
 #include "xla_ffi/kernels/sm90/backward/key_gradients.cuh"
 #include "xla_ffi/kernels/sm90/backward/passes.cuh"

@@ -1,5 +1,5 @@
-// The gradient of a shared bias on Hopper. docs/biases.md describes the design, and shared.cuh
-// names a variant's macros.
+// The gradient of a shared bias on Hopper. docs/guides/biases.md describes the design, and
+// shared.cuh names a variant's macros.
 #include "xla_ffi/kernels/sm90/dbias/consumer.cuh"
 #include "xla_ffi/kernels/sm90/dbias/producer.cuh"
 

@@ -1,4 +1,5 @@
-// The Hopper forward. docs/hopper.md describes the design, and shared.cuh names a variant's macros.
+// The Hopper forward. docs/internals/hopper.md describes the design, and shared.cuh names a
+// variant's macros.
 #include "xla_ffi/kernels/attention/dead_queries.cuh"
 #include "xla_ffi/kernels/sm90/forward/consumer.cuh"
 #include "xla_ffi/kernels/sm90/forward/producer.cuh"

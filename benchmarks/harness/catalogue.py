@@ -1,0 +1,27 @@
+"""Every race that the benchmark knows. Listing them touches no GPU."""
+
+import importlib
+from collections.abc import Collection
+
+from benchmarks.harness import races
+from benchmarks.harness.race import Race
+from benchmarks.suites.decoder import DecoderRace
+from benchmarks.suites.first_call import FirstCallRace
+from benchmarks.sweeps.few_queries import few_query_races
+from benchmarks.sweeps.forward_engines import forward_engine_races
+from benchmarks.sweeps.mask_costs import mask_cost_races
+
+
+def all_races(rows_module: str, peers: Collection[str]) -> list[Race]:
+    return [
+        *races.ceilings(),
+        *races.row_races(importlib.import_module(rows_module).GROUPS, peers),
+        *races.serving_extras(),
+        *races.small_calls(),
+        *races.length_sweep(),
+        *forward_engine_races(),
+        *few_query_races(),
+        *mask_cost_races(),
+        FirstCallRace(),
+        DecoderRace(),
+    ]
