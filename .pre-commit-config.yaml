@@ -24,8 +24,8 @@ repos:
         types_or: [python, pyi]
         pass_filenames: false
       - id: reference
-        name: docs/reference/reference.md
-        entry: sh -c '.venv/bin/python scripts/reference.py > docs/reference/reference.md'
+        name: docs/reference/functions.md
+        entry: sh -c '.venv/bin/python scripts/reference.py > docs/reference/functions.md'
         language: system
         files: ^jax_fattn/
         pass_filenames: false

@@ -1,4 +1,4 @@
-"""Prints docs/reference/reference.md, from the docstrings. It imports nothing of the package."""
+"""Prints docs/reference/functions.md, from the docstrings. It imports nothing of the package."""
 
 import pathlib
 import re
@@ -28,7 +28,7 @@ def main() -> None:
     others = sorted(
         {name.strip("'") for name in exported} - {*_FIRST, "__version__"}, key=str.lower
     )
-    print("# Reference\n")
+    print("# Functions\n")
     print("`scripts/reference.py` makes this from the docstrings. [The API](api.md) has the rules.")
     for name in [*_FIRST, *others, *(f"flax.{name}" for name in _FLAX)]:
         text = griffe2md.render_object_docs(package[name], _STYLE, format_md=True)

@@ -47,10 +47,15 @@ def pytest_collection_modifyitems(config, items):
     sampled = sample(items)
     if config.getoption("sample"):
         items[:] = [item for item in items if item in sampled]
+    # Each test has a place on each route of a GPU, and one on the last of its other routes.
+    quick = {
+        item if item.get_closest_marker("gpu") else item.function: item
+        for item in items
+        if item in sampled and not {x.name for x in item.iter_markers()} & {"large", "slow"}
+    }
+    for item in quick.values():
+        item.add_marker(pytest.mark.quick)
     for item in items:
-        marks = {mark.name for mark in item.iter_markers()}
-        if item in sampled and "gpu" in marks and not marks & {"large", "slow"}:
-            item.add_marker(pytest.mark.quick)
         if item.get_closest_marker("large"):
             item.add_marker(pytest.mark.xdist_group("large"))  # One at a time, in one memory pool.
 

@@ -140,15 +140,18 @@ def attention(
       logits_soft_cap: `cap`, to replace each logit `x` by `cap * tanh(x / cap)`.
       sinks: `[N]`, one more logit for each head, which takes weight but has no value.
       dropout_rate: the share of attention weights to drop.
-      dropout_rng: a JAX random key, needed if `dropout_rate` is not 0.
+      dropout_rng: a JAX random key, typed or raw, which is needed if `dropout_rate` is not 0.
+        Engines draw different masks from one key.
       reproducible: make gradients equal bit for bit from run to run, at some cost in time.
         On Hopper and with no mask or ids, a row's output then does not depend on the other rows.
       descale: for FP8 inputs, the factors by which the stored query, key and value are multiplied.
         An FP8 key and value may go with a 16-bit query, and their factors may then be `[K]`.
       return_max_logits: also return each head's greatest visible logit, float32 `[*B, N]`, as
-        QK-clip needs. It is capped and biased, `-inf` if there is none, and has no gradient.
+        QK-clip needs. It is capped and biased, `-inf` if there is none, and has no gradient. It
+        leaves out the sink, and may skip NaN.
       key_ranges: one to four pairs `(start, end)` of integers, each of which broadcasts to
-        `[*B, T]`. A query sees the key at index `j` if `start <= j < end` for any pair.
+        `[*B, T]`. A query sees the key at index `j` if `start <= j < end` for any pair, whatever
+        the alignment. Pairs may overlap, be empty or leave the row.
       block_mask: boolean, True to attend to a block of `block_size`; broadcasts to
         `[*B, N, ceil(T / rows), ceil(S / columns)]`.
       block_size: `(rows, columns)`, or one number for both. Multiples of 128 are the fastest.

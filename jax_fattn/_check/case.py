@@ -121,6 +121,10 @@ class Case:
             data["dropout_rng"] = np.array([0, 7], np.uint32)
         return arrays, data, (dout, dresidual)
 
+    @property
+    def score(self) -> Arrays:
+        return {"logits_soft_cap": self.cap}
+
     def attend(self, arrays: Arrays, data: Arrays, implementation: Implementation) -> Any:
         options: Arrays = {"max_segments": self.max_segments} if self.max_segments else {}
         options |= {} if self.blocks is None else {"block_size": self.block_size}
@@ -129,10 +133,9 @@ class Case:
         function: Any = ragged_attention if self.ragged else attention
         return function(
             **data | arrays,
-            **options,
+            **options | self.score,
             is_causal=self.causal,
             causal_alignment="bottom_right" if self.bottom_right else "top_left",
-            logits_soft_cap=self.cap,
             dropout_rate=self.dropout,
             reproducible=self.reproducible,
             implementation=implementation,

@@ -36,7 +36,7 @@ class ServingCase(Case):
         options: Arrays = {
             "is_causal": self.causal,
             "local_window_size": self.window,
-            "logits_soft_cap": self.cap,
+            **self.score,
             "sinks": arrays.get("sinks"),
             "implementation": implementation,
         }

@@ -19,6 +19,7 @@ def test_every_overload_takes_every_argument(name):
         assert sorted([*(x.name for x in named), *shared.__annotations__]) == sorted(expected)
 
 
+@pytest.mark.slow
 def test_a_type_checker_knows_an_array_from_a_tuple(tmp_path):
     flags = "--warn-unused-ignores", "--follow-imports=silent", f"--cache-dir={tmp_path}"
     program = ROOT / "tests" / "programs" / "typed_calls.py"

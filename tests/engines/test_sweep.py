@@ -29,6 +29,7 @@ def training(rows=2, queries=256, keys=256, **fields):
     return Case("training", (rows,), (queries, keys), (4, 4), **fields)
 
 
+@pytest.mark.slow
 def test_a_sample_of_calls_has_plans(planners):
     report = sweep(range(50), planners)
     assert not report.failures, "\n".join(report.failures)

@@ -23,6 +23,7 @@ def train(attention, **environment):
     return np.float64(re.findall(r"loss (\S+) -> (\S+),", run_python(*arguments, **environment))[0])
 
 
+@pytest.mark.slow
 def test_the_decoder_learns_as_with_flax_attention():
     ours, stock = (train(attention, JAX_PLATFORMS="cpu") for attention in ("jax_fattn", "flax"))
     assert ours[1] < 0.8 * ours[0]
@@ -38,6 +39,7 @@ def test_the_examples_on_a_gpu():
     assert last < 0.8 * first
 
 
+@pytest.mark.slow
 def test_gpt2_says_the_same_as_with_flax_attention():
     parameters = gpt2.pretrained_parameters()
     prompt = jnp.array([464, 3139, 286, 4881, 318])  # The capital of France is
@@ -52,6 +54,7 @@ def test_gpt2_says_the_same_as_with_flax_attention():
     np.testing.assert_allclose(at_once[0, :-1], stock, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_gpt2_from_the_command_line():
     printed = run_python(
         "-m", "examples.gpt2", "One, two, three,", "--tokens", 4, JAX_PLATFORMS="cpu"
@@ -96,11 +99,13 @@ def served_margins(dtype, parameters):
         return greedy_margins(parameters, prompts, [texts[i] for i in range(len(prompts))])
 
 
+@pytest.mark.slow
 def test_the_server_gives_the_greedy_tokens_of_plain_attention():
     assert served_margins(jnp.float32, gpt2.pretrained_parameters()) == [0] * 36
     assert serve_gpt2.step._cache_size() == 1
 
 
+@pytest.mark.slow
 def test_the_server_from_the_command_line():
     arguments = "-m", "examples.serve_gpt2", "One, two, three,", "--tokens", 4, "--check"
     printed = run_python(*arguments, JAX_PLATFORMS="cpu")

@@ -34,6 +34,7 @@ LONG_CONTEXT = {
 
 
 @needs_plugin
+@pytest.mark.slow
 def test_long_context_on_eight_h100s():
     found = json.loads(run_python("-m", "tests.programs.long_context", JAX_PLATFORMS="cpu"))
     for name, (collectives, mib) in LONG_CONTEXT.items():
@@ -46,6 +47,7 @@ def test_long_context_on_eight_h100s():
 
 
 @needs_plugin
+@pytest.mark.slow
 def test_a_layer_on_eight_h100s_has_no_gather_and_no_copy():
     printed = run_python("-m", "tests.programs.eight_gpus", JAX_PLATFORMS="cpu")
     for name, found in json.loads(printed).items():
@@ -54,6 +56,7 @@ def test_a_layer_on_eight_h100s_has_no_gather_and_no_copy():
 
 
 @needs_plugin
+@pytest.mark.slow
 def test_a_long_mask_on_an_a100_takes_little_more_than_its_bits():
     printed = run_python("-m", "tests.programs.long_mask", JAX_PLATFORMS="cpu")
     assert int(printed) < 1.5 * 262144**2 / 8
@@ -68,6 +71,7 @@ def test_a_long_mask_on_an_a100_takes_little_more_than_its_bits():
         {"segment_ids": jnp.zeros((2, 1024), int)},
     ],
 )
+@pytest.mark.slow
 def test_query_key_and_value_are_not_copied(options):
     query, key, value, dout = (
         jax.ShapeDtypeStruct((2, 1024, *shape), jnp.bfloat16)
@@ -89,6 +93,7 @@ def test_query_key_and_value_are_not_copied(options):
 @pytest.mark.gpu
 @pytest.mark.large
 @pytest.mark.parametrize("group", [1, 4])
+@pytest.mark.slow
 def test_our_own_backward_takes_half_a_float32_query_and_any_ids(group):
     if hardware.local_gpu().arch != 90:
         pytest.skip("needs a Hopper GPU")

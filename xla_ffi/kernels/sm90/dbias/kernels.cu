@@ -1,4 +1,4 @@
-// The gradient of a shared bias on Hopper. docs/guides/biases.md describes the design, and
+// The gradient of a shared bias on Hopper. docs/internals/hopper.md describes the design, and
 // shared.cuh names a variant's macros.
 #include "xla_ffi/kernels/sm90/dbias/consumer.cuh"
 #include "xla_ffi/kernels/sm90/dbias/producer.cuh"

@@ -1,4 +1,4 @@
-// The decode kernel. docs/internals/hopper.md describes the design, and shared.cuh names a
+// The decoding kernel. docs/internals/hopper.md describes the design, and shared.cuh names a
 // variant's macros.
 #include "xla_ffi/kernels/attention/dead_queries.cuh"
 #include "xla_ffi/kernels/sm90/decode/consumer.cuh"
