@@ -69,7 +69,7 @@ def _training() -> list[Case]:
         case("float32 bias", bias=bias, bias_dtype=jnp.float32),
         case("bias and key mask", bias=bias, mask=(2, 1, 1, 256), sizes=(32, 32)),
         case("key bias", bias=(2, 1, 1, 256)),
-        case("ALiBi", alibi=(4,), causal=True),
+        case("ALiBi", alibi=(4,), causal=True, trains_alibi=True),
         case("any mask", mask=(2, 1, 256, 256)),
         case(
             "ranges and blocks",

@@ -153,6 +153,8 @@ def _ask_kernels(request: Request) -> Answer:
     # Where our own kernels could run, their limit may be the easier one to keep.
     if isinstance(own := why_not_ours(), Refusal) and own.findings[0].name not in SITE_FINDINGS:
         text += f" As for our own kernels, {own.findings[0].text}"
+    elif isinstance(answer_of("portable"), Plan):
+        text += ' implementation="portable" takes the call, in kernels not yet tuned for this GPU.'
     return answer.replace(refusals=(*findings, Finding(kind, text)))
 
 

@@ -4,10 +4,10 @@ import math
 
 import jax.numpy as jnp
 
+from jax_fattn._engines import tuning
 from jax_fattn._problem import Operands
 
 TOO_MANY_PAIRS = "pairs"  # The name of the finding.
-_AFFORDABLE_PAIRS = 2**30  # One device's mask may have so many. cuDNN gets two bytes for each.
 _TERMS = ("bias", "slopes", "scales")
 
 
@@ -23,4 +23,5 @@ def is_affordable_as_pairs(operands: Operands, mapped_dims: int, devices: int) -
     pairs = (1 if is_key_mask else operands.q_len) * operands.kv_len
     # A bias that is as large has been paid for, on any engine.
     paid = 0 if operands.bias is None else math.prod(operands.bias.shape[mapped_dims:])
-    return matrices * pairs <= paid or -(-matrices // devices) * pairs <= _AFFORDABLE_PAIRS
+    on_a_device = -(-matrices // devices) * pairs
+    return matrices * pairs <= paid or on_a_device <= tuning.current().most_pairs

@@ -9,13 +9,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_fattn._engines import tuning
 from jax_fattn._problem import Operands, Options
 from jax_fattn._problem.mask_forms import QUERIES_PER_WORD, unpacked
 from jax_fattn._problem.visibility import clamped_lengths, visible_keys
-
-_UNPACKED_PAIRS = (
-    2**30
-)  # So many of a mask's bits are unpacked at a time, since XLA stores them as bytes.
 
 
 class Variant(NamedTuple):
@@ -154,12 +151,13 @@ def _mask_intervals(operands: Operands) -> tuple[Array, ...]:
         return _intervals(mask)
     bits = bits[..., : operands.kv_len]
     pairs_of_a_line = bits.size // bits.shape[-2] * QUERIES_PER_WORD
-    if pairs_of_a_line * bits.shape[-2] <= _UNPACKED_PAIRS:
+    most = tuning.current().most_pairs  # XLA stores the unpacked bits as bytes.
+    if pairs_of_a_line * bits.shape[-2] <= most:
         return _intervals(unpacked(bits, operands.q_len))
     by_line = lax.map(
         lambda line: _intervals(unpacked(line[..., None, :], QUERIES_PER_WORD)),
         jnp.moveaxis(bits, -2, 0),
-        batch_size=max(_UNPACKED_PAIRS // pairs_of_a_line, 1),
+        batch_size=max(most // pairs_of_a_line, 1),
     )
     return tuple(lax.collapse(jnp.moveaxis(x, 0, -2), -2)[..., : operands.q_len] for x in by_line)
 

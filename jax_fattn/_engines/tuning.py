@@ -17,6 +17,8 @@ class Tuning:
     without: tuple[str, ...] = ()
     tilings: tuple[Any, ...] = ()  # Each family takes those of its own type.
     most_cells: int = 4096  # A longer strip of a mask gets wider cells, to keep memory linear.
+    most_pairs: int = 2**30  # A device spells out so many of a mask. cuDNN gets two bytes for each.
+    most_ragged_elements: int = 2**31  # cuDNN's ragged offsets have 32 bits.
 
     def of_type(self, kind: type[Tiling]) -> list[Tiling]:
         return [x for x in self.tilings if isinstance(x, kind)]

@@ -18,9 +18,7 @@ class Options:
     right: int | None = None
     bottom_right: bool = False
     counts_from_end: bool = False  # ALiBi's alignment is bottom right, whatever the band's is.
-    block_size: tuple[int, int] | None = (
-        None  # The size of `block_mask`, and no larger than the lengths.
-    )
+    block_size: tuple[int, int] | None = None  # It is no larger than the lengths.
     # The value is this much of the key's start, so an engine may leave it unread.
     value_head_size: int | None = None
     score: Score = dataclasses.field(default_factory=Score)

@@ -30,7 +30,8 @@ def marked(
     if marking.value is None:
         return operands, sinks, options
     options = options.replace(origin=caller())
-    arrays, tree = jax.tree.flatten((*operands[:4], sinks))
+    trained = operands.query, operands.key, operands.value, operands.bias, sinks
+    arrays, tree = jax.tree.flatten(trained)
     bind = functools.partial(
         mark_p.bind,
         options=options,

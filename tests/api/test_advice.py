@@ -121,3 +121,5 @@ def test_context_parallelism(device, strategy, is_packed, remedy):
 def test_a_reason_has_a_remedy_that_the_caller_can_take():
     (reason,) = explain(**abstract(dtype=jnp.float32, size=192), device="H100").reasons
     assert "our own kernels, it takes head sizes up to 128 in float32" in reason
+    (reason,) = explain(**abstract(size=256), device="A100").reasons
+    assert 'implementation="portable" takes the call' in reason

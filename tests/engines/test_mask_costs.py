@@ -10,7 +10,6 @@ import pytest
 
 import jax_fattn
 from jax_fattn._api.attention import prepare
-from jax_fattn._engines import pairs, structure
 from jax_fattn._engines.xla.backward import backward
 from jax_fattn._engines.xla.block_loop import BlockLoop
 from jax_fattn._engines.xla.forward import forward
@@ -18,7 +17,7 @@ from jax_fattn._ffi.hardware import named_gpu
 from jax_fattn._problem import Cotangents
 from tests.support import stand_in
 from tests.support.helpers import abstract, assert_close, count_ops, normal, with_gradients
-from tests.support.routes import BLOCKWISE, HOPPER, HOPPER_STAND_IN, STAND_IN, on
+from tests.support.routes import BLOCKWISE, HOPPER, HOPPER_STAND_IN, STAND_IN, on, tuned
 
 
 def shapes(rows, tokens, heads=1, size=64):
@@ -114,9 +113,7 @@ def test_nor_does_it_make_such_a_bias_of_a_mask(device):
 
 
 @pytest.mark.filterwarnings("ignore::jax_fattn.FallbackWarning")
-def test_past_that_limit_a_causal_mask_still_gets_cudnn(monkeypatch):
-    monkeypatch.setattr(pairs, "_AFFORDABLE_PAIRS", 100)
-    monkeypatch.setattr(structure, "_UNPACKED_PAIRS", 88 * 64)
+def test_past_that_limit_a_causal_mask_still_gets_cudnn():
     (x,), causal = normal((1, 88, 2, 16)), np.tri(88, dtype=bool)
 
     def train(implementation, mask):
@@ -124,7 +121,7 @@ def test_past_that_limit_a_causal_mask_still_gets_cudnn(monkeypatch):
         return with_gradients(attend)(x, x, x)
 
     for mask, plans in ((causal, 2), (causal | causal[::-1], 0)):
-        with stand_in.active(named_gpu("B200")):
+        with stand_in.active(named_gpu("B200")), tuned(most_pairs=88 * 64):
             assert_close(jax.jit(train, static_argnums=0)(None, mask), train("xla", mask))
             assert len(stand_in.plans()) == plans
 

@@ -9,7 +9,6 @@ import pytest
 
 import jax_fattn
 from jax_fattn._check.reference import Reference
-from jax_fattn._engines.cudnn import limits
 from tests.support.cases import SEQUENCES
 from tests.support.helpers import assert_close, normal, with_gradients
 from tests.support.problems import Case
@@ -22,6 +21,7 @@ from tests.support.routes import (
     fused_routes,
     gpu_routes,
     on,
+    tuned,
 )
 
 fused = functools.partial(jax_fattn.attention, implementation="cudnn")
@@ -142,12 +142,10 @@ def test_two_billion_elements(route, rows, is_ragged):
 
 @pytest.mark.parametrize("heads", [(4, 2), (6, 1)])
 @cudnn_routes
-def test_heads_dealt_into_rows(route, heads, monkeypatch):
-    jax.clear_caches()
-    monkeypatch.setattr(limits, "_MAX_RAGGED_ELEMENTS", 400 * 3 * 64)
-    Case("dealt", **SEQUENCES, heads=heads, dropout=0.2, residual=True, kernel="heads=2/").check(
-        route
-    )
+def test_heads_dealt_into_rows(route, heads):
+    case = Case("dealt", **SEQUENCES, heads=heads, dropout=0.2, residual=True, kernel="heads=2/")
+    with tuned(most_ragged_elements=400 * 3 * 64):
+        case.check(route)
 
 
 @pytest.mark.large

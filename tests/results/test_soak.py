@@ -13,7 +13,7 @@ from tests.soak.problems import problem
 from tests.support.helpers import run_python
 from tests.support.server_steps import ServerStep
 
-TRAINING, SERVING = 9, 0  # Small programs.
+TRAINING, SERVING = 1, 2  # Small programs.
 
 
 @pytest.mark.parametrize("kind", [ServingCase, ServerStep])

@@ -1,5 +1,6 @@
 """Small things that many tests need."""
 
+import contextlib
 import os
 import pathlib
 import re
@@ -52,10 +53,14 @@ def count_ops(compiled, *names):
     return {name: len(re.findall(rf" {name}(?:-start)?\(", text)) for name in names}
 
 
-def expect_gathers_of_old_jax(kind, request):
-    """Before 0.11, JAX gathers in a partial shard_map on an explicit mesh. Check values first."""
+@contextlib.contextmanager
+def unless_jax_gathers(kind):
+    """Before 0.11, JAX itself gathers inside a partial shard_map on an explicit mesh."""
     is_known = kind == "explicit partial" and jax.__version_info__ < (0, 11)
-    request.applymarker(pytest.mark.xfail(is_known, reason="this JAX gathers", strict=True))
+    with pytest.raises(AssertionError) if is_known else contextlib.nullcontext():
+        yield
+    if is_known:
+        pytest.xfail("the values are right, but this JAX gathers")
 
 
 def mesh_of(axis_type=AxisType.Auto, **sizes):

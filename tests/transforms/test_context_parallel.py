@@ -15,9 +15,9 @@ from jax_fattn._transforms import dealing, ring_schedules
 from tests.support.helpers import (
     assert_close,
     count_ops,
-    expect_gathers_of_old_jax,
     mesh_of,
     normal,
+    unless_jax_gathers,
     with_gradients,
 )
 from tests.support.problems import Case, packing
@@ -163,7 +163,7 @@ def test_ranks_as_a_mapped_axis_without_a_gpu(route, strategy, case):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("kind", ["full", "auto partial", "explicit partial"])
 @stand_ins
-def test_beside_batch_and_head_sharding(route, strategy, kind, request):
+def test_beside_batch_and_head_sharding(route, strategy, kind):
     arrays = normal((2, 32, 8, 16), (2, 32, 4, 16), (2, 32, 4, 8))
     spec = P("batch", "tokens", "heads")
     options = {"axis_name": "tokens", "strategy": strategy, "is_causal": True}
@@ -189,12 +189,12 @@ def test_beside_batch_and_head_sharding(route, strategy, kind, request):
         step = jax.jit(functools.partial(train, jax.shard_map(attend, **manual)))
         compiled = step.lower(*placed).compile()
         assert_close(compiled(*placed), expected)
-    expect_gathers_of_old_jax(kind, request)
     counts = count_ops(compiled, "all-gather", "all-to-all")
+    assert (counts["all-to-all"] > 0) == (strategy == "all_to_all")
     # XLA gathers the operand of any lax.all_to_all over the axes that shard_map does not name.
     if strategy == "ring" or kind == "full":
-        assert counts["all-gather"] == (2 if strategy == "all_gather" else 0)
-    assert (counts["all-to-all"] > 0) == (strategy == "all_to_all")
+        with unless_jax_gathers(kind):
+            assert counts["all-gather"] == (2 if strategy == "all_gather" else 0)
     assert all("batch=1 " in plan for plan in route.plans())
 
 

@@ -14,8 +14,8 @@ from tests.support.cases import GQA
 from tests.support.helpers import (
     assert_close,
     count_ops,
-    expect_gathers_of_old_jax,
     normal,
+    unless_jax_gathers,
     with_gradients,
 )
 from tests.support.problems import Case, packing
@@ -136,15 +136,17 @@ KINDS = ["auto", "explicit", "auto full", "auto partial", "explicit partial"]
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("case", CASES, ids=str)
 @stand_ins
-def test_batch_and_heads_need_no_gather(route, case, kind, request):
+def test_batch_and_heads_need_no_gather(route, case, kind):
     compiled, arrays, results = check(case, route, kind, make_mesh(kind))
-    expect_gathers_of_old_jax(kind, request)
-    assert not any(count_ops(compiled, "all-gather", "all-to-all", "collective-permute").values())
-    for name, x in {"out": arrays["query"], **{f"d{n}": x for n, x in arrays.items()}}.items():
-        assert results[name].sharding.is_equivalent_to(x.sharding, x.ndim), name
-        if "explicit" in kind:
-            assert jax.typeof(results[name]).sharding == jax.typeof(x).sharding, name
-    case.assert_kernels(route)
+    with unless_jax_gathers(kind):
+        assert not any(
+            count_ops(compiled, "all-gather", "all-to-all", "collective-permute").values()
+        )
+        for name, x in {"out": arrays["query"], **{f"d{n}": x for n, x in arrays.items()}}.items():
+            assert results[name].sharding.is_equivalent_to(x.sharding, x.ndim), name
+            if "explicit" in kind:
+                assert jax.typeof(results[name]).sharding == jax.typeof(x).sharding, name
+        case.assert_kernels(route)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -176,10 +178,10 @@ def test_skipping_tiles_needs_no_gather(route, kind):
 @pytest.mark.parametrize("kind", ["auto", "explicit", "auto full", "explicit partial"])
 @pytest.mark.parametrize("case", CASES[2:5], ids=str)
 @on(BLOCKWISE)
-def test_the_xla_route_needs_no_gather(route, case, kind, request):
+def test_the_xla_route_needs_no_gather(route, case, kind):
     compiled, _, _ = check(case, route, kind, make_mesh(kind))
-    expect_gathers_of_old_jax(kind, request)
-    assert not any(count_ops(compiled, "all-gather", "all-to-all").values())
+    with unless_jax_gathers(kind):
+        assert not any(count_ops(compiled, "all-gather", "all-to-all").values())
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit", "auto full", "explicit partial"])

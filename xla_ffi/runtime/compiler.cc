@@ -83,8 +83,8 @@ Compiled Compile(const Variant& variant) {
   Compiled compiled;
   size_t bytes;
   CALL_NVRTC(nvrtcGetProgramLogSize, program, &bytes);
-  compiled.log.resize(bytes -
-                      1);  // The log is without the final zero, for which a string has room.
+  // The log is without the final zero, for which a string has room.
+  compiled.log.resize(bytes - 1);
   CALL_NVRTC(nvrtcGetProgramLog, program, compiled.log.data());
   if (result != NVRTC_SUCCESS) {
     throw std::runtime_error(Nvrtc().identity + " cannot compile " + variant.Name() + compiled.log);

@@ -9,11 +9,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jax_fattn._engines import tuning
 from jax_fattn._engines.cudnn.facts import Facts, Rule
 
 _HALF_DTYPES = (jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16))
 _WORKSPACE_BYTES = 3 << 29  # The native code cuts a call into launches of this much.
-_MAX_RAGGED_ELEMENTS = 2**31
 
 
 _SM80, _SM90, _SM100, _SM110, _SM120 = (range(n, n + 10) for n in (80, 90, 100, 110, 120))
@@ -62,7 +62,8 @@ def _fitting_group(f: Facts) -> dict[str, Any]:
 
 def _row_overflows(f: Facts, parts: int = 1) -> bool:
     longest = [n for n in (f.q_len, f.kv_len) if isinstance(n, int)]
-    return max(longest, default=0) * f.q_heads // parts * f.widest >= _MAX_RAGGED_ELEMENTS
+    elements = max(longest, default=0) * f.q_heads // parts * f.widest
+    return elements >= tuning.current().most_ragged_elements
 
 
 def _split_heads(f: Facts) -> dict[str, Any]:

@@ -6,10 +6,8 @@ from collections.abc import Iterator
 from jax_fattn._engines.hopper.forward_tilings import UNIT, tile_bytes
 from jax_fattn._engines.native.config import Config
 
-_TILE_BYTES = {
-    1: 110 << 10,
-    2: 224 << 10,
-}  # The bytes of a block by its warpgroups, less barriers and lists.
+# A block has so many bytes by its warpgroups, less barriers and lists.
+_TILE_BYTES = {1: 110 << 10, 2: 224 << 10}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +51,6 @@ def _fits(config: Config, tiling: Tiling) -> bool:
     total += tile_bytes(
         max(config.head_size, config.value_size), tiling.key_tile * tiling.stored_stages
     )
-    total += (
-        2 * UNIT * tiling.key_tile * (config.value_size > 256)
-    )  # The weights that are handed on.
+    # The consumers hand P on under a wide value.
+    total += 2 * UNIT * tiling.key_tile * (config.value_size > 256)
     return total <= _TILE_BYTES[tiling.warpgroups]

@@ -156,7 +156,8 @@ class Call:
         given, cotangents, sinks = self.request.operands, self.request.cotangents, None
         if cotangents is not None and cotangents.sink_weights is not None:
             delta = got["scalars"][..., DELTA].reshape(cotangents.residual.shape)
-            sinks = sink_gradients(cotangents, delta)
+            # In float32, the kernel's delta comes from a cotangent that is rounded to TF32.
+            sinks = sink_gradients(cotangents, None if self.request.is_wide else delta)
         dquery, dkey, dvalue = (
             resize(got[name].reshape(*x.shape[:-1], -1), -1, x.shape[-1])
             for name, x in {"dquery": given.query, "dkey": given.key, "dvalue": given.value}.items()

@@ -61,7 +61,7 @@ def _tickets(cells: Array, strips: int) -> Array:
 
 
 def _as_words(planes: list[Array]) -> Array:
-    """The planes' words take tickets."""
+    """The planes' words alternate."""
     *leading, count = planes[0].shape
     padded = (resize(x, -1, count + -count % _CELLS_PER_WORD) for x in planes)
     cells = jnp.stack([x.reshape(*leading, -1, _CELLS_PER_WORD) for x in padded], -2)

@@ -140,9 +140,8 @@ def _over_parts(loop: BlockLoop, rows: _Rows, with_dbias: bool) -> Gradients:
             may_see = _may_see(loop, rows.block, part.span) if len(parts) > 1 else None
             sums = add(sums) if may_see is None else lax.cond(may_see, add, lambda x: x, sums)
             if part is not parts[-1]:
-                sums, rows = lax.optimization_barrier(
-                    (sums, rows)
-                )  # This keeps XLA to one tile at a time.
+                # This keeps XLA to one tile at a time.
+                sums, rows = lax.optimization_barrier((sums, rows))
             dquery, dslopes = sums.query, sums.slopes
             new_totals.append((sums.key, sums.value, None if dshared is None else sums.bias))
             if bias is not None and sums.bias is not None:
@@ -213,9 +212,8 @@ def _summed_delta(loop: BlockLoop, rows: _Rows, parts: list[_Part]) -> Array:
     for part in parts:
         probs, dprobs, _ = _probabilities(loop, _tile_of(rows, part), part.keys)
         delta += jnp.where(probs == 0, 0, probs * dprobs).sum(-1, keepdims=True)
-        delta, rows = lax.optimization_barrier(
-            (delta, rows)
-        )  # This keeps XLA to one tile at a time.
+        # This keeps XLA to one tile at a time.
+        delta, rows = lax.optimization_barrier((delta, rows))
     return delta
 
 

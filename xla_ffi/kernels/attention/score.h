@@ -18,8 +18,8 @@ struct ScoreParams {
 
   // [query, key], as bytes. Keys are padded to 8, here and in the next.
   Matrices<char> bias;
-  Matrices<uint16_t>
-      kept_keys;            // It has one line: all ones, or zero for a key whose bias becomes -inf.
+  // It has one line: all ones, or zero for a key whose bias becomes -inf.
+  Matrices<uint16_t> kept_keys;
   uint32_t first_head = 0;  // This is the first head of a launch, among those of the two above.
 
   const float* slopes = nullptr;  // [sequence, head]

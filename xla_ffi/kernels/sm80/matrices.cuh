@@ -94,8 +94,8 @@ class LaneMatrices {
                words);
     const int shift = own_.query % kQueriesPerWord;
     if constexpr (kHoldsQueries) {
-      uint32_t pairs =
-          0;  // These are the bits of the two queries, for the even keys and for the odd ones.
+      // These are the bits of the two queries, for the even keys and for the odd ones.
+      uint32_t pairs = 0;
 #pragma unroll
       for (int i = 0; i < 4; ++i) pairs |= (words[i] >> shift & 0x00030003) << 2 * i;
       visible[0] &= (pairs & 0x55) | (pairs >> 15 & 0xaa);

@@ -83,8 +83,8 @@ struct DropoutWords {
 // lane gets the words of its two columns, in which its rows are eight bits apart.
 template <int kKeys>
 INLINE void ReadMaskBits(uint32_t line, uint32_t (&bits)[2]) {
-  uint32_t bytes[4] =
-      {};  // This has, for each 32 keys, a byte of the first row and one of the second.
+  // This has, for each 32 keys, a byte of the first row and one of the second.
+  uint32_t bytes[4] = {};
 #pragma unroll
   for (int i = 0; i < CeilDiv(kKeys, 32); ++i) {
     uint32_t words[4], spread = 0;

@@ -100,8 +100,8 @@ struct Shared {
   Pipeline<kStages.keys> key_pipeline;
   Pipeline<kStages.queries> query_pipeline;
   Pipeline<kStages.dS> ds_pipeline;
-  Pipeline<kStages.bias>
-      bias_pipeline;  // A tile arrives with its queries, so only `empty` is used.
+  // A tile arrives with its queries, so only `empty` is used.
+  Pipeline<kStages.bias> bias_pipeline;
   Pipeline<kTicketStages> ticket_pipeline, added_pipeline;
   int64_t ticket_places[kTicketStages];
   MaskedStep masked_steps[kHasMask ? kStages.queries : 1];

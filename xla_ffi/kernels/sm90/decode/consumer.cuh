@@ -11,7 +11,7 @@ class Consumer {
   using Logits = Softmax::Logits;
   static constexpr int kTurnBarriers = 1, kQueryBarriers = 3;
 
-  // The lane's two vectors have a score each, since an FP8 cache scores each query.
+  // The lane's two vectors have a score each, since an FP8 cache scales each query.
   struct Scores {
     Score of[2];
   };

@@ -61,16 +61,16 @@ class RowCutter {
 
     // A hash set that stays half empty.
     int32_t* seen = p_.seen + row_ * 2 * p_.capacity;
-    const uint32_t stages = 2 * runs;
-    for (int i = threadIdx.x; i < stages; i += kSpanThreads) seen[i] = -1;
+    const uint32_t buckets = 2 * runs;
+    for (int i = threadIdx.x; i < buckets; i += kSpanThreads) seen[i] = -1;
     __syncthreads();
     bool returns = false;
     for (int i = threadIdx.x; i < runs; i += kSpanThreads) {
       const int id = IdAt(spans_[i].x);
-      uint32_t stage = __umulhi(id * 0x9e3779b1u, stages);
+      uint32_t bucket = __umulhi(id * 0x9e3779b1u, buckets);
       int found;
-      while ((found = atomicCAS(seen + stage, -1, id)) >= 0 && found != id)
-        stage = (stage + 1) % stages;
+      while ((found = atomicCAS(seen + bucket, -1, id)) >= 0 && found != id)
+        bucket = (bucket + 1) % buckets;
       returns |= found == id;
     }
     return __syncthreads_or(returns);
