@@ -88,3 +88,10 @@ def allow_rank_promotion():
     """flax needs it."""
     with jax.numpy_rank_promotion("allow"):
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_programs():
+    """JAX would keep thousands of them, which is most of a worker's memory."""
+    yield
+    jax.clear_caches()

@@ -10,8 +10,8 @@ from tests.support.helpers import python_command, run_python
 from tests.support.routes import HOPPER, on
 
 RAN = {
-    "cudnn": r"^[1-9]\d* plans, own calls \(0, 0\)",
-    "hopper": r"^0 plans, own calls \([1-9]\d*, [1-9]",
+    "cudnn": r"^[1-9]\d* plans, own calls \{\}",
+    "hopper": r"^0 plans, own calls (?=.*'hopper_forward')(?=.*'hopper_backward')",
 }
 
 

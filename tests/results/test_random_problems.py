@@ -33,5 +33,7 @@ def test_random_problems(route, shard, pytestconfig):
             case = dataclasses.replace(case, dtype=jnp.float32)
         if route.implementation != "cudnn":  # Its delta comes from the rounded output.
             case = hardened(case, seed)
+        elif case.ragged:  # cuDNN has ALiBi only as a bias.
+            case = dataclasses.replace(case, alibi=None)
         print(case.describe())
         case.check(route)

@@ -27,7 +27,6 @@ LONG = [
         "a global token and lengths",
         batch=(2,),
         key_ranges=_GLOBAL,
-        heads=(8, 2),
         q_lengths=[2100, 100],
         kv_lengths=[1999, 2100],
         dtype=jnp.float16,
