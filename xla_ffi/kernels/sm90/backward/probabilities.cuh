@@ -24,6 +24,13 @@ class ByQuery {
   float own_[2];
 };
 
+// This loop never repeats. ptxas hoists nothing past it, where it would else hoist until it spills.
+INLINE void EndBasicBlock() {
+  asm volatile(
+      "{ .reg .pred p; .reg .u32 x; again: mov.u32 x, %smid; setp.eq.u32 p, x, 0xffffffff; "
+      "@p bra again; }");
+}
+
 INLINE void SubtractLses(const Params& p, const Step& step, Logits& logits, float scale) {
   const auto by_query = [&](const float* all, const auto& subtract) {
     const ByQuery own(p, all, step);
@@ -34,6 +41,7 @@ INLINE void SubtractLses(const Params& p, const Step& step, Logits& logits, floa
     }
   };
   by_query(p.lses, [&](float& logit, float x) { logit = LessLse<kHasAddend>(logit, scale, x); });
+  if (kDivision == kAllApart) EndBasicBlock();
   by_query(p.lse_remainders, [](float& logit, float x) { logit -= x; });
 }
 
@@ -54,6 +62,7 @@ INLINE void ExponentiateChained(const StepScore& score, float scale, const Logit
   Logit logits[8];
 #pragma unroll
   for (int first = 0; first < kQueryTile / 2; first += 4) {
+    if (kHasHugeLses && first % 8 == 0 && first > 0) EndBasicBlock();
     if (first % 8 == 0) score.Apply(first / 8, dots, logits);
     float probs[4];
 #pragma unroll
