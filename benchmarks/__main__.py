@@ -69,7 +69,7 @@ def plan_jobs(races: list[Race], pattern: str, hardware: str) -> list[Job]:
             rows.setdefault(row, {})[place] = race
 
     def urgency(row: dict[int, Race]) -> int:
-        """The ceilings show a sick card at once. The slowest to compile must not come last."""
+        """The yardsticks show a sick card at once. The slowest to compile must not come last."""
         first = next(iter(row.values()))
         return 0 if first.name == results.MATMUL else 1 if "Flex" in first.outside_jax else 2
 

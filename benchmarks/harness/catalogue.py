@@ -14,7 +14,7 @@ from benchmarks.sweeps.mask_costs import mask_cost_races
 
 def all_races(rows_module: str, peers: Collection[str]) -> list[Race]:
     return [
-        *races.ceilings(),
+        *races.yardsticks(),
         *races.row_races(importlib.import_module(rows_module).GROUPS, peers),
         *races.serving_extras(),
         *races.small_calls(),

@@ -104,7 +104,7 @@ def _live_only(x: Inputs, results: dict[str, Array]) -> dict[str, Array]:
     }
 
 
-def ceilings() -> Iterator[Race]:
+def yardsticks() -> Iterator[Race]:
     def square(size: int) -> Array:
         return jax.random.normal(jax.random.key(0), (size, size), jnp.bfloat16)
 

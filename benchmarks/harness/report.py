@@ -61,11 +61,13 @@ def describe(race: Record, races: Races) -> str:
         line = f"  {entrant:<18}{record['ms']:9.3f} ms"
         if "peak_mib" in record:
             line += f"{record['peak_mib']:8.0f} MiB"
-        for rate, (unit, ceiling) in _RATES.items():
+        for rate, (unit, yardstick) in _RATES.items():
             if rate in record:
                 line += f"{record[rate]:8.3g} {unit}"
-                if best := races.get(ceiling, {}).get("entrants"):
-                    line += f", {record[rate] / best['XLA'][rate]:.0%} of ceiling"
+                if best := races.get(yardstick, {}).get("entrants"):
+                    line += (
+                        f", {record[rate] / best['XLA'][rate]:.0%} of a {yardstick.split('/')[1]}'s"
+                    )
         lines.append(line if record["agrees"] else f"{line}  DISAGREES by {record['error']:.3g}")
         lines += [f"{ms:29.3f} ms  {k[:70]}" for k, ms in record.get("kernel_ms", {}).items()]
     lines += [f"  {entrant:<18}absent: {why}" for entrant, why in race["absent"].items()]

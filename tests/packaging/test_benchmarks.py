@@ -120,8 +120,8 @@ def test_a_race_against_peers_that_widen_their_pool_is_in_no_mean():
 def test_a_group_is_planned_as_a_process_for_each_row():
     races = all_races("benchmarks.suites.rows", DEFAULT_PEERS)
     assert len({race.name for race in races}) == len(races)
-    ceilings, *jobs = plan_jobs(races, "group:masks", "a GPU")
-    assert list(ceilings.races) == [results.MATMUL, results.COPY]
+    yardsticks, *jobs = plan_jobs(races, "group:masks", "a GPU")
+    assert list(yardsticks.races) == [results.MATMUL, results.COPY]
     assert [list(job.races) for job in jobs] == [
         [f"{w.name}/forward", f"{w.name}/training"] for w in GROUPS["masks"]
     ]
