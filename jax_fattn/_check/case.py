@@ -144,7 +144,7 @@ class Case:
         )
 
     def results(self, arrays: Arrays, data: Arrays, implementation: Implementation) -> Arrays:
-        """The forward's results, forward, by the reference's names."""
+        """The forward's results, by the reference's names."""
         names = ("out", "residual", "max_logits")
         return dict(zip(names, self.attend(arrays, data, implementation), strict=False))
 

@@ -29,6 +29,7 @@ class Scope:
     dtypes: tuple[Any, ...] = (jnp.bfloat16, jnp.bfloat16, jnp.float16)
     most_pairs: float = 2**22
     most_elements: float = 2**20  # An input has at most so many.
+    most_dropout_calls: float = 8  # Reading dropout's mask takes one for each head size of keys.
     option_share: float = 1.0  # It scales the chance of each option.
     is_masked: bool = False  # Programs then take the forms of a mask in turn, and no other score.
 
@@ -136,8 +137,7 @@ def drawn_case(program: int, scope: Scope = Scope(), problem: int = 0) -> Case:
             "traces_scale": has(0.15),
             "cap": 4.0 if has(0.2) else None,
             "reproducible": has(0.2),
-            # Reading its mask takes a call for each head size of keys.
-            "dropout": 0.25 * (has(0.2) and kv_len <= scope.most_elements / 2**17 * case.sizes[1]),
+            "dropout": 0.25 * (has(0.2) and kv_len <= scope.most_dropout_calls * case.sizes[1]),
         }
     if has(0.3, "traces_window"):
         fields["traces_window"] = layout != "ragged" and has(0.4, "traces_window")

@@ -44,7 +44,7 @@ def _small_tiles_are_faster(request: NativeRequest) -> bool:
     most = UNIT if features <= 128 else 0
     most = _SHORT_BACKWARD if request.is_backward and features <= 64 else most
     is_short = max(operands.q_len, operands.kv_len) <= most
-    return _is_on_hopper(request) and operands.bias is not None and is_short
+    return request.is_on_hopper and operands.bias is not None and is_short
 
 
 def _hopper_beats_cudnn(request: NativeRequest) -> bool:
@@ -63,11 +63,7 @@ def _hopper_beats_cudnn(request: NativeRequest) -> bool:
 
 def _portable_beats_cudnn(request: NativeRequest) -> bool:
     """Its tiles for 16 bits have been tuned on no other GPU."""
-    return request.is_wide or (_is_on_hopper(request) and _hopper_beats_cudnn(request))
-
-
-def _is_on_hopper(request: Request) -> bool:
-    return getattr(request.hardware, "arch", None) == 90
+    return request.is_wide or (request.is_on_hopper and _hopper_beats_cudnn(request))
 
 
 def _plan_hopper(request: Any) -> Answer:
@@ -93,7 +89,7 @@ _ORDER: list[tuple[str, Callable[[NativeRequest], bool] | None]] = [
     ("decode", None),
     ("cudnn", None),
     ("hopper", None),
-    ("portable", lambda x: _is_on_hopper(x) or x.options.implementation == "portable"),
+    ("portable", lambda x: x.is_on_hopper or x.options.implementation == "portable"),
     ("xla", None),
 ]
 # These are the kernels that each value of `implementation` allows.
@@ -115,10 +111,8 @@ def choose(request: Request) -> Answer:
 
 
 def _ask_kernels(request: Request) -> Answer:
-    named, direction = (
-        request.options.implementation,
-        "backward" if request.is_backward else "forward",
-    )
+    named = request.options.implementation
+    direction = "backward" if request.is_backward else "forward"
     # Whoever compiles for a GPU that is not there, and names an engine, knows that it will do.
     if request.hardware == ANY_GPU and named in OWN_ENGINES:
         request = request.replace(hardware=named_gpu("H100" if named == "hopper" else "A10G"))
@@ -129,7 +123,9 @@ def _ask_kernels(request: Request) -> Answer:
         engine, plan = _KERNELS[name]
         if {name, f"{name} {direction}"} & set(request.tuning.without):
             return Refusal((Finding("tuning", "the tuning leaves it out."),))
-        if engine not in OWN_ENGINES:
+        if engine == "xla":
+            return plan(request)
+        if engine == "cudnn":
             return plan(request.replace(prefers_hopper=_would_be_ours_on_hopper(request)))
         finding = refusal_of_site(request, "hopper" if named == "hopper" else engine)
         return Refusal((finding,)) if finding else plan(ours())
@@ -137,7 +133,7 @@ def _ask_kernels(request: Request) -> Answer:
     def why_not_ours() -> Answer:
         if request.operands.page_table is not None and named != "portable":
             return answer_of("decode")
-        is_portable = named == "portable" or request.operands.query.dtype == "float32"
+        is_portable = named == "portable" or request.is_wide
         return answer_of("portable" if is_portable else "hopper")
 
     for name, condition in _ORDER:
@@ -165,10 +161,8 @@ def _would_be_ours_on_hopper(request: Request) -> bool:
         return False
     if operands.has_mask_or_window or operands.changes_weights:
         return False
-    options, site = (
-        request.options.replace(implementation="hopper"),
-        request.site._replace(is_export=False),
-    )
+    options = request.options.replace(implementation="hopper")
+    site = request.site._replace(is_export=False)
     return isinstance(_ask_kernels(request.replace(options=options, site=site)), Plan)
 
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any, Literal, NamedTuple, Self
 
-from jax_fattn._engines.tuning import Tuning
+from jax_fattn._engines.tuning import Tuning, current
 from jax_fattn._ffi.custom_call import Site
 from jax_fattn._ffi.hardware import Hardware
 from jax_fattn._problem import Cotangents, Operands, Options
@@ -60,7 +60,6 @@ class Request:
     mapped_dims: int = 0  # How many batch dimensions come from vmap.
     # The GPU is not yet known. If it turns out to be a Hopper, our backward is the better.
     prefers_hopper: bool = False
-    tuning: Tuning = dataclasses.field(default_factory=Tuning)
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -76,7 +75,19 @@ class Request:
     @property
     def is_default_on_hopper(self) -> bool:
         """Then it has the promises of our own kernels, whichever engine runs it."""
-        return self.options.implementation is None and getattr(self.hardware, "arch", None) == 90
+        return self.options.implementation is None and self.is_on_hopper
+
+    @property
+    def is_on_hopper(self) -> bool:
+        return self.hardware is not None and self.hardware.arch == 90
+
+    @property
+    def is_wide(self) -> bool:
+        return self.operands.query.dtype == "float32"
+
+    @property
+    def tuning(self) -> Tuning:
+        return current()
 
     @property
     def multiprocessors(self) -> int:

@@ -23,6 +23,9 @@ class Tuning:
     def of_type(self, kind: type[Tiling]) -> list[Tiling]:
         return [x for x in self.tilings if isinstance(x, kind)]
 
+    def instead_of(self, chosen: Tiling) -> Tiling:
+        return next(iter(self.of_type(type(chosen))), chosen)
+
 
 use = jax.make_user_context(Tuning())  # It is a part of the key of JAX's caches.
 

@@ -10,7 +10,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from jax_fattn._engines import choose, tuning
+from jax_fattn._engines import choose
 from jax_fattn._engines.plan import Request
 from jax_fattn._ffi import hardware
 from jax_fattn._ffi.custom_call import Site, like, register_lowering
@@ -203,9 +203,7 @@ def request_of(
 ) -> Request:
     """What either primitive asks of the engines."""
     operands, cotangents = tree.unflatten(arrays)
-    return Request(
-        operands, hardware=gpu, site=site, cotangents=cotangents, tuning=tuning.current(), **fields
-    )
+    return Request(operands, hardware=gpu, site=site, cotangents=cotangents, **fields)
 
 
 def lower_for_gpu(site: Site, *arrays: Array, **params: Any) -> list[Array]:

@@ -24,7 +24,7 @@ from jax_fattn._transforms.dealing import (
     tokens_of,
 )
 
-Totals = tuple[Any, Any]  # One is for the queries, and for the keys.
+Totals = tuple[Any, Any]  # One is for the queries, and one for the keys.
 
 
 class Share(NamedTuple):

@@ -16,6 +16,7 @@ _SCOPE = Scope(
     sizes=(*_USUAL_SIZES, *range(8, 257, 8), *range(1, 577, 19), 576),
     most_pairs=float("inf"),
     most_elements=float("inf"),
+    most_dropout_calls=float("inf"),
 )
 
 

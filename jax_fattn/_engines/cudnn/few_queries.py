@@ -112,8 +112,7 @@ class Packing:
 def packing_for(request: Request) -> Packing | None:
     """The packing that is faster than the problem as it stands, if there is one."""
     operands, options = request.operands, request.options
-    is_hopper = request.hardware is not None and request.hardware.arch == 90
-    if not (is_hopper and operands.is_static and _is_packable(operands, options)):
+    if not (request.is_on_hopper and operands.is_static and _is_packable(operands, options)):
         return None
     if "cudnn packing" in request.tuning.without:
         return None

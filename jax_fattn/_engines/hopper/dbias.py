@@ -21,20 +21,14 @@ class Tiling:
 def faster_kernel(call: Call, config: Config) -> Kernel | None:
     """It is the faster for all but the rarer options and the shortest rows."""
     request, operands = call.request, call.operands
-    if (
-        getattr(request.hardware, "arch", None) != 90
-        or request.options.implementation == "portable"
-    ):
+    if not request.is_on_hopper or request.options.implementation == "portable":
         return None
     is_rare = any(name in ("ids", "ranges", "blocks", "scales") for name, _ in call.named)
     if is_rare or request.is_wide or not request.options.score.is_linear:
         return None
     if not config.bias_has_lines or operands.q_len <= UNIT:
         return None
-    tiling, *_ = (
-        *request.tuning.of_type(Tiling),
-        tiling_for(config, operands.q_len, operands.kv_len),
-    )
+    tiling = request.tuning.instead_of(tiling_for(config, operands.q_len, operands.kv_len))
     config = config.replace(tiling=tiling, pass_=None)
     return Kernel(HOPPER_DBIAS, config, tiling.query_tile, tiling.key_tile, resident_blocks=1)
 

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Iterator
 
-from jax_fattn._engines.hopper.decode_tilings import Tiling, tiling_for
+from jax_fattn._engines.hopper.decode_tilings import tiling_for
 from jax_fattn._engines.hopper.forward_tilings import UNIT
 from jax_fattn._engines.native import limits
 from jax_fattn._engines.native.call import Call, shape_of
@@ -58,8 +58,7 @@ def _config(request: NativeRequest) -> Config:
     )
     # The tiling decides the last bits, which must then not follow the longest query.
     has_one_unit = vectors <= UNIT and not options.reproducible
-    tiling, *_ = *request.tuning.of_type(Tiling), tiling_for(config, has_one_unit)
-    return config.replace(tiling=tiling)
+    return config.replace(tiling=request.tuning.instead_of(tiling_for(config, has_one_unit)))
 
 
 def _slots_of_a_row(call: Call) -> int:

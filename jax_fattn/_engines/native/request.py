@@ -28,10 +28,6 @@ class NativeRequest(Request):
     kept_keys: Array | None = None  # These bits of a key mask are applied to the bias.
 
     @property
-    def is_wide(self) -> bool:
-        return self.operands.query.dtype == jnp.float32
-
-    @property
     def rows_on_a_device(self) -> float:
         """A choice by them decides a row's last bits, which reproducible=True keeps alike."""
         if self.options.reproducible:
@@ -41,8 +37,7 @@ class NativeRequest(Request):
 
 def is_exact(request: Request) -> bool:
     """Whether a product of float32 takes three of TF32."""
-    is_wide = request.operands.query.dtype == jnp.float32
-    return is_wide and bool(precision_names(request.options.precision) & EXACT)
+    return request.is_wide and bool(precision_names(request.options.precision) & EXACT)
 
 
 def for_our_kernels(given: Request) -> NativeRequest:

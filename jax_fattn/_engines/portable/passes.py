@@ -10,7 +10,7 @@ from jax import Array
 from jax_fattn._engines.native.call import DSLOPE, Call
 from jax_fattn._engines.native.config import Config
 from jax_fattn._engines.native.request import NativeRequest, is_exact
-from jax_fattn._engines.portable.tilings import Tiling, resident_blocks, tiling_for
+from jax_fattn._engines.portable.tilings import resident_blocks, tiling_for
 from jax_fattn._ffi.custom_call import Layout
 from jax_fattn._ffi.targets import PORTABLE
 from jax_fattn._problem import Gradients, Results, resize, sum_to_shape
@@ -132,17 +132,13 @@ class Passes(Call):
         request, operands = self.request, self.operands
         assert request.hardware is not None
         asks_mask = any(name in ("bits", "ranges", "blocks", "ids") for name, _ in self.named)
-        config, room = (
-            config_of(request, pass_).replace(asks_mask=asks_mask),
-            request.hardware.shared_bytes,
-        )
+        config = config_of(request, pass_).replace(asks_mask=asks_mask)
+        room = request.hardware.shared_bytes
         heads = operands.kv_heads if pass_ == "dkeys" else operands.q_heads
         spread = request.multiprocessors / (request.rows_on_a_device * heads)
-        tiling, *_ = (
-            *request.tuning.of_type(Tiling),
-            tiling_for(config, operands.q_len, operands.kv_len, room, spread),
-        )
-        assert tiling is not None
+        fitting = tiling_for(config, operands.q_len, operands.kv_len, room, spread)
+        assert fitting is not None
+        tiling = request.tuning.instead_of(fitting)
         config = config.replace(tiling=tiling)
         return Kernel(PORTABLE, config, tiling.held, tiling.tile, resident_blocks(config, room))
 

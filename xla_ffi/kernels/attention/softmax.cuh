@@ -1,6 +1,6 @@
 // The online softmax of a lane's two rows.
 //
-// NarrowP are relative to a reference, which need not be the greatest logit so far, only not far
+// P is relative to a reference, which need not be the greatest logit so far, only not far
 // below it. So most tiles skip the maximum and the rescaling: their sums show if a weight grew
 // large. Each row decides that alone, so its bits do not depend on its neighbours.
 #pragma once

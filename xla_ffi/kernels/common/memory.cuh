@@ -94,7 +94,7 @@ INLINE void StoreIf(bool condition, float* global, float value) {
       "l"(global), "f"(value));
 }
 
-// The reverse.
+// Loads a fragment from shared memory.
 INLINE void Ldmatrix(uint32_t address, uint32_t (&words)[4]) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
