@@ -111,6 +111,10 @@ class Reference:
             "dquery": scale**2 * (squares @ xp.square(k)),
             "dkey": scale**2 * group * (squares.mT @ xp.square(q)),
         }
+        # In these rows two entries are nearly all of dS. They are opposite, and so round alike.
+        own = xp.square(dx)
+        is_pair = xp.square(own.sum(-1)) < 2.5 * xp.square(own).sum(-1)
+        spreads["dquery of pairs"] = scale**2 * ((own * is_pair[..., None]) @ xp.square(k))
 
         def add_sum(name: str, shape: tuple[int, ...], terms: Any, squares: Any) -> None:
             """`shape` broadcasts to the logits."""
@@ -135,7 +139,8 @@ class Reference:
         """Each result's, and what is allowed: twice the naive error and one rounding.
 
         That compares the greatest of many errors. A sum into a few numbers may be naively exact by
-        luck, so it is also allowed one rounding of each of its terms.
+        luck, so it is also allowed one rounding of each of its terms. A sum of two terms may be
+        too, so its naive error counts as no less than the rounding of those.
         """
         with_gradients = bool(set(results) - {"out", "residual", "max_logits"})
         exact, spreads = self._results_and_spreads(np.float64, with_gradients)
@@ -158,7 +163,8 @@ class Reference:
             rounding = max(
                 *(float(jnp.finfo(x).eps) for x in (dtype, result.dtype)), _FLOAT32_STEPS
             )
-            allowed = 2 * abs(rough - expected).max(initial=0)
+            unlucky = spreads.get(f"{name} of pairs", 0) * of_products / 2
+            allowed = 2 * xp.maximum(abs(rough - expected).max(initial=0), unlucky)
             is_small_sum = expected.size <= _FEW and name not in ("dquery", "dkey")
             allowed += spreads.get(name, 0) * (of_products if is_small_sum else _FLOAT32_STEPS)
             found[name] = error, allowed + rounding * abs(expected).max(initial=1)
