@@ -26,7 +26,7 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "filter",
         nargs="?",
-        default="^(?!engines|few queries|mask costs)",
+        default="^(?!engines|few queries|mask costs|cliffs)",
         help="a regular expression for race names. 'group:masks' is a group, and 'group:' all",
     )
     add("--peers", nargs="*", choices=PEERS, default=DEFAULT_PEERS, help="only these peers")
@@ -35,6 +35,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--processes", type=_positive, default=12, help="rows at once")
     add("--time-limit", type=_positive, default=200, help="seconds for a row to give a result")
     add("--rounds", type=_positive, default=9)
+    add("--seed", type=int, default=0, help="it draws the calls of the races named cliffs")
     add("--profile", action="store_true", help="also time each kernel")
     add("--out", type=pathlib.Path, default=pathlib.Path("build/benchmarks"))
     add("--report", nargs="+", type=pathlib.Path, help="only report these stored runs or folders")
@@ -94,10 +95,10 @@ def run_races(parser: argparse.ArgumentParser, arguments: argparse.Namespace) ->
         )
     peers = [peer for peer in arguments.peers if peer not in arguments.without]
     hardware = f"{gpu}, JAX {jax.__version__}" if gpu else "cpu"
-    jobs = plan_jobs(all_races(arguments.rows, peers), arguments.filter, hardware)
+    jobs = plan_jobs(all_races(arguments.rows, peers, arguments.seed), arguments.filter, hardware)
     if not jobs:
         parser.error(f"no race matches {arguments.filter!r}")
-    settings = {name: getattr(arguments, name) for name in ("rows", "rounds", "profile")}
+    settings = {name: getattr(arguments, name) for name in ("rows", "rounds", "profile", "seed")}
     memory_bytes = gpu.memory_bytes if gpu else None
     settings |= {"peers": peers, "memory_shares": max(1, (memory_bytes or 0) // _BYTES_FOR_A_ROW)}
     path = arguments.out / time.strftime("run-%Y%m%d-%H%M%S.jsonl")

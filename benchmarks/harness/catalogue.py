@@ -7,12 +7,13 @@ from benchmarks.harness import races
 from benchmarks.harness.race import Race
 from benchmarks.suites.decoder import DecoderRace
 from benchmarks.suites.first_call import FirstCallRace
+from benchmarks.sweeps.cliffs import cliff_races
 from benchmarks.sweeps.few_queries import few_query_races
 from benchmarks.sweeps.forward_engines import forward_engine_races
 from benchmarks.sweeps.mask_costs import mask_cost_races
 
 
-def all_races(rows_module: str, peers: Collection[str]) -> list[Race]:
+def all_races(rows_module: str, peers: Collection[str], seed: int = 0) -> list[Race]:
     return [
         *races.yardsticks(),
         *races.row_races(importlib.import_module(rows_module).GROUPS, peers),
@@ -22,6 +23,7 @@ def all_races(rows_module: str, peers: Collection[str]) -> list[Race]:
         *forward_engine_races(),
         *few_query_races(),
         *mask_cost_races(),
+        *cliff_races(seed),
         FirstCallRace(),
         DecoderRace(),
     ]

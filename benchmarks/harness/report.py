@@ -5,11 +5,12 @@ import dataclasses
 import statistics
 from collections.abc import Iterator, Mapping
 
-from benchmarks.harness.results import COPY, MATMUL, OURS, UNCOUNTED, Record, row_of
+from benchmarks.harness.results import CLIFFS, COPY, MATMUL, OURS, UNCOUNTED, Record, row_of
 
 Races = Mapping[str, Record]
 
 DIRECTIONS = ("forward", "training")
+_CLIFF, _LAUNCH_MS = 1.1, 0.005  # A cliff takes so many times as long, and a launch more.
 _RATES = {"tflop_per_s": ("TFLOP/s", MATMUL), "tb_per_s": ("TB/s", COPY)}
 
 
@@ -82,7 +83,19 @@ def summarise(races: Races) -> str:
                 found = {name: standing(row.get(direction)) for name, row in rows.items()}
                 each = ", ".join(f"{name} {s.speed:.2f}" for name, s in found.items() if s)
                 lines.append(f"  {group}, {direction}: geometric mean {mean:.2f} ({each})")
-    return "\n".join(lines)
+    return "\n".join([*lines, *_cliffs(races)])
+
+
+def _cliffs(races: Races) -> Iterator[str]:
+    found = {
+        name: s for name, race in races.items() if name.startswith(CLIFFS) and (s := standing(race))
+    }
+    steep = {name: s for name, s in found.items() if s.ms > _CLIFF * s.peer_ms + _LAUNCH_MS}
+    if found:
+        mean = statistics.geometric_mean(s.speed for s in found.values())
+        yield f"  {len(found)} ordinary calls: geometric mean {mean:.2f}, and {len(steep)} cliffs"
+    for name, s in sorted(steep.items(), key=lambda x: x[1].speed):
+        yield f"    {name.partition('/')[2]}: {s.ms:.3f} ms, and {s.peer} {s.peer_ms:.3f}"
 
 
 def _faults(races: Races) -> Iterator[str]:

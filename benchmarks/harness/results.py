@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 OURS = "jax_fattn"
+CLIFFS = "cliffs"  # The names of the races on ordinary calls begin with this.
 MATMUL, COPY = "yardstick/matmul", "yardstick/copy"
 CUT_OFF = "the run was cut off"
 UNCOUNTED = "uncounted"  # A label: why a race is no fair one, and stays out of the means.

@@ -20,7 +20,8 @@ _RACES_COMPILED_TOGETHER = 8
 
 
 def run_row(job: dict[str, Any]) -> None:
-    races = [race for race in all_races(job["rows"], job["peers"]) if race.name in job["races"]]
+    known = all_races(job["rows"], job["peers"], job["seed"])
+    races = [race for race in known if race.name in job["races"]]
     for race in races:
         race.absent |= job["withdrawn"]
         for module in race.modules:
