@@ -9,11 +9,9 @@ import jax.numpy as jnp
 import pytest
 
 import jax_fattn
-from benchmarks.harness.measure import peak_bytes
-from jax_fattn import _native
 from jax_fattn._ffi import hardware
 from tests.programs.eight_gpus import large_copies
-from tests.support.helpers import count_ops, run_python
+from tests.support.helpers import run_python
 
 needs_plugin = pytest.mark.skipif(
     not importlib.util.find_spec("jax_cuda13_plugin"),
@@ -97,16 +95,7 @@ def test_query_key_and_value_are_not_copied(options):
 def test_our_own_backward_takes_half_a_float32_query_and_any_ids(group):
     if hardware.local_gpu().arch != 90:
         pytest.skip("needs a Hopper GPU")
-    query, key = (jnp.ones((4, 8192, heads, 128), jnp.bfloat16) for heads in (8 * group, 8))
-    ids = jnp.zeros((4, 8192), int)
-    out, pullback = jax.vjp(
-        functools.partial(jax_fattn.attention, segment_ids=ids), query, key, key
-    )
-    compiled = jax.jit(lambda f, dout: f(dout)).lower(pullback, out).compile()
-    assert count_ops(compiled, "conditional") == {"conditional": 0}
-    calls = _native.count_launches().get("hopper_backward", 0)
-    workspace = (
-        peak_bytes(compiled, lambda: compiled(pullback, out)) - query.nbytes - 2 * key.nbytes
-    )
-    assert _native.count_launches()["hopper_backward"] > calls
-    assert workspace < 1.5 * query.nbytes
+    # In a pool that has been used, an array may be given a larger block than it asks for.
+    found = json.loads(run_python("-m", "tests.programs.backward_memory", group))
+    assert found["conditional"] == 0 and found["launches"] > 0
+    assert found["workspace in queries"] < 1.5
