@@ -48,6 +48,7 @@ void AddWorkspaces(nb::module_& module) {
       .def_rw("has_lengths", &Shape::has_lengths)
       .def_rw("has_ids", &Shape::has_ids)
       .def_rw("mask_differs_within_group", &Shape::mask_differs_within_group)
+      .def_rw("is_paged", &Shape::is_paged)
       .def_rw("multiprocessors", &Shape::multiprocessors)
       .def("set_configs", [](Shape& shape, std::string config, std::string other) {
         shape.config = {config}, shape.other_config = {other};
@@ -62,6 +63,10 @@ void AddWorkspaces(nb::module_& module) {
   module.def("backward_key_tile", [](const Shape& shape) {
     return hopper::backward::WorkspaceShape(shape).sizes.key_tile();
   });
+  module.def("backward_can_own_rows", [](const Shape& shape) {
+    return hopper::backward::WorkspaceShape(shape).CanOwnRows();
+  });
+  module.def("portable_bytes", PortableBytes);
   module.def("portable_shared_bytes",
              [](std::string config) { return PortableSharedBytes({config}, portable::kStages); });
 }

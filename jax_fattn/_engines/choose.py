@@ -10,93 +10,93 @@ from jax_fattn._engines.cudnn import engine as cudnn
 from jax_fattn._engines.extras import with_extras
 from jax_fattn._engines.fp8 import with_wide_cache, with_wide_inputs
 from jax_fattn._engines.hopper import backward, dbias, decode, forward
-from jax_fattn._engines.hopper.forward_tilings import UNIT
+from jax_fattn._engines.hopper.forward_tilings import UNIT, keys_saved_by_splits, share_filled
 from jax_fattn._engines.native.limits import SITE_FINDINGS, refusal_of_site
+from jax_fattn._engines.native.packed_groups import with_packed_groups
 from jax_fattn._engines.native.request import LONG_CACHE, NativeRequest, for_our_kernels
 from jax_fattn._engines.plan import OWN_ENGINES, Answer, Engine, Finding, Plan, Refusal, Request
 from jax_fattn._engines.portable import engine as portable
+from jax_fattn._engines.portable import short
 from jax_fattn._engines.xla import engine as xla
 from jax_fattn._ffi.hardware import ANY_GPU, named_gpu
 from jax_fattn._problem.errors import UnsupportedError, warn_once
 
 # Up to so many queries, the decoding kernel wins from a short cache on, if it can pack a group.
 _DECODED_QUERIES, _SHORT_CACHE = 16, 256
-_MOST_SPLIT_QUERIES = 256  # It also wins up to here, if the forward would leave the GPU idle.
-_SHORT_BACKWARD = 192  # Narrow heads under a bias are faster in small tiles, up to such rows.
+_KEYS_OF_A_MERGE = 900  # Its other kernels take as long as so many keys.
+# The portable kernels are the faster for their splits, if Hopper's would fill less of the GPU.
+_IDLE_FORWARD, _IDLE_BACKWARD = 0.25, 0.5
 
 
 def _decoding_is_faster(request: NativeRequest) -> bool:
-    """The forward gives each head a tile of its own, and splits no keys."""
+    """The forward gives each head a tile of its own, but reads masks and biases faster."""
     operands = request.operands
     if operands.page_table is not None or operands.cache_factors is not None:
         return True
-    q_len, kv_len = operands.q_len, operands.kv_len
-    if q_len <= _DECODED_QUERIES:
-        return kv_len >= (_SHORT_CACHE if operands.q_heads > operands.kv_heads else LONG_CACHE)
-    units = request.rows_on_a_device * operands.q_heads * math.ceil(q_len / UNIT)
-    is_idle = q_len <= _MOST_SPLIT_QUERIES and units <= request.multiprocessors
-    return is_idle and kv_len >= LONG_CACHE
+    if operands.q_len <= _DECODED_QUERIES:
+        saves_reads = operands.q_heads > operands.kv_heads or request.is_masked or request.is_wide
+        return operands.kv_len >= (_SHORT_CACHE if saves_reads else LONG_CACHE)
+    has_pairs = request.is_masked or operands.bias is not None
+    is_plain = not request.is_wide and (request.options.reproducible or not has_pairs)
+    return is_plain and keys_saved_by_splits(request) >= _KEYS_OF_A_MERGE
 
 
-def _small_tiles_are_faster(request: NativeRequest) -> bool:
-    operands = request.operands
-    features = operands.query.shape[-1] + operands.value.shape[-1]
-    most = UNIT if features <= 128 else 0
-    most = _SHORT_BACKWARD if request.is_backward and features <= 64 else most
-    is_short = max(operands.q_len, operands.kv_len) <= most
-    return request.is_on_hopper and operands.bias is not None and is_short
-
-
-def _hopper_beats_cudnn(request: NativeRequest) -> bool:
-    """cuDNN spreads a single query's keys over the GPU, also under a mask."""
-    operands, options = request.operands, request.options
-    if request.is_backward or operands.q_len > 1 or options.dropout_rate:
-        return True
-    # For each of these, cuDNN would get a bias, a copy or a second pass.
-    costly = (operands.slopes, operands.scales, operands.segment_ids)
-    if any(x is not None for x in costly) or operands.has_lengths or options.return_max_logits:
-        return True
-    return operands.needs_spelling_out or (
-        operands.kv_len < LONG_CACHE and not operands.has_any_mask
-    )
+def _needs_splits(request: NativeRequest) -> bool:
+    """An ordered backward adds its tiles of keys to a query one after another."""
+    operands, is_ordered = request.operands, request.options.reproducible
+    sequences = 1 if operands.spans is None else operands.spans.shape[-2]
+    if not request.is_on_hopper or operands.kv_len < LONG_CACHE * sequences:
+        return False
+    if request.is_backward:
+        units = math.prod(operands.batch) * math.ceil(operands.q_heads * operands.q_len / UNIT)
+        return (
+            is_ordered and units <= _IDLE_BACKWARD * request.multiprocessors * request.site.devices
+        )
+    is_whole = operands.spans is not None or (is_ordered and not operands.has_any_mask)
+    return is_whole and share_filled(request) <= _IDLE_FORWARD
 
 
 def _portable_beats_cudnn(request: NativeRequest) -> bool:
     """Its tiles for 16 bits have been tuned on no other GPU."""
-    return request.is_wide or (request.is_on_hopper and _hopper_beats_cudnn(request))
+    return request.is_wide or request.is_on_hopper or request.options.implementation == "portable"
 
 
 def _plan_hopper(request: Any) -> Answer:
-    return (backward if request.is_backward else forward).plan(request)
+    return (
+        with_packed_groups(backward.plan, request) if request.is_backward else forward.plan(request)
+    )
 
 
-_plan_portable = functools.partial(portable.plan, faster_dbias=dbias.faster_kernel)
+_plan_portable = functools.partial(
+    with_packed_groups, functools.partial(portable.plan, faster_dbias=dbias.faster_kernel)
+)
+_plan_short = functools.partial(short.plan, faster_dbias=dbias.faster_kernel)
 
 # Each has its engine and its planner.
 _KERNELS: dict[str, tuple[Engine, Callable[[Any], Answer]]] = {
     "decode": ("hopper", decode.plan),
     "hopper": ("hopper", functools.partial(with_wide_cache, _plan_hopper)),
     "portable": ("portable", functools.partial(with_wide_cache, _plan_portable)),
+    "short": ("portable", _plan_short),
     "cudnn": ("cudnn", functools.partial(with_extras, cudnn.plan)),
     "xla": ("xla", functools.partial(with_extras, xla.plan)),
 }
 # The first that takes a request, and whose condition holds, runs it.
 _ORDER: list[tuple[str, Callable[[NativeRequest], bool] | None]] = [
+    ("short", lambda x: _portable_beats_cudnn(x) and short.is_fastest(x)),
     ("decode", _decoding_is_faster),
-    ("portable", _small_tiles_are_faster),
-    ("hopper", _hopper_beats_cudnn),
+    ("portable", _needs_splits),
+    ("hopper", None),
     ("portable", _portable_beats_cudnn),
     ("decode", None),
     ("cudnn", None),
-    ("hopper", None),
-    ("portable", lambda x: x.is_on_hopper or x.options.implementation == "portable"),
     ("xla", None),
 ]
 # These are the kernels that each value of `implementation` allows.
 _ALLOWED: dict[str | None, set[str]] = {
     None: set(_KERNELS),
-    "hopper": {"decode", "hopper", "portable"},
-    "portable": {"portable"},
+    "hopper": {"decode", "hopper", "portable", "short"},
+    "portable": {"portable", "short"},
     "cudnn": {"cudnn"},
     "xla": {"xla"},
 }

@@ -18,6 +18,7 @@ _HINTS = {
     "implementation",
     "value_head_size",
     "max_segments",
+    "has_other_keys",
     "mask_form",
     "origin",
     "traced_at",

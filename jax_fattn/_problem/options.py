@@ -26,6 +26,8 @@ class Options:
     shared_dropout: bool = False  # One mask for all rows and heads.
     reproducible: bool = False
     return_max_logits: bool = False  # Only a forward has it.
+    # These keys are a block of a ring. The backward's output and residual count the others too.
+    has_other_keys: bool = False
     implementation: str | None = None
     chunk_left: int | None = None  # How far back the chunks of `chunk_starts` see.
     max_segments: int | None = None

@@ -31,7 +31,7 @@ def ring_attention(operands: Operands, sinks: Array | None, options: Options, ax
     if options.implementation == "xla":
         return _forward(options, axis, (*operands[:3], sinks), data)
     trained = reverse_mode_only((*operands[:3], sinks), options)
-    return _ring(options.traced_here(), axis, trained, data)
+    return _ring(options.replace(has_other_keys=True).traced_here(), axis, trained, data)
 
 
 def _operands(

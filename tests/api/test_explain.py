@@ -36,8 +36,8 @@ def engines(*explanations):
 def engines_in(text):
     """Those of a lowered program's fused calls, by direction."""
     targets = " ".join(re.findall(r"custom_call @jax_fattn_(\w+)", text))
-    for kernel in re.findall(r"custom_call @jax_fattn_\w*portable.*?define PASS ([a-z]+)", text):
-        targets += " portable_forward" if kernel == "forward" else " portable_backward"
+    for kernel in re.findall(r"custom_call @jax_fattn_\w*portable.*?define PASS (\w+)", text):
+        targets += " portable_forward" if kernel.endswith("forward") else " portable_backward"
     names = [
         {f"{x}_v": "cudnn", f"hopper_{x}": "hopper", f"portable_{x}": "portable"}
         for x in ("forward", "backward")

@@ -12,7 +12,7 @@ import jax_fattn
 from jax_fattn._engines import choose
 from jax_fattn._engines.plan import Refusal, Request
 from jax_fattn._ffi.custom_call import Site
-from jax_fattn._ffi.hardware import Hardware
+from jax_fattn._ffi.hardware import Hardware, named_gpu
 from jax_fattn._problem import Operands, Options
 from tests.support import stand_in
 from tests.support.helpers import abstract, assert_close, normal, with_gradients
@@ -99,18 +99,20 @@ def test_the_portable_engine_is_named_on_every_gpu(device):
         assert (found.forward_engine, found.backward_engine) == ("portable", "portable")
 
 
-@pytest.mark.parametrize(("device", "engine"), [("L4", "portable"), ("RTX 5090", "xla")])
-def test_whether_few_queries_fill_the_gpu_depends_on_its_multiprocessors(device, engine):
-    call = abstract(rows=16, tokens=8192, dtype=jnp.float32)
-    call["query"] = abstract(rows=16, tokens=1, dtype=jnp.float32)["query"]
-    assert jax_fattn.explain(**call, device=device).forward_engine == engine
+@pytest.mark.parametrize(("device", "is_split"), [("L4", False), ("RTX 5090", True)])
+def test_whether_few_queries_fill_the_gpu_depends_on_its_multiprocessors(device, is_split):
+    call = abstract(rows=32, tokens=8192, dtype=jnp.float32)
+    call["query"] = abstract(rows=32, tokens=1, dtype=jnp.float32)["query"]
+    with stand_in.active(named_gpu(device)):
+        text = jax.jit(jax_fattn.attention).lower(**call).as_text()
+    assert "portable" in text and ("IS_SPLIT" in text) == is_split
 
 
 @pytest.mark.parametrize(
     ("size", "stored", "message"),
     [
-        (20, jnp.bfloat16, "multiples of 8, and these are 20.*Pad the heads"),
-        (72, jnp.float8_e4m3fn, "multiples of 16"),
+        (21, jnp.bfloat16, "multiples of 2, and these are 21.*Pad the heads"),
+        (70, jnp.float8_e4m3fn, "multiples of 4"),
         (320, jnp.bfloat16, "up to 256, or of 384 or 512"),
     ],
 )
@@ -136,7 +138,7 @@ def test_the_hopper_engine_refuses_other_devices_and_exports():
 
 
 def test_a_program_for_a_hopper_raises_on_another_gpu():
-    (x,) = normal((1, 8, 1, 64))
+    (x,) = normal((1, 136, 1, 64))
     with stand_in.active():
         compiled = lowered_gradient(x, implementation="hopper").compile()
         stand_in.run_on(Hardware("B200", 100, (9, 27, 0)))
@@ -157,7 +159,6 @@ def test_an_option_that_no_engine_lists_is_refused(implementation):
 
 @pytest.mark.parametrize("queries", [1, 100])
 def test_no_limit_of_cudnn_keeps_the_hopper_engine_from_running(queries):
-    """cuDNN would be the faster for one masked query."""
     arrays = normal((1, queries, 2, 64), *[(1, 100, 2, 64)] * 2)
     attend = functools.partial(jax_fattn.attention, mask=jnp.arange(100) % 7 > 0)
     with stand_in.active(Hardware("H100", 90, (9, 14, 0))):

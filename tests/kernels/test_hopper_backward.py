@@ -89,6 +89,25 @@ def test_any_lengths(lengths, is_reproducible, route):
 
 
 @pytest.mark.parametrize(
+    "changes",
+    [
+        {"lengths": (1, 700), "sinks": True, "residual": True},
+        {"lengths": (2, 9000), "sizes": (128, 128), "bias": (3, 1, 1, 9000)},
+        {"q_lengths": [2, 0, 9], "causal": True, "bottom_right": True, "bias": (3, 1, 5, 300)},
+        {"bias": (14, 1, 300), "mask": (3, 1, 1, 300), "dtype": jnp.float32},
+        {"mask": (1, 14, 5, 300), "key_ranges": [(np.arange(5) * 9, 200)], "traces_scale": True},
+    ],
+    ids=lambda x: "-".join(x),
+)
+@on(HOPPER_STAND_IN, HOPPER)
+def test_a_few_queries_of_a_group_share_a_tile(changes, route):
+    case = dataclasses.replace(Case("few", (3,), (5, 300), (14, 2)), **changes)
+    case.check(route)
+    train = jax.jit(case.train, static_argnums=3).lower(*case.inputs(), route.implementation)
+    assert f"tensor<3x2x1x{7 * case.lengths[0]}x{case.sizes[0]}x" in train.as_text()
+
+
+@pytest.mark.parametrize(
     ("layout", "size", "cap"),
     [
         ("padded", 72, None),

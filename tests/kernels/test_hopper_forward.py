@@ -64,7 +64,14 @@ LARGE = [
     Case(name, (1,), (4100, 4100), (1, 1), (8, 8), ids=[ids], max_segments=most, causal=True)
     for name, ids, most in [
         ("more runs than threads", RUNS, 1400),
-        ("more runs than spans", RUNS, 1366),
+        ("more spans than fit", RUNS, 40),
+        (
+            "short runs beside long ones",
+            np.cumsum(np.random.default_rng(0).random(4100) < 0.04),
+            None,
+        ),
+        ("short runs between padding", np.where(RUNS % 50 < 2, -1, RUNS), None),
+        ("an id returns at once", np.where(RUNS == 1202, 1200, RUNS), None),
         ("shuffled runs", np.random.default_rng(0).permutation(1367)[RUNS] << 20, 1367),
         ("one id returns", np.where(RUNS == 1200, 17, RUNS), 1400),
     ]
@@ -237,7 +244,8 @@ def test_no_head_size_that_is_a_multiple_of_8_is_copied(size):
 @pytest.mark.parametrize(
     ("rows", "queries", "keys", "group", "target"),
     [
-        (1, 257, 8192, 1, "hopper_forward"),
+        (1, 2048, 8192, 1, "hopper_forward"),
+        (1, 512, 8192, 1, "hopper_decode"),
         (1, 64, 8192, 1, "hopper_decode"),  # It splits the keys.
         (32, 64, 8192, 1, "hopper_forward"),
         (16, 1, 8192, 1, "hopper_decode"),
@@ -246,7 +254,7 @@ def test_no_head_size_that_is_a_multiple_of_8_is_copied(size):
         (16, 1, 2048, 1, "hopper_decode"),
         (16, 4, 256, 4, "hopper_decode"),  # It packs the group.
         (16, 32, 8192, 4, "hopper_forward"),
-        (1, 16, 16, 4, "hopper_forward"),
+        (1, 16, 16, 4, "short_forward"),
     ],
 )
 def test_few_queries_go_to_the_kernel_that_was_measured_faster(rows, queries, keys, group, target):

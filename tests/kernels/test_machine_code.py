@@ -29,7 +29,7 @@ def test_each_variant_is_as_recorded_and_no_main_loop_spills_or_races(label):
         assert machine_code.fragments_in_flight_at_arrivals(code) == []
         assert machine_code.registers_touched_in_flight(code) == []
         assert "crowded" in label or machine_code.spills_among_the_products(code) == []
-    elif "float32" not in label and "dkeys" not in label:  # Those may spill, as recorded.
+    elif not re.search("float32|dkeys|^short", label):  # Those may spill, as recorded.
         assert set(spills.values()) == {0}, spills
     if label in USUAL:
         assert spills["hopper_backward_main"] == spills["hopper_backward_after"] == 0

@@ -30,6 +30,11 @@ _FLAGS = {
     "shared": "shares_pool",
     "few": "has_few_vectors",
     "exact": "is_exact",
+    "owned": "owns_rows",
+    "one_step": "has_one_step",
+    "bits": "asks_mask",
+    "split": "is_split",
+    "steps": "has_steps",
 }
 
 
@@ -54,7 +59,12 @@ def _forwards(label):
 def _decode(label):
     config = config_of(label)
     config = config.replace(
-        stored=next((x for x in label.split() if "float8" in x), config.element)
+        head_size=config.head_size + -config.head_size % 8,
+        value_size=config.value_size + -config.value_size % 8,
+        stored=next((x for x in label.split() if "float8" in x), config.element),
+        stored_head_size=config.head_size,
+        stored_value_size=config.value_size,
+        has_kept_keys=False,
     )
     return on_hopper("decode", config.replace(tiling=decode_tilings.tiling_for(config, True)))
 
@@ -74,6 +84,25 @@ def _portables(label):
         )
         own = own.replace(tiling=portable_tilings.tiling_for(own, 1024, 1024, gpu.shared_bytes, 1))
         yield name, ("xla_ffi/kernels/sm80/kernels.cu", f"sm_{gpu.arch}", own.source())
+
+
+def _shorts(label):
+    config, (gpu, tile) = config_of(label), label.split()[3:5]
+    for name, own in [
+        (
+            "forward",
+            {
+                "keeps_remainders": True,
+                "backward_sums_delta": "dbias" in label,
+                "stores_dbias": False,
+                "has_steps": False,
+            },
+        ),
+        ("backward", {}),
+    ]:
+        own = config.replace(pass_=f"short_{name}", has_kept_keys=False, **own)
+        own = own.replace(tiling=portable_tilings.short_tiling(own, int(tile)))
+        yield name, ("xla_ffi/kernels/sm80/short/kernels.cu", f"sm_{gpu[2:]}", own.source())
 
 
 # A label has the dtype, the head sizes, the score, and flags.
@@ -111,6 +140,10 @@ _BACKWARDS = [
     *("float16 64 plain", "float16 128 plain", "bfloat16 128 cap"),
     *("float16 64 plain mask", "bfloat16 128 plain mask", "bfloat16 128 bias dbias"),
     *_SCORED,
+    *(f"bfloat16 {size} plain owned" for size in (64, 96, 128)),
+    "float16 128 bias mask dbias owned",
+    "bfloat16 128 plain one_step",
+    "bfloat16 80 plain owned one_step",
 ]
 _DECODES = [
     "bfloat16 64 cap_alibi trained",
@@ -123,6 +156,23 @@ _DECODES = [
     "bfloat16 128 plain float8_e4m3fn few",
     "float16 256 cap float8_e5m2 few",
     "bfloat16 576/512 plain float8_e4m3fn few shared",
+    "bfloat16 128 plain bits few max",
+    "bfloat16 128 bias bits few",
+    "float16 100 key_bias",
+    "bfloat16 256 bias bits",
+    "bfloat16 72 cap_alibi float8_e4m3fn bits",
+    "float32 128 plain few",
+    "float32 64 key_bias bits exact trained",
+]
+_SHORTS = [
+    "bfloat16 64 plain sm90 32",
+    "bfloat16 128 plain sm90 32 bits steps",
+    "bfloat16 128 plain sm90 64",
+    "bfloat16 32 bias sm90 64 dbias",
+    "bfloat16 32 bias sm90 128 bits dbias",
+    "float16 64 all sm80 64 bits dbias",
+    "bfloat16 256 plain sm120 32",
+    "float32 64 plain sm89 64",
 ]
 _PORTABLES = [
     "float32 64 plain sm90",
@@ -134,6 +184,7 @@ _PORTABLES = [
     "float32 128 addends sm80 mask exact",
     "float32 32 addends sm100 mask",
     "float32 96 addends sm120 mask",
+    "bfloat16 64 plain sm90 split",
 ]
 # These fill shared memory, and may spill.
 _CROWDED = [f"bfloat16 {sizes} {{}} mask" for sizes in ("96", "192/128", "256")]
@@ -149,6 +200,7 @@ def _all():
     yield from ((f"decode {x}", _decode(x)) for x in _DECODES)
     yield from ((f"dbias {x}", _dbias(x)) for x in ("bfloat16 32 bias short", "float16 64 bias"))
     yield from ((f"portable {x} {name}", y) for x in _PORTABLES for name, y in _portables(x))
+    yield from ((f"short {x} {name}", y) for x in _SHORTS for name, y in _shorts(x))
     for label in _CROWDED:
         everything, addends = label.format("all"), label.format("addends")
         yield f"forward {everything} crowded", [*_forwards(f"{everything} trained")][-1][1]

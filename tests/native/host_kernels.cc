@@ -11,7 +11,8 @@ namespace {
 int RemainderShift(Type type) { return type == Type::kF16 ? 5 : 8; }
 
 void Put(const Problem& p, char* data, int64_t vector, const Floats& x) {
-  for (size_t d = 0; d < x.size(); ++d) Store(data, vector * x.size() + d, p.type, x[d]);
+  const Type type = p.dout && p.config["IS_SPLIT"] ? Type::kF32 : p.type;
+  for (size_t d = 0; d < x.size(); ++d) Store(data, vector * x.size() + d, type, x[d]);
 }
 
 // No weight is rounded, so the output's factor is one.
@@ -48,6 +49,14 @@ QueryScalars ScalarsOf(const Problem& p, const Query& query) {
       query.pairs.empty() ? -INFINITY : p.lse[p.has_lse_by_token ? query.vector : scalar];
   if (lse == -INFINITY) return {INFINITY, 0, 0, 0};
   const auto& [steps, factor, remainder] = p.remainders;
+  if (!p.out) {  // A short backward sums delta from its terms.
+    float delta = p.dlse ? -p.dlse[scalar] : 0;
+    for (const auto& pair : query.pairs) {
+      const float prob = std::exp(pair.logit - lse - remainder[scalar]);
+      if (prob != 0) delta += prob * pair.kept * Dot(query.DOut(), query.Value(pair));
+    }
+    return {lse, delta, -remainder[scalar] * float(M_LOG2E), 0};
+  }
   Floats out = LoadVector(p.out, query.vector * p.value_size, p.value_size, p.type);
   for (int64_t d = 0; steps && d < p.value_size; ++d) {
     const int bits = steps[query.vector * p.value_size + d] * (1 << RemainderShift(p.type));
@@ -72,20 +81,23 @@ void CheckTicket(const Problem& p, int64_t head, int query, int key) {
   if (line(p.tickets, key / tile)[cell] != earlier) throw std::runtime_error("a wrong ticket");
 }
 
-// Makes whichever gradients the problem has room for. Each split takes some of the queries.
+// Makes whichever gradients the problem has room for. Each split takes some of the queries, or all
+// the keys.
 class Backward {
  public:
   Backward(const Problem& p, Side held)
       : p_(p),
         held_(held),
-        dkeys_(p.dkey ? p.splits * p.rows * p.kv_len * p.kv_heads : 0, Floats(p.head_size)),
+        splits_(p.config["IS_SPLIT"] ? p.splits : 1),
+        dkeys_(p.dkey ? splits_ * p.rows * p.kv_len * p.kv_heads : 0, Floats(p.head_size)),
         dvalues_(dkeys_.size(), Floats(p.value_size)) {}
 
   void Run() {
     if (p_.dbias.data) {
       if (p_.dbias.lines != LinesOfASplit() * p_.splits)
         throw std::runtime_error("dbias has the wrong lines");
-      for (int matrix = 0; matrix < p_.sharing.matrices && !p_.dquery; ++matrix) SumBias(matrix);
+      for (int matrix = 0; matrix < p_.sharing.matrices && held_ == kQuerySide; ++matrix)
+        SumBias(matrix);
       if (!p_.dquery) return;
     }
     for (int64_t i = 0; i < p_.rows * p_.heads() * p_.q_len; ++i)
@@ -110,11 +122,15 @@ class Backward {
     }
   }
 
+  QueryScalars ScalarsFor(const Query& query) const {
+    return p_.dquery ? ScalarsOf(p_, query) : p_.scalars[query.scalar];
+  }
+
   void AddQuery(int64_t head, int64_t token) {
     const Query query(p_, held_, head, token);
-    QueryScalars own = p_.dquery ? ScalarsOf(p_, query) : p_.scalars[query.scalar];
+    QueryScalars own = ScalarsFor(query);
     const int64_t row = head / p_.heads(), keys = p_.kv_len * p_.kv_heads;
-    const int64_t to_split = (row * (p_.splits - 1) + token % p_.splits) * keys;
+    const int64_t to_split = (row * (splits_ - 1) + token % splits_) * keys;
     const Floats dout = query.DOut();
     Floats dquery(p_.head_size), dbias(p_.kv_len);
     ForEachKey(query, own, [&](const Query::Pair& pair, float prob, float ds) {
@@ -127,9 +143,12 @@ class Backward {
       AddScaled(dvalues_[to_split + pair.vector], prob * pair.kept, dout);
     });
     if (!p_.dquery) return;
-    Put(p_, p_.dquery, query.vector, dquery);
-    if (p_.scalars) p_.scalars[query.scalar] = own;
-    for (int64_t j = 0; p_.dbias.data && j < p_.kv_len; ++j)
+    for (int64_t split = 0; split < splits_; ++split, own = {}, dquery.assign(dquery.size(), 0)) {
+      const int64_t queries = p_.q_len * p_.heads();
+      Put(p_, p_.dquery, query.vector + (row * (splits_ - 1) + split) * queries, dquery);
+      if (p_.scalars) p_.scalars[(head * splits_ + split) * p_.q_len + token] = own;
+    }
+    for (int64_t j = 0; p_.dbias.data && held_ == kKeySide && j < p_.kv_len; ++j)
       Store(const_cast<char*>(p_.dbias.data) + query.scalar * p_.dbias.width, j, p_.type, dbias[j]);
   }
 
@@ -140,7 +159,7 @@ class Backward {
       const int64_t member = i / p_.q_len, token = i % p_.q_len;
       const Query query(p_, held_, p_.sharing.HeadOf(matrix, member), token);
       float* line = &sums[(member % p_.splits * lines + token % lines) * width];
-      ForEachKey(query, p_.scalars[query.scalar],
+      ForEachKey(query, ScalarsFor(query),
                  [&](const auto& pair, float, float ds) { line[pair.key] += ds; });
     }
     const char* to = p_.dbias.Line(p_.dbias.IndexOf(p_.sharing.HeadOf(matrix, 0)), 0);
@@ -150,6 +169,7 @@ class Backward {
 
   const Problem& p_;
   const Side held_;
+  const int64_t splits_;
   std::vector<Floats> dkeys_, dvalues_;  // [row, split, key, head]
 };
 
@@ -169,7 +189,7 @@ std::string Describe(const Problem& p) {
       {p.has_lengths, "lengths"},
       {s.spans.data, "ragged"},
       {p.has_ids, "segment_ids"},
-      {p.mask.cells.data, "mask"},
+      {p.mask.cells.data || p.mask.bits.data, "mask"},
       {p.score.bias.data, "bias"},
       {p.score.kept_keys.data, "kept_keys"},
       {p.score.slopes, "alibi"},
@@ -187,6 +207,8 @@ void CheckConfig(const Problem& p) {
       {"HAS_SLOPES", p.score.slopes},   {"HAS_SCALES", p.score.scales.data},
       {"HAS_DROPOUT", p.dropout.seeds}, {"BIAS_HAS_LINES", p.score.bias.lines > 1},
       {"FINDS_MAX", p.max_logits},      {"KEEPS_REMAINDERS", p.remainders.factor && !p.dout}};
+  if (!p.mask.cells.data && p.config["ASKS_MASK"] != bool(p.mask.bits.data))
+    throw std::runtime_error("the config is wrong about ASKS_MASK");
   for (const auto& [name, is_given] : flags) {
     if (p.config[name] != is_given)
       throw std::runtime_error(std::string("the config is wrong about ") + name);

@@ -11,14 +11,15 @@ namespace jax_fattn {
 // As the kernels decide it: an empty cell hides a pair and a full one shows it, whatever else says.
 // `held` is the side that is cut into strips.
 inline bool IsUnmasked(const Mask& mask, Side held, int head, int query, int key, bool ids_agree) {
-  if (!mask.cells.data) return ids_agree;
   const auto line = [&](const auto& all, int i) { return all.Line(all.IndexOf(head), i); };
+  const bool has_bit = !mask.bits.data || line(mask.bits, query / 16)[key] >> query % 16 & 1;
+  if (!mask.cells.data) return has_bit && ids_agree;
   const int strip = (held == kQuerySide ? query : key) / kStripTokens;
   const int cell = (held == kQuerySide ? key : query) >> mask.cell_shift;
   const CellWord word = line(mask.cells, strip)[cell / 32];
   if (!(word.some >> cell % 32 & 1)) return false;
   if (word.full >> cell % 32 & 1) return true;
-  if (mask.bits.data && !(line(mask.bits, query / 16)[key] >> query % 16 & 1)) return false;
+  if (!has_bit) return false;
   if (mask.blocks.data) {
     const int column = std::min(key / mask.block_columns, mask.blocks.width - 1);
     if (!line(mask.blocks, query / mask.block_rows)[column]) return false;
@@ -60,16 +61,19 @@ class Query {
     for (int64_t j = std::max<int64_t>(begin, 0); j < std::min(end, keys.length); ++j) {
       const int64_t key = keys.start + j;
       if (IsHiddenDraft(position, j - (keys.length - queries.length))) continue;
-      if (!IsUnmasked(p.mask, held, head, token, key, DoIdsAgree(key))) continue;
+      // The decoding kernel then asks only about the group's first query.
+      if (!(p.is_key_mask ? IsUnmasked(p.mask, held, head - head % p.group, 0, key, true)
+                          : IsUnmasked(p.mask, held, head, token, key, DoIdsAgree(key))))
+        continue;
       Add(key, std::abs(token + p.score.Shift(queries, keys) - key));
     }
   }
 
   Floats Key(const Pair& pair) const {
-    return LoadVector(p_.key, pair.vector * p_.head_size, p_.head_size, p_.stored);
+    return Stored(p_.key, pair, p_.stored_sizes[0], p_.head_size);
   }
   Floats Value(const Pair& pair) const {
-    return LoadVector(p_.value, pair.vector * value_stride_, p_.value_size, p_.stored);
+    return Stored(p_.value, pair, p_.stored_sizes[1], p_.value_size);
   }
   Floats DOut() const {
     return LoadVector(p_.dout, vector * p_.value_size, p_.value_size, p_.type);
@@ -83,6 +87,11 @@ class Query {
   bool is_shown = false;  // Its bias leaves some key unmasked.
 
  private:
+  Floats Stored(const char* all, const Pair& pair, int64_t stored_size, int64_t size) const {
+    Floats x = LoadVector(all, pair.vector * stored_size, std::min(stored_size, size), p_.stored);
+    return x.resize(size), x;
+  }
+
   float OfSequence(const RowValues& all, int64_t index) const {
     return all.data ? BitCast<float>(all.data[sequence_ * all.stride + index]) : 1;
   }
@@ -143,7 +152,6 @@ class Query {
   const float cap_ =
       p_.config.Text("SOFT_CAP").empty() ? 0 : p_.score.constants[p_.config["SOFT_CAP"]];
   const Type bias_type_ = BiasType();
-  const int64_t value_stride_ = p_.config["SHARES_POOL"] ? p_.head_size : p_.value_size;
 };
 
 }  // namespace jax_fattn

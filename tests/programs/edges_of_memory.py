@@ -26,8 +26,8 @@ def main():
     options = {"implementation": "hopper", "key_value_seq_lengths": np.int32([0, 19])}
     attend = with_gradients(functools.partial(jax_fattn.attention, **options))
     train = jax.jit(lambda x: attend(x, x, x))
-    for heads in (4, 256):
-        (x,) = normal((2, 32, heads, 64))
+    for tokens, heads in ((32, 4), (256, 1), (256, 32)):
+        (x,) = normal((2, tokens, heads, 64))
         expected = jax.device_get(train(x))
         for copy in beside_holes(x):
             assert_close(train(copy), expected)

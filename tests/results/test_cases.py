@@ -18,6 +18,7 @@ from tests.support.routes import (
     PORTABLE_STAND_IN,
     STAND_IN,
     on,
+    tuned,
 )
 
 MIXES = [case for case in CASES if case.name.startswith("mix")]
@@ -54,7 +55,8 @@ def test_case_on_the_portable_kernels(case, route):
 @pytest.mark.parametrize("case", HOPPER_CASES, ids=str)
 @on(HOPPER)
 def test_case_on_our_own_backward(case, route):
-    case.check(route)
+    with tuned(without=("short", "owned rows")):  # Those have tests of their own.
+        case.check(route)
 
 
 @on(HOPPER_STAND_IN, HOPPER)

@@ -37,6 +37,9 @@ _MANY_TILES = [
         "many tiles, window and lengths", **_LARGE, window=(200, 0), kv_lengths=[1500, 300, 900, 0]
     ),
     Case("many tiles, none hidden", **_LARGE),
+    Case(
+        "many tiles, tiny documents", **_LARGE, ids=np.arange(1500) // (_ROWS * 13 + 1), causal=True
+    ),
     Case("many tiles, packed", **_LARGE, ids=_DOCUMENTS, causal=True),
     Case(
         "many tiles, lengths", **_LARGE, q_lengths=[0, 64, 1500, 700], kv_lengths=[9, 0, 65, 1400]
@@ -72,10 +75,10 @@ _DRAW = np.random.default_rng(0).integers
 SEVERAL_LAUNCHES = Case(
     "several launches",
     (1025,),
-    (65, 65),
-    (2, 1),
+    (129, 129),
+    (1, 1),
     (8, 8),
-    ids=np.sort(_DRAW(0, 3, (1025, 65))),
+    ids=np.sort(_DRAW(0, 3, (1025, 129))),
     kv_lengths=_DRAW(0, 99, 1025),
     residual=True,
 )

@@ -19,6 +19,7 @@ from tests.support import stand_in
 _DIRECTIONS = {
     **dict.fromkeys(("hopper_forward", "hopper_decode", "portable_forward"), "forward"),
     **dict.fromkeys(("hopper_backward", "portable_dquery"), "backward"),
+    **{f"portable_short_{x}": x for x in ("forward", "backward")},
 }
 
 

@@ -62,10 +62,12 @@ void DecodeVectors(const Frame& frame, Problem& p) {
   p.query = Bytes(query), p.key = Bytes(key), p.value = Bytes(frame.Operand(2));
   p.type = TypeOf(query), p.stored = TypeOf(key);
   p.head_size = FromEnd(query, 1), p.value_size = frame.Attribute<int64_t>("value_size");
-  p.kv_heads = FromEnd(key, frame.Attribute<bool>("is_paged") ? 4 : 3), p.group = FromEnd(query, 3);
+  p.stored_sizes[0] = FromEnd(key, 1), p.stored_sizes[1] = FromEnd(frame.Operand(2), 1);
+  p.is_paged = frame.Attribute<bool>("is_paged");
+  p.kv_heads = FromEnd(key, p.is_paged ? 4 : 3), p.group = FromEnd(query, 3);
   p.q_len = FromEnd(query, 2), p.kv_len = p.page_size = FromEnd(key, 2);
   p.rows = query.element_count() / (p.heads() * p.q_len * p.head_size);
-  p.pages = key.element_count() / (p.kv_heads * p.page_size * p.head_size);
+  p.pages = key.element_count() / (p.kv_heads * p.page_size * p.stored_sizes[0]);
 }
 
 void DecodeAttributes(const Frame& frame, Problem& p) {
@@ -75,6 +77,7 @@ void DecodeAttributes(const Frame& frame, Problem& p) {
   p.spans = frame.AttributeOr<int64_t>("most_runs", 0);
   p.splits = frame.AttributeOr<int64_t>("splits", 1);
   p.has_fixed_split = frame.AttributeOr("has_fixed_split", false);
+  p.is_key_mask = frame.AttributeOr("is_key_mask", false);
   p.step_times[0] = frame.AttributeOr<int64_t>("step_time", 1);
   p.step_times[1] = frame.AttributeOr<int64_t>("other_step_time", 1);
   DecodeBand(frame, kOpen, p.sequences);
@@ -153,7 +156,7 @@ bool DecodePairs(const Frame& frame, std::string_view name, const ffi::AnyBuffer
 // These have an entry for each row. Beside pages it is for each sequence, and the spans come first.
 bool DecodeRows(const Frame& frame, std::string_view name, const ffi::AnyBuffer& buffer,
                 Problem& p) {
-  const int64_t count = p.rows * (frame.Attribute<bool>("is_paged") ? p.sequences.per_row : 1);
+  const int64_t count = p.rows * (p.is_paged ? p.sequences.per_row : 1);
   if (auto values = Find<RowValues>(
           name,
           {{"ids", &p.ids}, {"scales", &p.score.scales}, {"cache_factors", &p.cache_factors}})) {

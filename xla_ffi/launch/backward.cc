@@ -17,7 +17,8 @@ Variant MainVariant(const Config& config) {
 }
 
 std::vector<Variant> Variants(const Problem& problem, int) {
-  if (!problem.mask.cells.data && !problem.has_ids) return {MainVariant(problem.config)};
+  if (problem.config["OWNS_ROWS"] || (!problem.mask.cells.data && !problem.has_ids))
+    return {MainVariant(problem.config)};
   return {MainVariant(problem.config), ScheduleVariant()};
 }
 
@@ -76,7 +77,9 @@ void LaunchRows(const Problem& problem, void* workspace, Stream stream) {
   PlaceChunks(sizes, p);
   if (shape.cuts_runs())
     p.sequences = CutIntoRuns(problem, runs, stream), p.is_mixed = runs.is_mixed;
-  if (shape.has_mask) FillQueues(p.mask, {{p.jobs, {}}, 1}, stream);
+  if (shape.owns_rows) p.workers = shape.Workers();
+  const bool has_jobs = shape.has_mask && !shape.owns_rows;
+  if (has_jobs) FillQueues(p.mask, {{p.jobs, {}}, 1}, stream);
   p.has_dead_keys = p.sequences.MayHaveDeadTokens(kKeySide);
 
   const VectorMaps maps{problem, kQueryTile, uint32_t(sizes.key_tile())};
@@ -87,13 +90,15 @@ void LaunchRows(const Problem& problem, void* workspace, Stream stream) {
                         BitsMap(p.mask.bits, sizes.key_tile()),
                         BiasMap(p.score.bias),
                         p};
-  const int64_t schedulers =
-      shape.has_mask ? 0 : CeilDiv<int64_t>(shape.sequences(), kPassThreads / 32);
+  const int64_t schedulers = shape.has_mask || shape.owns_rows
+                                 ? 0
+                                 : CeilDiv<int64_t>(shape.sequences(), kPassThreads / 32);
   const Module kernels(MainVariant(problem.config), stream);
   kernels.Launch("hopper_backward_before", schedulers + p.pass_blocks, kPassThreads, 0, &p,
-                 shape.has_mask ? Start::kEarly : Start::kInTurn);
+                 has_jobs ? Start::kEarly : Start::kInTurn);
   kernels.Launch("hopper_backward_main", p.workers, sizes.main_threads(), kMainSharedBytes, &main);
-  kernels.Launch("hopper_backward_after", p.most_slots + p.pass_blocks, kPassThreads, 0, &p);
+  if (!shape.owns_rows)
+    kernels.Launch("hopper_backward_after", p.most_slots + p.pass_blocks, kPassThreads, 0, &p);
   NoteLaunch("hopper_backward", problem);
 }
 

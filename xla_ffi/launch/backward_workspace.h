@@ -23,17 +23,28 @@ struct WorkspaceShape {
         has_ids(shape.has_ids),
         has_mask(shape.config["HAS_MASK"]),
         is_ordered(shape.config["IS_ORDERED"]),
-        has_dropout(shape.config["HAS_DROPOUT"]) {}
+        has_dropout(shape.config["HAS_DROPOUT"]),
+        owns_rows(shape.config["OWNS_ROWS"]) {}
 
   int64_t rows, q_len, kv_len, kv_heads, group;
   Sizes sizes;
   int64_t spans, multiprocessors;
   bool has_lengths, has_ids;
   bool has_mask;  // Then the rows are dense, and ids are a part of the mask.
-  bool is_ordered, has_dropout;
+  bool is_ordered, has_dropout, owns_rows;
 
   int64_t sequences() const { return rows * std::max<int64_t>(spans, 1); }
   bool cuts_runs() const { return has_ids && !has_mask; }
+
+  // Whether a block could take all the items of a key/value head. See own_sum.cuh.
+  bool CanOwnRows() const {
+    return sizes.division() == kQueriesApart && !spans && !cuts_runs() &&
+           kv_len <= kMostOwnedKeyTiles * sizes.key_tile() &&
+           q_len <= kMostOwnedQueryTiles * kQueryTile && group * kMostOwnedQueryTiles < 1 << 16;
+  }
+  int64_t Workers() const {
+    return owns_rows ? std::min(multiprocessors, rows * kv_heads) : multiprocessors;
+  }
 
   WorkspaceShape WithRows(int64_t count) const {
     WorkspaceShape some = *this;
@@ -75,6 +86,7 @@ struct WorkspaceShape {
   // So many slots keep the workspace under cuDNN's. That has a float32 dquery, and the gradients of
   // key and value for each head of a group.
   int64_t MostSlots() const {
+    if (owns_rows) return 0;
     constexpr int64_t kItemsPerWorker = 4;
     const int64_t tiles = rows * kv_len * kv_heads / sizes.key_tile();
     // Enough tiles of known lengths leave only the last wave to split.
@@ -118,7 +130,9 @@ struct WorkspaceShape {
     Arena arena(workspace);
     p.rows = rows, p.kv_heads = kv_heads, p.group = group, p.q_len = q_len, p.kv_len = kv_len;
     p.most_slots = slots, p.pass_blocks = PassBlocks();
-    if (has_mask) {
+    if (owns_rows) {
+      p.queue = arena.Take<WorkQueue>(1);
+    } else if (has_mask) {
       LayOut(p.jobs = JobsOf(p), arena);
       p.queue = reinterpret_cast<WorkQueue*>(p.jobs.queue);
     } else {
@@ -127,7 +141,7 @@ struct WorkspaceShape {
       p.slots = arena.Take<Slot>(slots);
     }
     p.split_gradients = arena.Take<char>(slots * SlotBytes());
-    if (cuts_runs()) LayOut(runs, rows, spans, arena);
+    if (cuts_runs()) LayOut(runs, rows, q_len, spans, arena);
     p.findings = arena.Take<uint8_t>(p.pass_blocks);
     p.headroom = arena.Take<float>(1);
     const int64_t queries = p.PlaceOfQuery(p.heads(), 0);
@@ -137,7 +151,9 @@ struct WorkspaceShape {
     p.lse_remainders = arena.Take<float>(queries + kQueryTile);
     p.additions = arena.Take<int32_t>(is_ordered * queries);
     const int chunks = sizes.chunks() - sizes.chunks_in_place();
-    p.sums = arena.Take<char>(queries * chunks * kChunkBytes);
+    const int64_t owned = (kv_len > sizes.key_tile()) * Workers() * p.owned_tiles() * kQueryTile;
+    p.sums =
+        arena.Take<char>((owns_rows ? owned * sizes.chunks() : queries * chunks) * kChunkBytes);
     return arena.bytes();
   }
 

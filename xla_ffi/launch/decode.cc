@@ -16,7 +16,7 @@ std::vector<Variant> Variants(const Problem& problem, int) {
       {"xla_ffi/kernels/sm90/decode/around.cu",
        "sm_90a",
        {},
-       {"hopper_decode_schedule", "hopper_decode_merge"}},
+       {"hopper_decode_lists", "hopper_decode_schedule", "hopper_decode_merge"}},
       {"xla_ffi/kernels/sm90/decode/kernels.cu", "sm_90a", problem.config, {"hopper_decode_main"}}};
 }
 
@@ -25,6 +25,9 @@ size_t LayOutWorkspace(const Shape& shape, int64_t slots, void* workspace, Param
   Arena arena(workspace);
   p.schedule = arena.Take<Schedule>(1);
   p.scheduled = arena.Take<Scheduled>(shape.sequence_count());
+  const int64_t lists = shape.config["ASKS_MASK"] * shape.rows * shape.kv_heads;
+  p.lists = arena.Take<int32_t>(lists * CeilDiv<int64_t>(shape.kv_len, kOctet));
+  p.list_lengths = arena.Take<int32_t>(lists);
   p.split_out = arena.Take<float>(slots * shape.value_size);
   p.split_totals = arena.Take<Totals>(slots);
   return arena.bytes();
@@ -41,6 +44,9 @@ int64_t SlotsIn(size_t bytes, const Problem& problem) {
 Params ParamsOf(const Problem& problem, const Tiling& tiling) {
   Params p{};
   p.sequences = problem.sequences, p.score = problem.score;
+  p.bits = problem.mask.bits;
+  p.is_key_mask = problem.is_key_mask;
+  p.max_logits = problem.max_logits;
   p.table = problem.page_table, p.factors = problem.cache_factors;
   p.drafts = problem.drafts, p.drafts_stride = problem.drafts_stride,
   p.draft_tokens = problem.draft_tokens;
@@ -71,11 +77,16 @@ void Launch(const Problem& problem, Stream stream, const Workspace& workspace) {
   const Module around(variants[0], stream), main(variants[1], stream);
   const int threads =
       std::min<int64_t>(CeilDiv<int64_t>(2 * problem.sequence_count(), 32) * 32, kScheduleThreads);
-  around.Launch("hopper_decode_schedule", 1, threads, 0, &p);
+  if (p.bits.data) {
+    const int listing = std::min(CeilDiv(p.octets(), kOctetsOfAThread * 32) * 32, kListThreads);
+    around.Launch("hopper_decode_lists", p.rows * p.kv_heads, listing, 0, &p);
+  }
+  around.Launch("hopper_decode_schedule", 1, threads, 0, &p,
+                p.bits.data ? Start::kEarly : Start::kInTurn);
   main.Launch("hopper_decode_main", p.workers, tiling.threads(), tiling.shared_bytes(), &p,
               Start::kEarly);
   if (p.most_slots > 0) {
-    const MergeParams merge{p, problem.type == Type::kF16};
+    const MergeParams merge{p, problem.type == Type::kF16, problem.type == Type::kF32};
     around.Launch("hopper_decode_merge", kMergeBlocks * DeviceMultiprocessors(), kMergeThreads, 0,
                   &merge, Start::kEarly);
   }
@@ -94,7 +105,8 @@ size_t DecodeBytes(const Shape& shape, int64_t slots) {
 
 int64_t FixedDecodeSlots(const Shape& shape) {
   const int64_t splits = CeilDiv<int64_t>(shape.kv_len, hopper::decode::kFixedSplitKeys);
-  const int64_t per_head = std::min<int64_t>(shape.q_len * splits, hopper::decode::kFixedSplits);
+  const int64_t per_head = std::min<int64_t>(
+      shape.q_len * splits, hopper::decode::FixedSplits(shape.kv_len, shape.is_paged));
   return splits > 1 ? shape.sequence_count() * shape.heads() * per_head : 0;
 }
 

@@ -25,6 +25,7 @@ extern const Family kHopperForward, kHopperBackward, kHopperDecode, kHopperDBias
 size_t ForwardBytes(const Shape& shape, int slots);
 size_t DecodeBytes(const Shape& shape, int64_t slots);
 int64_t FixedDecodeSlots(const Shape& shape);
+size_t PortableBytes(const Shape& shape, int64_t splits);
 int PortableSharedBytes(const Config& config, int stages);
 
 // The Hopper kernel for dbias has the parameters and the work tiles of the portable one.

@@ -43,7 +43,7 @@ size_t LayOutQueue(const Shape& shape, void* workspace, Params& p, SpanParams& r
   Arena arena(workspace);
   p.queue = arena.Take<WorkQueue>(1);
   if (shape.spans || shape.has_lengths) p.order = arena.Take<Queued>(shape.sequence_count() + 32);
-  if (shape.has_ids) LayOut(runs, shape.rows, shape.spans, arena);
+  if (shape.has_ids) LayOut(runs, shape.rows, shape.q_len, shape.spans, arena);
   return arena.bytes();
 }
 

@@ -1,7 +1,8 @@
-// The grids of the portable kernels. A launch is one pass, and has no workspace.
+// The grids of the portable kernels. A launch is one pass.
 #include <algorithm>
 
 #include "xla_ffi/launch/families.h"
+#include "xla_ffi/runtime/arena.h"
 #include "xla_ffi/runtime/kernels.h"
 
 namespace jax_fattn {
@@ -9,8 +10,9 @@ namespace jax_fattn {
 namespace portable {
 namespace {
 
-constexpr const char* kKernels[] = {"portable_forward", "portable_dquery", "portable_dkeys",
-                                    "portable_dbias"};
+constexpr const char* kKernels[] = {"portable_forward",       "portable_dquery",
+                                    "portable_dkeys",         "portable_dbias",
+                                    "portable_short_forward", "portable_short_backward"};
 
 Pass PassOf(const Config& config) { return PassNamed(config.Text("PASS").data()); }
 
@@ -20,10 +22,38 @@ Tiling TilingOf(const Config& config) {
 }
 
 std::vector<Variant> Variants(const Problem& problem, int architecture) {
-  return {{"xla_ffi/kernels/sm80/kernels.cu",
-           "sm_" + std::to_string(architecture),
-           problem.config,
-           {kKernels[PassOf(problem.config)]}}};
+  const Pass pass = PassOf(problem.config);
+  Variant variant{
+      IsShort(pass) ? "xla_ffi/kernels/sm80/short/kernels.cu" : "xla_ffi/kernels/sm80/kernels.cu",
+      "sm_" + std::to_string(architecture),
+      problem.config,
+      {kKernels[pass]}};
+  if (problem.config["IS_SPLIT"]) variant.kernels.push_back("portable_merge");
+  return {variant};
+}
+
+// Points `p` into the workspace of a split forward, and returns the size of that.
+size_t LayOutWorkspace(const Shape& shape, int64_t splits, void* workspace, Params& p) {
+  Arena arena(workspace);
+  const int64_t slots = splits * shape.rows * shape.heads() * shape.q_len;
+  p.split_out = arena.Take<float>(slots * shape.value_size);
+  p.split_totals = arena.Take<Totals>(slots);
+  return arena.bytes();
+}
+
+// Seats the units, and returns the count of tiles.
+int64_t Seat(const Problem& problem, int tile, Params& p) {
+  const int64_t vectors = problem.group * problem.q_len;
+  Seating& seating = p.seating;
+  for (seating.shift = 0; 1 << seating.shift < tile;) {
+    if (tile == kChunkTokens && 1 << seating.shift >= std::max(vectors, problem.kv_len)) break;
+    ++seating.shift;
+  }
+  seating.steps = Divisor::Of(CeilDiv<int64_t>(vectors, tile));
+  const int matrices = p.dbias.data ? p.sharing.matrices / problem.group : p.rows * p.kv_heads;
+  seating.matrices = Divisor::Of(matrices), seating.streams = matrices * problem.splits;
+  seating.rounds = p.dbias.data ? CeilDiv<int>(p.sharing.members, problem.splits) : 1;
+  return CeilDiv(seating.streams, std::max(tile >> seating.shift, 1));
 }
 
 // A block with few steps leaves some stages unused, and their room to other blocks.
@@ -35,14 +65,25 @@ int StagesOf(const Params& p, Pass pass) {
   return Clamp(steps, 1, kStages);
 }
 
-void Launch(const Problem& problem, Stream stream, const Workspace&) {
+void Launch(const Problem& problem, Stream stream, const Workspace& workspace) {
   const Pass pass = PassOf(problem.config);
   const Tiling tiling = TilingOf(problem.config);
-  const Params p = PortableParams(problem, pass, tiling.held(), tiling.tile);
+  Params p = PortableParams(problem, pass, tiling.held(), tiling.tile);
+  int64_t blocks = IsShort(pass) ? Seat(problem, tiling.tile, p) : PortableBlocks(p, pass);
+  if (pass == kShortForward) blocks *= p.seating.steps.value;
+  const bool merges = pass == kForward && problem.splits > 1;
+  if (merges)
+    LayOutWorkspace(problem, problem.splits, workspace.Take(PortableBytes(problem, problem.splits)),
+                    p);
   ZeroSpareCopies(problem, stream);
-  Module(Variants(problem, DeviceArchitecture())[0], stream)
-      .Launch(kKernels[pass], PortableBlocks(p, pass), 32 * tiling.warps,
-              PortableSharedBytes(problem.config, StagesOf(p, pass)), &p);
+  const Module kernels(Variants(problem, DeviceArchitecture())[0], stream);
+  kernels.Launch(kKernels[pass], blocks, 32 * tiling.warps,
+                 PortableSharedBytes(problem.config, StagesOf(p, pass)), &p);
+  if (merges) {
+    const int64_t queries = problem.rows * problem.heads() * problem.q_len;
+    kernels.Launch("portable_merge", CeilDiv<int64_t>(queries, kMergeThreads / 32), kMergeThreads,
+                   0, &p);
+  }
   NoteLaunch(kKernels[pass], problem);
 }
 
@@ -53,15 +94,21 @@ using namespace portable;
 
 const Family kPortable{false, Variants, Launch};
 
+size_t PortableBytes(const Shape& shape, int64_t splits) {
+  Params p;
+  return LayOutWorkspace(shape, splits, nullptr, p);
+}
+
 int PortableSharedBytes(const Config& config, int stages) {
   const auto bytes_of = [&](std::string_view name) {
     const std::string_view type = config.Text(name);
     return type.empty() ? 0 : type == "Float32" ? 4 : 2;
   };
-  const Memory memory = Memory::Of(
-      PassOf(config), TilingOf(config),
-      {config["HEAD_SIZE"], config["VALUE_SIZE"], bytes_of("ELEMENT"), bytes_of("BIAS"),
-       bool(config["BIAS_HAS_LINES"]), bool(config["HAS_KEPT_KEYS"]), bool(config["ASKS_MASK"])});
+  const Memory memory =
+      Memory::Of(PassOf(config), TilingOf(config),
+                 {config["HEAD_SIZE"], config["VALUE_SIZE"], bytes_of("ELEMENT"), bytes_of("BIAS"),
+                  bool(config["BIAS_HAS_LINES"]), bool(config["HAS_KEPT_KEYS"]),
+                  bool(config["ASKS_MASK"]), config.Text("ELEMENT") == "Float16"});
   return memory.fixed + stages * memory.stage;
 }
 
@@ -74,6 +121,7 @@ Params PortableParams(const Problem& problem, Pass pass, int held, int tile) {
   p.score = problem.score, p.dropout = problem.dropout, p.goes_by_rows = problem.GoesByRows();
   p.rows = problem.rows, p.kv_heads = problem.kv_heads, p.q_len = problem.q_len,
   p.kv_len = problem.kv_len;
+  p.value_size = problem.value_size, p.by_q_len = Divisor::Of(p.q_len);
   p.group = Divisor::Of(problem.group), p.heads = Divisor::Of(problem.heads());
   p.held_tiles = Divisor::Of(CeilDiv(pass == kDKeys ? p.kv_len : p.q_len, held));
   p.passing_tiles = Divisor::Of(CeilDiv(pass == kDKeys ? p.q_len : p.kv_len, tile));

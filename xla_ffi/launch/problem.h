@@ -14,7 +14,7 @@ namespace jax_fattn {
 struct Shape {
   int64_t rows = 1, kv_heads = 1, group = 1, q_len = 1, kv_len = 1, head_size = 8, value_size = 8;
   int64_t spans = 0;  // A row has so many, or room for so many runs of ids. A dense row has none.
-  bool has_lengths = false, has_ids = false;
+  bool has_lengths = false, has_ids = false, is_paged = false;
   bool mask_differs_within_group = false;
   int64_t multiprocessors = 0;  // The lowering's count, by which it has sized the workspace.
   // A masked forward may have a second config, and the device then picks the faster.
@@ -31,10 +31,13 @@ struct Problem : Shape {
   // [row, token, head, feature]. A pool has pages in place of rows.
   char *query = nullptr, *key = nullptr, *value = nullptr, *out = nullptr;
   char *dout = nullptr, *dquery = nullptr, *dkey = nullptr, *dvalue = nullptr;
+  // The sizes of the key's and the value's vectors. Only the decoding kernel's may be unpadded.
+  int64_t stored_sizes[2] = {};
 
   Sequences sequences;
-  RowValues ids;  // [row, {keys, queries}]. A forward with no mask has only the first.
-  Mask mask = {};
+  RowValues ids;             // [row, {keys, queries}]. A forward with no mask has only the first.
+  Mask mask = {};            // The decoding and the short kernels get only its bits.
+  bool is_key_mask = false;  // See sm90/decode/params.h.
   Matrices<int32_t> tickets = {};  // See sm90/backward/tickets.cuh.
 
   ScoreParams score = {};

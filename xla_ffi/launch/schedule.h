@@ -28,14 +28,14 @@ inline void LayOut(Jobs& jobs, Arena& arena) {
 void FillQueues(const Mask& mask, const JobLists& lists, Stream stream);
 
 // Gives `p` room for so many spans in each row.
-inline void LayOut(SpanParams& p, int64_t rows, int64_t spans, Arena& arena) {
+inline void LayOut(SpanParams& p, int64_t rows, int64_t tokens, int64_t spans, Arena& arena) {
   p.capacity = spans;
   p.spans = arena.Take<int32_t>(rows * spans * 4);
-  p.seen = arena.Take<int32_t>(rows * spans * 2);
-  p.is_mixed = arena.Take<int32_t>(rows);
+  p.seen = arena.Take<int32_t>(rows * tokens * 2);
+  p.is_mixed = arena.Take<int32_t>(rows * spans);
 }
 
-// Gives the rows' sequences with a span for each run of equal ids, in the room that `p` has.
+// Gives the rows' sequences cut into spans by their ids, in the room that `p` has.
 Sequences CutIntoRuns(const Problem& problem, SpanParams p, Stream stream);
 
 }  // namespace jax_fattn::hopper

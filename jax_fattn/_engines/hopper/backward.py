@@ -1,11 +1,14 @@
 """What the Hopper backward takes, and its call."""
 
 import functools
+import math
 
 from jax_fattn._engines.hopper.dbias import faster_kernel
+from jax_fattn._engines.hopper.forward_tilings import UNIT
 from jax_fattn._engines.hopper.limits import findings_on, spans_in_a_row
 from jax_fattn._engines.native.call import Call, rewrites, shape_of
 from jax_fattn._engines.native.config import Config
+from jax_fattn._engines.native.masks import differs_within_group
 from jax_fattn._engines.native.request import NativeRequest
 from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal
 from jax_fattn._engines.portable.passes import Passes
@@ -13,6 +16,8 @@ from jax_fattn._ffi import native
 from jax_fattn._ffi.targets import HOPPER_BACKWARD
 from jax_fattn._problem import Gradients, resize
 
+# Owned rows must fit a multiprocessor's share of L2. They fill the GPU, or else end soon anyway.
+_MOST_KEPT_BYTES, _LEAST_FILL, _FEW_STEPS = 256 << 10, 0.8, 4
 _NO_ROOM = Finding(
     "size", "its queue has no room for so many sequences in one row. Split the call."
 )
@@ -35,13 +40,38 @@ def _config(request: NativeRequest) -> Config:
     # The kernel has dS in the inputs' dtype, and past the score's derivative.
     is_ds = bias is not None and (bias.shape, bias.dtype) == (logits, operands.query.dtype)
     stores_dbias = request.with_dbias and is_ds and request.options.score.is_linear
-    return Config.of(request, is_ordered=request.options.reproducible, stores_dbias=stores_dbias)
+    has_one_step = operands.q_len <= UNIT and operands.q_heads == operands.kv_heads
+    config = Config.of(request, stores_dbias=stores_dbias, has_one_step=has_one_step)
+    if _owns_rows(request, config):
+        return config.replace(owns_rows=True)
+    return config.replace(is_ordered=request.options.reproducible)
+
+
+def _owns_rows(request: NativeRequest, config: Config) -> bool:
+    """Whether a block should take all the keys of a head, and finish its dquery."""
+    operands, shape = request.operands, shape_of(request, config)
+    if "owned rows" in request.tuning.without or differs_within_group(operands):
+        return False
+    if not native.backward_can_own_rows(shape):
+        return False
+    group = operands.q_heads // operands.kv_heads
+    tiles = math.ceil(operands.kv_len / native.backward_key_tile(shape))
+    # Each tile of keys reads the queries, dout and the float32 sum again.
+    kept_bytes = operands.q_len * group * (6 * config.head_size + 2 * config.value_size)
+    kept_bytes //= 1 if request.options.right is None else 2
+    if tiles > 1 and kept_bytes > _MOST_KEPT_BYTES:
+        return False
+    waves = math.prod(operands.batch) * operands.kv_heads / request.site.devices
+    waves /= request.multiprocessors
+    steps = tiles * group * math.ceil(operands.q_len / UNIT)
+    return waves >= _LEAST_FILL * math.ceil(waves) or steps <= _FEW_STEPS
 
 
 def _run(request: NativeRequest) -> Gradients:
     operands, config = request.operands, _config(request)
     assert request.cotangents is not None
-    call = Call(request, key_tile=native.backward_key_tile(shape_of(request)))
+    ordered = request.replace(options=request.options.replace(reproducible=config.is_ordered))
+    call = Call(ordered, key_tile=native.backward_key_tile(shape_of(request)))
     layouts = call.layouts
     results = dict(zip(("dquery", "dkey", "dvalue"), layouts.like_gradients(), strict=True))
     if config.stores_dbias:

@@ -7,52 +7,79 @@ from collections.abc import Iterator
 from jax_fattn._engines.hopper.decode_tilings import tiling_for
 from jax_fattn._engines.hopper.forward_tilings import UNIT
 from jax_fattn._engines.native import limits
-from jax_fattn._engines.native.call import Call, shape_of
-from jax_fattn._engines.native.config import Config
-from jax_fattn._engines.native.request import NativeRequest
+from jax_fattn._engines.native.call import Call, rewrites, shape_of
+from jax_fattn._engines.native.config import Config, aligned_sizes
+from jax_fattn._engines.native.masks import differs_within_group
+from jax_fattn._engines.native.request import NativeRequest, with_band_in_mask, with_one_mask
 from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal
 from jax_fattn._ffi import native
 from jax_fattn._ffi.targets import HOPPER_DECODE
-from jax_fattn._problem import Results
+from jax_fattn._problem import Operands, Results
 
-_SUPPORTED = limits.ALWAYS | {"cache_factors"}
-_BESIDE_PAGES = {"page_table", "spans", "new_token_mask"}
-_WORD_BYTES = 16
+_ROWS = limits.ROWS | {"cache_factors"}
+_PAGES = limits.ALWAYS | {"cache_factors", "page_table", "spans", "new_token_mask"}
+_LEAST_COPY_BYTES = 4
+# Of a dense cache it takes so many queries in float32, and so many with a mask or a bias.
+_MOST_WIDE_QUERIES, _MOST_PAIRED_QUERIES = 16, 256
+_MOST_LISTED_KEYS = 2**26
 # A schedule seldom wants more split items than these.
 _SPLIT_ITEMS_OF_A_SEQUENCE, _MOST_SPLIT_ITEMS = 400, 2048
 _MOST_SLOT_BYTES = 32 << 20
 
 
 def plan(request: NativeRequest) -> Answer:
-    is_paged = request.operands.page_table is not None
-    findings = request.beyond(_SUPPORTED | _BESIDE_PAGES if is_paged else _SUPPORTED)
+    operands = request.operands
+    findings = request.beyond(_ROWS if operands.page_table is None else _PAGES)
     findings += [Finding("backward", "it has no backward.")] * request.is_backward
-    if findings := findings or list(limits.type_limits(request)) or list(_limits(request)):
+    if (
+        findings := findings
+        or list(limits.type_limits(request, "float32"))
+        or list(_limits(request))
+    ):
         return Refusal(tuple(findings))
-    return Plan("hopper", functools.partial(_run, request))
+    texts = rewrites(operands, pads_cache=not _is_read_in_place(operands))
+    return Plan("hopper", functools.partial(_run, request), texts)
+
+
+def _is_read_in_place(operands: Operands) -> bool:
+    return not any(x.shape[-1] * x.itemsize % _LEAST_COPY_BYTES for x in operands[1:3])
 
 
 def _limits(request: NativeRequest) -> Iterator[Finding]:
-    operands = request.operands
-    size, value_size = operands.key.shape[-1], operands.value.shape[-1]
-    sizes, multiple = f"these are {size} and {value_size}", _WORD_BYTES // operands.key.itemsize
-    if size % multiple or value_size % multiple:
-        text = f"it reads a cache whose head sizes are multiples of {multiple}, and {sizes}"
+    operands, is_paged = request.operands, request.operands.page_table is not None
+    size, value_size = aligned_sizes(operands)
+    sizes = f"these are {operands.key.shape[-1]} and {operands.value.shape[-1]}"
+    if is_paged and not _is_read_in_place(operands):
+        multiple = _LEAST_COPY_BYTES // operands.key.itemsize
+        text = f"it reads a pool whose head sizes are multiples of {multiple}, and {sizes}"
         yield Finding("paged head size", f"{text}. Pad the heads of the pool when you make it.")
+    elif request.is_wide and max(size, value_size) > 256:
+        yield Finding("head size", f"it takes head sizes up to 256 in float32, and {sizes}.")
     elif (value_size > 256 and value_size not in (384, 512)) or size > 576:
         text = "it takes keys of up to 576 entries, and values of up to 256, or of 384 or 512"
         yield Finding("head size", f"{text}, and {sizes}.")
+    has_pairs = request.is_masked or operands.bias is not None
+    most = _MOST_WIDE_QUERIES if request.is_wide else _MOST_PAIRED_QUERIES
+    if (has_pairs or request.is_wide) and not is_paged and operands.q_len > most:
+        yield Finding("queries", f"it takes such a call with up to {most} queries.")
+    yield from limits.batch_limits(request)
+    if has_pairs and operands.kv_len > _MOST_LISTED_KEYS:
+        yield limits.TOO_LARGE
     vectors = max(math.prod(operands.query.shape[:-1]), math.prod(operands.key.shape[:-2]))
     if max(operands.q_len, operands.kv_len) > limits.MOST_TOKENS or vectors > limits.MOST_VECTORS:
         yield limits.TOO_LARGE
 
 
-def _config(request: NativeRequest) -> Config:
-    operands, options = request.operands, request.options
+def _config(call: Call) -> Config:
+    request, operands, options = call.request, call.operands, call.request.options
     vectors = operands.q_len * operands.q_heads // operands.kv_heads
     config = Config.of(
         request,
+        has_mask=False,
+        asks_mask=request.is_masked,
         stored=operands.key.dtype.name,
+        stored_head_size=operands.key.shape[-1],
+        stored_value_size=operands.value.shape[-1],
         shares_pool=options.value_head_size is not None,
         has_few_vectors=vectors <= 8,
     )
@@ -73,8 +100,24 @@ def _slots_of_a_row(call: Call) -> int:
     return min(math.ceil(wanted * shards / (math.prod(operands.batch) * copies)), wanted, possible)
 
 
+def _is_key_mask(request: NativeRequest) -> bool:
+    """Whether all the queries of a key/value head see the same keys."""
+    operands = request.operands
+    forms = (operands.mask, operands.block_mask, operands.key_ranges)
+    has_lines = any(x is not None and x.shape[-2] > 1 for x in forms)
+    has_lines |= operands.mask_bits is not None or operands.segment_ids is not None
+    return (operands.q_len == 1 or not has_lines) and not differs_within_group(operands)
+
+
 def _run(request: NativeRequest) -> Results:
-    call, row, is_fixed = Call(request), shape_of(request, rows=1), request.options.reproducible
+    operands, options = request.operands, request.options
+    # A bias is read in whole words, so a window must not decide where the tiles begin.
+    has_window = options.left is not None or operands.window is not None
+    if request.is_masked or (operands.bias is not None and has_window):
+        request = with_band_in_mask(request)
+    call = Call(with_one_mask(request), has_cells=False, pads_cache=not _is_read_in_place(operands))
+    config = _config(call)
+    row, is_fixed = shape_of(request, config, rows=1), options.reproducible
     slots = native.fixed_decode_slots(row) if is_fixed else _slots_of_a_row(call)
-    row_bytes = native.decode_bytes(row, slots)
-    return call.forward(HOPPER_DECODE, _config(request), row_bytes, has_fixed_split=is_fixed)
+    attributes = {"has_fixed_split": is_fixed, "is_key_mask": _is_key_mask(request)}
+    return call.forward(HOPPER_DECODE, config, native.decode_bytes(row, slots), **attributes)

@@ -30,14 +30,19 @@ def _candidates(config: Config, has_one_unit: bool) -> Iterator[Tiling]:
     # Memory feeds such small vectors faster than one warpgroup attends them. Two blocks do.
     if has_one_unit and is_fp8 and max(config.head_size, config.value_size) <= 64:
         yield Tiling(1, 64, 1, 2, 0 if config.shares_pool else 2, 6)
+    is_wide = config.element == "float32"
+    if has_one_unit and is_wide:  # So it is in float32, where a warp multiplies alone.
+        yield from (Tiling(1, x, 1, 2, 0 if config.shares_pool else 2, 0) for x in (64, 32))
     queries = 1 if config.value_size > 256 else 2
     if is_fp8:
         stages = [(2, 2, 8), (2, 2, 4), (2, 2, 3), (1, 1, 6), (1, 1, 4), (1, 1, 2)]
     else:
         stages = [(4, 4, 0), (3, 3, 0), (3, 2, 0), (2, 2, 0)]
     # A tile is as wide as the registers allow.
-    most_keys = 128 if config.value_size <= 128 else 64
-    for keys in (32,) if is_fp8 and config.head_size > 256 else (most_keys, 64, 32):
+    bias_bytes = config.bias_bytes * (1 if config.has_few_vectors else 2)
+    most_keys = 128 if config.value_size <= 128 and not is_wide and bias_bytes <= 2 else 64
+    most_keys = 32 if config.value_size > 128 and (is_wide or bias_bytes >= 4) else most_keys
+    for keys in (32,) if is_fp8 and config.head_size > 256 else (most_keys, min(most_keys, 64), 32):
         for key_stages, value_stages, stored_stages in stages:
             value_stages *= not config.shares_pool
             yield Tiling(2, keys, queries, key_stages, value_stages, stored_stages)
@@ -46,8 +51,9 @@ def _candidates(config: Config, has_one_unit: bool) -> Iterator[Tiling]:
 
 def _fits(config: Config, tiling: Tiling) -> bool:
     keys = UNIT * tiling.query_stages + tiling.key_tile * tiling.key_stages
-    total = tile_bytes(2 * config.head_size, keys)
-    total += tile_bytes(2 * config.value_size, tiling.key_tile * tiling.value_stages)
+    itemsize = 4 if config.element == "float32" else 2
+    total = tile_bytes(itemsize * config.head_size, keys)
+    total += tile_bytes(itemsize * config.value_size, tiling.key_tile * tiling.value_stages)
     total += tile_bytes(
         max(config.head_size, config.value_size), tiling.key_tile * tiling.stored_stages
     )

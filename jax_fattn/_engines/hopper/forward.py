@@ -2,12 +2,15 @@
 
 import functools
 import math
+from typing import Any
 
-from jax_fattn._engines.hopper.forward_tilings import UNIT, step_time, tilings_for
+import jax.numpy as jnp
+
+from jax_fattn._engines.hopper.forward_tilings import UNIT, needs_jobs, step_time, tilings_for
 from jax_fattn._engines.hopper.limits import findings_on, spans_in_a_row
 from jax_fattn._engines.native.call import Call, rewrites, shape_of
 from jax_fattn._engines.native.config import Config, aligned_sizes
-from jax_fattn._engines.native.limits import MOST_TOKENS, MOST_VECTORS, TOO_LARGE
+from jax_fattn._engines.native.limits import MOST_MASKED_DIMS, MOST_TOKENS, MOST_VECTORS, TOO_LARGE
 from jax_fattn._engines.native.request import NativeRequest
 from jax_fattn._engines.plan import Answer, Plan, Refusal
 from jax_fattn._ffi import native
@@ -42,7 +45,25 @@ def _slots_of_a_row(call: Call) -> int:
     return min(math.ceil(most * call.request.site.devices / shares), possible, most)
 
 
+def _with_jobs(request: NativeRequest) -> NativeRequest:
+    """Only the jobs of a mask are split, so a call that needs that gets one that hides nothing."""
+    operands, options = request.operands, request.options
+    has_no_jobs = not operands.has_any_mask and operands.spans is None
+    # Where the splits fall depends on the whole batch.
+    if not (has_no_jobs and needs_jobs(request)) or options.reproducible:
+        return request
+    if len(operands.batch) > MOST_MASKED_DIMS:
+        return request
+    if operands.segment_ids is not None:
+        return request.replace(operands=operands._replace(kv_segment_ids=operands.segment_ids))
+    return request.replace(
+        operands=operands._replace(block_mask=jnp.ones((1,) * operands.query.ndim, bool)),
+        options=options.replace(block_size=(operands.q_len, operands.kv_len)),
+    )
+
+
 def _run(request: NativeRequest) -> Results:
+    request = _with_jobs(request)
     operands, spans = request.operands, spans_in_a_row(request)
     call = Call(request, ids_by_side=operands.has_any_mask)
     # Heads are multiplied 16 features at a time, and the TMA fills the rest with zeros.
@@ -50,7 +71,7 @@ def _run(request: NativeRequest) -> Results:
     has_ids = operands.segment_ids is not None and not operands.has_any_mask
     untiled = Config.of(request, head_size=size, value_size=value_size, has_ids=has_ids)
     config, *others = configs = [untiled.replace(tiling=x) for x in tilings_for(request, untiled)]
-    attributes: dict[str, int | str] = {"most_runs": spans}
+    attributes: dict[str, Any] = {"most_runs": spans}
     for other in others:
         attributes["other_config"] = other.source()
         attributes["step_time"] = step_time(request, config.tiling)

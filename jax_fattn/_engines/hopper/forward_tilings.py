@@ -22,6 +22,7 @@ _KEYS = {
 }
 # These are in the time of one key, measured on an H100.
 _STEP_OVERHEAD, _ITEM_OVERHEAD = 16, 64
+_KEYS_OF_JOBS = 2200
 _USUAL_SEQUENCE = 2048  # A sequence is taken to be so long where only the device knows.
 _SMALL_WAVES = 4  # A call of fewer units for each multiprocessor is not worth a kernel of its own.
 _LEAST_KEYS_FOR_BLOCKS = 1024  # Shorter rows gain too little from a second kernel.
@@ -88,6 +89,25 @@ def _fills_panels(config: Config, keys: int) -> bool:
     return not config.bias_has_lines or config.bias_bytes * keys % _PANEL_BYTES == 0
 
 
+def share_filled(request: NativeRequest) -> float:
+    """The call has so many units for each multiprocessor."""
+    operands = request.operands
+    units = request.rows_to_fill_with * operands.q_heads * math.ceil(operands.q_len / UNIT)
+    return units / request.multiprocessors
+
+
+def keys_saved_by_splits(request: NativeRequest) -> float:
+    """This is a time, in that of a lone warpgroup for a key of a head of 128."""
+    operands, share = request.operands, share_filled(request)
+    features = operands.query.shape[-1] + operands.value.shape[-1]
+    return (share <= 1) * operands.kv_len * (1 - 0.75 * share) * (features + 64) / 320
+
+
+def needs_jobs(request: NativeRequest) -> bool:
+    """Whether splits save more than the kernels that list and merge jobs cost."""
+    return keys_saved_by_splits(request) >= _KEYS_OF_JOBS
+
+
 def tilings_for(request: NativeRequest, config: Config) -> list[Tiling]:
     """One, or two for the device to choose from, once it has seen whether a mask is in blocks."""
     if given := request.tuning.of_type(Tiling):
@@ -145,6 +165,8 @@ def _time(request: NativeRequest, tiling: Tiling) -> float:
     samples = min(items, 31)
     times = [time_of((2 * i + 1) * items // (2 * samples)) for i in range(samples)]
     mean, waves = statistics.fmean(times), heads * items / request.multiprocessors
+    if operands.has_any_mask and needs_jobs(request):  # Its jobs are split.
+        return waves * mean * _time_of_a_key(request, tiling)
     if mean > 0.8 * max(times):  # There are no short items to fill the last wave with.
         waves = math.ceil(waves)
     return max(waves * mean, *times) * _time_of_a_key(request, tiling)

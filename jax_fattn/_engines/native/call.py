@@ -4,16 +4,17 @@ import dataclasses
 import math
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jax_fattn._engines.native.config import ALIGNMENT, Config, aligned_sizes
-from jax_fattn._engines.native.masks import differs_within_group, mask_arguments
+from jax_fattn._engines.native.masks import bits_alone, differs_within_group, mask_arguments
 from jax_fattn._engines.native.request import NativeRequest
 from jax_fattn._ffi import native
 from jax_fattn._ffi.custom_call import Layout
 from jax_fattn._ffi.layouts import Layouts, Shown, scale_and_band
-from jax_fattn._problem import Gradients, Operands, Remainders, Results, resize
+from jax_fattn._problem import Gradients, Operands, Remainders, Results, resize, sum_to_shape
 from jax_fattn._problem.mask_forms import KEY_ALIGNMENT, aligned_keys
 from jax_fattn._problem.remainders import sink_gradients
 from jax_fattn._problem.visibility import with_band_in_window
@@ -23,9 +24,9 @@ _OPEN_SIDE = 2**40  # This is kOpen in xla_ffi/kernels/attention/band.h.
 DELTA, DSLOPE = 1, 3
 
 
-def rewrites(operands: Operands) -> tuple[str, ...]:
+def rewrites(operands: Operands, pads_cache: bool = True) -> tuple[str, ...]:
     sizes, texts = (operands.query.shape[-1], operands.value.shape[-1]), []
-    if sizes != aligned_sizes(operands):
+    if pads_cache and sizes != aligned_sizes(operands):
         texts.append(f"head sizes {sizes[0]} and {sizes[1]} are padded to multiples of {ALIGNMENT}")
     if operands.bias is not None and operands.kv_len % KEY_ALIGNMENT:
         texts.append(f"the bias's keys are padded to a multiple of {KEY_ALIGNMENT}")
@@ -46,6 +47,7 @@ def shape_of(request: NativeRequest, *configs: Config, **changes: int) -> native
         "has_lengths": operands.has_lengths,
         "has_ids": operands.segment_ids is not None,
         "mask_differs_within_group": differs_within_group(operands),
+        "is_paged": operands.page_table is not None,
         "multiprocessors": request.multiprocessors,
     }
     for name, x in (fields | changes).items():
@@ -55,20 +57,34 @@ def shape_of(request: NativeRequest, *configs: Config, **changes: int) -> native
 
 
 class Call:
-    """`key_tile` is for a kernel that holds so many keys, and so needs the mask transposed."""
+    """`key_tile` is for a kernel that holds so many keys, and so needs the mask transposed.
+
+    A kernel that has no use for cells gets a request `with_one_mask`.
+    """
 
     def __init__(
-        self, request: NativeRequest, key_tile: int | None = None, ids_by_side: bool = True
+        self,
+        request: NativeRequest,
+        key_tile: int | None = None,
+        ids_by_side: bool = True,
+        has_cells: bool = True,
+        pads_cache: bool = True,
     ):
         given, options = with_band_in_window(request.operands, request.options)
         size, self.value_size = aligned_sizes(given)
-        query, key = (resize(x, -1, size) for x in given[:2])
-        is_in_key = options.value_head_size is not None
-        value = key if is_in_key else resize(given.value, -1, self.value_size)
+        query, key, value = resize(given.query, -1, size), given.key, given.value
+        if pads_cache:
+            key, value = resize(key, -1, size), resize(value, -1, self.value_size)
+        value = value if options.value_head_size is None else key
         self.request, self.operands = request, given._replace(query=query, key=key, value=value)
         self.layouts = layouts = Layouts(self.operands, request.site)
 
-        mask = mask_arguments(layouts, options, request.tuning.most_cells, key_tile)
+        most_cells = request.tuning.most_cells
+        mask = (
+            mask_arguments(layouts, options, most_cells, key_tile)
+            if has_cells
+            else bits_alone(layouts)
+        )
         self.named = layouts.row_values(ids_by_side) + layouts.head_values() + mask.named
         if request.kept_keys is not None:
             self.named.append(("kept_keys", layouts.like_logits(request.kept_keys)))
@@ -112,11 +128,8 @@ class Call:
         wanted |= {"lse": scalars} if request.with_residual else {}
         wanted |= {"max_logits": scalars} if config.finds_max else {}
         if request.with_remainders:
-            wanted |= (
-                {}
-                if request.is_wide
-                else {"out_remainder": dataclasses.replace(out, dtype=np.int8)}
-            )
+            if not config.backward_sums_delta and not request.is_wide:
+                wanted["out_remainder"] = dataclasses.replace(out, dtype=np.int8)
             wanted |= {"out_factor": scalars, "lse_remainder": scalars}
         workspace = self.layouts.workspace_by_row(row_bytes)
         got = self.launch(target, config, {}, wanted, workspace, **attributes)
@@ -130,6 +143,8 @@ class Call:
 
         remainders = Remainders(*map(as_given, ("out_remainder", "out_factor", "lse_remainder")))
         results = Results(*map(as_given, ("out", "lse", "max_logits")))
+        if config.backward_sums_delta and not request.is_wide:
+            remainders = remainders._replace(out=jnp.zeros_like(results.out, jnp.int8))
         return results._replace(remainders=remainders if request.with_remainders else None)
 
     def saved(self) -> dict[str, Shown]:
@@ -163,3 +178,10 @@ class Call:
             for name, x in {"dquery": given.query, "dkey": given.key, "dvalue": given.value}.items()
         )
         return Gradients(dquery, dkey, dvalue, sinks=sinks)
+
+    def slope_gradient(self, scalars: Array) -> Array | None:
+        operands = self.operands
+        if not self.request.with_dslopes or operands.slopes is None:
+            return None
+        shares = scalars[..., DSLOPE].reshape(*operands.batch, operands.q_heads, operands.q_len, 1)
+        return sum_to_shape(shares, operands.slopes.shape)

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jax_fattn._engines.native.request import NativeRequest
+from jax_fattn._engines.native.request import NativeRequest, is_exact
 from jax_fattn._problem import Operands
 
 ALIGNMENT = 8  # Head sizes are padded to multiples of this, since strides are of 16 bytes.
@@ -17,7 +17,8 @@ _TYPES = {
     "float8_e4m3fn": "E4M3",
     "float8_e5m2": "E5M2",
 }
-_WORDS = _TYPES | {x: x for x in ("forward", "dquery", "dkeys", "dbias")}
+_PASSES = ("forward", "dquery", "dkeys", "dbias", "short_forward", "short_backward")
+_WORDS = _TYPES | {x: x for x in _PASSES}
 
 
 def aligned_sizes(operands: Operands, multiple: int = ALIGNMENT) -> tuple[int, int]:
@@ -44,21 +45,29 @@ class Config:
     has_dropout: bool = False
 
     has_mask: bool = False
-    asks_mask: bool = False  # Its cells alone do not say what is hidden.
+    asks_mask: bool = False  # It has no cells, or they alone do not say what is hidden.
     has_ids: bool = False  # A forward with no mask cuts its rows into runs of ids.
     finds_max: bool = False
     keeps_remainders: bool = False
 
+    stores_dbias: bool = False
+    is_exact: bool = False  # A product of float32 takes three of TF32.
+
     # Only the Hopper backward has these.
     is_ordered: bool = False  # Equal calls give equal bits.
-    stores_dbias: bool = False
+    owns_rows: bool = False  # A block takes all the keys of a head.
+    has_one_step: bool = False  # One tile holds all the queries of a key/value head.
     # Only the decoding kernel has these.
-    stored: str | None = None  # The cache has this dtype.
+    stored: str | None = None  # The cache has this dtype, and these sizes.
+    stored_head_size: int | None = None
+    stored_value_size: int | None = None
     shares_pool: bool = False  # A value is the start of its key.
     has_few_vectors: bool = False  # A key/value head has at most eight, which halves the softmax.
     # Only the portable kernels have these.
     pass_: str | None = None
-    is_exact: bool = False
+    is_split: bool = False
+    backward_sums_delta: bool = False  # It is short, so the output needs no remainder.
+    has_steps: bool = False  # A short backward's queries take several tiles.
 
     @classmethod
     def of(cls, request: NativeRequest, **own: Any) -> "Config":
@@ -76,6 +85,7 @@ class Config:
             has_mask=operands.has_any_mask,
             finds_max=options.return_max_logits,
             keeps_remainders=request.with_remainders,
+            is_exact=is_exact(request),
         ).replace(**own)
 
     def replace(self, **changes: Any) -> "Config":

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from jax_fattn._engines.native.request import NativeRequest
 from jax_fattn._engines.plan import Engine, Finding, Request
+from jax_fattn._problem.precision import EXACT, TF32, precision_names
 
 # Every family takes these operands and options.
 ALWAYS = {
@@ -11,14 +12,16 @@ ALWAYS = {
     *("scale", "scales", "score", "slopes", "counts_from_end", "precision"),
     *("left", "right", "bottom_right"),
 }
-# All but the decoding kernel take these.
-DENSE = ALWAYS | {
-    *("segment_ids", "kv_segment_ids", "spans", "bias", "return_max_logits"),
+# Every family takes these where there are no pages.
+ROWS = ALWAYS | {
+    *("segment_ids", "kv_segment_ids", "bias", "return_max_logits"),
     *("mask", "mask_bits", "key_ranges", "block_mask", "block_size"),
-    *("seeds", "dropout_rate", "shared_dropout"),
 }
+DROPOUT = {"seeds", "dropout_rate", "shared_dropout"}
+DENSE = ROWS | DROPOUT | {"spans"}
 # The kernels count tokens and vectors in 32 bits.
 MOST_TOKENS, MOST_VECTORS = 2**28, 2**30
+MOST_MASKED_DIMS = 6
 TOO_LARGE = Finding("size", "it takes up to 2**30 vectors, in rows of 2**28. Split the call.")
 SITE_FINDINGS = ("device", "export", "architecture", "toolchain")
 _WIDEST, _WIDEST_FLOAT32 = 256, 128
@@ -42,19 +45,30 @@ def type_limits(request: Request, *more_dtypes: str) -> Iterator[Finding]:
     operands = request.operands
     if (dtype := operands.query.dtype).name not in ("bfloat16", "float16", *more_dtypes):
         yield Finding("dtype", f"it takes no {dtype}. Cast query, key and value to bfloat16.")
+    elif (
+        request.is_wide
+        and not precision_names(precision := request.options.precision) <= TF32 | EXACT
+    ):
+        text = f"it has no products of precision {precision}"
+        yield Finding("precision", f'{text}. Use "default" or "highest".')
     if not operands.is_static:
         yield Finding("symbolic", "it takes no symbolic shapes.")
+
+
+def batch_limits(request: NativeRequest, uncounted_dims: int = 0) -> Iterator[Finding]:
+    operands = request.operands
+    has_matrices = operands.has_any_mask or operands.bias is not None
+    if has_matrices and len(operands.batch) - uncounted_dims > MOST_MASKED_DIMS:
+        text = f"with a mask or a bias, it takes up to {MOST_MASKED_DIMS} batch dimensions"
+        yield Finding("batch", f"{text}. Merge some.")
 
 
 def dense_limits(
     request: NativeRequest, *more_dtypes: str, uncounted_dims: int = 0
 ) -> Iterator[Finding]:
     yield from type_limits(request, *more_dtypes)
+    yield from batch_limits(request, uncounted_dims)
     operands = request.operands
-    has_matrices = operands.has_any_mask or operands.bias is not None
-    if has_matrices and len(operands.batch) - uncounted_dims > 6:
-        text = "with a mask or a bias, it takes up to 6 batch dimensions. Merge some."
-        yield Finding("batch", text)
     sizes, dtype = (operands.query.shape[-1], operands.value.shape[-1]), operands.query.dtype
     widest = _WIDEST_FLOAT32 if request.is_wide else _WIDEST
     if operands.is_static and max(sizes) > widest:

@@ -26,6 +26,11 @@ def differs_within_group(operands: Operands) -> bool:
     return has_heads and operands.q_heads > operands.kv_heads
 
 
+def bits_alone(layouts: Layouts) -> Arguments:
+    bits = layouts.operands.mask_bits
+    return Arguments([] if bits is None else [("bits", layouts.like_logits(bits))], {})
+
+
 def mask_arguments(
     layouts: Layouts, options: Options, most_cells: int, key_tile: int | None = None
 ) -> Arguments:

@@ -10,8 +10,9 @@ from jax import Array
 from jax_fattn._engines.native.masks import differs_within_group
 from jax_fattn._engines.plan import Request
 from jax_fattn._problem import resize
-from jax_fattn._problem.mask_forms import with_mask_as_bits
+from jax_fattn._problem.mask_forms import index_along, spelled_out, with_mask_as_bits
 from jax_fattn._problem.precision import EXACT, precision_names
+from jax_fattn._problem.visibility import clamped_lengths, visible_keys
 
 LONG_CACHE = 2048  # From so many keys on, a few queries gain by splitting them.
 _USUAL_ROWS = 8
@@ -28,11 +29,25 @@ class NativeRequest(Request):
     kept_keys: Array | None = None  # These bits of a key mask are applied to the bias.
 
     @property
+    def is_masked(self) -> bool:
+        """Whether it has a mask in any form, or segment ids."""
+        operands = self.operands
+        return operands.has_any_mask or any(
+            x is not None for x in (self.kept_keys, operands.segment_ids)
+        )
+
+    @property
     def rows_on_a_device(self) -> float:
         """A choice by them decides a row's last bits, which reproducible=True keeps alike."""
         if self.options.reproducible:
             return _USUAL_ROWS
         return math.prod(self.operands.batch) / self.site.devices
+
+    @property
+    def rows_to_fill_with(self) -> float:
+        """Keys are split as for so many. A few queries can afford the splits of a lone row."""
+        has_few_queries = _USUAL_ROWS * self.operands.q_len <= self.operands.kv_len
+        return 1 if self.options.reproducible and has_few_queries else self.rows_on_a_device
 
 
 def is_exact(request: Request) -> bool:
@@ -60,6 +75,39 @@ def for_our_kernels(given: Request) -> NativeRequest:
         operands = operands._replace(block_mask=blocks)
         options = options.replace(block_size=(_BLOCK, _BLOCK))
     return request.replace(operands=operands, options=options)
+
+
+def with_one_mask(request: NativeRequest) -> NativeRequest:
+    """For a kernel with few pairs, every form of mask and the ids become `mask_bits`."""
+    given = request.operands
+    forms = given._replace(mask_bits=None, window=None, kv_segment_ids=given.key_ids)
+    operands, options = spelled_out(forms, request.options)
+    parts = (with_mask_as_bits(operands).mask_bits, given.mask_bits, request.kept_keys)
+    bits = [x for x in parts if x is not None]
+    operands = operands._replace(
+        mask=None,
+        mask_bits=functools.reduce(jnp.bitwise_and, bits) if bits else None,
+        window=given.window,
+    )
+    return request.replace(operands=operands, options=options, kept_keys=None)
+
+
+def with_band_in_mask(request: NativeRequest) -> NativeRequest:
+    """The mask then hides the keys past the lengths too. It is an array of pairs."""
+    operands, options = request.operands, request.options
+    key = index_along(-1, operands.kv_len, operands.query.ndim)
+    if options.has_band or operands.window is not None:
+        first, last = (x[..., None, :, None] for x in visible_keys(operands, options))
+        mask = (first <= key) & (key <= last)
+    elif operands.kv_lengths is not None:
+        mask = key < clamped_lengths(operands)[1][..., None, None]
+    else:
+        return request
+    mask = mask if operands.mask is None else mask & operands.mask
+    return request.replace(
+        operands=operands._replace(mask=mask, window=None),
+        options=options.replace(left=None, right=None, bottom_right=False),
+    )
 
 
 def _unhidden(request: Request) -> Array | None:

@@ -5,13 +5,10 @@ from collections.abc import Iterator
 
 from jax_fattn._engines.native import limits as shared
 from jax_fattn._engines.native.call import rewrites
-from jax_fattn._engines.native.request import LONG_CACHE, NativeRequest
+from jax_fattn._engines.native.request import NativeRequest
 from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal
 from jax_fattn._engines.portable.passes import FasterDBias, Passes, config_of, with_ids_as_mask
 from jax_fattn._engines.portable.tilings import tiling_for
-from jax_fattn._problem.precision import EXACT, TF32, precision_names
-
-_FEW_QUERIES = 64
 
 
 def plan(request: NativeRequest, faster_dbias: FasterDBias) -> Answer:
@@ -32,9 +29,6 @@ def limits(request: NativeRequest) -> Iterator[Finding]:
     if findings := list(shared.dense_limits(request, "float32", uncounted_dims=mapped)):
         yield from findings
         return
-    if request.is_wide and not precision_names(options.precision) <= TF32 | EXACT:
-        text = f"it has no products of precision {options.precision}"
-        yield Finding("precision", f'{text}. Use "default" or "highest".')
     vectors = max(operands.q_len * operands.q_heads, operands.kv_len * operands.kv_heads)
     vectors *= math.prod(operands.batch[mapped:])
     if max(operands.q_len, operands.kv_len) > shared.MOST_TOKENS or vectors > shared.MOST_VECTORS:
@@ -43,9 +37,6 @@ def limits(request: NativeRequest) -> Iterator[Finding]:
         remedy = "Cast query, key and value to bfloat16" if request.is_wide else "Use smaller heads"
         text = "this GPU's shared memory holds no tile of these heads beside the bias"
         yield Finding("shared memory", f"{text}. {remedy}.")
-    if request.is_wide and options.implementation is None and _is_a_long_cache(request):
-        text = "a few float32 queries over many keys would leave most of the GPU idle"
-        yield Finding("cache", f"{text}. Cast query, key and value to bfloat16.")
 
 
 def _fits_shared_memory(request: NativeRequest) -> bool:
@@ -57,15 +48,3 @@ def _fits_shared_memory(request: NativeRequest) -> bool:
     return all(
         tiling_for(x, operands.q_len, operands.kv_len, hardware.shared_bytes) for x in configs
     )
-
-
-def _is_a_long_cache(request: NativeRequest) -> bool:
-    """A block walks all the keys of its queries, where XLA spreads them over the GPU."""
-    operands = request.operands
-    if (
-        request.options.dropout_rate
-        or operands.q_len > _FEW_QUERIES
-        or operands.kv_len < LONG_CACHE
-    ):
-        return False
-    return request.rows_on_a_device * operands.q_heads < request.multiprocessors

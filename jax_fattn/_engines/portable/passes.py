@@ -1,5 +1,6 @@
 """The calls of the portable kernels: one for a forward, and up to three for a backward."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,18 +8,18 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jax_fattn._engines.native.call import DSLOPE, Call
+from jax_fattn._engines.native.call import Call, shape_of
 from jax_fattn._engines.native.config import Config
-from jax_fattn._engines.native.request import NativeRequest, is_exact
+from jax_fattn._engines.native.request import NativeRequest
+from jax_fattn._engines.portable.shares import dbias_layout, splits_for, summed_dbias
 from jax_fattn._engines.portable.tilings import resident_blocks, tiling_for
+from jax_fattn._ffi import native
 from jax_fattn._ffi.custom_call import Layout
 from jax_fattn._ffi.targets import PORTABLE
-from jax_fattn._problem import Gradients, Results, resize, sum_to_shape
-from jax_fattn._problem.mask_forms import aligned_keys
+from jax_fattn._problem import Gradients, Results
 
-_LEAST_STEPS_OF_A_SPLIT = 4
-_OVERHEAD_STEPS = 4  # A split also starts, and writes results that are read again.
-_MOST_WAVES = 4  # More splits than fill these gain nothing.
+_SPLIT_STEPS = 4  # A split costs so many beside its own.
+_LEAST_WALK_TO_SPLIT = 1024  # A shorter one ends before a second kernel would have.
 
 
 class Kernel(NamedTuple):
@@ -40,7 +41,7 @@ def with_ids_as_mask(request: NativeRequest) -> NativeRequest:
 
 def config_of(request: NativeRequest, pass_: str) -> Config:
     asks_mask = request.operands.has_any_mask
-    return Config.of(request, pass_=pass_, is_exact=is_exact(request), asks_mask=asks_mask)
+    return Config.of(request, pass_=pass_, asks_mask=asks_mask)
 
 
 class Passes(Call):
@@ -51,8 +52,12 @@ class Passes(Call):
         self._faster_dbias = faster_dbias
 
     def attend(self) -> Results:
-        # There is no workspace, but only a call that has one can join XLA's CUDA graphs.
-        return self.forward(PORTABLE, self._kernel("forward").config, row_bytes=1)
+        kernel, splits = self._split_kernel("forward")
+        # Only a call that has a workspace can join XLA's CUDA graphs.
+        row_bytes = (
+            native.portable_bytes(shape_of(self.request, rows=1), splits) if splits > 1 else 1
+        )
+        return self.forward(PORTABLE, kernel.config, row_bytes, splits=splits)
 
     def backward(self) -> Gradients:
         got = self.query_gradient()
@@ -62,19 +67,17 @@ class Passes(Call):
 
     def query_gradient(self) -> dict[str, Array]:
         """It also gives the "scalars" that the other passes need."""
+        (kernel, splits), layouts = self._split_kernel("dquery"), self.layouts
         results = {
-            "dquery": self.layouts.like_gradients()[0],
-            "scalars": self.layouts.like_query_scalars(),
+            "dquery": self._by_split(layouts.like_gradients()[0], splits),
+            "scalars": self._by_split(layouts.like_query_scalars(), splits, axis=2),
         }
-        unused = self.layouts.workspace_by_row(1)
-        return self.launch(PORTABLE, self._kernel("dquery").config, self.saved(), results, unused)
-
-    def slope_gradient(self, scalars: Array) -> Array | None:
-        operands = self.operands
-        if not self.request.with_dslopes or operands.slopes is None:
-            return None
-        shares = scalars[..., DSLOPE].reshape(*operands.batch, operands.q_heads, operands.q_len, 1)
-        return sum_to_shape(shares, operands.slopes.shape)
+        unused = layouts.workspace_by_row(1)
+        got = self.launch(PORTABLE, kernel.config, self.saved(), results, unused, splits=splits)
+        return {
+            "dquery": self._summed(got["dquery"], splits).astype(self.operands.query.dtype),
+            "scalars": self._summed(got["scalars"], splits, axis=2),
+        }
 
     def bias_gradient(self, scalars: Array) -> Array:
         operands, kernel, bias = self.operands, self._kernel("dbias"), self.operands.bias
@@ -86,36 +89,31 @@ class Passes(Call):
         blocks = math.prod(leading) * (strips if has_lines else 1) * tiles
         steps = math.prod(operands.batch) * operands.q_heads * strips * tiles / blocks
         splits = self._splits(kernel, blocks, steps)
-
         lines = splits * (operands.q_len if has_lines else kernel.config.tiling.warps)
-        width = aligned_keys(operands.kv_len)
-        is_final = math.prod(leading) * lines == math.prod(bias.shape[:-1]) and bias.itemsize == 2
-        shape = (*leading, lines, width)
-        result = Layout(shape, bias.dtype if is_final else jnp.float32, tuple(range(len(shape))))
-        shares = self._after_dquery(kernel, scalars, {"dbias": result}, splits)["dbias"]
-        shares = shares.reshape(*leading[:-2], math.prod(leading[-2:]), -1, bias.shape[-2], width)
-        total = sum_to_shape(shares, (*bias.shape[:-2], 1, bias.shape[-2], width))
-        return resize(total[..., 0, :, :], -1, operands.kv_len).astype(bias.dtype)
+        results = {"dbias": dbias_layout(operands, leading, lines)}
+        return summed_dbias(operands, self._after_dquery(kernel, scalars, results, splits)["dbias"])
 
     def _key_gradients(self, scalars: Array) -> dict[str, Array]:
-        request, operands, kernel, splits = self.request, self.operands, self._kernel("dkeys"), 1
-        blocks = (
-            request.rows_on_a_device * operands.kv_heads * math.ceil(operands.kv_len / kernel.held)
-        )
-        if request.is_wide and blocks < 2 * request.multiprocessors:
-            steps = math.ceil(operands.q_len / kernel.tile) * self.layouts.group
-            splits = self._splits(kernel, blocks, steps)
-        results = {
-            name: Layout(
-                (*operands.batch, splits * operands.kv_len, *x.shape[-2:]), x.dtype, x.order
-            )
-            for name, x in zip(("dkey", "dvalue"), self.layouts.like_gradients()[1:], strict=True)
-        }
+        kernel, splits = self._split_kernel("dkeys")
+        _, dkey, dvalue = self.layouts.like_gradients()
+        results = {"dkey": self._by_split(dkey, splits), "dvalue": self._by_split(dvalue, splits)}
         shares = self._after_dquery(kernel, scalars, results, splits)
-        return {
-            name: x.reshape(*operands.batch, splits, -1, *x.shape[-2:]).sum(-4)
-            for name, x in shares.items()
-        }
+        return {name: self._summed(x, splits).astype(dkey.dtype) for name, x in shares.items()}
+
+    def _by_split(self, whole: Layout, splits: int, axis: int = 0) -> Layout:
+        """Each split has its own tokens, `axis` places after the batch."""
+        shape = list(whole.shape)
+        shape[len(self.operands.batch) + axis] *= splits
+        dtype = jnp.float32 if splits > 1 else whole.dtype
+        return dataclasses.replace(whole, shape=tuple(shape), dtype=dtype)
+
+    def _summed(self, x: Array, splits: int, axis: int = 0) -> Array:
+        axis += len(self.operands.batch)
+        return (
+            x
+            if splits == 1
+            else x.reshape(*x.shape[:axis], splits, -1, *x.shape[axis + 1 :]).sum(axis)
+        )
 
     def _after_dquery(
         self, kernel: Kernel, scalars: Array, results: dict[str, Layout], splits: int
@@ -128,25 +126,36 @@ class Passes(Call):
         unused = layouts.workspace_by_row(1)
         return self.launch(kernel.target, kernel.config, saved, results, unused, splits=splits)
 
-    def _kernel(self, pass_: str) -> Kernel:
+    def _split_kernel(self, pass_: str) -> tuple[Kernel, int]:
+        """A long walk is split if its blocks would not fill the GPU."""
+        request, operands = self.request, self.operands
+        if pass_ == "dkeys":
+            heads, held, walk = operands.kv_heads, operands.kv_len, operands.q_len
+            walk, rows = walk * self.layouts.group, request.rows_on_a_device
+        else:
+            heads, held, walk = operands.q_heads, operands.q_len, operands.kv_len
+            rows = request.rows_to_fill_with
+        kernel = self._kernel(pass_)
+        blocks = rows * heads * math.ceil(held / kernel.held)
+        if walk >= _LEAST_WALK_TO_SPLIT and blocks < 2 * request.multiprocessors:
+            splits = self._splits(kernel, blocks, math.ceil(walk / kernel.tile))
+            if splits > 1:
+                return kernel._replace(config=kernel.config.replace(is_split=True)), splits
+        # Smaller blocks fill it too, but each reads all the tiles.
+        return self._kernel(pass_, request.multiprocessors / (rows * heads)), 1
+
+    def _kernel(self, pass_: str, blocks_in_a_head: float = 0) -> Kernel:
         request, operands = self.request, self.operands
         assert request.hardware is not None
         asks_mask = any(name in ("bits", "ranges", "blocks", "ids") for name, _ in self.named)
         config = config_of(request, pass_).replace(asks_mask=asks_mask)
         room = request.hardware.shared_bytes
-        heads = operands.kv_heads if pass_ == "dkeys" else operands.q_heads
-        spread = request.multiprocessors / (request.rows_on_a_device * heads)
-        fitting = tiling_for(config, operands.q_len, operands.kv_len, room, spread)
+        fitting = tiling_for(config, operands.q_len, operands.kv_len, room, blocks_in_a_head)
         assert fitting is not None
         tiling = request.tuning.instead_of(fitting)
         config = config.replace(tiling=tiling)
         return Kernel(PORTABLE, config, tiling.held, tiling.tile, resident_blocks(config, room))
 
     def _splits(self, kernel: Kernel, blocks: float, steps: float) -> int:
-        """Each of so many blocks is split so often, to fill the GPU in whole waves."""
         wave = self.request.multiprocessors * kernel.resident_blocks
-        most = min(int(steps) // _LEAST_STEPS_OF_A_SPLIT, math.ceil(_MOST_WAVES * wave / blocks))
-        return min(
-            range(1, max(most, 1) + 1),
-            key=lambda n: math.ceil(blocks * n / wave) * (steps / n + _OVERHEAD_STEPS),
-        )
+        return splits_for(blocks, steps, wave, _SPLIT_STEPS)

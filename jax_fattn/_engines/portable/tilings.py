@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jax_fattn._engines.native.config import Config
 from jax_fattn._ffi import native
 
-_SLAB_TOKENS, _CHUNK_TOKENS = 16, 32
+_SLAB_TOKENS, CHUNK_TOKENS = 16, 32
 _REGISTERS = 65536  # A multiprocessor has so many, on every GPU.
 _MOST_BLOCKS = 16
 _RESERVED_SHARED_BYTES = 1024  # The driver keeps so much for each block.
@@ -65,7 +65,7 @@ def tiling_for(
     most_warps, tile = choice.most_warps, choice.tile
     slabs = math.ceil(tokens / (_SLAB_TOKENS * choice.slabs))
     if config.pass_ == "dbias":
-        tile = _CHUNK_TOKENS * _even_share(math.ceil(kv_len / _CHUNK_TOKENS), tile // _CHUNK_TOKENS)
+        tile = CHUNK_TOKENS * _even_share(math.ceil(kv_len / CHUNK_TOKENS), tile // CHUNK_TOKENS)
     else:
         while most_warps > 2 and slabs / most_warps < blocks_in_a_head / 2:
             most_warps //= 2
@@ -74,9 +74,27 @@ def tiling_for(
         if native.portable_shared_bytes(config.replace(tiling=tiling).source()) <= shared_bytes:
             by_registers = _REGISTERS // (32 * tiling.warps * choice.registers)
             return dataclasses.replace(tiling, blocks=max(min(by_registers, _MOST_BLOCKS), 1))
-        most_warps //= 1 if tile > _CHUNK_TOKENS else 2
-        tile = _CHUNK_TOKENS
+        most_warps //= 1 if tile > CHUNK_TOKENS else 2
+        tile = CHUNK_TOKENS
     return None
+
+
+def short_tiling(config: Config, tile: int) -> Tiling:
+    """Blocks hide each other's loads, so each gets no more registers than it needs."""
+    registers = 8 + (tile + max(config.head_size, config.value_size)) * 5 // 8
+    if config.pass_ == "short_backward":
+        registers = max(registers + 24 + tile // 4, 96)
+        registers += (tile * config.stores_dbias + config.features * config.has_steps) // 2
+    registers += 16 * (config.keeps_remainders and not config.backward_sums_delta)
+    registers += 20 * (config.reads_score_arrays or config.asks_mask)
+    registers += tile // 2 * bool(config.constants)
+    registers += 64 * (config.element == "float32")
+    warps, holds_fragments = (
+        tile // _SLAB_TOKENS,
+        tile > CHUNK_TOKENS and config.element != "float32",
+    )
+    blocks = _REGISTERS // (32 * warps * min(registers, 256))
+    return Tiling(warps, 1, tile, holds_fragments, min(blocks, _MOST_BLOCKS))
 
 
 def resident_blocks(config: Config, shared_bytes: int) -> int:

@@ -147,6 +147,7 @@ std::optional<Problem> ForHopper(const Call& call, const Frame& frame) {
                     std::to_string(p.qk_dim) + "\n#define VALUE_SIZE " + std::to_string(p.v_dim) +
                     "\n";
   own.type = own.stored = p.type, own.head_size = p.qk_dim, own.value_size = p.v_dim;
+  own.stored_sizes[0] = p.qk_dim, own.stored_sizes[1] = p.v_dim;
   own.rows = call.rows, own.kv_heads = call.kv_heads, own.group = call.group;
   own.q_len = p.q_len, own.kv_len = p.kv_len, own.score.scale = p.scale;
   const Sequences& all = own.sequences = call.sequences;

@@ -1,8 +1,9 @@
 // Warps that have no other job write the results of the queries that are in no sequence.
 #pragma once
 
+#include "xla_ffi/kernels/attention/config.cuh"
 #include "xla_ffi/kernels/attention/sequences.h"
-#include "xla_ffi/kernels/common/memory.cuh"
+#include "xla_ffi/kernels/common/zeros.cuh"
 
 namespace jax_fattn {
 
@@ -14,7 +15,7 @@ INLINE bool IsOutside(const Sequences& all, uint32_t row, uint32_t position) {
 template <typename Params>
 INLINE void ClearDeadQueries(const Params& p, int warp, int warps) {
   const int tokens = p.rows * p.q_len, heads = p.kv_heads * p.group;
-  const int words = heads * (p.value_size / 8);
+  const int words = heads * (p.value_size / 8) * (kBytesOf<Element> / 2);
   for (int first = 32 * warp; first < tokens; first += 32 * warps) {
     const uint32_t token = first + Lane(), row = token / p.q_len, position = token % p.q_len;
     const bool is_dead = token < tokens && IsOutside(p.sequences, row, position);
@@ -24,11 +25,7 @@ INLINE void ClearDeadQueries(const Params& p, int warp, int warps) {
       if (p.lse) p.lse[scalar] = -Infinity();
       if (p.max_logits) p.max_logits[scalar] = -Infinity();
     }
-    for (uint32_t dead = __ballot_sync(~0u, is_dead); dead; dead &= dead - 1) {
-      uint4* vectors = static_cast<uint4*>(p.out) + int64_t{first + __ffs(dead) - 1} * words;
-#pragma unroll 1
-      for (int word = Lane(); word < words; word += 32) __stcs(vectors + word, uint4{});
-    }
+    ZeroTokens(p.out, first, __ballot_sync(~0u, is_dead), words);
   }
 }
 

@@ -73,9 +73,13 @@ INLINE void Merge(const Params& p, SplitResults splits, ResultPlace to, int feat
   const float factor = FactorOf(all, sink);
   sum = {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
   const int64_t quad = (int64_t{to.vector} * p.value_size + feature) / 4;
-  if (exists) static_cast<uint2*>(p.out)[quad] = {Pack<T>(sum.x, sum.y), Pack<T>(sum.z, sum.w)};
-  if (exists && p.remainders.out)
-    reinterpret_cast<uint32_t*>(p.remainders.out)[quad] = PackRemainders<T>(sum);
+  if (exists && kIsWide<T>) {
+    reinterpret_cast<float4*>(p.out)[quad] = sum;
+  } else if (exists) {
+    reinterpret_cast<uint2*>(p.out)[quad] = {Pack<T>(sum.x, sum.y), Pack<T>(sum.z, sum.w)};
+    if (p.remainders.out)
+      reinterpret_cast<uint32_t*>(p.remainders.out)[quad] = PackRemainders<T>(sum);
+  }
   StoreScalars<T>(feature == 0, all, p.lse, p.remainders, to.scalar);
   if (!p.max_logits) return;
 #pragma unroll

@@ -89,7 +89,8 @@ struct NothingBeside {
 // Scales and narrows one of the lane's rows, into a vector of `words` times 16 bytes. That may be
 // one word narrower than the result, or with kMayBeShort any number. `beside` is told the first of
 // each four words, and whether the lane has stored its one.
-template <typename T, bool kMayBeShort = false, int kCount, typename Beside = NothingBeside>
+template <typename T, bool kMayBeShort = false, bool kIsStreamed = false, int kCount,
+          typename Beside = NothingBeside>
 INLINE void StoreRow(const float (&result)[kCount], int second, float factor, uint4* vector,
                      bool exists, int words, const Beside& beside = {}) {
   constexpr int kWords = kCount / 4;
@@ -104,7 +105,7 @@ INLINE void StoreRow(const float (&result)[kCount], int second, float factor, ui
     TransposeInQuad(pairs);
     const bool is_inside = (!kMayBeShort && first + 4 < kWords) ||
                            first + Lane() % 4 < (kMayBeShort ? min(words, kWords) : words);
-    StoreIf(exists && is_inside, vector + Lane() % 4 + first, pairs);
+    StoreIf<kIsStreamed>(exists && is_inside, vector + Lane() % 4 + first, pairs);
     beside(first, exists && is_inside);
   }
 }

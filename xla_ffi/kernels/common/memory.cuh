@@ -29,6 +29,25 @@ INLINE int LoadIf(bool condition, const int32_t* global, int otherwise) {
   return otherwise;
 }
 
+// Loads one, two or four words that no kernel is writing, or gives zeros.
+template <int kWords>
+INLINE void LoadIf(bool condition, const void* global, uint32_t (&x)[kWords]) {
+  if constexpr (kWords == 1) {
+    x[0] = LoadIf(condition, static_cast<const int32_t*>(global), 0);
+  } else if constexpr (kWords == 2) {
+    x[0] = x[1] = 0;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.v2.b32 {%0, %1}, [%3]; }"
+                 : "+r"(x[0]), "+r"(x[1])
+                 : "r"(int{condition}), "l"(global));
+  } else {
+    x[0] = x[1] = x[2] = x[3] = 0;
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+        : "+r"(x[0]), "+r"(x[1]), "+r"(x[2]), "+r"(x[3])
+        : "r"(int{condition}), "l"(global));
+  }
+}
+
 // Loads 16 bytes, or gives zeros. The caches need not keep it.
 INLINE float4 LoadOnceIf(bool condition, const float4* global) {
   float4 x = {};
@@ -70,11 +89,19 @@ INLINE void StoreWord(uint32_t shared, const uint32_t (&x)[4]) {
                : "memory");
 }
 
+// What is streamed is the first to leave the caches.
+template <bool kIsStreamed = false>
 INLINE void StoreIf(bool condition, uint4* global, const uint32_t (&words)[4]) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
-          int{condition}),
-      "l"(global), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+#define STORE(hint)                                                       \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global" hint  \
+               ".v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int{condition}), \
+               "l"(global), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]))
+  if constexpr (kIsStreamed) {
+    STORE(".cs");
+  } else {
+    STORE("");
+  }
+#undef STORE
 }
 
 INLINE void StoreIf(bool condition, float2* global, float2 pair) {

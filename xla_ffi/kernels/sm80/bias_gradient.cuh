@@ -102,15 +102,7 @@ class BiasGradient {
   INLINE void Store(int line, int chunk, const float (&x)[kLaneColumns]) const {
     const int key = key_ + chunk * kChunkTokens + FirstColumnOfLane();
     if (key >= p_.kv_len) return;
-    const int matrix = p_.dbias.IndexOf(p_.sharing.HeadOf(matrix_, 0));
-    char* const first = const_cast<char*>(p_.dbias.Line(matrix, line));
-    if (kIsWide<Bias> || p_.is_dbias_wide) {
-      float4* const to = reinterpret_cast<float4*>(first) + key / 4;
-      to[0] = {x[0], x[1], x[2], x[3]}, to[1] = {x[4], x[5], x[6], x[7]};
-    } else {
-      reinterpret_cast<uint4*>(first)[key / 8] = {Pack<Bias>(x[0], x[1]), Pack<Bias>(x[2], x[3]),
-                                                  Pack<Bias>(x[4], x[5]), Pack<Bias>(x[6], x[7])};
-    }
+    StoreToDBias(p_, p_.sharing.HeadOf(matrix_, 0), line, key, x);
   }
 
   INLINE void StoreLines() const {

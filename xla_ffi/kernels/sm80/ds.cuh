@@ -2,6 +2,7 @@
 #pragma once
 
 #include "xla_ffi/kernels/attention/softmax.cuh"
+#include "xla_ffi/kernels/sm80/narrowing.cuh"
 #include "xla_ffi/kernels/sm80/products.cuh"
 #include "xla_ffi/kernels/sm80/scorer.cuh"
 
@@ -65,49 +66,6 @@ struct Differentiated {
       if (logits[i] == -Infinity()) dP[i] = derivatives[i] = 0;
     }
   }
-};
-
-INLINE void Narrow(const Logits& x, NarrowP& P) {
-#pragma unroll
-  for (int i = 0; i < 2 * kLaneColumns; i += 2) SetP<Element>(P, i, x[i], x[i + 1]);
-}
-
-// A power of two for each of a slab's rows, by which its logits' gradient fits float16.
-class Headroom {
- public:
-  // Shrinks `dS`, and where that takes a smaller factor, also what has been summed from them.
-  template <int kCount>
-  INLINE void Fit(Logits& dS, float (&sums)[kCount]) {
-    if (!kIsHalf<Element>) return;
-    float peaks[2] = {};
-#pragma unroll
-    for (int i = 0; i < 2 * kLaneColumns; ++i) {
-      dS[i] *= factors_[i / 2 % 2];
-      peaks[i / 2 % 2] = fmaxf(peaks[i / 2 % 2], fabsf(dS[i]));
-    }
-    if (!__any_sync(~0u, fmaxf(peaks[0], peaks[1]) > kLargest)) return;
-#pragma unroll
-    for (int second = 0; second < 2; ++second) {
-      const float peak = MaxOfQuad(peaks[second]);
-      const int exponent = peak > kLargest ? 127 + 12 - (__float_as_int(peak) >> 23) : 0;
-      const float step = __int_as_float((127 + exponent) << 23);
-      factors_[second] *= step;
-#pragma unroll
-      for (int j = 0; j < kLaneColumns; ++j) dS[ElementOf(second, j)] *= step;
-#pragma unroll
-      for (int j = 0; j < kCount / 2; ++j) sums[ElementOf(second, j)] *= step;
-    }
-  }
-
-  // What multiplies a row's sums in place of `scale`.
-  INLINE float Undo(int second, float scale) const {
-    return kIsHalf<Element> ? scale / factors_[second] : scale;
-  }
-
- private:
-  static constexpr float kLargest = 1 << 15;
-
-  float factors_[2] = {1, 1};
 };
 
 }  // namespace jax_fattn::portable

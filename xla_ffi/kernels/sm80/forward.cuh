@@ -1,6 +1,7 @@
 // A block attends some queries of one head.
 #pragma once
 
+#include "xla_ffi/kernels/attention/merge.cuh"
 #include "xla_ffi/kernels/attention/softmax.cuh"
 #include "xla_ffi/kernels/sm80/key_walk.cuh"
 #include "xla_ffi/kernels/sm80/products.cuh"
@@ -58,14 +59,21 @@ class Forward {
   INLINE void Store(int slab, int second) {
     const int token = scorer_.Token(slab, second);
     const bool exists = token < p_.q_len;
-    const float sink = p_.sinks ? __ldg(p_.sinks + at_.head) : -Infinity();
+    const float sink = p_.sinks && !kIsSplit ? __ldg(p_.sinks + at_.head) : -Infinity();
     const Totals totals = shown_[slab].Mask(
         second, softmax_[slab].Finish(second, scorer_.score().scale(), kSumsRounded));
-    char* const vector = OfQueries<kValueSize>(p_, p_.out, at_.head).At(token);
-    out_.Store(slab, second, FactorOf(totals, sink) * KeptFactor(p_.dropout), vector, exists,
-               p_.remainders.out + (vector - p_.out) / 2);
+    const float factor = FactorOf(totals, sink) * KeptFactor(p_.dropout);
     const int64_t scalar = int64_t{at_.head} * p_.q_len + token;
     const bool speaks = exists && Lane() % 4 == 0;
+    if constexpr (kIsSplit) {
+      const int64_t slot = scalar * p_.splits.value + at_.split;
+      out_.Store(slab, second, factor, reinterpret_cast<char*>(p_.split_out + slot * kValueSize),
+                 exists);
+      return StoreSplit(speaks, totals, p_.split_totals + slot);
+    }
+    char* const vector = OfQueries<kValueSize>(p_, p_.out, at_.head).At(token);
+    out_.Store<kKeepsRemainders>(slab, second, factor, vector, exists,
+                                 p_.remainders.out + (vector - p_.out) / 2);
     StoreScalars<Element, kKeepsRemainders>(speaks, totals, p_.lse, p_.remainders, scalar);
     if (kFindsMax) StoreIf(speaks, p_.max_logits + scalar, totals.reference);
   }
@@ -79,5 +87,19 @@ class Forward {
   Sums<kValueSize> out_;
   bool is_first_ = true;
 };
+
+// A warp merges the splits of one query.
+INLINE void MergeSplits(const Params& p) {
+  const uint32_t scalar = blockIdx.x * (kMergeThreads / 32) + Warp();
+  const int head = p.by_q_len.Quotient(scalar), row = p.heads.Quotient(head);
+  if (row >= p.rows) return;
+  const int vector =
+      (row * p.q_len + p.by_q_len.Remainder(scalar)) * p.heads.value + p.heads.Remainder(head);
+  const int splits = p.splits.value;
+  for (int first = 0; first < kValueSize; first += kMergedFeatures) {
+    Merge<Element>(p, {int(scalar) * splits, 1, splits}, {vector, int(scalar), head},
+                   first + 4 * Lane(), [] {});
+  }
+}
 
 }  // namespace jax_fattn::portable

@@ -7,17 +7,20 @@
 
 namespace jax_fattn::portable {
 
-#define JOINED(a, b) a##b
-#define KERNEL_OF(pass) JOINED(portable_, pass)
-
 // Blocks never wait for each other, and all warps of one take the same steps. So no input can make
 // it hang.
-extern "C" __global__ void __launch_bounds__(kThreads, kTiling.blocks)
-    KERNEL_OF(PASS)(const __grid_constant__ Params p) {
+PORTABLE_KERNEL {
   if constexpr (kPass == kForward) Forward(p).Run();
   if constexpr (kPass == kDQuery) QueryGradient(p).Run();
   if constexpr (kPass == kDKeys) KeyGradients(p).Run();
   if constexpr (kPass == kDBias) BiasGradient(p).Run();
 }
+
+#if IS_SPLIT
+extern "C" __global__ void __launch_bounds__(kMergeThreads)
+    portable_merge(const __grid_constant__ Params p) {
+  if constexpr (kPass == kForward) MergeSplits(p);
+}
+#endif
 
 }  // namespace jax_fattn::portable

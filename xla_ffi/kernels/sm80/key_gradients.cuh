@@ -40,8 +40,8 @@ class KeyGradients {
             Add(first_of(step.index), step.coverage, stage, chunk);
         });
     const int split = row * p_.splits.value + at_.split, kv_head = at_.head - row * p_.kv_heads;
-    const InRow<char, kHeadSize> dkey(p_.dkey, split, p_.kv_len, p_.kv_heads, kv_head);
-    const InRow<char, kValueSize> dvalue(p_.dvalue, split, p_.kv_len, p_.kv_heads, kv_head);
+    const GradientsInRow<kHeadSize> dkey(p_.dkey, split, p_.kv_len, p_.kv_heads, kv_head);
+    const GradientsInRow<kValueSize> dvalue(p_.dvalue, split, p_.kv_len, p_.kv_heads, kv_head);
 #pragma unroll
     for (int i = 0; i < 2 * kSlabs; ++i) {
       const int slab = i / 2, second = i % 2, token = scorer_.Token(slab, second);

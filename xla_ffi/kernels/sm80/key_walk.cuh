@@ -12,9 +12,13 @@ INLINE void WalkKeys(const Params& p, const Place& at, Scorer& scorer, const Pre
                      const Start& start, const Visit& visit) {
   const int row = p.heads.Quotient(at.head);
   const Range seen = SeenByBlock(p, row, at.first);
+  Range tiles = TilesOf(seen);
+  if (kIsSplit) {
+    const Range share = ShareOf(p, tiles.end - tiles.begin, at.split);
+    tiles = {tiles.begin + share.begin, tiles.begin + share.end};
+  }
   RunSteps(
-      TilesOf(seen),
-      [&](int tile) { return JudgeByCells(p, at.head, at.first, tile * kTile, tile); },
+      tiles, [&](int tile) { return JudgeByCells(p, at.head, at.first, tile * kTile, tile); },
       [&] { scorer.SetTokens(row, at.first), scorer.SetHead(at.head), prepare(); }, start,
       [&](int tile, uint32_t stage) {
         Pair<false>(stage).CopyKeys(p, at.head, tile * kTile, seen);

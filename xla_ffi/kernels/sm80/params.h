@@ -7,13 +7,19 @@
 
 namespace jax_fattn::portable {
 
-// A kernel for each. That of dquery runs before the last two, and gives them their scalars.
-enum Pass { kForward, kDQuery, kDKeys, kDBias };
+// A kernel for each. That of dquery runs before the next two, and gives them their scalars. The
+// last two are for rows whose keys fit one tile.
+enum Pass { kForward, kDQuery, kDKeys, kDBias, kShortForward, kShortBackward };
 
-// The name is forward, dquery, dkeys or dbias.
+constexpr bool IsShort(Pass pass) { return pass >= kShortForward; }
+
+// The name is forward, dquery, dkeys, dbias, short_forward or short_backward.
 constexpr Pass PassNamed(const char* name) {
+  if (name[0] == 's') return name[6] == 'f' ? kShortForward : kShortBackward;
   return name[0] == 'f' ? kForward : name[1] == 'q' ? kDQuery : name[1] == 'k' ? kDKeys : kDBias;
 }
+
+inline constexpr int kMergeThreads = 128;
 
 // A block holds some tokens of one side, in slabs, and tiles of the other side pass by in chunks.
 inline constexpr int kSlabTokens = 16, kChunkTokens = 32;
@@ -46,10 +52,19 @@ struct Memory {
     int head_size, value_size, bytes;
     int bias_bytes;
     bool bias_has_lines, has_kept_keys, has_bits;
+    bool is_half;
+
+    // P and dS pass through shared memory in a short backward. float16 would not hold dS.
+    constexpr int turned_bytes() const { return is_half ? 4 : bytes; }
   };
 
   static constexpr Memory Of(Pass pass, const Tiling& tiling, const Contents& c) {
     const int head = PitchOf(c.head_size, c.bytes), both = head + PitchOf(c.value_size, c.bytes);
+    if (IsShort(pass)) {
+      const int turned = 2 * PitchOf(tiling.tile, c.turned_bytes());
+      return {
+          {}, {}, {}, tiling.tile * (pass == kShortForward ? head + both : 2 * both + turned), 0};
+    }
     const int queries = pass == kDKeys ? tiling.tile : tiling.held();
     const int keys = pass == kDKeys ? tiling.held() : tiling.tile;
     const int vectors = (tiling.tile + (pass == kDBias) * queries) * both +
@@ -91,6 +106,17 @@ struct Sharing {
   }
 };
 
+// How the short kernels fill their tiles. A unit is one key/value head of one row. Its vectors are
+// the queries of its group's heads, head by head.
+struct Seating {
+  int32_t shift;  // A unit has 2^shift seats for its vectors, and as many for its keys.
+  Divisor steps;  // It takes so many tiles to seat its vectors.
+  // A stream is the units that take the same seats of a block, one in each round. They share a
+  // matrix of dbias, of which `matrices` counts one for each group.
+  int32_t streams, rounds;
+  Divisor matrices;
+};
+
 struct Params {
   Sequences sequences;
   bool sees_all;  // No length, span or band hides anything.
@@ -100,14 +126,16 @@ struct Params {
   Dropout dropout;
   int32_t rows, kv_heads;
   Divisor group, heads;
-  int32_t q_len, kv_len;
+  int32_t q_len, kv_len, value_size;
+  Divisor by_q_len;
 
   Divisor held_tiles, passing_tiles;  // The tiles in a row.
-  // So many blocks that share a walk. Each has results of its own, which the caller sums.
+  // So many blocks that share a walk. Each has results of its own. A kernel merges those of a
+  // forward, and the caller sums the others.
   Divisor splits;
   bool goes_by_rows;  // See HeadByRows.
 
-  // [row, token, head, feature], but dkey and dvalue have their splits between the first two.
+  // [row, token, head, feature], but gradients have their splits between the first two.
   const char *query, *key, *value, *dout;
   char *out, *dquery, *dkey, *dvalue;
   const float* sinks;  // [row, head], or null.
@@ -121,6 +149,12 @@ struct Params {
   Matrices<char> dbias;
   bool is_dbias_wide;  // It is float32, whatever the bias is.
   Sharing sharing;
+
+  // A split forward's results, by [row, head, token, split]. They count no sink.
+  float* split_out;
+  Totals* split_totals;
+
+  Seating seating;
 };
 
 }  // namespace jax_fattn::portable

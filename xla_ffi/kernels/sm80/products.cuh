@@ -5,33 +5,6 @@
 
 namespace jax_fattn::portable {
 
-// A fragment as it is multiplied. An exact one keeps what its rounding has left out.
-template <int kWords>
-struct Factor {
-  uint32_t high[kWords], low[kWords];
-
-  Factor() = default;
-  INLINE explicit Factor(const uint32_t* words, bool is_rounded = kRoundsInPlace) {
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      high[i] = kIsWide<Element> && !is_rounded ? NearestTf32(words[i]) : words[i];
-      if (kIsExact) low[i] = __float_as_uint(__uint_as_float(words[i]) - __uint_as_float(high[i]));
-    }
-  }
-};
-
-INLINE void AddProduct(float* sums, const Factor<4>& a, const Factor<2>& b) {
-  if (!kIsExact) return MmaSync<Element>(sums, a.high, b.high);
-  // The tensor cores round sums toward zero, which must not build up. And a logit must get the same
-  // bits whichever side is held.
-  float own[4] = {};
-  MmaSync<Element>(own, kHeld == kQuerySide ? a.low : a.high, kHeld == kQuerySide ? b.high : b.low);
-  MmaSync<Element>(own, kHeld == kQuerySide ? a.high : a.low, kHeld == kQuerySide ? b.low : b.high);
-  MmaSync<Element>(own, a.high, b.high);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) sums[i] += own[i];
-}
-
 // A warp's share of the vectors that the block holds.
 template <int kSize>
 class Held {
@@ -63,10 +36,10 @@ class Held {
         Ldmatrix(first + half * 16 * passing.kPitch + step * 32, words);
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          const Factor<2> columns(words + 2 * i);
+          const Factor<2> columns(words + 2 * i, kRoundsInPlace);
 #pragma unroll
           for (int slab = 0; slab < kSlabs; ++slab)
-            AddProduct(dots[slab] + 8 * half + 4 * i, own[slab], columns);
+            AddProduct<kHeld == kKeySide>(dots[slab] + 8 * half + 4 * i, own[slab], columns);
         }
       }
     }
@@ -76,7 +49,7 @@ class Held {
   INLINE Factor<4> Load(int slab, int step) const {
     uint32_t words[4];
     Ldmatrix(address_ + slab * kSlabTokens * Vectors<kSize, true>::kPitch + step * 32, words);
-    return Factor<4>(words);
+    return Factor<4>(words, kRoundsInPlace);
   }
 
   uint32_t address_;
@@ -101,23 +74,24 @@ class Sums {
     for (int step = 0; step < kChunkTokens / kDepth; ++step) {
       Factor<4> own[kSlabs];
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) own[slab] = Factor<4>(P[slab][step], false);
+      for (int slab = 0; slab < kSlabs; ++slab) own[slab] = Factor<4>(P[slab][step]);
 #pragma unroll
       for (int run = 0; run < kWidth / 8; run += kRun) {
         uint32_t words[2 * kRun];
         LoadRun(first + step * kDepth * kPitch + run * 8 * kBytesOf<Element>, kPitch, words);
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
-          const Factor<2> features(words + 2 * i);
+          const Factor<2> features(words + 2 * i, kRoundsInPlace);
 #pragma unroll
           for (int slab = 0; slab < kSlabs; ++slab)
-            AddProduct(of[slab] + 4 * (run + i), own[slab], features);
+            AddProduct<kHeld == kKeySide>(of[slab] + 4 * (run + i), own[slab], features);
         }
       }
     }
   }
 
-  // A factor of zero gives zeros, whatever the sums are.
+  // A factor of zero gives zeros, whatever the sums are. A split stores float32.
+  template <bool kWithRemainders = false>
   INLINE void Store(int slab, int second, float factor, char* vector, bool exists,
                     signed char* remainders = nullptr) {
     float (&sums)[kWidth / 2] = of[slab];
@@ -125,10 +99,12 @@ class Sums {
     for (int j = 0; j < kWidth / 4; ++j) {
       if (factor == 0) sums[ElementOf(second, j)] = 0;
     }
-    if constexpr (!kIsWide<Element>) {
-      StoreOutput<Element, kKeepsRemainders>(sums, second, factor, reinterpret_cast<uint4*>(vector),
-                                             reinterpret_cast<uint2*>(remainders), exists,
-                                             kSize / 8);
+    if constexpr (!kIsWide<Element> && kIsSplit) {
+      StoreWideRow(sums, second, factor, reinterpret_cast<float*>(vector), exists, kSize / 8);
+    } else if constexpr (!kIsWide<Element>) {
+      StoreOutput<Element, kWithRemainders>(sums, second, factor, reinterpret_cast<uint4*>(vector),
+                                            reinterpret_cast<uint2*>(remainders), exists,
+                                            kSize / 8);
     } else {
 #pragma unroll
       for (int j = 0; j < kWidth / 4; j += 4) {
@@ -143,6 +119,14 @@ class Sums {
         StoreIf(exists && feature < kSize, reinterpret_cast<uint4*>(vector) + feature / 4, words);
       }
     }
+  }
+
+  // Whether a row of the lane has NaN.
+  INLINE bool HasNan(int slab, int second) const {
+    float sum = 0;
+#pragma unroll
+    for (int j = 0; j < kWidth / 4; ++j) sum += of[slab][ElementOf(second, j)];
+    return sum != sum;
   }
 
   float of[kSlabs][kWidth / 2] = {};

@@ -91,12 +91,21 @@ class QueryGradient {
     const bool is_dead = scalars.lse == Infinity();
     if (kHasSlopes) scalars.dslope = SumOfQuad(is_dead ? 0 : scalars.dslope);
     const float product = kSumsDelta ? SumOfQuad(products_[slab][second]) : 0;
+    // The caller adds up the scalars of the splits too.
+    const bool is_later = kIsSplit && at_.split > 0;
+    if (is_later) scalars = {0, 0, 0, scalars.dslope};
     if (kSumsDelta && !is_dead)
-      scalars.delta = product - (p_.dlse ? __ldg(p_.dlse + ScalarAt(token)) : 0);
+      scalars.delta = product - (p_.dlse && !is_later ? __ldg(p_.dlse + ScalarAt(token)) : 0);
+    const auto of_split = [&](int x) {
+      return kIsSplit ? x * int(p_.splits.value) + at_.split : x;
+    };
+    const GradientsInRow<kHeadSize> dquery(p_.dquery, of_split(p_.heads.Quotient(at_.head)),
+                                           p_.q_len, p_.heads.value, p_.heads.Remainder(at_.head));
     dquery_.Store(slab, second,
                   is_dead ? 0 : headroom_[slab].Undo(second, scorer_.score().dot_scale()),
-                  OfQueries<kHeadSize>(p_, p_.dquery, at_.head).At(token), token < p_.q_len);
-    if (token < p_.q_len && Lane() % 4 == 0) p_.scalars[ScalarAt(token)] = scalars;
+                  dquery.At(token), token < p_.q_len);
+    if (token < p_.q_len && Lane() % 4 == 0)
+      p_.scalars[int64_t{of_split(at_.head)} * p_.q_len + token] = scalars;
   }
 
   const Params& p_;

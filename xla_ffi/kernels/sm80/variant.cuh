@@ -3,32 +3,42 @@
 
 #include "xla_ffi/kernels/attention/bias.cuh"
 #include "xla_ffi/kernels/attention/dropout.cuh"
+#include "xla_ffi/kernels/attention/factors.cuh"
 #include "xla_ffi/kernels/sm80/params.h"
 
 namespace jax_fattn::portable {
 
 inline constexpr Pass kPass = PassNamed(VALUE_OF(PASS));
 inline constexpr int kHeadSize = HEAD_SIZE, kValueSize = VALUE_SIZE;  // Both are multiples of 8.
-inline constexpr bool kIsExact = IS_SET(IS_EXACT);    // A product of float32 takes three of TF32.
 inline constexpr bool kAsksMask = IS_SET(ASKS_MASK);  // Cells alone do not say what is hidden.
+inline constexpr bool kIsSplit = IS_SET(IS_SPLIT);    // Several blocks share each walk.
 inline constexpr Tiling kTiling = {WARPS, SLABS, TILE, IS_SET(HOLDS_FRAGMENTS), BLOCKS};
 
 inline constexpr int kThreads = 32 * kTiling.warps, kSlabs = kTiling.slabs;
 inline constexpr int kWarpTokens = kSlabs * kSlabTokens, kHeldTokens = kTiling.held();
 inline constexpr int kTile = kTiling.tile, kChunks = kTile / kChunkTokens;
 inline constexpr Side kHeld = kPass == kDKeys ? kKeySide : kQuerySide;
-inline constexpr Memory kMemory =
-    Memory::Of(kPass, kTiling,
-               {kHeadSize, kValueSize, kBytesOf<Element>, kBytesOf<Bias>, kBiasHasLines,
-                kHasKeptKeys, kAsksMask});
-static_assert(kStripTokens % kWarpTokens == 0, "a warp's tokens lie in one strip");
-static_assert(kPass == kDBias || kStripTokens % kTile == 0, "a tile lies in one cell");
+inline constexpr Memory::Contents kContents = {kHeadSize,      kValueSize,      kBytesOf<Element>,
+                                               kBytesOf<Bias>, kBiasHasLines,   kHasKeptKeys,
+                                               kAsksMask,      kIsHalf<Element>};
+inline constexpr Memory kMemory = Memory::Of(kPass, kTiling, kContents);
 
 // Tokens are shuffled on their way to shared memory, so that a lane's two rows are neighbours, and
 // its eight columns of a chunk too. It then reads their bias and mask in whole words.
 using Logits = float[kChunkTokens / 2];
 using NarrowP = Narrowed<Element, kChunkTokens>;
 inline constexpr int kLaneColumns = kChunkTokens / 4;
+
+#define JOINED(a, b) a##b
+#define KERNEL_OF(pass) JOINED(portable_, pass)
+#define PORTABLE_KERNEL                                                  \
+  extern "C" __global__ void __launch_bounds__(kThreads, kTiling.blocks) \
+      KERNEL_OF(PASS)(const __grid_constant__ Params p)
+
+INLINE uint32_t FixedAddress() {
+  extern __shared__ __align__(16) char memory[];
+  return SharedAddress(memory);
+}
 
 INLINE int Warp() { return Uniform(threadIdx.x / 32); }
 INLINE int FirstRowOfLane() { return Lane() / 4 * 2; }

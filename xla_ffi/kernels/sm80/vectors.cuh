@@ -7,9 +7,9 @@
 namespace jax_fattn::portable {
 
 // One head's vectors in one row of the batch.
-template <typename Byte, int kSize>
+template <typename Byte, int kSize, typename T = Element>
 struct InRow {
-  static constexpr int kBytes = kSize * kBytesOf<Element>;
+  static constexpr int kBytes = kSize * kBytesOf<T>;
 
   INLINE InRow(Byte* all, int row, int tokens, int heads, int head)
       : first(all + (int64_t{row} * tokens * heads + head) * kBytes), stride(heads * kBytes) {}
@@ -19,6 +19,15 @@ struct InRow {
   Byte* first;
   int stride;
 };
+
+// A row's gradients come split by split.
+#if IS_SPLIT
+template <int kSize>
+using GradientsInRow = InRow<char, kSize, Float32>;
+#else
+template <int kSize>
+using GradientsInRow = InRow<char, kSize>;
+#endif
 
 template <int kSize, typename Byte>
 INLINE InRow<Byte, kSize> OfQueries(const Params& p, Byte* all, int head) {
@@ -69,7 +78,7 @@ INLINE void CopyLines(uint32_t shared, int pitch, const char* source, uint32_t s
 }
 
 // Then vectors are rounded once, where they lie, rather than by every warp that reads them.
-inline constexpr bool kRoundsInPlace = kIsWide<Element> && !kIsExact;
+inline constexpr bool kRoundsInPlace = kIsWide<Element> && !kIsExact && !IsShort(kPass);
 
 template <int kSize, bool kIsHeld>
 class Vectors {

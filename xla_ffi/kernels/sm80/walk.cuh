@@ -6,6 +6,9 @@
 
 namespace jax_fattn::portable {
 
+static_assert(kStripTokens % kWarpTokens == 0, "a warp's tokens lie in one strip");
+static_assert(kPass == kDBias || kStripTokens % kTile == 0, "a tile lies in one cell");
+
 // What the cells say of a tile, for a warp.
 enum Coverage { kHidden, kPartial, kFull };
 
@@ -85,11 +88,6 @@ class Walk {
 INLINE Range ShareOf(const Params& p, int count, int split) {
   const int most = p.splits.RoundedUp(count);
   return {split * most, min((split + 1) * most, count)};
-}
-
-INLINE uint32_t FixedAddress() {
-  extern __shared__ __align__(16) char memory[];
-  return SharedAddress(memory);
 }
 
 INLINE void RoundHeld() {

@@ -127,6 +127,17 @@ INLINE void TmaLoadPanel(uint32_t panel, const TensorMap& map, int feature, int 
       : "memory");
 }
 
+// The same, with a CachePolicy.
+INLINE void TmaLoadPanel(uint32_t panel, const TensorMap& map, int feature, int head, int first,
+                         int count, Mbarrier done, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(panel),
+      "l"(&map), "r"(feature), "r"(head), "r"(kClippedTokens - count), "r"(first + count),
+      "r"(kClippedTokens), "r"(done.address()), "l"(policy)
+      : "memory");
+}
+
 // Prefetches into L2.
 INLINE void TmaPrefetchPanel(const TensorMap& map, int feature, int head, int first, int count) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),

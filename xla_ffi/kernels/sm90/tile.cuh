@@ -27,11 +27,12 @@ class Tile {
     return {RowAddress(row, panel), kPanelBytes};
   }
 
-  INLINE void LoadClipped(const TensorMap& map, int head, int first, int count,
-                          Mbarrier done) const {
+  template <typename... Policy>
+  INLINE void LoadClipped(const TensorMap& map, int head, int first, int count, Mbarrier done,
+                          Policy... policy) const {
 #pragma unroll
     for (int i = 0; i < kPanels; ++i)
-      TmaLoadPanel(RowAddress(0, i), map, i * kPanelWidth, head, first, count, done);
+      TmaLoadPanel(RowAddress(0, i), map, i * kPanelWidth, head, first, count, done, policy...);
   }
 
   INLINE static void PrefetchClipped(const TensorMap& map, int head, int first, int count) {

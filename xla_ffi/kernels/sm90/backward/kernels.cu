@@ -46,10 +46,11 @@ INLINE void Help(const MainParams& params, Shared& shared, int helper) {
 // The queue is filled meanwhile: by the first blocks, or under a mask by the kernels before this.
 KERNEL(kPassThreads, 4) hopper_backward_before(const __grid_constant__ Params p) {
   // This kernel must not end before those, since the main one waits only for it.
-  if (kHasMask && blockIdx.x == 0) GridDepWait();
+  if (kHasMask && !kOwnsRows && blockIdx.x == 0) GridDepWait();
+  if (kOwnsRows && blockIdx.x == 0 && threadIdx.x == 0) *p.queue = {0, p.rows * p.kv_heads};
   if (PassBlock() < p.pass_blocks) return PrepareQueries(p, PassBlock());
   const int sequence = blockIdx.x * (kPassThreads / 32) + threadIdx.x / 32;
-  if (!kHasMask && sequence < p.rows * p.sequences.per_row)
+  if (!kHasMask && !kOwnsRows && sequence < p.rows * p.sequences.per_row)
     ScheduleSequence<kKeyTile, kIsOrdered>(p, sequence);
 }
 
@@ -88,6 +89,7 @@ KERNEL(kSizes.main_threads(), 1) hopper_backward_main(const __grid_constant__ Ma
 }
 
 KERNEL(kPassThreads, 4) hopper_backward_after(const __grid_constant__ Params p) {
+  if (kOwnsRows) return;
   if (blockIdx.x >= p.most_slots) return FinishQueries(p, PassBlock());
   if (blockIdx.x < p.queue->slots) SumSlots(p, blockIdx.x);
 }

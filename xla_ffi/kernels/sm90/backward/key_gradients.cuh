@@ -256,7 +256,8 @@ class KeyGradients {
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
       const int key = KeyOfLane(second);
-      StoreRow<Element>(gradient, second, factor, vectors.Of(key), key < item.keys, kWords);
+      StoreRow<Element, /*kMayBeShort=*/false, /*kIsStreamed=*/kOwnsRows>(
+          gradient, second, factor, vectors.Of(key), key < item.keys, kWords);
     }
   }
 

@@ -12,6 +12,9 @@ namespace jax_fattn::hopper::backward {
 
 inline constexpr int kMainSharedBytes = 227 << 10;
 
+// A block can own a row of so many tiles.
+inline constexpr int kMostOwnedKeyTiles = 8, kMostOwnedQueryTiles = 32;
+
 // Sequences are sorted by comparing each with all others.
 inline constexpr int kMaxSortedSequences = 8192;
 
@@ -60,7 +63,7 @@ inline int OrderedSection(int workers, int64_t item_steps) {
 struct Params {
   Sequences sequences;
   RowValues ids;  // [row, {keys, queries}, token]. Within a sequence, only equal ones attend.
-  const int32_t* is_mixed;  // [row], beside ids: its spans do not keep them apart.
+  const int32_t* is_mixed;  // [row, span], beside ids: the span has several.
   int32_t rows, kv_heads, group, q_len, kv_len;
   int32_t workers;      // The blocks of the main kernel.
   int32_t pass_blocks;  // A multiple of 16.
@@ -84,7 +87,7 @@ struct Params {
   WorkItem* items;
   Slot* slots;
   char* split_gradients;  // [slot, key of the tile, {dkey, dvalue}]
-  char* sums;             // See query_sum.cuh.
+  char* sums;             // See query_sum.cuh, or own_sum.cuh.
   uint8_t* findings;      // [block of a pass], as Findings::Bits.
   float* headroom;        // The headroom of all blocks, from the main kernel for the last.
   // These have one for each query, at PlaceOfQuery.
@@ -105,6 +108,8 @@ struct Params {
   Matrices<int32_t> tickets;  // [tile of keys, cell]: the earlier tiles that have this cell.
 
   int heads() const { return kv_heads * group; }
+  // A block that owns rows has a sum for each of so many tiles.
+  int owned_tiles() const { return CeilDiv(q_len, kQueryTile) * group; }
   int padded_tokens() const { return (rows * q_len + 3) & ~3; }
   // The token is counted over all rows.
   int64_t PlaceOfQuery(int head, int token) const {

@@ -81,11 +81,16 @@ INLINE void PutScalars(const Params& p, const Portion& at, const SavedScalars& o
   if (kIsOrdered) p.additions[place] = 0;
 }
 
-// Computes the offsets, and zeroes the sum of dquery.
+// Computes the offsets, and zeroes the sum of dquery, or else dquery itself where it is padding.
 INLINE void PrepareQueries(const Params& p, int block) {
   const Portion own(p, block);
 #pragma unroll
   for (int i = 0; i < kPassHeads; ++i) {
+    if constexpr (kOwnsRows) {
+      if (own.exists && !own.is_used && own.HasHead(i) && own.lane < kHeadWords)
+        static_cast<uint4*>(p.dquery)[own.TokensFirst(i) * kHeadWords + own.lane] = {};
+      continue;
+    }
     const QuerySum sum(p, own.token, own.first_head + i, own.lane % 4);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

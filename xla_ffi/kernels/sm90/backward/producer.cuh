@@ -35,7 +35,9 @@ class Producer {
     // Others may wait for an ordered item, so none is kept for a block that may not be running.
     const auto next = [&] { return TakeIndex(p_.queue, /*dealt=*/kIsOrdered ? 0 : gridDim.x); };
     for (int index = kIsOrdered ? next() : blockIdx.x; index < count; index = next())
-      kHasMask ? Load(p_.jobs.ordered[index]) : Load(p_.items[index]);
+      kOwnsRows  ? LoadOwned(index)
+      : kHasMask ? Load(p_.jobs.ordered[index])
+                 : Load(p_.items[index]);
     states_.keys.WaitUntilEmpty();
     if (ElectSync()) {
       shared_.items[states_.keys.stage()].steps = -1;
@@ -75,7 +77,7 @@ class Producer {
 
   INLINE void Load(const Job job) {
     const Strip strip = p_.jobs.StripOf(job.index, 0);
-    const WorkItem item = ItemOf(job, strip);
+    const WorkItem item = ItemOf(uint32_t(strip.head) / p_.group, strip.number, job.slot);
     const int shift = p_.mask.cell_shift - kStripShift, begin = job.begin << shift;
     const int last_tiles = CeilDiv(item.queries, kQueryTile);
     const int end = item.keys ? min(job.end << shift, last_tiles) : 0;
@@ -118,10 +120,7 @@ class Producer {
   INLINE void LoadWalk(const WorkItem& item, const Walk& walk, int tile, int direction, int member,
                        int members, int& steps) {
     const int head = item.kv_head * p_.group + member;
-    const int of_all = item.row * p_.heads() + head;
-    const Mask& mask = p_.mask;
-    const Indices indices{mask.bits.IndexOf(of_all), mask.ranges.IndexOf(of_all),
-                          mask.blocks.IndexOf(of_all)};
+    const Indices indices = IndicesOf(item.row * p_.heads() + head);
 #pragma unroll 1
     for (int left = walk.CountTiles(); left > 0; tile += 32 * direction) {
       tile = Uniform(walk.From(tile, direction));
@@ -145,18 +144,68 @@ class Producer {
     }
   }
 
-  // The item has all the queries of its row.
-  INLINE WorkItem ItemOf(const Job& job, const Strip& strip) const {
+  // All the items of one key/value head, which is counted over all rows. Each lane judges one tile
+  // of queries, and keeps a byte for each tile of keys.
+  INLINE void LoadOwned(int kv_head) {
+    constexpr int kStrips = kKeyTile / kStripTokens;
+    const WorkItem first = ItemOf(kv_head, 0, -1);
+    const int tiles = CeilDiv(first.queries, kQueryTile), head = kv_head * p_.group;
+    const int items =
+        max(CeilDiv<int>(p_.sequences.Get(first.row, 0, kKeySide).length, kKeyTile), 1);
+    uint64_t judged = 0;
+#pragma unroll 1
+    for (int i = 0; i < items; ++i) {
+      if (Lane() >= tiles) continue;
+      const TileBounds bounds = BoundsOf(ItemOf(kv_head, i * kStrips, -1), Lane());
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        Coverage own = CoverageOf(bounds, half * kHalfTile, false);
+        if (kHasMask && own != kNothing)
+          own = Walk(p_.mask, head, i * kStrips, 0, tiles).CoverageOf(Lane(), half, own);
+        judged |= uint64_t(own) << (8 * i + 4 * half);
+      }
+    }
+    const Indices indices = kHasMask ? IndicesOf(head) : Indices{};
+#pragma unroll 1
+    for (int i = 0; i < items; ++i) {
+      const WorkItem item = ItemOf(kv_head, i * kStrips, -1);
+      const bool is_blind = i == 0 && judged == 0 && Lane() < tiles;
+      uint32_t seen = __ballot_sync(~0u, judged >> 8 * i & 0xff || is_blind);
+      int steps = __popc(seen) * p_.group;
+      steps ? PrefetchKeys(item) : LoadKeys(item, 0);
+#pragma unroll 1
+      while (seen) {
+        // Back and forth, to start with what is still in L2.
+        const int tile = i % 2 ? 31 - __clz(seen) : __ffs(seen) - 1;
+        const uint64_t all = __shfl_sync(~0u, judged, tile), own = all >> 8 * i;
+        seen ^= 1u << tile;
+#pragma unroll 1
+        for (int member = 0; member < p_.group; ++member) {
+          LoadQueries(item, tile, item.kv_head * p_.group + member,
+                      {Coverage(own & 15), Coverage(own >> 4 & 15)}, indices,
+                      {uint16_t(tile * p_.group + member), own << 8 * i == all, own >> 8 == 0});
+          if (steps) LoadKeys(item, steps), steps = 0;
+        }
+      }
+    }
+  }
+
+  INLINE Indices IndicesOf(int head) const {
+    const Mask& mask = p_.mask;
+    return {mask.bits.IndexOf(head), mask.ranges.IndexOf(head), mask.blocks.IndexOf(head)};
+  }
+
+  // The item has all the queries of its row, and the keys from a strip on.
+  INLINE WorkItem ItemOf(uint32_t kv_head, int strip, int slot) const {
     const Sequences& rows = p_.sequences;
-    const uint32_t kv_head = uint32_t(strip.head) / p_.group;
     WorkItem item;
     item.row = kv_head / p_.kv_heads, item.kv_head = kv_head % p_.kv_heads;
     const int keys = rows.Get(item.row, 0, kKeySide).length;
-    item.first_key = strip.number * kStripTokens;
+    item.first_key = strip * kStripTokens;
     item.keys = min(max(keys - item.first_key, 0), kKeyTile);
     item.first_query = 0, item.queries = rows.Get(item.row, 0, kQuerySide).length;
     item.edges = rows.EdgesOf(item.row, item.queries, keys).From(0, item.first_key);
-    item.slot = job.slot;
+    item.slot = slot;
     return item;
   }
 
@@ -173,6 +222,17 @@ class Producer {
     shared_.value[0].PrefetchClipped(params_.value, item.kv_head, first, item.keys);
   }
 
+  // Owned rows leave L2 to what their block reads again.
+  template <typename To>
+  INLINE static void LoadTile(const To& tile, const TensorMap& map, int head, int first, int count,
+                              Mbarrier full, bool is_last_read) {
+    if constexpr (kOwnsRows) {
+      tile.LoadClipped(map, head, first, count, full, CachePolicy(is_last_read));
+    } else {
+      tile.LoadClipped(map, head, first, count, full);
+    }
+  }
+
   // Clipping keeps out what lies past a sequence, which may be NaN that no zero weight would hide.
   INLINE void LoadKeys(const WorkItem& item, int steps) {
     const int stage = states_.keys.stage();
@@ -184,22 +244,22 @@ class Producer {
       full.ArriveExpectTx(steps ? shared_.key.kStageBytes + shared_.value.kStageBytes + kept_bytes
                                 : 0);
       if (steps) {
-        if (kHasKeptKeys) {
+        if (kHasKeptKeys && (!kOwnsRows || kept_bytes)) {
           const Matrices<uint16_t>& kept = p_.score.kept_keys;
           const int head = p_.score.first_head + item.row * p_.heads() + item.kv_head * p_.group;
           BulkLoad(SharedAddress(shared_.kept_keys, stage),
                    kept.Line(kept.IndexOf(head), 0) + item.first_key, kept_bytes, full);
         }
         const int first = item.row * p_.kv_len + item.first_key;
-        shared_.key[stage].LoadClipped(params_.key, item.kv_head, first, item.keys, full);
-        shared_.value[stage].LoadClipped(params_.value, item.kv_head, first, item.keys, full);
+        LoadTile(shared_.key[stage], params_.key, item.kv_head, first, item.keys, full, true);
+        LoadTile(shared_.value[stage], params_.value, item.kv_head, first, item.keys, full, true);
       }
     }
     states_.keys.Advance();
   }
 
   INLINE void LoadQueries(const WorkItem& item, int tile, int head, const Halves& halves,
-                          const Indices& indices) {
+                          const Indices& indices, Visit visit = {}) {
     const int stage = states_.queries.stage(), token = item.first_query + tile * kQueryTile;
     const int first = item.row * p_.q_len + token;
     const TileBounds bounds = BoundsOf(item, tile);
@@ -210,8 +270,11 @@ class Producer {
     states_.queries.WaitUntilEmpty();
     if (ElectSync()) {
       states_.step() = {bounds, {halves.first, halves.second}, first, head};
-#if STORES_DBIAS
+#if STORES_DBIAS || OWNS_ROWS
       states_.step().row = item.row, states_.step().first_key = item.first_key;
+#endif
+#if OWNS_ROWS
+      states_.step().visit = visit;
 #endif
       if (asks_mask)
         shared_.masked_steps[stage].place = {token, item.first_key, indices.ranges, indices.blocks};
@@ -228,8 +291,9 @@ class Producer {
                  bounds.queries * sizeof(DropRecord), full);
       }
       if (!kIsLinear) BulkPrefetch(p_.lses + (place & ~3), kQueryTile * sizeof(float));
-      shared_.query[stage].LoadClipped(params_.query, head, first, bounds.queries, full);
-      shared_.dout[stage].LoadClipped(params_.dout, head, first, bounds.queries, full);
+      LoadTile(shared_.query[stage], params_.query, head, first, bounds.queries, full,
+               visit.is_last);
+      LoadTile(shared_.dout[stage], params_.dout, head, first, bounds.queries, full, visit.is_last);
       if (has_bits) {
         TmaLoadMatrix(SharedAddress(shared_.masked_steps, stage), params_.bits, item.first_key,
                       p_.mask.bits.lines > 1 ? token / kQueriesPerWord : 0, indices.bits, full);

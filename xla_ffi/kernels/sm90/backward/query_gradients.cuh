@@ -3,6 +3,7 @@
 #pragma once
 
 #include "xla_ffi/kernels/sm90/backward/bias_gradient.cuh"
+#include "xla_ffi/kernels/sm90/backward/own_sum.cuh"
 #include "xla_ffi/kernels/sm90/backward/query_sum.cuh"
 #include "xla_ffi/kernels/sm90/backward/shared.cuh"
 
@@ -52,6 +53,9 @@ class QueryGradients {
 #if STORES_DBIAS
     StoreDBias(p_, shared_, states_, kDivision == kKeysOnly ? halves & 1 << sharer_ : halves);
 #endif
+#if OWNS_ROWS
+    RunOwnPieces<0>(halves, OwnSum(p_, shared_, step), frees_keys);
+#else
     const int query = threadIdx.x / 32 % 4 * 16 + RowInWarp(0);
     const int token = ReadAsWarp(step.first_query) + query, head = ReadAsWarp(step.head);
     const Target target{QuerySum(p_, token, head, Lane() % 4),
@@ -63,6 +67,7 @@ class QueryGradients {
     } else {
       RunPieces<0>(halves, target, frees_keys);
     }
+#endif
     ++states_.steps;
     if constexpr (kIsOrdered) {
       states_.added.full().ArriveAsWarp();
@@ -88,6 +93,21 @@ class QueryGradients {
         states_.tickets.WaitUntilFull();  // Else it could count for two steps in one stage.
     }
     if constexpr (kIndex + 1 < kPieces) RunPieces<kIndex + 1>(halves, target, frees_keys);
+  }
+
+  // A step that sees nothing still writes the zeros of its queries.
+  template <int kIndex, typename Sum>
+  INLINE void RunOwnPieces(int halves, const Sum& sum, bool frees_keys) {
+    Piece<kIndex> piece;
+    sum.Begin(piece.sums, kIndex * kPieceWidth);
+    if (halves == 3) {
+      StartProduct<kKeyTile>(piece, 0), WgmmaWait<0>(piece.sums);
+    } else if (halves) {
+      StartProduct<kHalfTile>(piece, halves == 1 ? 0 : kHalfTile), WgmmaWait<0>(piece.sums);
+    }
+    if (piece.kIsLast) Release(frees_keys);
+    sum.End(piece.sums, kIndex * kPieceWidth);
+    if constexpr (kIndex + 1 < kPieces) RunOwnPieces<kIndex + 1>(halves, sum, frees_keys);
   }
 
   // With 64 keys the additions take longer than the products, so each piece's hide the next
@@ -119,7 +139,7 @@ class QueryGradients {
     WgmmaFence();
 #pragma unroll
     for (int i = 0; i < kKeys / 16; ++i)
-      Wgmma<Element, kByRows>(piece.sums, dS.Rows(i), keys.Rows(i), /*adds=*/i > 0);
+      Wgmma<Element, kByRows>(piece.sums, dS.Rows(i), keys.Rows(i), /*adds=*/kOwnsRows || i > 0);
     WgmmaCommit();
   }
 

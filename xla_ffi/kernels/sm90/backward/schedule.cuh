@@ -78,7 +78,7 @@ INLINE void ScheduleSequence(const Params& p, int sequence) {
   if (own.tiles == 0) return;
   const int row = sequence / static_cast<int>(p.sequences.per_row);
   const Extent queries = ExtentOf(p, sequence, kQuerySide), keys = ExtentOf(p, sequence, kKeySide);
-  const bool compares_ids = p.is_mixed && p.is_mixed[row];
+  const bool compares_ids = p.is_mixed && p.is_mixed[sequence];
 
   // Causal tiles differ in length. With two in a section for each worker, one that finishes a long
   // tile takes a short one. Of sorted sequences, only the last ones need sections.

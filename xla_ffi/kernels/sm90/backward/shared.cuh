@@ -13,14 +13,23 @@ inline constexpr int kHalfTile = 64;  // The keys of one warpgroup. A tile has o
 // How much of a tile of queries sees half a tile of keys. All parts but the last cut its edges.
 enum Coverage : int { kNothing, kPartial, kPartialByIds, kPartialByMask, kOnlyByMask, kAll };
 
+// Where a step stands among those of its tile of queries, if one block takes them all.
+struct alignas(4) Visit {
+  uint16_t tile;  // It counts over the group's heads.
+  bool is_first, is_last;
+};
+
 // One tile of queries of one head, against the keys of the current item.
 struct Step {
   TileBounds bounds;
   int32_t coverage[2];
   int32_t first_query;  // It is counted over all rows.
   int32_t head;
-#if STORES_DBIAS
+#if STORES_DBIAS || OWNS_ROWS
   int32_t row, first_key;
+#endif
+#if OWNS_ROWS
+  Visit visit;
 #endif
 };
 
@@ -46,8 +55,8 @@ struct Stages {
   constexpr bool Fit() const {
     constexpr int kPanelRow = kSizes.panels() * kRowBytes;
     constexpr int kListsAndBarriers = 3584, kOfKeptKeys = 512, kOfLongerSteps = 256;
-    constexpr int kRest =
-        kListsAndBarriers + kOfKeptKeys * kHasKeptKeys + kOfLongerSteps * IS_SET(STORES_DBIAS);
+    constexpr int kRest = kListsAndBarriers + kOfKeptKeys * kHasKeptKeys +
+                          kOfLongerSteps * (IS_SET(STORES_DBIAS) || kOwnsRows);
     constexpr int kOfQueries =
         kQueryTile * (kPanelRow + sizeof(Offsets) + kHasDropout * sizeof(DropRecord)) +
         kHasMask * sizeof(MaskedStep);
@@ -66,6 +75,11 @@ constexpr Stages MostStages() {
   constexpr Stages kLimits[] = {{2, 5, 4, 3}, {2, 4, 3, 3}, {2, 3, 3, 3},
                                 {2, 3, 3, 2}, {2, 3, 2, 2}, {1, 2, 3, 2},
                                 {1, 2, 3, 1}, {1, 2, 2, 1}, {1, 1, 2, 1}};
+  // An item of one step would wait for a lone stage of keys as long as it computes.
+  constexpr Stages kForOneStep = {2, 2, 1, 1};
+  if (IS_SET(HAS_ONE_STEP) && kDivision == kQueriesApart && kSizes.panels() > 2 &&
+      kForOneStep.Fit())
+    return kForOneStep;
   const Stages most = kByPanels[kSizes.panels()];
   const auto least = [](int a, int b) { return a < b ? a : b; };
   for (const Stages& limit : kLimits) {

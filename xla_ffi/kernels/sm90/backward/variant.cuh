@@ -9,6 +9,7 @@ namespace jax_fattn::hopper::backward {
 
 inline constexpr Sizes kSizes = {HEAD_SIZE, VALUE_SIZE};
 inline constexpr bool kIsOrdered = IS_SET(IS_ORDERED);  // See tickets.cuh.
+inline constexpr bool kOwnsRows = IS_SET(OWNS_ROWS);    // See own_sum.cuh.
 
 // As they are multiplied. The TMA fills them up with zeros.
 inline constexpr int kHeadSize = Sizes::Padded(kSizes.head);
@@ -17,6 +18,7 @@ inline constexpr int kHeadWords = kSizes.head / 8,
                      kValueWords = kSizes.value / 8;  // A word has 16 bytes.
 inline constexpr Division kDivision = kSizes.division();
 inline constexpr int kKeyTile = kSizes.key_tile();
+static_assert(!kOwnsRows || (kDivision == kQueriesApart && !kIsOrdered));
 
 // Spare registers go to a second tile of logits, then to the keys and values themselves.
 inline constexpr bool kHasTwoTiles = kSizes.features() <= (kHeadSize > 96 ? 160 : 192);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "xla_ffi/kernels/sm90/decode/follower.cuh"
+#include "xla_ffi/kernels/sm90/decode/pairs.cuh"
 #include "xla_ffi/kernels/sm90/decode/widening.cuh"
 
 namespace jax_fattn::hopper::decode {
@@ -10,6 +11,7 @@ namespace jax_fattn::hopper::decode {
 class Consumer {
   using Logits = Softmax::Logits;
   static constexpr int kTurnBarriers = 1, kQueryBarriers = 3;
+  static constexpr bool kSumsRounded = kKeepsRemainders && !kIsExact;
 
   // The lane's two vectors have a score each, since an FP8 cache scales each query.
   struct Scores {
@@ -53,6 +55,9 @@ class Consumer {
 
   INLINE void Attend(const Item& item, int unit, int tiles, bool takes_turns) {
     const Visibility visibility(p_, item, unit);
+    Pairs pairs(p_, item, unit);
+    if (kIsWide<Element>) has_vectors_ = Uniform(VectorOfLane(unit, 0)) < ReadAsWarp(item.vectors);
+    shown_.Restart();
     const Scores scores = TakeQueries(item);
     if (kHasSlopes) FindAlibi(item, unit);
     Softmax softmax;
@@ -64,10 +69,10 @@ class Consumer {
 
     states_.keys.WaitUntilFull();
     Begin(takes_turns), StartLogits(logits), PassTurn(takes_turns);
-    FinishLogits(logits, visibility, scores, 0, tiles);
+    FinishLogits(logits, visibility, pairs, scores, 0, tiles);
     float factors[2];
     softmax.Exponentiate(logits, P, Trial(), factors);
-    if (kKeepsRemainders) softmax.SumRounded(P);
+    if (kSumsRounded) softmax.SumRounded(P);
     HandOn(shared_, states_, &P, factors);
     for (int tile = 1; tile < tiles; ++tile) {
       if constexpr (kSharesPool) {
@@ -77,30 +82,37 @@ class Consumer {
         Begin(takes_turns), StartLogits(logits), PassTurn(takes_turns);
       } else {
         states_.values.WaitUntilFull(), states_.keys.WaitUntilFull();
-        Begin(takes_turns), StartSums(shared_, states_, 0, P, /*adds=*/tile > 1, out);
+        Begin(takes_turns), StartValues(P, /*adds=*/tile > 1, out);
         StartLogits(logits), PassTurn(takes_turns);
-        WgmmaWait<1>(out);
+        Await<1>(out);
         states_.values.Release();
       }
-      FinishLogits(logits, visibility, scores, tile, tiles);
+      FinishLogits(logits, visibility, pairs, scores, tile, tiles);
       factors[0] = factors[1] = 1;
       Trial trial;
-      if (!softmax.TryToExponentiate(logits, P, trial))
+      if (kFindsMax || !softmax.TryToExponentiate(logits, P, trial))
         softmax.Exponentiate(logits, P, trial, factors), Softmax::Rescale(out, factors);
-      if (kKeepsRemainders) softmax.SumRounded(P);
+      if (kSumsRounded) softmax.SumRounded(P);
       HandOn(shared_, states_, &P, factors);
     }
     AddLastValues(out, P, /*adds=*/tiles > 1, takes_turns);
     Store(item, unit, out, softmax, scores);
   }
 
+  // In float32 each warp multiplies for itself, and at once.
   INLINE void Begin(bool takes_turns) const {
+    if (kIsWide<Element>) return;
     if (!kWidens) FenceProxyAsync();  // The producer's copies.
     if (kItemUnits > 1 && takes_turns) BarSync(kTurnBarriers + warpgroup_, 256);
     WgmmaFence();
   }
   INLINE void PassTurn(bool takes_turns) const {
-    if (kItemUnits > 1 && takes_turns) BarArrive(kTurnBarriers + 1 - warpgroup_, 256);
+    if (kItemUnits > 1 && takes_turns && !kIsWide<Element>)
+      BarArrive(kTurnBarriers + 1 - warpgroup_, 256);
+  }
+  template <int kPending, typename Results>
+  INLINE static void Await(Results& results) {
+    kIsWide<Element> ? FinishLoads() : WgmmaWait<kPending>(results);
   }
 
   INLINE auto QueryTile() const {
@@ -142,42 +154,65 @@ class Consumer {
     }
   }
 
-  INLINE void MakeLogits(Logits& dots, const Scores& scores, int first_key) const {
+  INLINE void MakeLogits(Logits& dots, const Pairs& pairs, const Scores& scores,
+                         int first_key) const {
 #pragma unroll
     for (int i = 0; i < kKeyTile / 2; ++i) {
-      const int second = i / 2 % 2;
-      const float distance = float(alibi_.distances[second] - first_key) - (i / 4 * 8 + i % 2);
-      dots[i] = scores.of[second].Of(dots[i], 0, alibi_.slopes[second], distance).value;
+      const int second = i / 2 % 2, j = i / 4 * 2 + i % 2;
+      if (kHasBias && second >= kLaneVectors) continue;
+      float distance = float(alibi_.distances[second] - first_key) - (i / 4 * 8 + i % 2);
+      if (kIsMasked && kHasSlopes)
+        distance = alibi_.distances[second] + ColumnOfLane(0) - pairs.KeyOf(j);
+      dots[i] = scores.of[second]
+                    .Of(dots[i], pairs.BiasOf(second, j), alibi_.slopes[second], distance)
+                    .value;
     }
   }
 
   INLINE void StartLogits(Logits& logits) const {
-    const SmemDescriptor query = QueryTile().From(0),
-                         key = shared_.key[states_.keys.stage()].From(0);
+    const auto keys = shared_.key[states_.keys.stage()];
+    if constexpr (kIsWide<Element>) {
 #pragma unroll
-    for (int i = 0; i < kHeadSize / 16; ++i)
-      Wgmma<KeyElement, kByColumns>(logits, query.Columns(i), key.Columns(i), i > 0);
-    WgmmaCommit();
+      for (float& x : logits) x = 0;
+      if (has_vectors_) MultiplyWideKeys(QueryTile(), keys, logits);
+    } else {
+      const SmemDescriptor query = QueryTile().From(0), key = keys.From(0);
+#pragma unroll
+      for (int i = 0; i < kHeadSize / 16; ++i)
+        Wgmma<KeyElement, kByColumns>(logits, query.Columns(i), key.Columns(i), i > 0);
+      WgmmaCommit();
+    }
+  }
+
+  INLINE void StartValues(const NarrowP& P, bool adds, Sums& out) {
+    if constexpr (kIsWide<Element>) {
+      if (has_vectors_) AddWideValues(P, ValueTile(shared_, states_), out);
+    } else {
+      StartSums(shared_, states_, 0, P, adds, out);
+    }
   }
 
   // Applies the score and the masks too.
-  INLINE void FinishLogits(Logits& logits, const Visibility& visibility, const Scores& scores,
-                           int tile, int tiles) {
-    const bool is_partial = visibility.Cuts(tile * kKeyTile);
+  INLINE void FinishLogits(Logits& logits, const Visibility& visibility, Pairs& pairs,
+                           const Scores& scores, int tile, int tiles) {
+    const bool is_partial = kIsMasked || visibility.Cuts(tile * kKeyTile);
     uint32_t visible[2];
-    if (is_partial) visibility.Read(tile * kKeyTile, visible);
-    WgmmaWait<0>(logits);
+    if (kHasBias) visible[0] = visible[1] = ~0u;
+    if (is_partial) kIsMasked ? pairs.ReadMask(visible) : visibility.Read(tile * kKeyTile, visible);
+    Await<0>(logits);
     if (!kSharesPool) states_.keys.Release();
     if (tile == tiles - 1) states_.queries.ReleaseAsLane();
-    MakeLogits(logits, scores, tile * kKeyTile);
+    if (kHasBias) pairs.FindShown(visible, shown_);
+    MakeLogits(logits, pairs, scores, tile * kKeyTile);
+    pairs.MoveTo(tile + 1);
     if (is_partial) HideOtherColumns(logits, visible);
   }
 
   // Adds values with no logits after them.
   INLINE void AddLastValues(Sums& out, const NarrowP& P, bool adds, bool takes_turns) {
     if (!kSharesPool) states_.values.WaitUntilFull();
-    Begin(takes_turns), StartSums(shared_, states_, 0, P, adds, out), PassTurn(takes_turns);
-    WgmmaWait<0>(out);
+    Begin(takes_turns), StartValues(P, adds, out), PassTurn(takes_turns);
+    Await<0>(out);
     AtValues(states_).Release();
   }
 
@@ -190,11 +225,13 @@ class Consumer {
     for (int second = 0; second < 2; ++second) {
       const auto& [_, exists, is_split, place] = to[second];
       const float sink = p_.sinks && !is_split ? __ldg(p_.sinks + place.head) : -Infinity();
-      const Totals totals = softmax.Finish(second, scores.of[second].scale(), kKeepsRemainders);
+      const Totals totals =
+          shown_.Mask(second, softmax.Finish(second, scores.of[second].scale(), kSumsRounded));
       const bool speaks = exists && Lane() % 4 == 0;
       StoreSplit(speaks && is_split, totals, p_.split_totals + place.scalar);
       StoreScalars<Element, kKeepsRemainders>(speaks && !is_split, totals, p_.lse, p_.remainders,
                                               place.scalar);
+      if (kFindsMax) StoreIf(speaks && !is_split, p_.max_logits + place.scalar, totals.reference);
       factors[second] = FactorOf(totals, sink) * of_value;
     }
     HandOn(shared_, states_, nullptr, factors);
@@ -207,6 +244,8 @@ class Consumer {
   const int warpgroup_;
   PipelineStates states_;
   Alibi alibi_ = {};
+  ShownQueries shown_;
+  bool has_vectors_ = true;  // This warp has some.
 };
 
 }  // namespace jax_fattn::hopper::decode

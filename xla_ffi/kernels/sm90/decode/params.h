@@ -12,14 +12,23 @@ namespace jax_fattn::hopper::decode {
 // heads. A unit is this many of them, which one warpgroup attends.
 inline constexpr int kUnitVectors = 64;
 
-inline constexpr int kScheduleThreads = 1024, kMergeThreads = 256;
+// Under a mask, a head's keys are listed in octets: those of which some query sees any. An entry
+// has an octet's number, and below that a bit for each key that is seen.
+inline constexpr int kOctet = 8, kOctetsOfAThread = 4;
+
+inline constexpr int kListThreads = 1024, kScheduleThreads = 1024, kMergeThreads = 256;
 inline constexpr int kMergeBlocks = 3;  // So many run on a multiprocessor.
 
 inline constexpr int kSaturated = 1 << 20;  // A block's sum of such terms fits 32 bits.
 
 inline constexpr int kUnsplitKeys = 512;  // A cache that holds no more is not worth the merge.
-// A fixed split gives a sequence at most so many splits, divided by its queries.
-inline constexpr int kFixedSplits = 16, kFixedSplitKeys = 1024;
+inline constexpr int kFixedSplitKeys = 1024;
+
+// A fixed split gives a sequence at most so many splits, divided by its queries. A dense cache can
+// afford more, since its keys take memory whatever the lengths are.
+constexpr int64_t FixedSplits(int64_t keys, bool is_paged) {
+  return is_paged || keys < 16 * 64 ? 16 : keys / 64;
+}
 
 struct Tiling {
   int warpgroups;
@@ -41,7 +50,7 @@ struct Tiling {
 struct alignas(16) Scheduled {
   int32_t sequence;              // It is counted over all rows.
   int32_t first_query, queries;  // They count in its row.
-  int32_t keys, splits;
+  int32_t keys, splits;          // Under a mask, the keys are those of its longest list.
   // Running totals, which include it: of items, and of vectors before and after they are merged.
   int32_t items, slots, merged;
 };
@@ -62,6 +71,8 @@ struct Params {
   int64_t drafts_stride;
   int32_t draft_tokens;
   ScoreParams score;
+  Matrices<uint16_t> bits;  // As Mask::bits. They count the band and the lengths too.
+  bool is_key_mask;         // All vectors of a key/value head see the same keys.
 
   int32_t rows, kv_heads, group, q_len, value_size;
   int32_t pages, workers;
@@ -78,10 +89,12 @@ struct Params {
   // The workspace.
   Schedule* schedule;
   Scheduled* scheduled;
+  int32_t *lists, *list_lengths;  // [row, key/value head, entry], and without the last axis.
   // These are indexed by a split sequence's [split, key/value head, vector]. They count no sink.
   float* split_out;
   Totals* split_totals;
 
+  int octets() const { return bits.width / kOctet; }
   int RowOf(const Scheduled& own) const { return per_row.Quotient(own.sequence); }
   int ItemsPerHead(const Scheduled& own) const {
     return item_vectors.RoundedUp(own.queries * group);
@@ -113,7 +126,7 @@ struct Params {
 
 struct MergeParams {
   Params p;
-  bool is_half;
+  bool is_half, is_wide;
 };
 
 }  // namespace jax_fattn::hopper::decode

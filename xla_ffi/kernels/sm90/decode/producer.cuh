@@ -2,14 +2,31 @@
 // is as fast as another. Keys outside the item's run are never read: they may hold NaN.
 #pragma once
 
+#include "xla_ffi/kernels/common/mma.cuh"
 #include "xla_ffi/kernels/sm90/decode/shared.cuh"
 
 namespace jax_fattn::hopper::decode {
 
+// Copies the `word`-th 16 bytes of a vector of kBytes, in pieces as large as its alignment allows.
+// `later` is the part of the word's number that all lanes share.
+template <int kBytes, int kLanes>
+INLINE void CopyWord(uint32_t to, const char* from, int later, int word, bool exists,
+                     uint64_t policy) {
+  constexpr int kPiece = kBytes % 16 == 0 ? 16 : kBytes % 8 == 0 ? 8 : 4;
+  static_assert(kBytes % kPiece == 0);
+#pragma unroll
+  for (int byte = 0; byte < 16; byte += kPiece) {
+    const bool is_inside =
+        exists && (16 * (later + kLanes) <= kBytes || 16 * (later + word) + byte < kBytes);
+    kPiece == 16 ? CpAsyncWord(to, from, is_inside, policy)
+                 : CpAsyncIf<kPiece>(is_inside, to + byte, from + byte);
+  }
+}
+
 // Copies a warp's share of a tile's rows, a few at a time and a lane for each word of a panel. Row
-// r is the vector `index_of(r)` of the array. Rows from `count` on become zeros, and so do the
-// words from kWords to kFilled.
-template <int kWords, int kFilled, int kRows, int kWidth, typename IndexOf, typename At>
+// r is the vector `index_of(r)` of the array. Rows from `count` on become zeros, as do those with a
+// negative index, and all from kBytes to the end of kFilled words.
+template <int kBytes, int kFilled, int kRows, int kWidth, typename IndexOf, typename At>
 INLINE void Gather(const Tile<kRows, kWidth>& tile, const char* array, uint32_t stride,
                    const IndexOf& index_of, int count, uint64_t policy, At& at) {
   constexpr int kLanes = kFilled > 4 ? 8 : 4, kAtOnce = 32 / kLanes;
@@ -35,8 +52,8 @@ INLINE void Gather(const Tile<kRows, kWidth>& tile, const char* array, uint32_t 
       for (int i = 0; i < kFilled; i += 8) {
         if (i + kLanes > kFilled && i + word >= kFilled) break;
         const uint32_t to = (first ^ row % 8 * 16) + row * kRowBytes + i / 8 * tile.kPanelBytes;
-        const bool exists = row < own_count && (i + kLanes <= kWords || i + word < kWords);
-        CpAsyncWord(to, vector + 16 * i, exists, policy);
+        const bool exists = row < own_count && (!kIsMasked || int(indices[j]) >= 0);
+        CopyWord<kBytes, kLanes>(to, vector + 16 * i, i, word, exists, policy);
       }
     }
   }
@@ -67,26 +84,26 @@ class Producer {
     for (int tile = 0; tile < tiles; ++tile, keys_left_ -= kKeyTile) {
       states_.tokens.WaitUntilFull();
 #if STORED_STAGES
-      LoadTile<kKeyWords, kKeyWords>(p_.key, shared_.stored, states_.stored);
+      LoadTile<kKeyBytes, kHeadSize / 16>(p_.key, shared_.stored, states_.stored);
 #else
-      LoadTile<kKeyWords, kHeadSize / 8>(p_.key, shared_.key, states_.keys);
+      LoadTile<kKeyBytes, kHeadWidth / 8>(p_.key, shared_.key, states_.keys);
 #endif
       // Second, because the previous item may hold on to its queries for longer.
       if (tile == 0) LoadQueries(item);
 #if !SHARES_POOL && STORED_STAGES
-      LoadTile<kValueWords, kValueWords>(p_.value, shared_.stored, states_.stored);
+      LoadTile<kValueBytes, kValueSize / 16>(p_.value, shared_.stored, states_.stored);
 #elif !SHARES_POOL
-      LoadTile<kValueWords, kValueSize / 8>(p_.value, shared_.value, states_.values);
+      LoadTile<kValueBytes, kValueWidth / 8>(p_.value, shared_.value, states_.values);
 #endif
       states_.tokens.ReleaseAsLane();
     }
   }
 
-  template <int kWords, int kFilled, typename Stages, typename At>
+  template <int kBytes, int kFilled, typename Stages, typename At>
   INLINE void LoadTile(const char* pool, const Stages& stages, At& at) const {
     const uint32_t tokens = SharedAddress(shared_.tokens, states_.tokens.stage());
-    Gather<kWords, kFilled>(
-        stages[at.stage()], pool + kv_head_ * 16 * kWords, p_.kv_heads * 16 * kWords,
+    Gather<kBytes, kFilled>(
+        stages[at.stage()], pool + kv_head_ * kBytes, p_.kv_heads * kBytes,
         [&](int row) { return LoadInteger(tokens + 4 * row); }, keys_left_, policy_, at);
   }
 
@@ -98,9 +115,9 @@ class Producer {
       const auto index_of = [&](int vector) {
         return p_.PlaceOf(row, first_query, kv_head_, min(first + vector, end - 1)).vector;
       };
-      Gather<kQueryWords, kHeadSize / 8>(shared_.query[states_.queries.stage()], p_.query,
-                                         16 * kQueryWords, index_of, end - first, policy_,
-                                         states_.queries);
+      Gather<kQueryBytes, kHeadWidth / 8>(shared_.query[states_.queries.stage()], p_.query,
+                                          kQueryBytes, index_of, end - first, policy_,
+                                          states_.queries);
     }
   }
 

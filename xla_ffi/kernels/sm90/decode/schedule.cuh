@@ -26,7 +26,12 @@ INLINE Scheduled Describe(const Params& p, int index, int sequences) {
   const Extent queries = p.sequences.Get(row, in_row, kQuerySide);
   const Extent keys = p.sequences.Get(row, in_row, kKeySide);
   if ((queries.length * p.group > kUnitVectors) != wants_many) return {};
-  return {sequence, int(queries.start), int(queries.length), int(keys.length)};
+  int listed = 0;
+#pragma unroll 8
+  for (int head = 0; p.bits.data && head < p.kv_heads; ++head)
+    listed = max(listed, __ldcg(p.list_lengths + row * p.kv_heads + head));
+  return {sequence, int(queries.start), int(queries.length),
+          p.bits.data ? kOctet * listed : int(keys.length)};
 }
 
 // All threads call this. `left` is the work from this sequence on, and `work` all that has been
@@ -69,9 +74,9 @@ INLINE void MakeSchedule(const Params& p) {
 
     const int own_work = Clamp(int64_t{per_split} * tiles, 0, kSaturated);
     const int left = SumBeforeThread(own_work, work) + own_work;
-    own.splits = p.has_fixed_split
-                     ? min(CeilDiv(keys, kFixedSplitKeys), kFixedSplits / max(own.queries, 1))
-                     : CountSplits(p, own, tiles, left, work);
+    const int fixed = uint32_t(FixedSplits(keys, p.table.data)) / max(own.queries, 1);
+    own.splits = p.has_fixed_split ? min(min(CeilDiv(keys, kFixedSplitKeys), fixed), kMostSplits)
+                                   : CountSplits(p, own, tiles, left, work);
     const int own_slots = own.splits > 1 ? own.splits * vectors : 0;
     own.slots = SumBeforeThread(own_slots, slots) + own_slots;
     if (own_slots == 0 || own.slots > p.most_slots) own.splits = 1;

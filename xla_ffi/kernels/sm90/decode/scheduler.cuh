@@ -17,7 +17,7 @@ INLINE Scheduled FindSequence(const Params& p, int items_after, int& place) {
   return p.scheduled[place];
 }
 
-INLINE Item ItemOf(const Params& p, const Scheduled& own, int items_after) {
+INLINE Item ItemOf(const Params& p, Scheduled own, int items_after) {
   constexpr int kSectionWaves = 3;
   const uint32_t per_head = p.ItemsPerHead(own), per_split = per_head * p.kv_heads;
   const uint32_t index = own.items - 1 - items_after, split = index / per_split;
@@ -26,6 +26,8 @@ INLINE Item ItemOf(const Params& p, const Scheduled& own, int items_after) {
   const auto [kv_head, from_end] = AtPlace(index % per_split, p.kv_heads, per_head,
                                            CeilDiv(kSectionWaves * gridDim.x, per_head));
   const int number = per_head - 1 - from_end, vectors = own.queries * p.group;
+  const int of_all = own.sequence * p.kv_heads + kv_head;
+  if (kIsMasked) own.keys = kOctet * __ldcg(p.list_lengths + of_all);
   const Range seen = p.KeysOf(own, number);
   const uint32_t tiles = CeilDiv(seen.end - seen.begin, kKeyTile);
   const int begin = seen.begin + tiles * split / own.splits * kKeyTile;
@@ -42,15 +44,24 @@ INLINE Item ItemOf(const Params& p, const Scheduled& own, int items_after) {
   item.first_new = own.keys - own.queries - begin;
   const int heads_after = (own.splits - split) * p.kv_heads - kv_head;
   item.slot = own.splits > 1 ? own.slots - heads_after * vectors + item.first_vector : -1;
+#if ASKS_MASK
+  item.list = p.lists + int64_t{of_all} * p.octets() + begin / kOctet;
+  item.first_key = 0;
+  item.first_new = p.sequences.Get(item.row, 0, kKeySide).length - own.queries;
+#endif
   return item;
 }
 
-// Looks pages up in batches, since a load takes longer than a small tile. No entry can lead outside
-// the pool.
+// Looks pages or octets up in batches, since a load takes longer than a small tile. No entry can
+// lead outside the pool.
 INLINE void ListTokens(const Params& p, const Item& item, Shared& shared, PipelineStates& states) {
   constexpr int kPerTile = kKeyTile / 32, kBatchTiles = 16 / kPerTile;
+#if ASKS_MASK
+  const int32_t* entries = item.list;
+#else
   const int32_t* entries = p.table.data + item.sequence * p.table.stride;
-  const int end = p.table.data ? item.first_key + item.keys : 0;
+#endif
+  const int end = kIsMasked || p.table.data ? item.first_key + item.keys : 0;
   int first = item.first_key;
 #pragma unroll 1
   for (int left = Uniform(item.tiles); left > 0;
@@ -58,7 +69,8 @@ INLINE void ListTokens(const Params& p, const Item& item, Shared& shared, Pipeli
     int pages[kBatchTiles * kPerTile];
 #pragma unroll
     for (int i = 0, key = first + Lane(); i < kBatchTiles * kPerTile; ++i, key += 32)
-      pages[i] = LoadIf(key < end, entries + p.page_size.Quotient(key), item.sequence);
+      pages[i] = kIsMasked ? LoadIf(key < end, entries + key / kOctet, 0)
+                           : LoadIf(key < end, entries + p.page_size.Quotient(key), item.sequence);
 #pragma unroll
     for (int tile = 0; tile < kBatchTiles; ++tile) {
       if (tile >= left) break;
@@ -68,7 +80,11 @@ INLINE void ListTokens(const Params& p, const Item& item, Shared& shared, Pipeli
 #pragma unroll
       for (int j = 0, i = tile * kPerTile; j < kPerTile; ++j, ++i) {
         const int page = min(max(pages[i], 0), p.pages - 1);
-        const int token = page * p.page_size.value + p.page_size.Remainder(tile_first + 32 * j);
+        int token = page * p.page_size.value + p.page_size.Remainder(tile_first + 32 * j);
+        if (kIsMasked) {
+          token = item.row * p.page_size.value + FirstKeyOf(pages[i]) + Lane() % kOctet;
+          if (!(pages[i] >> Lane() % kOctet & 1)) token = -1;
+        }
         StoreInteger(tokens + 128 * j, token);
       }
       states.tokens.FillAsLane();

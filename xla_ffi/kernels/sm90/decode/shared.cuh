@@ -2,7 +2,7 @@
 // work.
 #pragma once
 
-#include "xla_ffi/kernels/attention/score.cuh"
+#include "xla_ffi/kernels/attention/bias.cuh"
 #include "xla_ffi/kernels/sm90/decode/params.h"
 #include "xla_ffi/kernels/sm90/pipeline.cuh"
 #include "xla_ffi/kernels/sm90/tile.cuh"
@@ -11,6 +11,8 @@ namespace jax_fattn::hopper::decode {
 
 using Stored = STORED;                                    // The cache has this type.
 inline constexpr bool kSharesPool = IS_SET(SHARES_POOL);  // A value is the start of its key.
+inline constexpr bool kIsMasked = IS_SET(ASKS_MASK);      // Then items walk lists of keys.
+inline constexpr int kLaneVectors = IS_SET(HAS_FEW_VECTORS) ? 1 : 2;
 inline constexpr Tiling kTiling = {WARPGROUPS, KEY_TILE,     QUERY_STAGES,
                                    KEY_STAGES, VALUE_STAGES, STORED_STAGES};
 inline constexpr int kWarpgroups = kTiling.warpgroups, kKeyTile = kTiling.keys;
@@ -25,12 +27,17 @@ using KeyElement = Float16;
 using KeyElement = Element;
 #endif
 
-// As they are stored, in words of 16 bytes.
-inline constexpr int kQueryWords = HEAD_SIZE / 8, kKeyWords = HEAD_SIZE / (kWidens ? 16 : 8);
-inline constexpr int kValueWords = VALUE_SIZE / (kWidens ? 16 : 8);
+// As they are stored. The query and the output are padded to multiples of 8.
+inline constexpr int kStoredBytes = kWidens ? 1 : kBytesOf<Element>;
+inline constexpr int kQueryBytes = HEAD_SIZE * kBytesOf<Element>;
+inline constexpr int kKeyBytes = STORED_HEAD_SIZE * kStoredBytes;
+inline constexpr int kValueBytes = STORED_VALUE_SIZE * kStoredBytes;
 // As they are multiplied, filled up with zeros.
 inline constexpr int kHeadSize = CeilDiv(HEAD_SIZE, 16) * 16;
 inline constexpr int kValueSize = CeilDiv(VALUE_SIZE, 16) * 16;
+// A tile's width counts 16 bits.
+inline constexpr int kHeadWidth = kHeadSize * kBytesOf<Element> / 2;
+inline constexpr int kValueWidth = kValueSize * kBytesOf<Element> / 2;
 
 inline constexpr int kItemUnits = kTiling.item_vectors(kValueSize) / kUnitVectors;
 inline constexpr int kSharers = kWarpgroups / kItemUnits;  // Warpgroups with the same unit.
@@ -40,17 +47,22 @@ static_assert(kTiling.query_stages % kItemUnits == 0, "a slot always serves the 
 
 inline constexpr int kProducerWarps = 2, kWideningWarps = 4 * kWidens;
 
+INLINE int FirstKeyOf(uint32_t entry) { return (entry >> kOctet) * kOctet; }
+
 // A unit or two of one key/value head, and a run of their keys.
 struct Item {
   int32_t tiles;  // It is negative when the queue is empty.
   int32_t sequence, row, kv_head;
   int32_t first_query;            // The first query of the sequence, in its row.
   int32_t first_vector, vectors;  // They count among the sequence's.
-  int32_t first_key, keys;
+  int32_t first_key, keys;  // Under a mask, the first is zero, and the second counts in its list.
   Edges edges;              // They count from the sequence's first query, and from `first_key`.
   int32_t first_new;        // That query's own key, from `first_key` too.
   int32_t has_sole_reader;  // No other item wants its keys.
   int32_t slot;             // The slot of its first vector. Negative if the sequence is not split.
+#if ASKS_MASK
+  const int32_t* list;  // From its first entry on.
+#endif
 
   INLINE static int Units(int vectors) { return kItemUnits > 1 && vectors > kUnitVectors ? 2 : 1; }
 };
@@ -63,10 +75,10 @@ constexpr int AtLeastOne(int stages) { return stages ? stages : 1; }
 inline constexpr int kStoredWidth = (kHeadSize > kValueSize ? kHeadSize : kValueSize) / 2;
 
 struct Shared {
-  Tiles<kTiling.query_stages, kUnitVectors, kHeadSize> query;
-  Tiles<kTiling.key_stages, kKeyTile, kHeadSize> key;
+  Tiles<kTiling.query_stages, kUnitVectors, kHeadWidth> query;
+  Tiles<kTiling.key_stages, kKeyTile, kHeadWidth> key;
 #if !SHARES_POOL
-  Tiles<kTiling.value_stages, kKeyTile, kValueSize> value;
+  Tiles<kTiling.value_stages, kKeyTile, kValueWidth> value;
 #endif
 #if STORED_STAGES
   Tiles<kTiling.stored_stages, kKeyTile, kStoredWidth> stored;
@@ -75,7 +87,7 @@ struct Shared {
   uint4 P[kKeyTile / 16][128];
   float factors[kUnitVectors];
 #endif
-  int32_t tokens[kTokenStages][kKeyTile];  // Where a tile's keys lie in the pool.
+  int32_t tokens[kTokenStages][kKeyTile];  // Where a tile's keys lie in the pool, or -1.
   Item items[kItemStages];
   Pipeline<kItemStages> item_pipeline;
   Pipeline<kTokenStages> token_pipeline;

@@ -4,10 +4,11 @@
 #include "xla_ffi/kernels/attention/merge.cuh"
 #include "xla_ffi/kernels/attention/softmax.cuh"
 #include "xla_ffi/kernels/sm90/decode/visibility.cuh"
+#include "xla_ffi/kernels/sm90/decode/wide_products.cuh"
 
 namespace jax_fattn::hopper::decode {
 
-using Softmax = OnlineSoftmax<Element, kKeyTile, kOwnValueSize, IS_SET(HAS_FEW_VECTORS) ? 1 : 2>;
+using Softmax = OnlineSoftmax<Element, kKeyTile, kOwnValueSize, kLaneVectors>;
 using NarrowP = Softmax::NarrowP;
 using Sums = Softmax::Sums;
 
@@ -45,8 +46,9 @@ struct Destination {
   INLINE void Store(const Params& p, int first_feature, const Sums& out, float factor) const {
     constexpr int kWords = VALUE_SIZE / 8 / kSharers;
     const int64_t first = int64_t{place.vector} * VALUE_SIZE + first_feature;
-    if (is_split) {
-      StoreWideRow(out, second, factor, p.split_out + first, exists, kWords);
+    if (is_split || kIsWide<Element>) {
+      float* const all = is_split ? p.split_out : static_cast<float*>(p.out);
+      StoreWideRow(out, second, factor, all + first, exists, kWords);
     } else {
       StoreOutput<Element, kKeepsRemainders>(
           out, second, factor, static_cast<uint4*>(p.out) + first / 8,

@@ -21,9 +21,9 @@ class Widener {
       states_.items.Release();
 #pragma unroll 1
       for (; tiles > 0; --tiles) {
-        Widen<KeyElement, kKeyWords>(shared_.key, states_.keys);
+        Widen<KeyElement, kHeadSize / 16>(shared_.key, states_.keys);
 #if !SHARES_POOL
-        Widen<Element, kValueWords>(shared_.value, states_.values);
+        Widen<Element, kValueSize / 16>(shared_.value, states_.values);
 #endif
       }
     }
@@ -87,7 +87,7 @@ class Widener {
 // Rewrites a warp's queries in place. A power of two brings each into float16's range, so none of
 // its bits that count is lost. Gives what then multiplies the dot products of the lane's two, which
 // is positive: the queries take `factor`'s sign.
-INLINE void NarrowQueries(const Tile<kUnitVectors, kHeadSize>& tile, float factor, int barrier,
+INLINE void NarrowQueries(const Tile<kUnitVectors, kHeadWidth>& tile, float factor, int barrier,
                           float (&factors)[2]) {
   const int row = threadIdx.x / 32 % 4 * 16;
   float peaks[2] = {}, powers[2];

@@ -11,7 +11,7 @@ INLINE Queued Describe(const Params& p, uint32_t sequence) {
   const uint32_t per_row = p.sequences.per_row, row = sequence / per_row;
   const Extent queries = p.sequences.Get(row, sequence % per_row, kQuerySide);
   const Extent keys = p.sequences.Get(row, sequence % per_row, kKeySide);
-  const bool is_mixed = p.is_mixed && p.is_mixed[row];
+  const bool is_mixed = p.is_mixed && p.is_mixed[sequence];
   return {0,
           0,
           int(row),

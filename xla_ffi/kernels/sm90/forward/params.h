@@ -40,7 +40,7 @@ struct Params {
   // [row, token], or with a mask [row, {keys, queries}]. Only equal ones attend, and no negative
   // ones.
   RowValues ids;
-  int32_t* is_mixed;  // [row], beside ids: its spans do not keep them apart.
+  int32_t* is_mixed;  // [row, span], beside ids: the span has several.
   int32_t rows, kv_heads, group, q_len, kv_len, value_size;
   int32_t warpgroups;
   int32_t items;  // If the host knows them. Then `order` is null.

@@ -89,8 +89,8 @@ struct SpanParams {
   RowValues ids;
   int32_t capacity;
   int32_t* spans;     // [row, capacity, 4]
-  int32_t* is_mixed;  // [row]
-  int32_t* seen;      // [row, 2 capacity], as scratch.
+  int32_t* is_mixed;  // [row, capacity]
+  int32_t* seen;      // [row, 2 tokens], as scratch.
 };
 
 struct JobParams {

@@ -1,5 +1,6 @@
-// One block cuts a row into a span for each run of equal ids. If an id comes back, or the runs are
-// too many, the row is mixed: it gets one span, inside which the ids are compared.
+// One block cuts a row into spans. A run of equal ids gets one, but short runs share theirs, and so
+// their tiles. If an id comes back, or the spans are too many, the whole row is one. A span with
+// several ids is mixed: inside it, the ids are compared.
 #pragma once
 
 #include "xla_ffi/kernels/common/block.cuh"
@@ -8,6 +9,9 @@
 namespace jax_fattn::hopper {
 
 class RowCutter {
+  // Short runs share a span if they start in one bucket. Such a span fits a tile of 128.
+  static constexpr int kShortRun = 32, kBucket = 128 - kShortRun;
+
  public:
   INLINE RowCutter(const SpanParams& p, int64_t row)
       : p_(p),
@@ -19,16 +23,16 @@ class RowCutter {
   INLINE void Run() const {
     const int queries = p_.rows.Get(row_, 0, kQuerySide).length,
               keys = p_.rows.Get(row_, 0, kKeySide).length;
-    const int runs = FindRuns();
+    const int count = FindSpans();
     // A bottom-right diagonal follows the row's lengths, not those of a run.
-    const bool is_mixed = p_.rows.bottom_right || runs > p_.capacity || DoesAnIdReturn(runs);
+    const bool is_whole = p_.rows.bottom_right || count > p_.capacity || DoesAnIdReturn();
     for (int i = threadIdx.x; i < p_.capacity; i += kSpanThreads) {
       int start = tokens_, end = tokens_;
-      if (is_mixed && i == 0) start = 0;
-      if (!is_mixed && i < runs) start = spans_[i].x, end = spans_[i].y;
+      if (is_whole && i == 0) start = 0;
+      if (!is_whole && i < count) start = spans_[i].x, end = spans_[i].y;
       spans_[i] = {start, max(min(end, queries) - start, 0), start, max(min(end, keys) - start, 0)};
+      p_.is_mixed[row_ * p_.capacity + i] = is_whole || IdAt(start) != IdAt(end - 1);
     }
-    if (threadIdx.x == 0) p_.is_mixed[row_] = is_mixed;
   }
 
  private:
@@ -36,43 +40,64 @@ class RowCutter {
     return token >= 0 && token < tokens_ ? __ldg(ids_ + token) : -1;
   }
 
-  // Counts them, and leaves the start and the end of each in its span.
-  INLINE int FindRuns() const {
-    const int share = CeilDiv(tokens_ + 1, kSpanThreads), first = threadIdx.x * share;
-    int own = 0, runs = 0;
+  INLINE int share() const { return CeilDiv(tokens_ + 1, kSpanThreads); }
+
+  // Calls `visit(token, before, id)` where the id changes, in the thread's share of the row.
+  template <typename Visit>
+  INLINE void ForEachChange(const Visit& visit) const {
+    const int first = threadIdx.x * share();
 #pragma unroll 4
-    for (int token = first; token < first + share; ++token)
-      own += IdAt(token) >= 0 & IdAt(token) != IdAt(token - 1);
-    int begun = SumBeforeThread(own, runs);
-    for (int token = first; token < first + share && runs <= p_.capacity; ++token) {
-      const int before = IdAt(token - 1), id = IdAt(token);
-      if (id != before && before >= 0) spans_[begun - 1].y = token;
-      if (id != before && id >= 0) spans_[begun++].x = token;
+    for (int token = first; token < first + share(); ++token) {
+      if (const int before = IdAt(token - 1), id = IdAt(token); id != before)
+        visit(token, before, id);
     }
-    __syncthreads();
-    return runs;
   }
 
-  INLINE bool DoesAnIdReturn(int runs) const {
-    bool falls = false;
-    for (int i = threadIdx.x + 1; i < runs; i += kSpanThreads)
-      falls |= IdAt(spans_[i].x) <= IdAt(spans_[i - 1].x);
-    if (!__syncthreads_or(falls)) return false;
+  // Whether the run from `token` on shares a span with the one before. It holds if no id returns.
+  INLINE bool Joins(int token, int before, int id) const {
+    return (before >= 0) & (id >= 0) & (IdAt(token + kShortRun) != id) &
+           (IdAt(token - kShortRun - 1) != before) & (IdAt(token - token % kBucket - 1) != before);
+  }
+
+  // Counts them, and leaves the start and the end of each in its place.
+  INLINE int FindSpans() const {
+    int own = 0, count = 0;
+    ForEachChange(
+        [&](int token, int before, int id) { own += id >= 0 && !Joins(token, before, id); });
+    int begun = SumBeforeThread(own, count);
+    if (count > p_.capacity) return count;
+    ForEachChange([&](int token, int before, int id) {
+      if (Joins(token, before, id)) return;
+      if (before >= 0) spans_[begun - 1].y = token;
+      if (id >= 0) spans_[begun++].x = token;
+    });
+    __syncthreads();
+    return count;
+  }
+
+  INLINE bool DoesAnIdReturn() const {
+    int own = 0, runs = 0;
+    bool may_fall = false;
+    ForEachChange([&](int token, int before, int id) {
+      own += id >= 0, may_fall |= id >= 0 && token > 0 && (before < 0 || id < before);
+    });
+    if (!__syncthreads_or(may_fall)) return false;
+    SumBeforeThread(own, runs);
 
     // A hash set that stays half empty.
-    int32_t* seen = p_.seen + row_ * 2 * p_.capacity;
+    int32_t* seen = p_.seen + row_ * 2 * tokens_;
     const uint32_t buckets = 2 * runs;
     for (int i = threadIdx.x; i < buckets; i += kSpanThreads) seen[i] = -1;
     __syncthreads();
     bool returns = false;
-    for (int i = threadIdx.x; i < runs; i += kSpanThreads) {
-      const int id = IdAt(spans_[i].x);
+    ForEachChange([&](int, int, int id) {
+      if (id < 0 || returns) return;
       uint32_t bucket = __umulhi(id * 0x9e3779b1u, buckets);
       int found;
       while ((found = atomicCAS(seen + bucket, -1, id)) >= 0 && found != id)
         bucket = (bucket + 1) % buckets;
-      returns |= found == id;
-    }
+      returns = found == id;
+    });
     return __syncthreads_or(returns);
   }
 
