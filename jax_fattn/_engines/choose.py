@@ -52,8 +52,10 @@ def _needs_splits(request: NativeRequest) -> bool:
         return (
             is_ordered and units <= _IDLE_BACKWARD * request.multiprocessors * request.site.devices
         )
-    is_whole = operands.spans is not None or (is_ordered and not operands.has_any_mask)
-    return is_whole and share_filled(request) <= _IDLE_FORWARD
+    has_long_walks = keys_saved_by_splits(request) >= _KEYS_OF_A_MERGE
+    return (
+        has_long_walks and not forward.can_split(request) and share_filled(request) <= _IDLE_FORWARD
+    )
 
 
 def _portable_beats_cudnn(request: NativeRequest) -> bool:

@@ -77,6 +77,7 @@ def spelled_out(operands: Operands, options: Options) -> tuple[Operands, Options
     """The same problem with no other form of mask than `mask`."""
     if (bits := operands.mask_bits) is not None:
         mask = unpacked(bits[..., : operands.kv_len], operands.q_len)
+        mask = mask if operands.mask is None else mask & operands.mask
         operands = operands._replace(mask=mask, mask_bits=None)
     if not operands.needs_spelling_out:
         return operands, options

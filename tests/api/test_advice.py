@@ -15,6 +15,7 @@ from tests.support.helpers import abstract, mesh_of
 X = abstract()
 IDS = jax.ShapeDtypeStruct((2, 256), jnp.int32)
 MASK = jax.ShapeDtypeStruct((2, 1, 256, 256), bool)
+MANY_QUERIES = abstract(tokens=512)["query"]
 CAUSAL = {"is_causal": True}
 FP8 = jax.ShapeDtypeStruct(X["key"].shape, jnp.float8_e4m3fn)
 
@@ -49,9 +50,9 @@ FP8 = jax.ShapeDtypeStruct(X["key"].shape, jnp.float8_e4m3fn)
         ),
         (
             "H100",
-            {"key": FP8, "value": FP8, "mask": MASK},
+            {"key": FP8, "value": FP8, "query": MANY_QUERIES, "mask": np.arange(256) % 3 > 0},
             "Pass lengths",
-            {"key": FP8, "value": FP8, "query": abstract(tokens=1)["query"]},
+            {"key": FP8, "value": FP8, "query": MANY_QUERIES},
         ),
         ("A100", dict.fromkeys(X, FP8) | {"segment_ids": IDS}, "a row of its own", {}),
         ("A100", {"mask": MASK}, "local_window_size or lengths can", CAUSAL),

@@ -10,7 +10,7 @@ import pytest
 
 import jax_fattn
 from jax_fattn._engines import choose
-from jax_fattn._engines.plan import Refusal, Request
+from jax_fattn._engines.plan import OWN_ENGINES, Refusal, Request
 from jax_fattn._ffi.custom_call import Site
 from jax_fattn._ffi.hardware import Hardware, named_gpu
 from jax_fattn._problem import Operands, Options
@@ -20,7 +20,8 @@ from tests.support.helpers import abstract, assert_close, normal, with_gradients
 
 def packed(rows):
     """Such rows have 64 spans each, and one launch takes 65,536."""
-    return abstract(rows, 128) | {"segment_ids": jax.ShapeDtypeStruct((rows, 128), jnp.int32)}
+    ids = jax.ShapeDtypeStruct((rows, 128), jnp.int32)
+    return abstract(rows, 128, size=128) | {"segment_ids": ids}
 
 
 FEW = abstract(rows=32, tokens=512) | {"query": abstract(rows=32, tokens=63)["query"]}
@@ -182,4 +183,4 @@ def test_no_rewrite_of_cudnn_reaches_the_hopper_engine(call):
         jax_fattn.explain(**call, implementation=name, device="H100")
         for name in ("cudnn", "hopper")
     )
-    assert theirs.rewrites and (ours.backward_engine, ours.rewrites) == ("hopper", ())
+    assert theirs.rewrites and ours.backward_engine in OWN_ENGINES and not ours.rewrites

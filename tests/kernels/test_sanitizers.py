@@ -12,6 +12,7 @@ from tests.support.routes import HOPPER, on
 RAN = {
     "cudnn": r"^[1-9]\d* plans, own calls \{\}",
     "hopper": r"^0 plans, own calls (?=.*'hopper_forward')(?=.*'hopper_backward')",
+    "short": r"^0 plans, own calls (?=.*'hopper_decode')(?=.*'portable_short_backward')",
 }
 
 
@@ -37,28 +38,28 @@ def test_no_load_leaves_an_array_at_the_edge_of_memory(route):
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
 @pytest.mark.parametrize(
-    ("tool", "engine", "size"),
+    ("tool", "kind", "size"),
     [
         ("memcheck", "cudnn", 64),
         *itertools.product(("memcheck", "racecheck"), ["hopper"], (64, 128)),
+        *itertools.product(("memcheck", "racecheck"), ["short"], [None]),
     ],
 )
 @pytest.mark.slow
-def test_compute_sanitizer_finds_nothing(tool, engine, size, tmp_path):
-    if engine == "hopper" and hardware.local_gpu().arch != 90:
+def test_compute_sanitizer_finds_nothing(tool, kind, size, tmp_path):
+    if kind != "cudnn" and hardware.local_gpu().arch != 90:
         pytest.skip("needs a Hopper GPU")
     flags = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
     # Version 2025.3 often crashes while it follows the compilers that XLA starts.
     flags += ["--target-processes", "application-only"]
     flags += ["--kernel-name", "regex=hopper_|portable_"] if tool == "racecheck" else []
     # With XLA's pool, an access past a buffer would land in another and go unseen.
-    command = python_command(
-        "-m", "tests.programs.small_calls", engine, size, XLA_PYTHON_CLIENT_ALLOCATOR="platform"
-    )
+    program = ["tests.programs.small_calls", kind, size] if size else ["tests.programs.short_calls"]
+    command = python_command("-m", *program, XLA_PYTHON_CLIENT_ALLOCATOR="platform")
     command["args"] = ["compute-sanitizer", *flags, *command["args"]]
     # Not a pipe, which a program that outlives the tool would hold open.
     with open(tmp_path / "log", "w") as log:
         done = subprocess.run(**command, stdout=log, stderr=log, timeout=150)
     output = (tmp_path / "log").read_text()
     assert done.returncode == 0 and re.search(r"SUMMARY: 0 (errors|hazards)", output), output[:8000]
-    assert re.search(RAN[engine], output, re.MULTILINE), output[:8000]
+    assert re.search(RAN[kind], output, re.MULTILINE), output[:8000]

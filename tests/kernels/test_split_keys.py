@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.support.helpers import normal
+from tests.support.helpers import abstract, normal
 from tests.support.problems import Case
 from tests.support.routes import PORTABLE, PORTABLE_STAND_IN, on, own_routes
 
@@ -77,10 +78,54 @@ def test_the_hopper_engine(name, route):
     assert sign is None or sign in lowered(case, route)
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize(
+    ("queries", "dtype", "bias_heads"),
+    [(40, jnp.bfloat16, 0), (40, jnp.float32, 0), (16, jnp.bfloat16, 1), (260, jnp.bfloat16, 2)],
+)
 @own_routes
-def test_a_reproducible_row_is_split_alike_in_any_batch(dtype, route):
-    arrays = normal((9, 40, 2, 32), *[(9, 5000, 2, 32)] * 2, dtype=dtype)
+def test_a_reproducible_row_is_split_alike_in_any_batch(queries, dtype, bias_heads, route):
+    arrays = normal((9, queries, 2, 128), *[(9, 4090, 2, 128)] * 2, dtype=dtype)
+    bias = np.where(
+        np.arange(4090) // 700 == 1, -1e9, np.ones((bias_heads, queries, 1), np.float32)
+    )
+    attend = jax.jit(
+        functools.partial(route.attention, bias=bias if bias_heads else None, reproducible=True)
+    )
+    batches = arrays, [x[4:5] for x in arrays]
+    configs = [
+        re.findall(r"#define[^\"]*|splits = \d+", attend.lower(*x).as_text()) for x in batches
+    ]
+    assert configs[0] == configs[1] != []
+    if route.needs_gpu:
+        assert np.array_equal(attend(*batches[0])[4:5], attend(*batches[1]))
+        route.assert_ran("forward")
+
+
+@pytest.mark.parametrize(("queries", "keys", "heads"), [(256, 2048, 4), (32, 8192, 8)])
+@on(PORTABLE_STAND_IN)
+def test_the_splits_of_a_large_reproducible_batch_are_small_beside_it(queries, keys, heads, route):
+    arrays = abstract(256, keys, 1, dtype=jnp.float32)
+    arrays["query"] = abstract(256, queries, heads, dtype=jnp.float32)["query"]
     attend = jax.jit(functools.partial(route.attention, reproducible=True))
-    assert np.array_equal(attend(*arrays)[4:5], attend(*(x[4:5] for x in arrays)))
+    memory = attend.lower(**arrays).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 4
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "window", "options"),
+    [
+        (1, 64, 7, {}),
+        (32, 8192, 5001, {"dropout_rate": 0.1, "dropout_rng": np.uint32([0, 1])}),
+        (3, 3000, 1001, {"bias": np.ones((3, 3000), np.float32)}),
+    ],
+    ids=["short", "dropout", "bias"],
+)
+@own_routes
+def test_the_keys_before_a_window_are_not_read(queries, keys, window, options, route):
+    query, cache = normal((2, queries, 4, 64), (2, keys, 2, 64))
+    band = {"local_window_size": (window, 0), "causal_alignment": "bottom_right"}
+    attend = jax.jit(lambda x: route.attention(query, x, x, **band, **options))
+    clean = np.asarray(attend(cache))
+    cache[:, : keys - queries - window] = np.nan
+    assert np.array_equal(attend(cache), clean)
     route.assert_ran("forward")

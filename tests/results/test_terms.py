@@ -63,7 +63,9 @@ def test_alibi_on_cudnn(case, route):
 def test_float32(case, precision, route):
     with jax.default_matmul_precision(precision):
         case.check(route)
-    assert route.own_calls("portable") == route.own_calls()
+    is_decoded = case.lengths[0] == 1 and route.implementation == "hopper"
+    assert route.own_calls("portable")["backward"] == route.own_calls()["backward"]
+    assert route.own_calls("hopper" if is_decoded else "portable")["forward"]
 
 
 @on(HOPPER)

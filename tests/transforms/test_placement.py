@@ -162,16 +162,18 @@ def test_the_memory_of_a_recorded_copy_is_shared_and_goes_with_its_program(route
     assert in_use() - before < y.nbytes / 2
 
 
+@pytest.mark.parametrize("tokens", [40, 136])
 @pytest.mark.parametrize("operand", range(3))
 @stand_ins
-def test_each_result_may_lie_over_an_operand(route, operand):
+def test_each_result_may_lie_over_an_operand(route, operand, tokens):
     """The CPU's compiler does that only if it is told to."""
-    arrays, lowering = normal(*[(2, 40, 1, 16)] * 3), jax.ffi.ffi_lowering
+    arrays, lowering = normal(*[(2, tokens, 1, 16)] * 3), jax.ffi.ffi_lowering
     expected = jax.block_until_ready(jax.jit(with_gradients(route.attention))(*arrays))
 
     def with_alias(target, *, result_layouts, operand_layouts, **keywords):
         is_recordable = "recordable" in target
-        aliases = {operand: is_recordable + operand * ("backward" in target)}
+        is_backward = "backward" in target or ("portable" in target and len(operand_layouts) > 3)
+        aliases = {operand: is_recordable + operand * is_backward}
         if len(operand_layouts[operand]) != len(result_layouts[aliases[operand]]):
             aliases = {}
         layouts = {"operand_layouts": operand_layouts, "result_layouts": result_layouts}

@@ -104,9 +104,11 @@ size_t DecodeBytes(const Shape& shape, int64_t slots) {
 }
 
 int64_t FixedDecodeSlots(const Shape& shape) {
-  const int64_t splits = CeilDiv<int64_t>(shape.kv_len, hopper::decode::kFixedSplitKeys);
-  const int64_t per_head = std::min<int64_t>(
-      shape.q_len * splits, hopper::decode::FixedSplits(shape.kv_len, shape.is_paged));
+  using namespace hopper::decode;
+  const int64_t keys = CeilDiv<int64_t>(shape.kv_len, kOctet) * kOctet;  // As a mask lists them.
+  const int64_t splits = CeilDiv<int64_t>(keys, kFixedSplitKeys);
+  const int64_t per_head =
+      std::min<int64_t>(shape.q_len * splits, FixedSplits(keys, shape.is_paged));
   return splits > 1 ? shape.sequence_count() * shape.heads() * per_head : 0;
 }
 

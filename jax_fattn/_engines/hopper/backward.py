@@ -70,8 +70,8 @@ def _owns_rows(request: NativeRequest, config: Config) -> bool:
 def _run(request: NativeRequest) -> Gradients:
     operands, config = request.operands, _config(request)
     assert request.cotangents is not None
-    ordered = request.replace(options=request.options.replace(reproducible=config.is_ordered))
-    call = Call(ordered, key_tile=native.backward_key_tile(shape_of(request)))
+    key_tile = native.backward_key_tile(shape_of(request))
+    call = Call(request, key_tile=key_tile, is_ordered=config.is_ordered)
     layouts = call.layouts
     results = dict(zip(("dquery", "dkey", "dvalue"), layouts.like_gradients(), strict=True))
     if config.stores_dbias:

@@ -45,14 +45,22 @@ def _slots_of_a_row(call: Call) -> int:
     return min(math.ceil(most * call.request.site.devices / shares), possible, most)
 
 
-def _with_jobs(request: NativeRequest) -> NativeRequest:
-    """Only the jobs of a mask are split, so a call that needs that gets one that hides nothing."""
+def can_split(request: NativeRequest) -> bool:
+    """Only the jobs of a mask are split, so it must have one or be able to take one.
+
+    Where those splits fall depends on the batch. And a mask's tiles may begin before a window,
+    where a cache may hold NaN.
+    """
     operands, options = request.operands, request.options
-    has_no_jobs = not operands.has_any_mask and operands.spans is None
-    # Where the splits fall depends on the whole batch.
-    if not (has_no_jobs and needs_jobs(request)) or options.reproducible:
-        return request
-    if len(operands.batch) > MOST_MASKED_DIMS:
+    has_window = options.left is not None or operands.window is not None
+    is_bound = operands.spans is not None or options.reproducible or has_window
+    return operands.has_any_mask or not (is_bound or len(operands.batch) > MOST_MASKED_DIMS)
+
+
+def _with_jobs(request: NativeRequest) -> NativeRequest:
+    """A call that needs splits gets a mask that hides nothing."""
+    operands, options = request.operands, request.options
+    if operands.has_any_mask or not (can_split(request) and needs_jobs(request)):
         return request
     if operands.segment_ids is not None:
         return request.replace(operands=operands._replace(kv_segment_ids=operands.segment_ids))

@@ -100,7 +100,8 @@ def keys_saved_by_splits(request: NativeRequest) -> float:
     """This is a time, in that of a lone warpgroup for a key of a head of 128."""
     operands, share = request.operands, share_filled(request)
     features = operands.query.shape[-1] + operands.value.shape[-1]
-    return (share <= 1) * operands.kv_len * (1 - 0.75 * share) * (features + 64) / 320
+    keys = _keys_seen(request, 0, operands.q_len, operands.q_len, operands.kv_len)
+    return (share <= 1) * keys * (1 - 0.75 * share) * (features + 64) / 320
 
 
 def needs_jobs(request: NativeRequest) -> bool:

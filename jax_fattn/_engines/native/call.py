@@ -66,6 +66,7 @@ class Call:
         self,
         request: NativeRequest,
         key_tile: int | None = None,
+        is_ordered: bool = False,
         ids_by_side: bool = True,
         has_cells: bool = True,
         pads_cache: bool = True,
@@ -81,7 +82,7 @@ class Call:
 
         most_cells = request.tuning.most_cells
         mask = (
-            mask_arguments(layouts, options, most_cells, key_tile)
+            mask_arguments(layouts, options, most_cells, key_tile, is_ordered)
             if has_cells
             else bits_alone(layouts)
         )

@@ -32,7 +32,11 @@ def bits_alone(layouts: Layouts) -> Arguments:
 
 
 def mask_arguments(
-    layouts: Layouts, options: Options, most_cells: int, key_tile: int | None = None
+    layouts: Layouts,
+    options: Options,
+    most_cells: int,
+    key_tile: int | None = None,
+    is_ordered: bool = False,
 ) -> Arguments:
     """Most kernels hold strips of queries. One that holds keys says how many."""
     if not layouts.operands.has_any_mask:
@@ -45,7 +49,7 @@ def mask_arguments(
     cells = _as_words([x.mT if is_backward else x for x in tiles])
 
     arrays = {"cells": cells, "bits": operands.mask_bits, "ranges": operands.key_ranges}
-    if key_tile is not None and options.reproducible:
+    if key_tile is not None and is_ordered:
         arrays["tickets"] = _tickets(tiles.some.mT, key_tile >> _STRIP_SHIFT)
     attributes = {"cell_shift": np.int64(shift)}
     if (blocks := operands.block_mask) is not None and (size := options.block_size) is not None:

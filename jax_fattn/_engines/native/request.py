@@ -114,6 +114,8 @@ def _unhidden(request: Request) -> Array | None:
     """Shows where a bias hides nothing, if that is worth a look. A head's own is seldom a mask."""
     operands, bias = request.operands, request.operands.bias
     assert bias is not None
+    if request.options.reproducible and not request.is_backward:
+        return None  # How a masked forward cuts a row depends on the batch.
     pairs = math.prod(operands.query.shape[:-1]) * operands.kv_len
     features = operands.query.shape[-1] + operands.value.shape[-1]
     is_cheap = pairs * features >= _FEATURES_OF_ANY_BIAS * bias.size

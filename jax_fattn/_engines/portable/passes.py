@@ -19,6 +19,7 @@ from jax_fattn._ffi.targets import PORTABLE
 from jax_fattn._problem import Gradients, Results
 
 _SPLIT_STEPS = 4  # A split costs so many beside its own.
+_LEAD_OF_A_SPLIT = 4  # The vectors that pass by, for each that a split writes.
 _LEAST_WALK_TO_SPLIT = 1024  # A shorter one ends before a second kernel would have.
 
 
@@ -132,13 +133,18 @@ class Passes(Call):
         if pass_ == "dkeys":
             heads, held, walk = operands.kv_heads, operands.kv_len, operands.q_len
             walk, rows = walk * self.layouts.group, request.rows_on_a_device
+            lead = walk / held
         else:
             heads, held, walk = operands.q_heads, operands.q_len, operands.kv_len
-            rows = request.rows_to_fill_with
+            rows, lead = request.rows_to_fill_with, walk / held / self.layouts.group
         kernel = self._kernel(pass_)
         blocks = rows * heads * math.ceil(held / kernel.held)
         if walk >= _LEAST_WALK_TO_SPLIT and blocks < 2 * request.multiprocessors:
             splits = self._splits(kernel, blocks, math.ceil(walk / kernel.tile))
+            if (
+                request.options.reproducible
+            ):  # Any batch gets them, so they must be small beside a row.
+                splits = min(splits, int(lead / _LEAD_OF_A_SPLIT))
             if splits > 1:
                 return kernel._replace(config=kernel.config.replace(is_split=True)), splits
         # Smaller blocks fill it too, but each reads all the tiles.

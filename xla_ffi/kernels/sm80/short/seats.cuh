@@ -50,13 +50,16 @@ struct Seat {
 
     int queries = p.q_len, keys = p.kv_len;
     seen = {0, keys};
+    Range wanted = seen;
     if (!p.sees_all) {
       queries = p.sequences.Get(row, 0, kQuerySide).length;
       keys = p.sequences.Get(row, 0, kKeySide).length;
-      const Range band = p.sequences.EdgesOf(row, queries, keys).KeysOf(token);
-      seen = {max(band.begin, 0), min(band.end, keys)};
+      const Edges edges = p.sequences.EdgesOf(row, queries, keys);
+      seen = {max(edges.KeysOf(token).begin, 0), min(edges.KeysOf(token).end, keys)};
+      wanted = {edges.KeysOf(0).begin, min(edges.KeysOf(queries - 1).end, keys)};
     }
-    is_query_live = has_query && token < queries, is_key_live = has_key && key < keys;
+    is_query_live = has_query && token < queries;
+    is_key_live = has_key && key >= wanted.begin && key < wanted.end;
     if (!is_query_live) seen = {0, 0};
     position = token + p.score.Shift({0, queries}, {0, keys});
   }
@@ -71,7 +74,7 @@ struct Seat {
   int dbias_head, dbias_line;
   bool is_vector;                   // The seat has a query in some round.
   bool has_query, has_key;          // The arrays have them.
-  bool is_query_live, is_key_live;  // They are no padding, which may be NaN.
+  bool is_query_live, is_key_live;  // Else they may be NaN: padding, or outside the band.
 };
 
 template <int kSize, typename Byte>
