@@ -15,6 +15,7 @@ if not os.path.exists("/dev/nvidiactl"):
 import jax
 import pytest
 
+from jax_fattn._engines import tuning
 from jax_fattn._ffi import hardware
 from jax_fattn._problem import errors
 
@@ -81,6 +82,13 @@ def default_device(request):
 def route(request):
     with request.param.active() as active:
         yield active
+
+
+@pytest.fixture
+def kernels_of_long_rows():
+    """Small problems then reach the kernels that large ones do."""
+    with tuning.use(tuning.Tuning(without=("short", "owned rows"))):
+        yield
 
 
 @pytest.fixture

@@ -18,6 +18,8 @@ from tests.support.helpers import abstract, assert_close, normal, with_gradients
 from tests.support.problems import Case, drawn_mask, packing
 from tests.support.routes import HOPPER, HOPPER_STAND_IN, on
 
+pytestmark = pytest.mark.usefixtures("kernels_of_long_rows")
+
 # Between them, these have every division, every count of panels and every width of a piece.
 SIZES = [(8, 24), (32, 32), (40, 40), (64, 64), (72, 72), (80, 80), (96, 96), (104, 112)]
 SIZES += [(128, 128), (128, 56), (64, 128), (144, 112), (192, 128), (168, 128), (40, 256)]

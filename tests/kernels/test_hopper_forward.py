@@ -17,6 +17,8 @@ from tests.support.helpers import abstract, count_ops, normal
 from tests.support.problems import Case, packing
 from tests.support.routes import HOPPER, HOPPER_STAND_IN, on, tuned
 
+pytestmark = pytest.mark.usefixtures("kernels_of_long_rows")
+
 
 def rising_logits(arrays):
     """Each tile of keys is far above the last, which the softmax's fast path must notice."""

@@ -9,6 +9,7 @@ import numpy as np
 import jax_fattn
 from jax_fattn import _native
 from tests.support.helpers import assert_close, normal, with_gradients
+from tests.support.routes import tuned
 
 PAGE = 2**21  # The driver maps this much at a time, and packs small arrays into it.
 
@@ -26,11 +27,12 @@ def main():
     options = {"implementation": "hopper", "key_value_seq_lengths": np.int32([0, 19])}
     attend = with_gradients(functools.partial(jax_fattn.attention, **options))
     train = jax.jit(lambda x: attend(x, x, x))
-    for tokens, heads in ((32, 4), (256, 1), (256, 32)):
+    for tokens, heads, without in ((32, 4, ()), (32, 4, ("short",)), (256, 1, ()), (256, 32, ())):
         (x,) = normal((2, tokens, heads, 64))
-        expected = jax.device_get(train(x))
-        for copy in beside_holes(x):
-            assert_close(train(copy), expected)
+        with tuned(without=without):
+            expected = jax.device_get(train(x))
+            for copy in beside_holes(x):
+                assert_close(train(copy), expected)
     print(f"{jax_fattn.plan_cache_info().hits} plans, own calls {_native.count_launches()}")
 
 

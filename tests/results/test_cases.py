@@ -18,7 +18,6 @@ from tests.support.routes import (
     PORTABLE_STAND_IN,
     STAND_IN,
     on,
-    tuned,
 )
 
 MIXES = [case for case in CASES if case.name.startswith("mix")]
@@ -53,10 +52,10 @@ def test_case_on_the_portable_kernels(case, route):
 
 
 @pytest.mark.parametrize("case", HOPPER_CASES, ids=str)
+@pytest.mark.usefixtures("kernels_of_long_rows")
 @on(HOPPER)
 def test_case_on_our_own_backward(case, route):
-    with tuned(without=("short", "owned rows")):  # Those have tests of their own.
-        case.check(route)
+    case.check(route)
 
 
 @on(HOPPER_STAND_IN, HOPPER)
