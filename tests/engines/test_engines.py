@@ -47,6 +47,28 @@ def test_the_backward_engine(changes, engine):
     assert (found.forward_engine, found.backward_engine, found.reasons) == (forward, engine, ())
 
 
+@pytest.mark.parametrize(
+    ("rows", "queries", "keys", "group", "target"),
+    [
+        (1, 2048, 8192, 1, "hopper_forward"),
+        (1, 512, 8192, 1, "hopper_decode"),
+        (1, 64, 8192, 1, "hopper_decode"),  # It splits the keys.
+        (32, 64, 8192, 1, "hopper_forward"),
+        (16, 1, 8192, 1, "hopper_decode"),
+        (16, 1, 256, 1, "hopper_forward"),
+        (16, 1, 2047, 1, "hopper_forward"),  # No length between the two is left to cuDNN.
+        (16, 1, 2048, 1, "hopper_decode"),
+        (16, 4, 256, 4, "hopper_decode"),  # It packs the group.
+        (16, 32, 8192, 4, "hopper_forward"),
+        (1, 16, 16, 4, "short_forward"),
+    ],
+)
+def test_few_queries_go_to_the_kernel_that_was_measured_faster(rows, queries, keys, group, target):
+    arrays = abstract(rows, keys, heads=8) | {"query": abstract(rows, queries, 8 * group)["query"]}
+    with stand_in.active():
+        assert target in jax.jit(jax_fattn.attention).lower(**arrays).as_text()
+
+
 def lowered_gradient(x, **options):
     loss = jax.grad(lambda x, options: jax_fattn.attention(x, x, x, **static, **options).sum())
     static = {n: options.pop(n) for n in list(options) if not hasattr(options[n], "shape")}

@@ -1,6 +1,7 @@
 """`attention` and the flax modules, with the tokens sharded and no shard_map of the user's."""
 
 import functools
+import re
 
 import flax.linen as nn
 import jax
@@ -70,8 +71,10 @@ def check(case, route, split=("query", "key", "value")):
 @stand_ins
 def test_each_shard_attends_its_own_queries(route, case):
     assert not any("gathered" in text for text in check(case, route).advice)
-    queries = {int(x.split("queries=")[1].split()[0]) for x in route.plans()}
-    assert max(queries) <= case.lengths[0] // 4
+    # The heads of a group may have become queries.
+    shapes = [re.search(r"heads=(\d+)/\d+ queries=(\d+)", x).groups() for x in route.plans()]
+    vectors = max(int(heads) * int(queries) for heads, queries in shapes)
+    assert vectors <= case.heads[0] * case.lengths[0] // 4
 
 
 @pytest.mark.parametrize("case", SPLIT[1:4], ids=str)
