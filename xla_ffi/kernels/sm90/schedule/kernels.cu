@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(kOrderThreads)
   JobSorter(p.lists.ways[blockIdx.x], p.workers, p.mask.cell_shift, shared).Run();
 }
 
-extern "C" __global__ void __launch_bounds__(kSpanThreads)
+extern "C" __global__ void __launch_bounds__(kSpanThreads, 1)
     hopper_ids_spans(const __grid_constant__ SpanParams p) {
   RowCutter(p, blockIdx.x).Run();
 }
