@@ -32,11 +32,18 @@ class ShownQueries {
   // `read(visit)` calls `visit(element, bias)` for some of the lane's elements.
   template <typename Read>
   INLINE void Look(const uint32_t (&visible)[2], const Read& read) {
-    uint32_t shown[2] = {};
-    read([&](int i, float bias) {
-      if (!(bias < kMaskingBias)) shown[i / 2 % 2] |= 1u << (i / 4 * 2 + i % 2);
-    });
-    rows_ |= IsAnyInQuad(shown[0] & visible[0]) + 2 * IsAnyInQuad(shown[1] & visible[1]);
+    const uint2 shown = Columns(visible, read);
+    rows_ |= IsAnyInQuad(shown.x) + 2 * IsAnyInQuad(shown.y);
+  }
+
+  // A few keys nearly always show every lane both its rows. The warp's later tiles then cost no
+  // vote.
+  template <typename Read>
+  INLINE bool IsSettledBy(const uint32_t (&visible)[2], const Read& read) {
+    if (rows_ == kSettled) return true;
+    const uint2 shown = Columns(visible, read);
+    if (!__all_sync(~0u, shown.x && shown.y)) return false;
+    return rows_ = kSettled, true;
   }
 
   // A masked row has no weights.
@@ -45,6 +52,17 @@ class ShownQueries {
   }
 
  private:
+  static constexpr uint32_t kSettled = ~0u;
+
+  template <typename Read>
+  INLINE static uint2 Columns(const uint32_t (&visible)[2], const Read& read) {
+    uint32_t shown[2] = {};
+    read([&](int i, float bias) {
+      if (!(bias < kMaskingBias)) shown[i / 2 % 2] |= 1u << (i / 4 * 2 + i % 2);
+    });
+    return {shown[0] & visible[0], shown[1] & visible[1]};
+  }
+
   uint32_t rows_ = 0;
 };
 

@@ -41,14 +41,12 @@ class StepScore {
 #endif
   }
 
-  // The first few keys nearly always settle it.
   INLINE static void FindShown(const uint32_t (&visible)[2], const Shared& shared, int index,
                                ShownQueries& shown) {
 #ifdef BIAS
     const uint32_t kept_keys = SharedAddress(shared.kept_keys, index);
-    if (!shown.MayGrow(visible)) return;
-    shown.Look(visible, [&](auto visit) { ReadBias<8>(shared.bias[index], kept_keys, visit); });
-    if (!shown.MayGrow(visible)) return;
+    const auto first_keys = [&](auto visit) { ReadBias<8>(shared.bias[index], kept_keys, visit); };
+    if (shown.IsSettledBy(visible, first_keys) || !shown.MayGrow(visible)) return;
     shown.Look(visible,
                [&](auto visit) { ReadBias<kKeyTile / 2>(shared.bias[index], kept_keys, visit); });
 #endif
