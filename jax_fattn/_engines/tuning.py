@@ -14,7 +14,7 @@ class Tuning:
 
     engine: str | None = None  # On a GPU, this stands for `implementation=None`.
     # Each is a kernel by its name in choose.py, with or without a direction. Or it is "cudnn
-    # packing" or "owned rows".
+    # packing", "owned rows" or "jobs without a mask".
     without: tuple[str, ...] = ()
     tilings: tuple[Any, ...] = ()  # Each family takes those of its own type.
     most_cells: int = 4096  # A longer strip of a mask gets wider cells, to keep memory linear.

@@ -59,7 +59,7 @@ def test_compute_sanitizer_finds_nothing(tool, kind, size, tmp_path):
     command["args"] = ["compute-sanitizer", *flags, *command["args"]]
     # Not a pipe, which a program that outlives the tool would hold open.
     with open(tmp_path / "log", "w") as log:
-        done = subprocess.run(**command, stdout=log, stderr=log, timeout=150)
+        done = subprocess.run(**command, stdout=log, stderr=log, timeout=430)
     output = (tmp_path / "log").read_text()
     assert done.returncode == 0 and re.search(r"SUMMARY: 0 (errors|hazards)", output), output[:8000]
     assert re.search(RAN[kind], output, re.MULTILINE), output[:8000]

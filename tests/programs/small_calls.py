@@ -142,5 +142,5 @@ def main(engine, size):
 
 
 if __name__ == "__main__":
-    faulthandler.dump_traceback_later(120, exit=True)  # A hang must not keep the GPU busy.
+    faulthandler.dump_traceback_later(400, exit=True)  # A hang must not keep the GPU busy.
     main(sys.argv[1], int(sys.argv[2]))

@@ -41,7 +41,7 @@ def test_four_warpgroups(case, size, route):
     bias = jnp.dtype(case.bias_dtype or case.dtype).name
     tiling = next(tilings(Config("bfloat16", size, size, bias=bias, bias_has_lines=True)))
     assert tiling.warpgroups == 4
-    with tuned(tiling):
+    with tuned(tiling, without=("jobs without a mask",)):  # Jobs have at most three.
         dataclasses.replace(case, sizes=(size, size)).check(route)
 
 

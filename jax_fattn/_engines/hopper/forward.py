@@ -60,7 +60,8 @@ def can_split(request: NativeRequest) -> bool:
 def _with_jobs(request: NativeRequest) -> NativeRequest:
     """A call that needs splits gets a mask that hides nothing."""
     operands, options = request.operands, request.options
-    if operands.has_any_mask or not (can_split(request) and needs_jobs(request)):
+    wants_jobs = needs_jobs(request) and "jobs without a mask" not in request.tuning.without
+    if operands.has_any_mask or not (can_split(request) and wants_jobs):
         return request
     if operands.segment_ids is not None:
         return request.replace(operands=operands._replace(kv_segment_ids=operands.segment_ids))
