@@ -25,7 +25,7 @@ _SMALL_RESULT_BYTES = 1 << 20
 class Layouts:
     def __init__(self, operands: Operands, site: Site):
         self.operands, self.batch, self.kv_heads = operands, operands.batch, operands.kv_heads
-        self.group = operands.q_heads // operands.kv_heads
+        self.group = operands.group
         self.is_paged = operands.page_table is not None
         is_static = all(isinstance(n, int) for n in operands.query.shape + operands.key.shape)
         self.devices = site.devices if is_static else 1

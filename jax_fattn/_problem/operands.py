@@ -89,6 +89,16 @@ class Operands(NamedTuple):
         return self.key.shape[-2]
 
     @property
+    def group(self) -> int:
+        """So many query heads share a key/value head."""
+        return self.q_heads // self.kv_heads
+
+    @property
+    def features(self) -> int:
+        """The two head sizes together."""
+        return self.query.shape[-1] + self.value.shape[-1]
+
+    @property
     def is_empty(self) -> bool:
         return 0 in (*self.query.shape, *self.value.shape, *self.sequences, self.kv_len)
 

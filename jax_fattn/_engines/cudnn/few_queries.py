@@ -118,7 +118,7 @@ def packing_for(request: Request) -> Packing | None:
         return None
     choose = _for_backward if request.is_backward else _for_forward
     heads = math.prod(operands.batch) * operands.kv_heads / request.site.devices
-    group = operands.q_heads // operands.kv_heads
+    group = operands.group
     if (form := choose(request, heads, group)) is None:
         return None
     packing = Packing(form, operands.q_len, operands.kv_heads, group)

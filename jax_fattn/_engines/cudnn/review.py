@@ -58,7 +58,7 @@ def judge(request: Request) -> Verdict:
         kv_len=operands.kv_len,
         qk_dim=operands.query.shape[-1],
         v_dim=operands.value.shape[-1],
-        group=operands.q_heads // operands.kv_heads,
+        group=operands.group,
         q_heads=operands.q_heads,
         backward=backward,
         left=options.left,

@@ -101,7 +101,7 @@ def _conform(request: Request, facts: Facts) -> HandlerCall | HeadsAsRows:
     operands = request.operands
     query, key = (resize(x, -1, facts.qk_dim) for x in (operands.query, operands.key))
     value = resize(operands.value, -1, facts.v_dim)
-    if (repeats := operands.q_heads // operands.kv_heads // facts.group) > 1:
+    if (repeats := operands.group // facts.group) > 1:
         key, value = (jnp.repeat(x, repeats, axis=-2) for x in (key, value))
     if facts.q_len != operands.q_len:
         query = resize(query, -3, facts.q_len)

@@ -54,7 +54,7 @@ def _owns_rows(request: NativeRequest, config: Config) -> bool:
         return False
     if not native.backward_can_own_rows(shape):
         return False
-    group = operands.q_heads // operands.kv_heads
+    group = operands.group
     tiles = math.ceil(operands.kv_len / native.backward_key_tile(shape))
     # Each tile of keys reads the queries, dout and the float32 sum again.
     kept_bytes = operands.q_len * group * (6 * config.head_size + 2 * config.value_size)

@@ -72,7 +72,7 @@ def _limits(request: NativeRequest) -> Iterator[Finding]:
 
 def _config(call: Call) -> Config:
     request, operands, options = call.request, call.operands, call.request.options
-    vectors = operands.q_len * operands.q_heads // operands.kv_heads
+    vectors = operands.q_len * operands.group
     config = Config.of(
         request,
         has_mask=False,

@@ -99,7 +99,7 @@ def share_filled(request: NativeRequest) -> float:
 def keys_saved_by_splits(request: NativeRequest) -> float:
     """This is a time, in that of a lone warpgroup for a key of a head of 128."""
     operands, share = request.operands, share_filled(request)
-    features = operands.query.shape[-1] + operands.value.shape[-1]
+    features = operands.features
     keys = _keys_seen(request, 0, operands.q_len, operands.q_len, operands.kv_len)
     return (share <= 1) * keys * (1 - 0.75 * share) * (features + 64) / 320
 
@@ -120,7 +120,7 @@ def tilings_for(request: NativeRequest, config: Config) -> list[Tiling]:
     if not may_be_blocks or operands.kv_len < _LEAST_KEYS_FOR_BLOCKS or _is_small(request):
         return [fastest]
     rows, columns = request.options.block_size or (128, 128)
-    group = 1 if differs_within_group(operands) else operands.q_heads // operands.kv_heads
+    group = 1 if differs_within_group(operands) else operands.group
     # The units of an item should lie in one row of blocks, and its tiles in one column.
     warpgroups = 1 if rows % UNIT == 0 and rows // UNIT * group % 2 else 2
     widths = (64,) if columns % 128 == 64 else (128, 64)
@@ -146,7 +146,7 @@ def _evened(request: NativeRequest, config: Config, tiling: Tiling) -> Tiling:
 
 def _time(request: NativeRequest, tiling: Tiling) -> float:
     operands = request.operands
-    group, q_len, kv_len = operands.q_heads // operands.kv_heads, operands.q_len, operands.kv_len
+    group, q_len, kv_len = operands.group, operands.q_len, operands.kv_len
     heads = request.rows_on_a_device * operands.kv_heads
     if operands.spans is not None or operands.segment_ids is not None:
         sequences = math.ceil(q_len / _USUAL_SEQUENCE)
@@ -174,7 +174,7 @@ def _time(request: NativeRequest, tiling: Tiling) -> float:
 
 
 def _time_of_a_key(request: NativeRequest, tiling: Tiling) -> float:
-    is_narrow = request.operands.query.shape[-1] + request.operands.value.shape[-1] <= 128
+    is_narrow = request.operands.features <= 128
     return (_NARROW_SLOWDOWNS if is_narrow else _SLOWDOWNS)[tiling.warpgroups] * tiling.warpgroups
 
 

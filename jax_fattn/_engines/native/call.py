@@ -39,7 +39,7 @@ def shape_of(request: NativeRequest, *configs: Config, **changes: int) -> native
     fields = {
         "rows": math.prod(operands.batch),
         "kv_heads": operands.kv_heads,
-        "group": operands.q_heads // operands.kv_heads,
+        "group": operands.group,
         "q_len": operands.q_len,
         "kv_len": operands.kv_len,
         **dict(zip(("head_size", "value_size"), aligned_sizes(operands), strict=True)),

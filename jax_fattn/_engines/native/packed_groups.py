@@ -27,7 +27,7 @@ def with_packed_groups(plan: Callable[[NativeRequest], Answer], request: NativeR
     has_groups = request.is_backward and given.is_static and given.q_heads > given.kv_heads
     if not has_groups or is_fixed or given.q_len > _MOST_QUERIES:
         return plan(request)
-    packing = _Packing(given.kv_heads, given.q_heads // given.kv_heads, given.q_len)
+    packing = _Packing(given.kv_heads, given.group, given.q_len)
     if isinstance(answer := plan(packing.request(request)), Refusal):
         return plan(request)
 

@@ -117,7 +117,7 @@ def _unhidden(request: Request) -> Array | None:
     if request.options.reproducible and not request.is_backward:
         return None  # How a masked forward cuts a row depends on the batch.
     pairs = math.prod(operands.query.shape[:-1]) * operands.kv_len
-    features = operands.query.shape[-1] + operands.value.shape[-1]
+    features = operands.features
     is_cheap = pairs * features >= _FEATURES_OF_ANY_BIAS * bias.size
     least = _KEYS_OF_A_MASK if bias.shape[-3] == 1 else _KEYS_OF_ANY_BIAS if is_cheap else math.inf
     if operands.kv_len < least or request.options.return_max_logits:

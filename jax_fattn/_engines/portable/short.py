@@ -35,18 +35,18 @@ def plan(request: NativeRequest, faster_dbias: FasterDBias) -> Answer:
 
 def is_fastest(request: NativeRequest) -> bool:
     """Longer rows of wide heads need the rate of wgmma. But a mask costs that forward its jobs."""
-    if request.is_backward or _has_short_backward(request):
-        return _has_short_backward(request)
-    operands = request.operands
-    features = operands.query.shape[-1] + operands.value.shape[-1]
+    if _has_short_backward(request):
+        return True
+    if request.is_backward:
+        return False
+    features = request.operands.features
     is_lighter = features <= 64 or (request.is_masked and features <= 128)
     return _tile_of(request) <= (128 if is_lighter else 96 if features <= 128 else 32)
 
 
 def _has_short_backward(request: NativeRequest) -> bool:
     """A forward relies on this, so neither the direction nor the batch may decide it."""
-    operands, has_wgmma = request.operands, request.is_on_hopper and not request.is_wide
-    features = operands.query.shape[-1] + operands.value.shape[-1]
+    features, has_wgmma = request.operands.features, request.is_on_hopper and not request.is_wide
     has_wgmma &= request.options.implementation != "portable"
     longest = (96 if has_wgmma else 128) if features <= 64 else 64 if features <= 256 else 32
     return _tile_of(request) <= longest and _fits(request, "short_backward")
@@ -59,7 +59,7 @@ def _tile_of(request: NativeRequest) -> int:
 def _vectors(request: NativeRequest) -> int:
     """A key/value head has so many queries."""
     operands = request.operands
-    return operands.q_len * operands.q_heads // operands.kv_heads
+    return operands.q_len * operands.group
 
 
 def _fits(request: NativeRequest, pass_: str) -> bool:
