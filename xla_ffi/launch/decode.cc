@@ -3,6 +3,7 @@
 
 #include "xla_ffi/kernels/sm90/decode/params.h"
 #include "xla_ffi/launch/families.h"
+#include "xla_ffi/launch/tensor_maps.h"
 #include "xla_ffi/runtime/arena.h"
 #include "xla_ffi/runtime/kernels.h"
 
@@ -63,6 +64,22 @@ Params ParamsOf(const Problem& problem, const Tiling& tiling) {
   return p;
 }
 
+MainParams WithMaps(const Problem& problem, const Params& p) {
+  const int64_t element_bytes = problem.stored == Type::kF32     ? 4
+                                : problem.stored == problem.type ? 2
+                                                                 : 1;
+  const int64_t key_bytes = problem.stored_sizes[0] * element_bytes,
+                value_bytes = problem.stored_sizes[1] * element_bytes;
+  const bool cuts_pieces = problem.page_table.data && problem.page_size % kPieceKeys;
+  // The TMA is the slower for a part of a panel.
+  const bool fills_panels = (key_bytes | value_bytes) % (2 * kPanelWidth) == 0;
+  if (cuts_pieces || p.bits.data || !fills_panels) return {{}, {}, p, false};
+  const auto map_of = [&](const char* pool, int64_t bytes) {
+    return ClippedMap(pool, problem.pages * problem.page_size, p.kv_heads, bytes / 2, kPieceKeys);
+  };
+  return {map_of(p.key, key_bytes), map_of(p.value, value_bytes), p, true};
+}
+
 void Launch(const Problem& problem, Stream stream, const Workspace& workspace) {
   RequireCountable(std::max(problem.rows * problem.q_len * problem.heads(),
                             problem.pages * problem.page_size / 2));
@@ -83,7 +100,8 @@ void Launch(const Problem& problem, Stream stream, const Workspace& workspace) {
   }
   around.Launch("hopper_decode_schedule", 1, threads, 0, &p,
                 p.bits.data ? Start::kEarly : Start::kInTurn);
-  main.Launch("hopper_decode_main", p.workers, tiling.threads(), tiling.shared_bytes(), &p,
+  const MainParams with_maps = WithMaps(problem, p);
+  main.Launch("hopper_decode_main", p.workers, tiling.threads(), tiling.shared_bytes(), &with_maps,
               Start::kEarly);
   if (p.most_slots > 0) {
     const MergeParams merge{p, problem.type == Type::kF16, problem.type == Type::kF32};

@@ -33,7 +33,8 @@ INLINE void SetUp(Shared& shared) {
 // Blocks never wait for each other, and inside one every role counts the tiles of the same items.
 // So no input can make it hang.
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
-    hopper_decode_main(const __grid_constant__ Params p) {
+    hopper_decode_main(const __grid_constant__ MainParams params) {
+  const Params& p = params.p;
   static_assert(sizeof(Shared) <= kTiling.shared_bytes());
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
@@ -51,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
   } else {
     SetMaxNRegDec<kProducerRegisters>();
     if (helper < kProducerWarps) {
-      Producer(p, shared).Run();
+      Producer(params, shared).Run();
     } else if (helper == kProducerWarps) {
       RunScheduler(p, shared);
     } else if (p.sequences.spans.data || p.sequences.lengths[kQuerySide].data) {

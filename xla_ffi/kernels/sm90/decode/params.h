@@ -5,6 +5,7 @@
 #include "xla_ffi/kernels/attention/score.h"
 #include "xla_ffi/kernels/attention/sequences.h"
 #include "xla_ffi/kernels/sm90/queue.h"
+#include "xla_ffi/kernels/sm90/tensor_map.h"
 
 namespace jax_fattn::hopper::decode {
 
@@ -15,6 +16,9 @@ inline constexpr int kUnitVectors = 64;
 // Under a mask, a head's keys are listed in octets: those of which some query sees any. An entry
 // has an octet's number, and below that a bit for each key that is seen.
 inline constexpr int kOctet = 8, kOctetsOfAThread = 4;
+
+// The TMA copies keys in pieces of so many, where those lie side by side.
+inline constexpr int kPieceKeys = 16;
 
 inline constexpr int kListThreads = 1024, kScheduleThreads = 1024, kMergeThreads = 256;
 inline constexpr int kMergeBlocks = 3;  // So many run on a multiprocessor.
@@ -122,6 +126,12 @@ struct Params {
     const int token = first_query + by_group.Quotient(vector), of_all = row * heads + head;
     return {(row * q_len + token) * heads + head, of_all * q_len + token, of_all};
   }
+};
+
+struct MainParams {
+  TensorMap key, value;
+  Params p;
+  bool has_maps;  // No page ends inside a piece that starts at a multiple of its size.
 };
 
 struct MergeParams {

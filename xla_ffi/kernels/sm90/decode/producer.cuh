@@ -1,5 +1,5 @@
-// The warps that gather an item's vectors. Each vector has an address of its own, so any page size
-// is as fast as another. Keys outside the item's run are never read: they may hold NaN.
+// The warps that gather an item's vectors: by the TMA where they lie side by side, and else each by
+// its own address. Keys outside the item's run are never read: they may hold NaN.
 #pragma once
 
 #include "xla_ffi/kernels/common/mma.cuh"
@@ -61,9 +61,33 @@ INLINE void Gather(const Tile<kRows, kWidth>& tile, const char* array, uint32_t 
   at.Advance();
 }
 
+// Copies a warp's share of a tile's pieces. Rows from `count` on become zeros.
+template <int kFilled, int kWidth, typename At>
+INLINE void LoadPieces(const Tile<kKeyTile, kWidth>& tile, const TensorMap& map, int kv_head,
+                       uint32_t tokens, int count, uint64_t policy, At& at) {
+  constexpr int kOwnPieces = kKeyTile / kPieceKeys / kProducerWarps, kPanels = CeilDiv(kFilled, 8);
+  const int first_row = threadIdx.x / 32 % kProducerWarps * kOwnPieces * kPieceKeys;
+  const int token = LoadInteger(tokens + 4 * (first_row + Lane() % kOwnPieces * kPieceKeys));
+  at.WaitUntilEmpty();
+  at.full().ArriveExpectTx(Lane() == 0 ? kOwnPieces * kPanels * kPieceKeys * kRowBytes : 0);
+#pragma unroll 1
+  for (int piece = 0; piece < kOwnPieces; ++piece) {
+    const int row = Uniform(first_row) + piece * kPieceKeys, first = __shfl_sync(~0u, token, piece);
+    const int keys = min(max(count - row, 0), kPieceKeys);
+    if (!ElectSync()) continue;
+#pragma unroll
+    for (int i = 0; i < kPanels; ++i) {
+      TmaLoadPanel(tile.RowAddress(row, i), map, i * kPanelWidth, kv_head, first, keys, at.full(),
+                   policy);
+    }
+  }
+  at.Advance();
+}
+
 class Producer {
  public:
-  INLINE Producer(const Params& p, Shared& shared) : p_(p), shared_(shared), states_(shared) {}
+  INLINE Producer(const MainParams& params, Shared& shared)
+      : params_(params), p_(params.p), shared_(shared), states_(shared) {}
 
   INLINE void Run() {
     while (true) {
@@ -80,28 +104,35 @@ class Producer {
   INLINE void Load(const Item& item, int tiles) {
     kv_head_ = ReadAsWarp(item.kv_head), keys_left_ = ReadAsWarp(item.keys);
     policy_ = CachePolicy(ReadAsWarp(item.has_sole_reader));
+    is_in_pieces_ = !kIsMasked && params_.has_maps &&
+                    (!p_.table.data || ReadAsWarp(item.first_key) % kPieceKeys == 0);
 #pragma unroll 1
     for (int tile = 0; tile < tiles; ++tile, keys_left_ -= kKeyTile) {
       states_.tokens.WaitUntilFull();
 #if STORED_STAGES
-      LoadTile<kKeyBytes, kHeadSize / 16>(p_.key, shared_.stored, states_.stored);
+      LoadTile<kKeyBytes, kHeadSize / 16>(p_.key, params_.key, shared_.stored, states_.stored);
 #else
-      LoadTile<kKeyBytes, kHeadWidth / 8>(p_.key, shared_.key, states_.keys);
+      LoadTile<kKeyBytes, kHeadWidth / 8>(p_.key, params_.key, shared_.key, states_.keys);
 #endif
       // Second, because the previous item may hold on to its queries for longer.
       if (tile == 0) LoadQueries(item);
 #if !SHARES_POOL && STORED_STAGES
-      LoadTile<kValueBytes, kValueSize / 16>(p_.value, shared_.stored, states_.stored);
+      LoadTile<kValueBytes, kValueSize / 16>(p_.value, params_.value, shared_.stored,
+                                             states_.stored);
 #elif !SHARES_POOL
-      LoadTile<kValueBytes, kValueWidth / 8>(p_.value, shared_.value, states_.values);
+      LoadTile<kValueBytes, kValueWidth / 8>(p_.value, params_.value, shared_.value,
+                                             states_.values);
 #endif
       states_.tokens.ReleaseAsLane();
     }
   }
 
   template <int kBytes, int kFilled, typename Stages, typename At>
-  INLINE void LoadTile(const char* pool, const Stages& stages, At& at) const {
+  INLINE void LoadTile(const char* pool, const TensorMap& map, const Stages& stages, At& at) const {
     const uint32_t tokens = SharedAddress(shared_.tokens, states_.tokens.stage());
+    if (is_in_pieces_)
+      return LoadPieces<kFilled>(stages[at.stage()], map, kv_head_, tokens, keys_left_, policy_,
+                                 at);
     Gather<kBytes, kFilled>(
         stages[at.stage()], pool + kv_head_ * kBytes, p_.kv_heads * kBytes,
         [&](int row) { return LoadInteger(tokens + 4 * row); }, keys_left_, policy_, at);
@@ -121,11 +152,13 @@ class Producer {
     }
   }
 
+  const MainParams& params_;
   const Params& p_;
   Shared& shared_;
   PipelineStates states_;
   int kv_head_, keys_left_;
   uint64_t policy_;
+  bool is_in_pieces_;
 };
 
 }  // namespace jax_fattn::hopper::decode

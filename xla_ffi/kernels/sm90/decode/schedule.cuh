@@ -15,6 +15,7 @@ inline constexpr int kMostSplits = 264;
 inline constexpr int kLeastKeys = 256, kLeastWideKeys = 2048, kKeysForEachVector = 24;
 // One wave may be uneven by a share that grows in these steps.
 inline constexpr float kSlackStep = 0.1f, kMostSlack = 0.55f;
+inline constexpr float kEvenWaves = 1.04f;  // Several may last so much longer than an even share.
 inline constexpr float kLeadOfTheFirstQueue = 1.25f;
 
 // Every sequence comes up twice: among those with few queries, and among the rest. One is empty.
@@ -54,6 +55,13 @@ INLINE int CountSplits(const Params& p, const Scheduled& own, float tiles, float
     SumBeforeThread(min(per_split, p.workers + 1) * min(splits, p.workers + 1), items);
     if (items <= p.workers) return fminf(splits, most);
     if (!__syncthreads_or(vectors && slack * share < 0.5f * least)) break;
+  }
+  // Nor does anything beat several that are nearly full. Those keep the memory busy to the end.
+  if (is_whole) {
+    int items = 0;
+    SumBeforeThread(min(per_split, kSaturated), items);
+    if (!__syncthreads_or(vectors && CeilDiv(items, p.workers) * tiles > kEvenWaves * share))
+      return 1;
   }
   const float wanted = __fdividef(2 * p.workers * tiles, left) + 0.5f;
   return tiles && vectors ? fminf(fminf(wanted, __fdividef(tiles + 0.5f, least)), most) : 1;
