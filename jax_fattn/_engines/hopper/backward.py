@@ -16,8 +16,8 @@ from jax_fattn._ffi import native
 from jax_fattn._ffi.targets import HOPPER_BACKWARD
 from jax_fattn._problem import Gradients, resize
 
-# Owned rows must fit a multiprocessor's share of L2. They fill the GPU, or else end soon anyway.
-_MOST_KEPT_BYTES, _LEAST_FILL, _FEW_STEPS = 256 << 10, 0.8, 4
+# Owned rows must mostly stay in L2. They fill the GPU, or else end soon anyway.
+_MOST_KEPT_BYTES, _LEAST_FILL, _FEW_STEPS = 384 << 10, 0.8, 4
 _NO_ROOM = Finding(
     "size", "its queue has no room for so many sequences in one row. Split the call."
 )

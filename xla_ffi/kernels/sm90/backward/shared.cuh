@@ -75,11 +75,11 @@ constexpr Stages MostStages() {
   constexpr Stages kLimits[] = {{2, 5, 4, 3}, {2, 4, 3, 3}, {2, 3, 3, 3},
                                 {2, 3, 3, 2}, {2, 3, 2, 2}, {1, 2, 3, 2},
                                 {1, 2, 3, 1}, {1, 2, 2, 1}, {1, 1, 2, 1}};
-  // An item of one step would wait for a lone stage of keys as long as it computes.
-  constexpr Stages kForOneStep = {2, 2, 1, 1};
-  if (IS_SET(HAS_ONE_STEP) && kDivision == kQueriesApart && kSizes.panels() > 2 &&
-      kForOneStep.Fit())
-    return kForOneStep;
+  // An item of a few steps would wait for a lone stage of keys as long as it computes.
+  constexpr Stages kForFewSteps = {2, 2, 1, 1};
+  const bool has_few_steps = IS_SET(HAS_ONE_STEP) || kOwnsRows;
+  if (has_few_steps && kDivision == kQueriesApart && kSizes.panels() > 2 && kForFewSteps.Fit())
+    return kForFewSteps;
   const Stages most = kByPanels[kSizes.panels()];
   const auto least = [](int a, int b) { return a < b ? a : b; };
   for (const Stages& limit : kLimits) {
