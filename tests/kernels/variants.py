@@ -120,6 +120,7 @@ _FORWARDS = [
     "bfloat16 256 cap mask",
 ]
 _SCORED = [
+    "bfloat16 64 plain",
     "bfloat16 32 bias",
     "bfloat16 64 dropout",
     "bfloat16 64 addends",

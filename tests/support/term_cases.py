@@ -323,6 +323,8 @@ HUGE_LOGITS = Case(
 )
 # No bias here becomes a mask, as a long one that the heads share would.
 FOUR_WARPGROUPS = [
+    Case("no bias", lengths=(250, 197), heads=GQA, kv_lengths=[197, 9], sinks=True),
+    Case("no bias, window", lengths=(400, 400), window=(90, 30), dtype=jnp.float16),
     Case("bias, key mask", lengths=_LONG, heads=GQA, bias=(1, 4, *_LONG), mask=(2, 1, 1, 650)),
     Case("key bias, causal", **_SQUARE, bias=(2, 2, 1, 600), causal=True, sinks=True, cap=9.0),
     Case("many keys", (1,), (70, 4200), bias=(1, 1, 70, 4200), max_logits=True),

@@ -100,7 +100,7 @@ void LaunchMain(const Problem& problem, const Config& config, const Params& p, S
   const int blocks = std::min(DeviceMultiprocessors(), p.queue ? kLargestInt : p.items);
   Module(MainVariant(config), stream)
       .Launch("hopper_forward_main", blocks, 128 * (config["WARPGROUPS"] + 1), kSharedBytes, &main,
-              p.mask.cells.data && p.way == 0 ? Start::kEarly : Start::kInTurn);
+              p.mask.cells.data ? Start::kEarly : Start::kInTurn);
 }
 
 void LaunchUnmasked(const Problem& problem, Stream stream, const Workspace& workspace) {
@@ -131,7 +131,8 @@ void LaunchMasked(const Problem& problem, Stream stream, const Workspace& worksp
   }
   if (slots == 0) return;
   const MergeParams merge{p, problem.type == Type::kF16};
-  Module(PrepareVariant(), stream).Launch("hopper_forward_merge", slots, kMergeThreads, 0, &merge);
+  Module(PrepareVariant(), stream)
+      .Launch("hopper_forward_merge", slots, kMergeThreads, 0, &merge, Start::kEarly);
 }
 
 void Launch(const Problem& problem, Stream stream, const Workspace& workspace) {

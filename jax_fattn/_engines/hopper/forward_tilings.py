@@ -23,6 +23,7 @@ _KEYS = {
 # These are in the time of one key, measured on an H100.
 _STEP_OVERHEAD, _ITEM_OVERHEAD = 16, 64
 _KEYS_OF_JOBS = 2200
+_SHORT_ROW = 512
 _USUAL_SEQUENCE = 2048  # A sequence is taken to be so long where only the device knows.
 _SMALL_WAVES = 4  # A call of fewer units for each multiprocessor is not worth a kernel of its own.
 _LEAST_KEYS_FOR_BLOCKS = 1024  # Shorter rows gain too little from a second kernel.
@@ -44,9 +45,10 @@ class Tiling:
 def tilings(config: Config) -> Iterator[Tiling]:
     size, value_size = config.head_size, config.value_size
     widest = max(size, value_size)
-    # A bias leaves no room for wide tiles, so there a fourth warpgroup hides more of the waits.
+    # A fourth warpgroup hides more waits, where a bias or a short row has no use for wide tiles.
     takes_four = widest <= 64 and not (config.has_slopes or config.has_dropout or config.has_mask)
-    most_warpgroups = 4 if takes_four and config.bias else 3
+    is_plain = not (config.constants or config.has_scales or config.has_ids or config.finds_max)
+    most_warpgroups = 4 if takes_four and (config.bias or is_plain) else 3
     for warpgroups in range(most_warpgroups if widest <= 128 else 2, 0, -1):
         most = next(keys for limit, keys in _KEYS[warpgroups] if value_size <= limit)
         holds_query = widest <= {4: 0, 3: 0, 2: 80, 1: 128}[warpgroups]
@@ -113,8 +115,14 @@ def tilings_for(request: NativeRequest, config: Config) -> list[Tiling]:
     """One, or two for the device to choose from, once it has seen whether a mask is in blocks."""
     if given := request.tuning.of_type(Tiling):
         return given
-    candidates = (_evened(request, config, tiling) for tiling in tilings(config))
-    operands, fastest = request.operands, min(candidates, key=lambda x: _time(request, x))
+    operands, candidates = request.operands, list(tilings(config))
+    if operands.kv_len > _SHORT_ROW or operands.spans is not None:
+        candidates = [x for x in candidates if x.warpgroups < 4 or config.bias]
+    elif not _is_small(request):  # Too few steps would use a query for its load to pay.
+        candidates = [dataclasses.replace(x, holds_query=False) for x in candidates]
+    fastest = min(
+        (_evened(request, config, x) for x in candidates), key=lambda x: _time(request, x)
+    )
     forms = (operands.mask, operands.mask_bits, operands.block_mask)
     may_be_blocks = any(x is not None and x.shape[-2] > 1 for x in forms)
     if not may_be_blocks or operands.kv_len < _LEAST_KEYS_FOR_BLOCKS or _is_small(request):

@@ -50,8 +50,10 @@ class OnlineSoftmax {
   }
 
   // Moves the references of the rows that failed the trial up to their greatest logits, and gives
-  // the factors for what has been summed. Any other row gets the very bits of its trial.
-  INLINE void Exponentiate(const Logits& logits, NarrowP& P, Trial trial, float (&factors)[2]) {
+  // the factors for what has been summed. Any other row gets the very bits of its trial. A caller
+  // that knows that there was no trial spares the lanes their votes.
+  INLINE void Exponentiate(const Logits& logits, NarrowP& P, Trial trial, float (&factors)[2],
+                           bool had_trial = true) {
     float bases[2], offsets[2];
     factors[1] = 1;
 #pragma unroll
@@ -61,7 +63,7 @@ class OnlineSoftmax {
       for (int j = 1; j < kKeyTile / 4; ++j)
         peaks[j % 2] = fmaxf(peaks[j % 2], logits[ElementOf(second, j)]);
       const float peak = MaxOfQuad(fmaxf(peaks[0], peaks[1]));
-      const bool moves = IsAnyInQuad(trial.sums[second] > kLargestSum);
+      const bool moves = !had_trial || IsAnyInQuad(trial.sums[second] > kLargestSum);
       bases[second] = !moves || peak == -Infinity() ? 0 : peak;
       offsets[second] = moves ? 0 : Offset(second);
       factors[second] = moves ? Exp2((reference_[second] - bases[second]) * scales_[second]) : 1;

@@ -41,7 +41,7 @@ class Consumer {
       if (kFindsMax || is_first || score.IsSteep() ||
           !softmax_.TryToExponentiate(logits, P, trial)) {
         float factors[2];
-        softmax_.Exponentiate(logits, P, trial, factors);
+        softmax_.Exponentiate(logits, P, trial, factors, /*had_trial=*/!is_first);
         if (!is_first) out.Rescale(factors);
       }
       if (kAddsRounded) softmax_.SumRounded(P);

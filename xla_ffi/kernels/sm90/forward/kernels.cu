@@ -19,7 +19,7 @@ inline constexpr int kProducerRegisters = kWarpgroups > 2 ? 32 : 504 - 2 * kCons
 extern "C" __global__ void __launch_bounds__(128 * (kWarpgroups + 1), 1)
     hopper_forward_main(const __grid_constant__ MainParams params) {
   static_assert(sizeof(Shared) <= kSharedBytes);
-  if (kHasMask) GridDepWait();
+  if (kHasMask) GridDepWait(), GridDepLaunchDependents();
   if (kHasMask && params.p.lists.Fastest() != params.p.way) return;
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);

@@ -2,6 +2,7 @@
 // lengths, and one merges what a mask's split jobs have left.
 #include "xla_ffi/kernels/sm90/forward/merge.cuh"
 #include "xla_ffi/kernels/sm90/forward/order.cuh"
+#include "xla_ffi/kernels/sm90/ptx.cuh"
 
 namespace jax_fattn::hopper::forward {
 
@@ -12,6 +13,7 @@ extern "C" __global__ void __launch_bounds__(kPrepareThreads)
 
 extern "C" __global__ void __launch_bounds__(kMergeThreads)
     hopper_forward_merge(const __grid_constant__ MergeParams params) {
+  GridDepWait();
   params.is_half ? MergeSplits<Float16>(params.p, blockIdx.x)
                  : MergeSplits<BFloat16>(params.p, blockIdx.x);
 }
