@@ -30,7 +30,7 @@ class ShortBackward {
     }
 #pragma unroll
     for (int second = 0; second < 2 * kStoresDBias; ++second)
-      StoreDBias(Seat(p_, {tile, 0, 0, kEveryUnit}, second), second);
+      StoreDBias(LaneSeats(p_, {tile, 0, 0, kEveryUnit}).both[second], second);
   }
 
  private:
@@ -42,7 +42,8 @@ class ShortBackward {
 #pragma unroll 1
     for (;; ++at.step) {
       const bool is_last = !kHasSteps || at.step == p_.seating.steps.value - 1;
-      const Seat seats[] = {{p_, at, 0}, {p_, at, 1}};
+      const LaneSeats own(p_, at);
+      const auto& seats = own.both;
 #pragma unroll
       for (const Seat& seat : seats) {
         CopyVector(queries_.head, seat.number, p_.query, seat.query_vector, seat.is_query_live);
@@ -191,7 +192,7 @@ class ShortBackward {
       for (int j = 0; j < kLaneColumns; ++j) x[j] = dbias_[chunk][ElementOf(second, j)];
       // A narrow unit's keys move to the first columns. Those of other units are zero.
 #pragma unroll
-      for (int half = kLaneColumns / 2; half > 0 && kTile == kChunkTokens; half /= 2) {
+      for (int half = kLaneColumns / 2; half > 0 && kSharesTile; half /= 2) {
 #pragma unroll
         for (int j = 0; j < half; ++j) x[j] += 1 << p_.seating.shift <= half ? x[j + half] : 0;
       }

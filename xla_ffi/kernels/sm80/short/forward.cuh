@@ -15,7 +15,7 @@ INLINE bool AttendSeats(const Params& p, const Sitting& at) {
   using Softmax = OnlineSoftmax<Element, kTile, CeilDiv(kValueSize, 16) * 16>;
   const Pair<false> keys(FixedAddress());
   const Vectors<kHeadSize, false> queries(keys.value.End());
-  const Seat seats[] = {{p, at, 0}, {p, at, 1}};
+  const auto [seats] = LaneSeats(p, at);
 #pragma unroll
   for (const Seat& seat : seats) {
     CopyVector(queries, seat.number, p.query, seat.query_vector, seat.is_query_live);
@@ -41,7 +41,8 @@ INLINE bool AttendSeats(const Params& p, const Sitting& at) {
   NarrowP P[kChunks][1];
   float factors[2];
   softmax.Exponentiate(reinterpret_cast<Softmax::Logits&>(logits),
-                       reinterpret_cast<Softmax::NarrowP&>(P), Trial(), factors);
+                       reinterpret_cast<Softmax::NarrowP&>(P), Trial(), factors,
+                       /*had_trial=*/false);
   if (kSumsRounded) softmax.SumRounded(reinterpret_cast<Softmax::NarrowP&>(P));
   Sums<kValueSize> out;
 #pragma unroll

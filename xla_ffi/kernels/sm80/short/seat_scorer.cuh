@@ -15,6 +15,9 @@ class SeatScorer {
   INLINE SeatScorer(const Params& p, const Seat (&seats)[2]) : p_(p), seats_(seats) {
 #pragma unroll
     for (int second = 0; second < 2; ++second) Read(second);
+    if (kSharesTile) return;
+    seen_by_all_ = {__reduce_max_sync(~0u, max(seats[0].seen.begin, seats[1].seen.begin)),
+                    __reduce_min_sync(~0u, min(seats[0].seen.end, seats[1].seen.end))};
   }
 
   // Call this before the first chunk, once the words have had time to arrive.
@@ -39,21 +42,24 @@ class SeatScorer {
   INLINE void Finish(int chunk, Logits& logits, Logits& derivatives,
                      ShownQueries* shown = nullptr) const {
     Logits bias = {};
-    uint32_t visible[2];
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
-      visible[second] = Visible(chunk, second);
 #pragma unroll
       for (int j = 0; j < kLaneColumns; ++j) {
         const int i = ElementOf(second, j);
         if (kHasBias) bias[i] = BiasAt(chunk, second, j);
         const Logit logit =
             scores_[second].Of(logits[i], bias[i], slopes_[second], Distance(chunk, second) - j);
-        logits[i] = logit.value, derivatives[i] = logit.derivative;
+        logits[i] = IsMasked(chunk, second, j) ? -Infinity() : logit.value,
+        derivatives[i] = logit.derivative;
       }
     }
-    HideOtherColumns(logits, visible);
-    if (!kHasBias || !shown || !shown->MayGrow(visible)) return;
+    const int first = chunk * kChunkTokens;
+    if (kSharesTile || first < seen_by_all_.begin || first + kChunkTokens > seen_by_all_.end)
+      HideOtherColumns(logits, {InReach(chunk, 0), InReach(chunk, 1)});
+    if (!kHasBias || !shown || !shown->MayGrow({seats_[0].is_query_live, seats_[1].is_query_live}))
+      return;
+    const uint32_t visible[] = {Visible(chunk, 0), Visible(chunk, 1)};
     shown->Look(visible, [&](auto visit) {
 #pragma unroll
       for (int i = 0; i < 2 * kLaneColumns; ++i) visit(i, bias[i]);
@@ -101,13 +107,17 @@ class SeatScorer {
     if (kHasDropout) seeds_[second] = p_.dropout.seeds[seat.head];
     const Matrices<char>& bias = p_.score.bias;
     const Matrices<uint16_t>& bits = p_.mask.bits;
-    const char* bias_line = kHasBias ? bias.Line(bias.IndexOf(seat.head), seat.token) : nullptr;
+    if (second == 0 || seat.head != seats_[0].head) {
+      if (kHasBias) bias_matrix_ = bias.IndexOf(seat.head);
+      if (kAsksMask) bits_matrix_ = bits.IndexOf(seat.head);
+    }
+    const char* bias_line = kHasBias ? bias.Line(bias_matrix_, seat.token) : nullptr;
     const uint16_t* bits_line =
-        kAsksMask ? bits.Line(bits.IndexOf(seat.head), seat.token / kQueriesPerWord) : nullptr;
+        kAsksMask ? bits.Line(bits_matrix_, seat.token / kQueriesPerWord) : nullptr;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const int key = max(KeyAt(chunk, second), 0);
-      const bool is_read = InReach(chunk, second);
+      const int first = KeyAt(chunk, second), key = kSharesTile ? max(first, 0) : first;
+      const bool is_read = first < seat.seen.end && first + kLaneColumns > seat.seen.begin;
       if (kAsksMask) LoadIf(is_read, bits_line + key, bits_[chunk][second]);
 #pragma unroll
       for (int i = 0; i < kHasBias * kBiasWords; ++i)
@@ -125,6 +135,11 @@ class SeatScorer {
       const int half = i < 2 ? 1 : i < 4 ? 2 : 4;
       if (bytes <= 4 * half) words[i] = words[i - half];
     }
+  }
+
+  INLINE bool IsMasked(int chunk, int second, int j) const {
+    const uint32_t own = 1 << seats_[second].token % kQueriesPerWord;
+    return kAsksMask && !(bits_[chunk][second][j / 2] & own << j % 2 * kQueriesPerWord);
   }
 
   INLINE uint32_t Visible(int chunk, int second) const {
@@ -149,6 +164,8 @@ class SeatScorer {
 
   const Params& p_;
   const Seat (&seats_)[2];
+  Range seen_by_all_;  // All the warp's queries see these keys, going by the lengths and the band.
+  int bias_matrix_, bits_matrix_;
   Score scores_[2];
   float slopes_[2];
   Seeds seeds_[2];
