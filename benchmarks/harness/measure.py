@@ -27,6 +27,20 @@ def seconds(call: Call, repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
+def steady_seconds(call: Call, repeats: int) -> float:
+    """The clock starts once the GPU is busy, since a host may take a millisecond to start it."""
+    if repeats == 1:
+        return seconds(call)
+    first, result = call(), call()
+    jax.block_until_ready(first)
+    start = time.perf_counter()
+    del first
+    for _ in range(repeats - 1):
+        result = call()
+    jax.block_until_ready(result)
+    return (time.perf_counter() - start) / repeats
+
+
 def interleaved_seconds(
     calls: Mapping[str, Call], rounds: int, sample_seconds: float = SAMPLE_SECONDS
 ) -> dict[str, list[float]]:
@@ -40,7 +54,7 @@ def interleaved_seconds(
     shuffler = random.Random(0)
     for _ in range(rounds):
         for name in shuffler.sample(list(calls), len(calls)):
-            samples[name].append(seconds(calls[name], repeats[name]))
+            samples[name].append(steady_seconds(calls[name], repeats[name]))
     return samples
 
 

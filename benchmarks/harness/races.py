@@ -63,10 +63,10 @@ def _copies(w: Workload, training: bool) -> int:
     """A slow host takes 0.3 ms for a dispatch, so a call that may be as short gets several."""
     if w.is_fp8:  # Each copy of a peer would widen the whole pool.
         return 1
-    if w.mask:  # Its pairs are slow to count.
-        return 6
-    seconds = w.flops(training) / 6e14 + (w.cache_bytes() / 3e12 if w.layout == "cache" else 0)
-    return 6 if seconds < 5e-4 else 1
+    # A mask's pairs are slow to count, and it may hide most of them.
+    seconds = dataclasses.replace(w, mask=None).flops(training) / 6e14
+    seconds += w.cache_bytes() / 3e12 if w.layout == "cache" else 0
+    return 32 if seconds < 1e-5 else 6 if seconds < 5e-4 or w.mask else 1
 
 
 def race_of(w: Workload, contenders: Mapping[str, Contender], training: bool) -> Race:
