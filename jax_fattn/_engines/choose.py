@@ -1,72 +1,36 @@
 """The one choice among the engines. Lowering runs its answer, and `explain` prints it."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
+from jax_fattn._engines import speeds
 from jax_fattn._engines.branches import with_structure
 from jax_fattn._engines.cudnn import engine as cudnn
 from jax_fattn._engines.extras import with_extras
 from jax_fattn._engines.fp8 import with_wide_cache, with_wide_inputs
 from jax_fattn._engines.hopper import backward, dbias, decode, forward
-from jax_fattn._engines.hopper.forward_tilings import UNIT, keys_saved_by_splits, share_filled
 from jax_fattn._engines.native.limits import SITE_FINDINGS, refusal_of_site
 from jax_fattn._engines.native.packed_groups import with_packed_groups
-from jax_fattn._engines.native.request import LONG_CACHE, NativeRequest, for_our_kernels
+from jax_fattn._engines.native.request import NativeRequest, for_our_kernels
 from jax_fattn._engines.plan import OWN_ENGINES, Answer, Engine, Finding, Plan, Refusal, Request
 from jax_fattn._engines.portable import engine as portable
 from jax_fattn._engines.portable import short
 from jax_fattn._engines.xla import engine as xla
+from jax_fattn._engines.xla import unfused
 from jax_fattn._ffi.hardware import ANY_GPU, named_gpu
 from jax_fattn._problem.errors import UnsupportedError, warn_once
-
-# Up to so many queries, the decoding kernel wins from a short cache on, if it can pack a group.
-_DECODED_QUERIES, _SHORT_CACHE = 16, 256
-_KEYS_OF_A_MERGE = 900  # Its other kernels take as long as so many keys.
-# The portable kernels are the faster for their splits, if Hopper's would fill less of the GPU.
-_IDLE_FORWARD, _IDLE_BACKWARD = 0.25, 0.5
-
-
-def _decoding_is_faster(request: NativeRequest) -> bool:
-    """The forward gives each head a tile of its own, but reads masks and biases faster."""
-    operands = request.operands
-    if operands.page_table is not None or operands.cache_factors is not None:
-        return True
-    if operands.q_len <= _DECODED_QUERIES:
-        saves_reads = operands.q_heads > operands.kv_heads or request.is_masked or request.is_wide
-        return operands.kv_len >= (_SHORT_CACHE if saves_reads else LONG_CACHE)
-    has_pairs = request.is_masked or operands.bias is not None
-    is_plain = not request.is_wide and (request.options.reproducible or not has_pairs)
-    return is_plain and keys_saved_by_splits(request) >= _KEYS_OF_A_MERGE
-
-
-def _needs_splits(request: NativeRequest) -> bool:
-    """An ordered backward adds its tiles of keys to a query one after another."""
-    operands, is_ordered = request.operands, request.options.reproducible
-    sequences = 1 if operands.spans is None else operands.spans.shape[-2]
-    if not request.is_on_hopper or operands.kv_len < LONG_CACHE * sequences:
-        return False
-    if request.is_backward:
-        units = math.prod(operands.batch) * math.ceil(operands.q_heads * operands.q_len / UNIT)
-        return (
-            is_ordered and units <= _IDLE_BACKWARD * request.multiprocessors * request.site.devices
-        )
-    has_long_walks = keys_saved_by_splits(request) >= _KEYS_OF_A_MERGE
-    return (
-        has_long_walks and not forward.can_split(request) and share_filled(request) <= _IDLE_FORWARD
-    )
-
-
-def _portable_beats_cudnn(request: NativeRequest) -> bool:
-    """Its tiles for 16 bits have been tuned on no other GPU."""
-    return request.is_wide or request.is_on_hopper or request.options.implementation == "portable"
 
 
 def _plan_hopper(request: Any) -> Answer:
     return (
         with_packed_groups(backward.plan, request) if request.is_backward else forward.plan(request)
     )
+
+
+def _plan_unfused(request: Request) -> Answer:
+    findings = unfused.limits(request)
+    return Refusal(tuple(findings)) if findings else with_extras(unfused.plan, request)
 
 
 _plan_portable = functools.partial(
@@ -81,15 +45,18 @@ _KERNELS: dict[str, tuple[Engine, Callable[[Any], Answer]]] = {
     "portable": ("portable", functools.partial(with_wide_cache, _plan_portable)),
     "short": ("portable", _plan_short),
     "cudnn": ("cudnn", functools.partial(with_extras, cudnn.plan)),
+    "unfused": ("xla", _plan_unfused),
     "xla": ("xla", functools.partial(with_extras, xla.plan)),
 }
 # The first that takes a request, and whose condition holds, runs it.
 _ORDER: list[tuple[str, Callable[[NativeRequest], bool] | None]] = [
-    ("short", lambda x: _portable_beats_cudnn(x) and short.is_fastest(x)),
-    ("decode", _decoding_is_faster),
-    ("portable", _needs_splits),
+    ("unfused", speeds.unfused_wins),
+    ("short", speeds.short_wins),
+    ("portable", speeds.portable_decodes_faster),
+    ("decode", speeds.decoding_wins),
+    ("portable", speeds.needs_splits),
     ("hopper", None),
-    ("portable", _portable_beats_cudnn),
+    ("portable", speeds.portable_beats_cudnn),
     ("decode", None),
     ("cudnn", None),
     ("xla", None),
@@ -138,7 +105,8 @@ def _ask_kernels(request: Request) -> Answer:
         is_portable = named == "portable" or request.is_wide
         return answer_of("portable" if is_portable else "hopper")
 
-    for name, condition in _ORDER:
+    forced = [(first, None)] if (first := request.tuning.first) else []
+    for name, condition in (*forced, *_ORDER):
         is_taken = name in _ALLOWED[named] and isinstance(answer_of(name), Plan)
         if is_taken and (condition is None or condition(ours())):
             break

@@ -16,6 +16,7 @@ class Tuning:
     # Each is a kernel by its name in choose.py, with or without a direction. Or it is "cudnn
     # packing", "owned rows" or "jobs without a mask".
     without: tuple[str, ...] = ()
+    first: str | None = None  # This kernel runs whatever it takes, even where another is faster.
     tilings: tuple[Any, ...] = ()  # Each family takes those of its own type.
     most_cells: int = 4096  # A longer strip of a mask gets wider cells, to keep memory linear.
     most_pairs: int = 2**30  # A device spells out so many of a mask. cuDNN gets two bytes for each.

@@ -16,6 +16,7 @@ from jax_fattn._ffi.hardware import Hardware, named_gpu
 from jax_fattn._problem import Operands, Options
 from tests.support import stand_in
 from tests.support.helpers import abstract, assert_close, normal, with_gradients
+from tests.support.routes import tuned
 
 
 def packed(rows):
@@ -184,7 +185,7 @@ def test_an_option_that_no_engine_lists_is_refused(implementation):
 def test_no_limit_of_cudnn_keeps_the_hopper_engine_from_running(queries):
     arrays = normal((1, queries, 2, 64), *[(1, 100, 2, 64)] * 2)
     attend = functools.partial(jax_fattn.attention, mask=jnp.arange(100) % 7 > 0)
-    with stand_in.active(Hardware("H100", 90, (9, 14, 0))):
+    with stand_in.active(Hardware("H100", 90, (9, 14, 0))), tuned(without=("unfused",)):
         results = jax.block_until_ready(jax.jit(with_gradients(attend))(*arrays))
         assert (len(stand_in.own_calls()), stand_in.plans()) == (2, [])
     plain = functools.partial(attend, implementation="xla")

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.helpers import assert_close, normal
 from tests.support.problems import Case, drawn
-from tests.support.routes import own_routes
+from tests.support.routes import own_routes, tuned
 from tests.support.server_steps import ServerStep
 
 _BASE = Case("", (3,), (1, 3001), (8, 2), (128, 128))
@@ -71,6 +71,7 @@ CHANGES = {
     "a bias and a key mask": {"bias": (8, 1, 3001), "mask": _LIVE, "sizes": (256, 256)},
     "wide heads": {"bias": (8, 1, 3001), "mask": _LIVE, "sizes": (576, 512), "max_logits": True},
     "the greatest logit of a short cache": {**_DRAFTS, "lengths": (4, 400), "max_logits": True},
+    "nearly full waves": {"batch": (65,), "lengths": (1, 600), "heads": (8, 4), "sizes": (64, 64)},
     "head size 100": {"sizes": (100, 100), "max_logits": True},
     "head sizes 18 and 34": {"sizes": (18, 34), "mask": _LIVE},
     "head size 21": {"sizes": (21, 21)},
@@ -92,7 +93,8 @@ CHANGES = {
 
 
 def check_forward(case, route):
-    dataclasses.replace(case, has_tf32=route.has_tf32).check_forward(route)
+    with tuned(first="decode"):
+        dataclasses.replace(case, has_tf32=route.has_tf32).check_forward(route)
     assert set(route.kernels()) == {"hopper_decode"}
 
 

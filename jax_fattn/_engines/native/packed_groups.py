@@ -1,4 +1,4 @@
-"""A backward of a few queries, in which the heads of a group become the queries of one head.
+"""A call of a few queries, in which the heads of a group become the queries of one head.
 
 Each head would else have a tile of its own, nearly empty, for every tile of keys.
 """
@@ -12,24 +12,33 @@ from jax import Array, lax
 
 from jax_fattn._engines.native.request import NativeRequest, with_band_in_mask
 from jax_fattn._engines.plan import Answer, Refusal
-from jax_fattn._problem import Gradients, accumulator_dtype
+from jax_fattn._problem import Gradients, Results, accumulator_dtype
 from jax_fattn._problem.mask_forms import spelled_out
 
 _MOST_QUERIES = 16
 
 
+def can_pack(request: NativeRequest) -> bool:
+    given = request.operands
+    # These count the queries' positions, or their heads.
+    fixed = (given.spans, given.seeds, given.slopes, given.page_table, given.sinks)
+    if any(x is not None for x in fixed) or not given.is_static:
+        return False
+    # A band becomes a mask, and a cache may hold NaN where only a band hides it.
+    has_band = request.options.has_band or given.window is not None
+    is_few = given.group > 1 and given.q_len <= _MOST_QUERIES
+    return is_few and (request.is_backward or not has_band)
+
+
 def with_packed_groups(plan: Callable[[NativeRequest], Answer], request: NativeRequest) -> Answer:
     given = request.operands
-    # These count the queries' positions.
-    is_fixed = any(
-        x is not None for x in (given.spans, given.seeds, given.slopes, given.page_table)
-    )
-    has_groups = request.is_backward and given.is_static and given.q_heads > given.kv_heads
-    if not has_groups or is_fixed or given.q_len > _MOST_QUERIES:
+    if not can_pack(request):
         return plan(request)
     packing = _Packing(given.kv_heads, given.group, given.q_len)
     if isinstance(answer := plan(packing.request(request)), Refusal):
         return plan(request)
+    if not request.is_backward:
+        return answer.then(packing.results, "the heads of a group share a tile")
 
     def unpacked(grads: Gradients) -> Gradients:
         def pulled_back(pack: Callable[[Array], Array], grad: Any, like: Any) -> Any:
@@ -69,6 +78,15 @@ class _Packing:
 
     def scalars(self, x: Array) -> Array:
         return self.pairs(x[..., None])[..., 0]
+
+    def results(self, packed: Results) -> Results:
+        def unpacked(x: Array) -> Array:
+            if x.ndim == packed.out.ndim:
+                x = x.reshape(*x.shape[:-3], self._q_len, self._group, *x.shape[-2:])
+                return lax.collapse(x.swapaxes(-3, -2), -3, -1)
+            return lax.collapse(x.reshape(*x.shape[:-1], self._q_len, self._group).mT, -3, -1)
+
+        return jax.tree.map(unpacked, packed)
 
     def request(self, given: NativeRequest) -> NativeRequest:
         if given.options.has_band or given.operands.window is not None:

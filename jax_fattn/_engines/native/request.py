@@ -55,6 +55,11 @@ def is_exact(request: Request) -> bool:
     return request.is_wide and bool(precision_names(request.options.precision) & EXACT)
 
 
+def has_wgmma(request: Request) -> bool:
+    is_allowed = request.options.implementation != "portable"
+    return is_allowed and request.is_on_hopper and not request.is_wide
+
+
 def for_our_kernels(given: Request) -> NativeRequest:
     request, operands, options = NativeRequest(**vars(given)), given.operands, given.options
     has_bias = operands.bias is not None

@@ -20,7 +20,7 @@ from jax_fattn._problem import Gradients, Results
 
 _SPLIT_STEPS = 4  # A split costs so many beside its own.
 _LEAD_OF_A_SPLIT = 4  # The vectors that pass by, for each that a split writes.
-_LEAST_WALK_TO_SPLIT = 1024  # A shorter one ends before a second kernel would have.
+_LEAST_STEPS_TO_SPLIT = 12  # A shorter one ends before a second kernel would have.
 
 
 class Kernel(NamedTuple):
@@ -132,18 +132,18 @@ class Passes(Call):
         request, operands = self.request, self.operands
         if pass_ == "dkeys":
             heads, held, walk = operands.kv_heads, operands.kv_len, operands.q_len
-            walk, rows = walk * self.layouts.group, request.rows_on_a_device
-            lead = walk / held
+            rows, walks = request.rows_on_a_device, self.layouts.group
+            lead = walks * walk / held
         else:
             heads, held, walk = operands.q_heads, operands.q_len, operands.kv_len
-            rows, lead = request.rows_to_fill_with, walk / held / self.layouts.group
+            rows, walks, lead = request.rows_to_fill_with, 1, walk / held / self.layouts.group
         kernel = self._kernel(pass_)
         blocks = rows * heads * math.ceil(held / kernel.held)
-        if walk >= _LEAST_WALK_TO_SPLIT and blocks < 2 * request.multiprocessors:
-            splits = self._splits(kernel, blocks, math.ceil(walk / kernel.tile))
-            if (
-                request.options.reproducible
-            ):  # Any batch gets them, so they must be small beside a row.
+        steps = walks * math.ceil(walk / kernel.tile)
+        if steps >= _LEAST_STEPS_TO_SPLIT and blocks < 2 * request.multiprocessors:
+            splits = self._splits(kernel, blocks, steps)
+            # Any batch then gets them, so they must be small beside a row.
+            if request.options.reproducible:
                 splits = min(splits, int(lead / _LEAD_OF_A_SPLIT))
             if splits > 1:
                 return kernel._replace(config=kernel.config.replace(is_split=True)), splits

@@ -1,4 +1,4 @@
-"""The kernels for rows whose keys fit one tile: what they take, where they win, and their calls."""
+"""The kernels for rows whose keys fit one tile: what they take, and their calls."""
 
 import functools
 import math
@@ -6,7 +6,7 @@ import math
 from jax_fattn._engines.native import limits as shared
 from jax_fattn._engines.native.call import Call, rewrites
 from jax_fattn._engines.native.config import Config
-from jax_fattn._engines.native.request import NativeRequest, with_one_mask
+from jax_fattn._engines.native.request import NativeRequest, has_wgmma, with_one_mask
 from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal
 from jax_fattn._engines.portable.engine import limits
 from jax_fattn._engines.portable.passes import FasterDBias, Passes
@@ -16,7 +16,7 @@ from jax_fattn._ffi import native
 from jax_fattn._ffi.targets import PORTABLE
 from jax_fattn._problem import Gradients, Results
 
-_MOST_TOKENS = 128
+MOST_TOKENS = 128
 _MOST_STEPS = 16  # A backward's block takes its tiles of queries one after another.
 _MOST_FEATURES_OVER_STEPS = 256  # The gradients of key and value then stay in registers.
 _TOO_LONG = Finding("length", "its rows are too long for one tile.")
@@ -33,26 +33,20 @@ def plan(request: NativeRequest, faster_dbias: FasterDBias) -> Answer:
     return Plan("portable", functools.partial(run, request), rewrites(request.operands))
 
 
-def is_fastest(request: NativeRequest) -> bool:
-    """Longer rows of wide heads need the rate of wgmma. But a mask costs that forward its jobs."""
-    if _has_short_backward(request):
-        return True
-    if request.is_backward:
-        return False
-    features = request.operands.features
-    is_lighter = features <= 64 or (request.is_masked and features <= 128)
-    return _tile_of(request) <= (128 if is_lighter else 96 if features <= 128 else 32)
-
-
-def _has_short_backward(request: NativeRequest) -> bool:
+def has_backward(request: NativeRequest) -> bool:
     """A forward relies on this, so neither the direction nor the batch may decide it."""
-    features, has_wgmma = request.operands.features, request.is_on_hopper and not request.is_wide
-    has_wgmma &= request.options.implementation != "portable"
-    longest = (96 if has_wgmma else 128) if features <= 64 else 64 if features <= 256 else 32
-    return _tile_of(request) <= longest and _fits(request, "short_backward")
+    features, of_narrow_heads = request.operands.features, 96 if has_wgmma(request) else 128
+    longest = of_narrow_heads if features <= 64 else 64 if features <= 256 else 32
+    is_worth_it = tile_of(request) <= longest and not is_mostly_idle(request)
+    return is_worth_it and _fits(request, "short_backward")
 
 
-def _tile_of(request: NativeRequest) -> int:
+def is_mostly_idle(request: NativeRequest) -> bool:
+    """One warp then works in a block that is so large that no other hides it."""
+    return request.is_wide and tile_of(request) > 2 * CHUNK_TOKENS and _vectors(request) <= 16
+
+
+def tile_of(request: NativeRequest) -> int:
     return CHUNK_TOKENS * math.ceil(request.operands.kv_len / CHUNK_TOKENS)
 
 
@@ -64,9 +58,9 @@ def _vectors(request: NativeRequest) -> int:
 
 def _fits(request: NativeRequest, pass_: str) -> bool:
     operands = request.operands
-    if max(operands.q_len, operands.kv_len) > _MOST_TOKENS:
+    if max(operands.q_len, operands.kv_len) > MOST_TOKENS:
         return False
-    config, steps = _config(request, pass_), math.ceil(_vectors(request) / _tile_of(request))
+    config, steps = _config(request, pass_), math.ceil(_vectors(request) / tile_of(request))
     most_steps = _MOST_STEPS if config.features <= _MOST_FEATURES_OVER_STEPS else 1
     if pass_ == "short_backward" and (steps > most_steps or request.options.has_other_keys):
         return False
@@ -77,12 +71,12 @@ def _fits(request: NativeRequest, pass_: str) -> bool:
 def _config(request: NativeRequest, pass_: str, **own: bool) -> Config:
     masks = {"has_mask": False, "has_kept_keys": False, "asks_mask": request.is_masked}
     config = Config.of(request, pass_=pass_, **masks, **own)
-    return config.replace(tiling=request.tuning.instead_of(short_tiling(config, _tile_of(request))))
+    return config.replace(tiling=request.tuning.instead_of(short_tiling(config, tile_of(request))))
 
 
 def _forward(request: NativeRequest) -> Results:
     call = Call(with_one_mask(request), has_cells=False)
-    sums_delta = request.with_remainders and _has_short_backward(request)
+    sums_delta = request.with_remainders and has_backward(request)
     config = _config(request, "short_forward", backward_sums_delta=sums_delta)
     return call.forward(PORTABLE, config, row_bytes=1)
 
@@ -91,7 +85,7 @@ def _backward(request: NativeRequest, faster_dbias: FasterDBias) -> Gradients:
     call, operands, tile = (
         Call(with_one_mask(request), has_cells=False),
         request.operands,
-        _tile_of(request),
+        tile_of(request),
     )
     layouts, bias, has_steps = call.layouts, operands.bias, _vectors(request) > tile
     # A bias of one line would get a line for each query.

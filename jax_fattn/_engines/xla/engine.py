@@ -38,10 +38,8 @@ def _run(request: Request) -> object:
         out, residual = plain_forward(operands, options, request.with_residual)
         return out, residual if request.with_residual else None
 
-    multiplied = operands.query.dtype
-    if _has_tf32(request):
+    if (multiplied := multiplied_dtype(request)) != operands.query.dtype:
         # XLA rounds a factor as it likes. Delta must come from the same numbers as dprobs does.
-        multiplied = jnp.dtype(jnp.float16)  # It has as many digits.
         operands = operands._replace(value=rounded(operands.value, multiplied))
         cotangents = cotangents and cotangents._replace(dout=rounded(cotangents.dout, multiplied))
     if cotangents is None:
@@ -52,11 +50,11 @@ def _run(request: Request) -> object:
     return backward(operands, cotangents, options, *wanted, is_on_gpu=bool(request.hardware))
 
 
-def _has_tf32(request: Request) -> bool:
-    is_float32 = request.operands.query.dtype == jnp.float32
-    return (
-        bool(request.hardware) and is_float32 and precision_names(request.options.precision) <= TF32
-    )
+def multiplied_dtype(request: Request) -> jnp.dtype:
+    """It has as many digits as the factors of a product keep. Those of TF32 are float16's."""
+    is_reduced = precision_names(request.options.precision) <= TF32
+    has_tf32 = request.hardware and request.is_wide and is_reduced
+    return jnp.dtype(jnp.float16 if has_tf32 else request.operands.query.dtype)
 
 
 def plain_forward(

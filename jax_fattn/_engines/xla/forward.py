@@ -44,7 +44,7 @@ def _recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.checkpoint(function, prevent_cse=False)
 
 
-def _weigh(
+def softmax_terms(
     loop: BlockLoop, block: Block, keys: Keys, with_residual: bool = True
 ) -> tuple[Array, Array, Array, Array]:
     """The weights, the logit that they are relative to, their sum, and whether there is no key."""
@@ -72,7 +72,7 @@ def forward(
     loop = BlockLoop(operands, options)
 
     def attend(block: Block, keys: Keys) -> tuple[Array, Array]:
-        weights, peak, total, is_dead = _weigh(loop, block, keys, with_residual)
+        weights, peak, total, is_dead = softmax_terms(loop, block, keys, with_residual)
         if with_residual:
             total = jnp.where(is_dead, 1, total)
             out = loop.weigh(loop.drop(block, keys, weights), keys.value, total)
@@ -95,7 +95,7 @@ def forward_with_remainders(operands: Operands, options: Options, multiplied: An
     loop = BlockLoop(operands, options)
 
     def attend(block: Block, keys: Keys) -> tuple[Array, ...]:
-        weights, peak, total, is_dead = _weigh(loop, block, keys)
+        weights, peak, total, is_dead = softmax_terms(loop, block, keys)
         weights, total = rounded(weights, multiplied), jnp.where(is_dead, 1, total)
         rate = options.dropout_rate
         kept = jnp.where(loop.keeps(block, keys, weights.shape), weights, 0) if rate else weights
