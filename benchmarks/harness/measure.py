@@ -28,17 +28,11 @@ def seconds(call: Call, repeats: int = 1) -> float:
 
 
 def steady_seconds(call: Call, repeats: int) -> float:
-    """The clock starts once the GPU is busy, since a host may take a millisecond to start it."""
+    """Counts what further calls add to a lone one, since a host may take 1 ms to start the GPU."""
     if repeats == 1:
         return seconds(call)
-    first, result = call(), call()
-    jax.block_until_ready(first)
-    start = time.perf_counter()
-    del first
-    for _ in range(repeats - 1):
-        result = call()
-    jax.block_until_ready(result)
-    return (time.perf_counter() - start) / repeats
+    lone = seconds(call)
+    return (seconds(call, repeats + 1) * (repeats + 1) - lone) / repeats
 
 
 def interleaved_seconds(
@@ -82,16 +76,21 @@ def peak_bytes(compiled: Any, call: Call) -> int:
 
 
 def kernel_seconds(call: Call) -> dict[str, float]:
-    """The time that one call spends in each kernel, in the order of their first launches."""
+    """The time that each kernel adds to one call, in the order of their first launches."""
     totals: dict[str, float] = collections.defaultdict(float)
-    repeats = 3
-    for name, duration in kernel_launches(call, repeats):
-        totals[name] += duration / repeats
+    repeats, busy_until = 3, 0.0
+    for name, start, end in _launches(call, repeats):
+        totals[name] += max(end - max(start, busy_until), 0) / repeats
+        busy_until = max(end, busy_until)
     return dict(totals)
 
 
 def kernel_launches(call: Call, repeats: int) -> list[tuple[str, float]]:
     """In order, with their seconds."""
+    return [(name, end - start) for name, start, end in _launches(call, repeats)]
+
+
+def _launches(call: Call, repeats: int) -> list[tuple[str, float, float]]:
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:
@@ -107,4 +106,5 @@ def kernel_launches(call: Call, repeats: int) -> list[tuple[str, float]]:
         if line.name.startswith("Stream")
         for event in line.events
     ]
-    return [(x.name, x.duration_ns * 1e-9) for x in sorted(events, key=lambda x: x.start_ns)]
+    events.sort(key=lambda x: x.start_ns)
+    return [(x.name, x.start_ns * 1e-9, x.end_ns * 1e-9) for x in events]

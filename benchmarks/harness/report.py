@@ -86,10 +86,18 @@ def summarise(races: Races) -> str:
     return "\n".join([*lines, *_cliffs(races)])
 
 
-def _cliffs(races: Races) -> Iterator[str]:
-    found = {
-        name: s for name, race in races.items() if name.startswith(CLIFFS) and (s := standing(race))
+def _by_kernels(race: Record) -> Record:
+    """A profile has the truer times: a host may take longer to launch a call than it runs."""
+    entrants = {
+        name: x | {"ms": sum(x.get("kernel_ms", {}).values()) or x["ms"]}
+        for name, x in race.get("entrants", {}).items()
     }
+    return {"entrants": entrants}
+
+
+def _cliffs(races: Races) -> Iterator[str]:
+    drawn = {name: _by_kernels(race) for name, race in races.items() if name.startswith(CLIFFS)}
+    found = {name: s for name, race in drawn.items() if (s := standing(race))}
     steep = {name: s for name, s in found.items() if s.ms > _CLIFF * s.peer_ms + _LAUNCH_MS}
     if found:
         mean = statistics.geometric_mean(s.speed for s in found.values())

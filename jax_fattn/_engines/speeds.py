@@ -5,7 +5,12 @@ import math
 from jax_fattn._engines.hopper import forward
 from jax_fattn._engines.hopper.forward_tilings import UNIT, keys_saved_by_splits, share_filled
 from jax_fattn._engines.native.config import aligned_sizes
-from jax_fattn._engines.native.limits import WIDEST_FLOAT32, refusal_of_site
+from jax_fattn._engines.native.limits import (
+    MOST_SHORT_TOKENS,
+    WIDEST,
+    WIDEST_FLOAT32,
+    refusal_of_site,
+)
 from jax_fattn._engines.native.packed_groups import can_pack
 from jax_fattn._engines.native.request import LONG_CACHE, NativeRequest, has_wgmma
 from jax_fattn._engines.portable import short
@@ -15,50 +20,59 @@ _SHORT_CACHE = 256  # From here on the decoding kernel wins, if it can pack a gr
 _KEYS_OF_A_MERGE = 900  # Its other kernels take as long as so many keys.
 # The portable kernels are the faster for their splits, if Hopper's would fill less of the GPU.
 _IDLE_FORWARD, _IDLE_BACKWARD = 0.25, 0.5
-# So many caches for each multiprocessor are many, and one of so many elements is small.
-_MANY_CACHES, _SMALL_CACHE = 1.5, 2**17
+_MANY_CACHES = 1.5  # A batch has many caches from so many for each multiprocessor.
+_SMALL_CACHE = 2**17  # A small cache has up to so many elements for a key/value head.
+# Hopper's forward beats the short one on rows that nearly fill its units, in so many waves.
 _NEARLY_A_UNIT, _MANY_WAVES = 60, 16
 
-# Unfused attention gets through so many elements while a fused call pays for its padded copies, for
-# the lists of a mask, and for tiles that a few tokens leave nearly empty. A pair counts as several.
-_OF_PADDING, _OF_A_MASK, _OF_EMPTY_TILES, _OF_A_PAIR = 1.5e6, 3e6, 2e6, 8
-_KEYS_READ_WHOLE = 1024  # A longer cache may be mostly unused, and only a fused kernel skips that.
+# A fused call pays a fixed time for padded copies, for a mask's lists, and for tiles that a few
+# tokens leave nearly empty. In each of those times, unfused attention handles so many elements.
+_WORTH_PADDING, _WORTH_A_MASK, _WORTH_EMPTY_TILES = 1.5e6, 3e6, 2e6
+_ELEMENTS_OF_A_PAIR = 8  # A pair of query and key takes it as long as so many.
+_KEYS_READ_WHOLE = 1024  # A longer cache may be mostly unused, and unfused attention skips nothing.
 
 
 def unfused_wins(request: NativeRequest) -> bool:
-    """It saves the pairs for its backward, so they must be few, or no more than the inputs."""
-    operands = request.operands
-    if not request.is_on_hopper or refusal_of_site(request, "hopper"):
+    """It stores the pairs, so they must be few, or no more than the inputs' elements.
+
+    The sizes are those of the whole call, since it may be replicated on every device.
+    """
+    operands, is_reproducible = request.operands, request.options.reproducible
+    widest = max(operands.query.shape[-1], operands.value.shape[-1])
+    if not request.is_on_hopper or refusal_of_site(request, "hopper") or widest > WIDEST:
         return False
-    sizes = operands.query.shape[-1], operands.value.shape[-1]
-    elements = sum(x.size for x in operands[:3]) / request.site.devices
-    pairs = math.prod(operands.query.shape[:-1]) * operands.kv_len / request.site.devices
-    is_too_wide = request.is_wide and max(sizes) > WIDEST_FLOAT32
+    elements = sum(x.size for x in operands[:3])
+    pairs = math.prod(operands.query.shape[:-1]) * operands.kv_len
+    is_affordable = pairs <= elements and operands.kv_len <= _KEYS_READ_WHOLE
+    has_no_fused_backward = request.is_wide and widest > WIDEST_FLOAT32
     # The bits of XLA's forward may depend on the batch.
-    is_repeated = request.options.reproducible
-    if is_too_wide and (request.is_backward if is_repeated else request.is_trained):
-        return operands.q_len <= _FEW_QUERIES and pairs <= elements
-    if is_repeated:
+    if has_no_fused_backward and (request.is_backward if is_reproducible else request.is_trained):
+        return is_affordable and operands.q_len <= _FEW_QUERIES
+    if is_reproducible:
         return False
-    is_padded = sizes != aligned_sizes(operands)
-    if operands.kv_len == 1 or _is_read_in_place_by_xla(request, is_padded):
+    if operands.kv_len == 1 or (is_affordable and _suits_xla_at_any_batch(request)):
         return True
-    is_short = not is_too_wide and (
+    is_short = not has_no_fused_backward and (
         short.has_backward(request) if request.is_trained else _short_forward_wins(request)
     )
     is_lopsided = min(operands.q_len, operands.kv_len) <= 2 * _FEW_QUERIES
-    most = _OF_PADDING * is_padded + _OF_A_MASK * (request.is_masked and not is_short)
-    most += _OF_EMPTY_TILES * (is_lopsided and not is_short and (request.is_trained or is_too_wide))
-    return elements + _OF_A_PAIR * pairs <= most * (2 if operands.q_len == 1 else 1)
+    has_empty_tiles = is_lopsided and not is_short and (request.is_trained or has_no_fused_backward)
+    most = _WORTH_PADDING * _is_padded(request) + _WORTH_EMPTY_TILES * has_empty_tiles
+    most += _WORTH_A_MASK * (request.is_masked and not is_short)
+    return elements + _ELEMENTS_OF_A_PAIR * pairs <= most * (2 if operands.q_len == 1 else 1)
 
 
-def _is_read_in_place_by_xla(request: NativeRequest, is_padded: bool) -> bool:
-    """Such a query needs no transposed keys. Padded or narrow heads then suit XLA at any batch."""
+def _suits_xla_at_any_batch(request: NativeRequest) -> bool:
+    """XLA transposes no keys for such a query, and its padded or narrow heads cost us the most."""
     operands = request.operands
     is_lone = operands.q_len == 1 and 1 in (operands.group, operands.kv_heads)
     is_narrow = operands.features <= 64 and operands.kv_len > 2 * _FEW_QUERIES
-    is_worth_it = is_padded or (is_narrow and request.is_trained)
-    return is_lone and is_worth_it and operands.kv_len <= _KEYS_READ_WHOLE
+    return is_lone and (_is_padded(request) or (is_narrow and request.is_trained))
+
+
+def _is_padded(request: NativeRequest) -> bool:
+    operands = request.operands
+    return (operands.query.shape[-1], operands.value.shape[-1]) != aligned_sizes(operands)
 
 
 def short_wins(request: NativeRequest) -> bool:
@@ -70,11 +84,11 @@ def short_wins(request: NativeRequest) -> bool:
 def _short_forward_wins(request: NativeRequest) -> bool:
     """Longer rows of wide heads need the rate of wgmma. But a mask costs that forward its jobs."""
     operands, tile = request.operands, short.tile_of(request)
-    if operands.q_len <= _FEW_QUERIES and operands.kv_len <= short.MOST_TOKENS:
+    if operands.q_len <= _FEW_QUERIES and operands.kv_len <= MOST_SHORT_TOKENS:
         return not (short.is_mostly_idle(request) and _has_many_caches(request))
     is_lighter = operands.features <= 64 or (request.is_masked and operands.features <= 128)
-    longest = short.MOST_TOKENS if is_lighter else 96 if operands.features <= 128 else 32
-    return (tile <= longest or short.has_backward(request)) and operands.q_len <= short.MOST_TOKENS
+    longest = MOST_SHORT_TOKENS if is_lighter else 96 if operands.features <= 128 else 32
+    return (tile <= longest or short.has_backward(request)) and operands.q_len <= MOST_SHORT_TOKENS
 
 
 def _is_streamed_by_tma(request: NativeRequest) -> bool:
@@ -95,17 +109,10 @@ def portable_decodes_faster(request: NativeRequest) -> bool:
         return False
     shares_keys = can_pack(request) or (operands.group == 1 and operands.q_len <= _FEW_QUERIES)
     is_small = operands.kv_len * operands.features <= _SMALL_CACHE
-    is_plain = not (request.is_masked and request.is_wide) and not request.options.has_band
-    is_aligned = (operands.query.shape[-1], operands.value.shape[-1]) == aligned_sizes(operands)
-    is_dense = operands.spans is None and operands.window is None
-    return (
-        shares_keys
-        and is_small
-        and is_plain
-        and is_aligned
-        and is_dense
-        and _has_many_caches(request)
-    )
+    has_band = request.options.has_band or operands.window is not None
+    is_slowed = _is_padded(request) or (request.is_masked and request.is_wide)
+    is_plain = operands.spans is None and not (has_band or is_slowed)
+    return shares_keys and is_small and is_plain and _has_many_caches(request)
 
 
 def _has_many_caches(request: NativeRequest) -> bool:

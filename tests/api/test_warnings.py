@@ -60,7 +60,7 @@ def on_two_ranks(function):
 )
 @on(STAND_IN)
 def test_a_fallback_points_at_the_call_though_it_is_lowered_later(route, function, line):
-    (x,) = normal((1, 70, 2, 264), dtype=np.float32)  # A shape that no other test traces.
+    (x,) = normal((1, 6, 2, 264), dtype=np.float32)  # A shape that no other test traces.
     with pytest.warns(jax_fattn.FallbackWarning, match="float32") as warned:
         jax.jit(function).lower(x)
     assert_points_at(warned, line)

@@ -43,19 +43,26 @@ def test_its_remainders_serve_a_fused_backward(dtype, route):
 
 
 @on(BLOCKWISE, DEFAULT)
-def test_padding_may_hold_nan(route):
-    arrays = normal(*[(2, 9, 2, 20)] * 4)
-    lengths = {"query_seq_lengths": np.int32([5, 0]), "key_value_seq_lengths": np.int32([5, 5])}
+def test_what_lengths_and_a_window_hide_may_be_nan(route):
+    query, key, value, dout = arrays = normal(*[(3, 9, 2, 20)] * 4)
+    attend = functools.partial(
+        route.attention,
+        query_seq_lengths=np.int32([2, 0, 9]),
+        key_value_seq_lengths=np.int32([7, 9, 0]),
+        local_window_size=(2, 0),
+        causal_alignment="bottom_right",
+    )
 
     @jax.jit
     def train(query, key, value, dout):
-        out, pullback = jax.vjp(functools.partial(route.attention, **lengths), query, key, value)
+        out, pullback = jax.vjp(attend, query, key, value)
         return out, *pullback(dout)
 
     with tuned(first="unfused"):
         clean = jax.tree.map(np.array, train(*arrays))
         for x in arrays:
-            x[:, 5:] = np.nan
+            x[1:] = np.nan
+        query[0, 2:] = dout[0, 2:] = key[0, :3] = key[0, 7:] = value[0, :3] = value[0, 7:] = np.nan
         assert all(map(np.array_equal, train(*arrays), clean))
     route.assert_ran()
 
@@ -78,6 +85,7 @@ def call(rows, queries, keys, heads=(4, 4), size=64, dtype=jnp.bfloat16, **optio
         (call(4096, 1, 200, size=16), True),
         (call(4096, 1, 4096, size=16), False),
         (call(64, 4, 4, size=256, dtype=jnp.float32), True),
+        (call(4096, 1, 1024, (128, 1), size=20), False),  # Its pairs would outweigh its inputs.
         (call(4, 1, 200, reproducible=True), False),
         (call(4, 1, 200, sinks=np.zeros(4)), False),
         (call(4, 1, 200, implementation="hopper"), False),

@@ -134,8 +134,8 @@ def test_every_tiling(sizes, tiling, route):
 
 @pytest.mark.parametrize(("keys", "tile"), [(1, 16), (77, 80), (197, 112), (4096, 128)])
 def test_a_large_call_has_tiles_that_fit_its_keys(keys, tile):
-    arrays = abstract(rows=256, tokens=keys) | {"query": abstract(rows=256)["query"]}
-    with stand_in.active():
+    arrays = abstract(rows=256, tokens=keys) | {"query": abstract(256, 384)["query"]}
+    with stand_in.active(), tuned(first="hopper"):
         text = jax.jit(jax_fattn.attention).lower(**arrays).as_text()
     assert f"#define KEY_TILE {tile}\\0A" in text
 

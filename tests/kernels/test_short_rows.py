@@ -133,6 +133,23 @@ def test_the_forward_keeps_all_remainders_for_another_backward(dtype, route):
     assert set(route.kernels()) == {"portable_short_forward", "portable_dquery", "portable_dkeys"}
 
 
+@pytest.mark.filterwarnings("ignore::jax_fattn.FallbackWarning")
+@on(PORTABLE_STAND_IN)
+def test_xla_sums_delta_where_only_the_forward_is_short(route):
+    """vmap gives the backward one batch dimension more than the kernels take."""
+    case = Case("", (1,) * 6, (32, 32), mask=(32, 32), edit=offsets(), has_wide_logits=True)
+    arrays, data, (dout, _) = case.inputs()
+
+    @jax.jit
+    def train(arrays):
+        out, pullback = jax.vjp(lambda x: jax_fattn.attention(**x, **data), arrays)
+        (grads,) = jax.vmap(pullback)(dout[None])
+        return {"out": out} | {f"d{name}": x[0] for name, x in grads.items()}
+
+    case.compare(train, arrays, data, (dout, None))
+    assert set(route.kernels()) == {"portable_short_forward"}
+
+
 @routes
 def test_a_ring_takes_delta_from_all_its_blocks(route):
     ring = functools.partial(

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from benchmarks.__main__ import plan_jobs
-from benchmarks.harness import chart, masks, report, results, workloads
+from benchmarks.harness import chart, masks, measure, report, results, workloads
 from benchmarks.harness.catalogue import all_races
 from benchmarks.harness.race import Conditions, Race
 from benchmarks.harness.races import race_with_peers
@@ -227,3 +227,9 @@ def test_stored_runs_are_merged_and_reported(tmp_path):
     assert "wrong disagrees: a/forward" in report.summarise(races)
     chart.draw(races, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("start", "each"), [(5, 2), (0, 2)], ids=["queued", "blocking"])
+def test_a_sample_leaves_out_the_start_of_the_first_call(start, each, monkeypatch):
+    monkeypatch.setattr(measure, "seconds", lambda _, calls=1: start / calls + each)
+    assert measure.steady_seconds(None, repeats=2) == pytest.approx(each)

@@ -22,9 +22,10 @@ DENSE = ROWS | DROPOUT | {"spans"}
 # The kernels count tokens and vectors in 32 bits.
 MOST_TOKENS, MOST_VECTORS = 2**28, 2**30
 MOST_MASKED_DIMS = 6
+MOST_SHORT_TOKENS = 128  # The short kernels take rows of up to so many.
 TOO_LARGE = Finding("size", "it takes up to 2**30 vectors, in rows of 2**28. Split the call.")
 SITE_FINDINGS = ("device", "export", "architecture", "toolchain")
-_WIDEST, WIDEST_FLOAT32 = 256, 128
+WIDEST, WIDEST_FLOAT32 = 256, 128
 
 
 def refusal_of_site(request: Request, engine: Engine) -> Finding | None:
@@ -70,7 +71,7 @@ def dense_limits(
     yield from batch_limits(request, uncounted_dims)
     operands = request.operands
     sizes, dtype = (operands.query.shape[-1], operands.value.shape[-1]), operands.query.dtype
-    widest = WIDEST_FLOAT32 if request.is_wide else _WIDEST
+    widest = WIDEST_FLOAT32 if request.is_wide else WIDEST
     if operands.is_static and max(sizes) > widest:
         text = f"it takes head sizes up to {widest} in {dtype}"
         yield Finding("head size", f"{text}, and these are {sizes[0]} and {sizes[1]}.")

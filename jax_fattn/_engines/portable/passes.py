@@ -20,7 +20,7 @@ from jax_fattn._problem import Gradients, Results
 
 _SPLIT_STEPS = 4  # A split costs so many beside its own.
 _LEAD_OF_A_SPLIT = 4  # The vectors that pass by, for each that a split writes.
-_LEAST_STEPS_TO_SPLIT = 12  # A shorter one ends before a second kernel would have.
+_LEAST_STEPS_TO_SPLIT = 12  # A shorter walk ends before a second kernel would have.
 
 
 class Kernel(NamedTuple):

@@ -16,7 +16,6 @@ from jax_fattn._ffi import native
 from jax_fattn._ffi.targets import PORTABLE
 from jax_fattn._problem import Gradients, Results
 
-MOST_TOKENS = 128
 _MOST_STEPS = 16  # A backward's block takes its tiles of queries one after another.
 _MOST_FEATURES_OVER_STEPS = 256  # The gradients of key and value then stay in registers.
 _TOO_LONG = Finding("length", "its rows are too long for one tile.")
@@ -42,7 +41,7 @@ def has_backward(request: NativeRequest) -> bool:
 
 
 def is_mostly_idle(request: NativeRequest) -> bool:
-    """One warp then works in a block that is so large that no other hides it."""
+    """A few queries keep one warp busy, and large float32 tiles leave no room for other blocks."""
     return request.is_wide and tile_of(request) > 2 * CHUNK_TOKENS and _vectors(request) <= 16
 
 
@@ -58,7 +57,7 @@ def _vectors(request: NativeRequest) -> int:
 
 def _fits(request: NativeRequest, pass_: str) -> bool:
     operands = request.operands
-    if max(operands.q_len, operands.kv_len) > MOST_TOKENS:
+    if max(operands.q_len, operands.kv_len) > shared.MOST_SHORT_TOKENS:
         return False
     config, steps = _config(request, pass_), math.ceil(_vectors(request) / tile_of(request))
     most_steps = _MOST_STEPS if config.features <= _MOST_FEATURES_OVER_STEPS else 1

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_fattn._engines.native.limits import MOST_SHORT_TOKENS
 from jax_fattn._engines.xla.block_loop import (
     QUERIES_PER_BLOCK,
     Block,
@@ -68,7 +69,8 @@ def backward(
 
 
 def _gradients(loop: BlockLoop, rows: _Rows, with_dbias: bool, is_on_gpu: bool) -> Gradients:
-    in_parts = functools.partial(_over_parts, loop, rows, with_dbias)
+    sums_delta = (with_dbias and loop.operands.has_wide_key_bias) or (is_on_gpu and _is_short(loop))
+    in_parts = functools.partial(_over_parts, loop, rows, with_dbias, sums_delta)
     if with_dbias or not VisibleTiles.pays(loop):
         return in_parts()
     tiles = VisibleTiles(loop)
@@ -120,7 +122,7 @@ def _add_at(total: Array, position: Array, vectors: Array) -> Array:
     return add(total, jnp.broadcast_to(position, vectors.shape[:-1]), vectors)
 
 
-def _over_parts(loop: BlockLoop, rows: _Rows, with_dbias: bool) -> Gradients:
+def _over_parts(loop: BlockLoop, rows: _Rows, with_dbias: bool, sums_delta: bool) -> Gradients:
     operands, parts = loop.operands, _parts_of(loop, rows.block)
 
     def zeros(arrays: Any) -> Any:
@@ -128,7 +130,7 @@ def _over_parts(loop: BlockLoop, rows: _Rows, with_dbias: bool) -> Gradients:
 
     def step(totals: list[Any], rows: _Rows) -> tuple[list[Any], Any]:
         dquery, dslopes, new_totals, dbias = zeros(rows.block.query), rows.dslopes, [], []
-        if with_dbias and operands.has_wide_key_bias:
+        if sums_delta:
             rows = rows._replace(delta=_summed_delta(loop, rows, parts))
         for part, (dkey, dvalue, dshared) in zip(parts, totals, strict=True):
             tile = _tile_of(rows, part)
@@ -205,6 +207,13 @@ def _cut(arrays: Any, span: slice) -> Any:
 def _tile_of(rows: _Rows, part: _Part) -> _Rows:
     bias, mask = _cut((rows.block.bias, rows.block.mask), part.span)
     return rows._replace(block=rows.block._replace(bias=bias, mask=mask))
+
+
+def _is_short(loop: BlockLoop) -> bool:
+    """The forward of such a row may have kept no remainders, so its delta must be summed."""
+    operands = loop.operands
+    is_whole = operands.is_static and not loop.options.has_other_keys
+    return is_whole and max(operands.q_len, operands.kv_len) <= MOST_SHORT_TOKENS
 
 
 def _summed_delta(loop: BlockLoop, rows: _Rows, parts: list[_Part]) -> Array:

@@ -26,7 +26,7 @@ from jax_fattn._problem.mask_forms import (
 )
 from jax_fattn._problem.visibility import own_keys, visible_keys
 
-QUERIES_PER_BLOCK, _KEYS_OF_ONE_BLOCK = 256, 128
+QUERIES_PER_BLOCK = 256
 
 
 class Block(NamedTuple):
@@ -174,7 +174,7 @@ class BlockLoop:
     ) -> Any:
         """`lax.scan` over blocks of the last dimension but one of `rows`, padded with zeros."""
         q_len = self.operands.q_len
-        if isinstance(q_len, int) and (q_len <= most or self._has_few_keys()):
+        if isinstance(q_len, int) and q_len <= most:
             return step(carry, rows)
         blocks, size = -(-q_len // most), self.block_size(most)
 
@@ -189,10 +189,6 @@ class BlockLoop:
 
         carry, results = lax.scan(step, carry, jax.tree.map(cut, rows))
         return carry, jax.tree.map(join, results)
-
-    def _has_few_keys(self) -> bool:
-        """Then all the pairs together take linear memory."""
-        return isinstance(kv_len := self.operands.kv_len, int) and kv_len <= _KEYS_OF_ONE_BLOCK
 
     def logits(self, block: Block, keys: Keys) -> Logits:
         x = self.scaled(self.dot("...kgtd,...ksd->...kgts", block.query, keys.key))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_fattn._engines.xla.block_loop import QUERIES_PER_BLOCK, Block, BlockLoop, Keys
+from jax_fattn._problem import Operands, Options
 from jax_fattn._problem.fp8 import restored
 from jax_fattn._problem.mask_forms import index_along
 from jax_fattn._problem.visibility import seen_keys
@@ -75,12 +76,15 @@ class KeyStore:
 
     def _cleaned(self, key: Array, value: Array, index: Array) -> tuple[Array, Array]:
         """Cleans vectors [*B, s, K, .] at `index` [*B, s, K]."""
-        operands = self.operands
-        key, value = restored(operands, key, value)
-        has_band = self.options.has_band or operands.window is not None
-        is_full = operands.kv_lengths is None and operands.spans is None
-        if is_full and not (has_band and operands.q_len != operands.kv_len):
-            return key, value
-        # What a cache holds that no query sees may be anything, and zero times NaN is NaN.
-        begin, end = (x[..., None] for x in seen_keys(operands, self.options))
-        return key, jnp.where(((index >= begin) & (index < end))[..., None], value, 0)
+        key, value = restored(self.operands, key, value)
+        return key, with_unseen_zeroed(self.operands, self.options, value, index)
+
+
+def with_unseen_zeroed(operands: Operands, options: Options, x: Array, index: Array) -> Array:
+    """What a cache holds that no query sees may be anything, and zero times NaN is NaN."""
+    has_band = options.has_band or operands.window is not None
+    is_full = operands.kv_lengths is None and operands.spans is None
+    if is_full and not (has_band and operands.q_len != operands.kv_len):
+        return x
+    begin, end = (edge[..., None] for edge in seen_keys(operands, options))
+    return jnp.where(((index >= begin) & (index < end))[..., None], x, 0)

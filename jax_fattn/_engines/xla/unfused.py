@@ -10,17 +10,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_fattn._engines.native.limits import ROWS, type_limits
-from jax_fattn._engines.padding import with_zero_padding
 from jax_fattn._engines.plan import Finding, Plan, Request
 from jax_fattn._engines.xla.block_loop import BlockLoop, merge_heads, tokens_first
 from jax_fattn._engines.xla.engine import multiplied_dtype
 from jax_fattn._engines.xla.forward import softmax_terms
-from jax_fattn._engines.xla.key_store import KeyStore
+from jax_fattn._engines.xla.key_store import KeyStore, with_unseen_zeroed
 from jax_fattn._problem import Gradients, sum_to_shape
+from jax_fattn._problem.mask_forms import index_along
 from jax_fattn._problem.remainders import rounded, sum_and_remainder
 
 _WHY = "XLA's own kernels are the fastest for so small a call"
-_NOT_WHOLE = Finding("softmax", "its softmax is over its own keys alone.")
+_NOT_WHOLE = Finding("softmax", "it takes no sinks, and no part of a ring's keys.")
 
 
 def limits(request: Request) -> list[Finding]:
@@ -45,6 +45,10 @@ class _Softmax:
         probs = weights / jnp.maximum(self.total, 0.5)
         self.probs = probs if loop.bias is None else jnp.where(self.is_dead, 0, probs)
 
+    def without_padding(self, x: Array) -> Array:
+        """Zeroes the vectors of queries that see no key, since past a length they may be NaN."""
+        return jnp.where(self.is_dead, 0, x) if self.loop.operands.has_lengths else x
+
 
 def _forward(request: Request) -> list[Any]:
     """Gives what `forward_with_remainders` does, since the backward may get another engine."""
@@ -53,7 +57,8 @@ def _forward(request: Request) -> list[Any]:
     if request.with_remainders:
         probs = rounded(probs, multiplied_dtype(request))
         value = rounded(value, multiplied_dtype(request)) if request.is_wide else value
-    out = tokens_first(softmax.loop.dot("...kgts,...ksd->...kgtd", probs, value))
+    out = softmax.loop.dot("...kgts,...ksd->...kgtd", probs, value)
+    out = tokens_first(out if request.operands.q_lengths is None else softmax.without_padding(out))
     peak, total = jnp.where(is_dead, -jnp.inf, softmax.peak), jnp.where(is_dead, 1, softmax.total)
     residual, remainder = sum_and_remainder(peak, jnp.log(total))
     factor = jnp.where(is_dead, 1, 1 / probs.sum(-1, keepdims=True))
@@ -64,9 +69,10 @@ def _forward(request: Request) -> list[Any]:
 def _backward(request: Request) -> Gradients:
     softmax, given = _Softmax(request), request.operands
     loop, block, keys, probs = softmax.loop, softmax.block, softmax.keys, softmax.probs
-    clean, cotangents = with_zero_padding(given, request.cotangents)
+    cotangents, index = request.cotangents, index_along(-2, given.kv_len, given.key.ndim - 1)
     assert cotangents is not None
-    dout = loop.heads_first(cotangents.dout)
+    key = with_unseen_zeroed(given, request.options, given.key, index).swapaxes(-3, -2)
+    query, dout = map(softmax.without_padding, (block.query, loop.heads_first(cotangents.dout)))
     dprobs = loop.dot("...kgtd,...ksd->...kgts", dout, given.value.swapaxes(-3, -2))
     dprobs = jnp.where(probs == 0, 0, dprobs)  # Padding may have overflowed.
     delta = (probs * dprobs).sum(-1, keepdims=True)
@@ -88,8 +94,8 @@ def _backward(request: Request) -> Gradients:
             return loop.scaled(jnp.einsum(spec, dx, x.astype(loop.wide)))
         return loop.scaled(loop.dot(spec, dx, x))
 
-    dquery = tokens_first(times_dx("...kgts,...ksd->...kgtd", clean.key.swapaxes(-3, -2)))
-    dkey = times_dx("...kgts,...kgtd->...ksd", loop.heads_first(clean.query)).swapaxes(-3, -2)
+    dquery = tokens_first(times_dx("...kgts,...ksd->...kgtd", key))
+    dkey = times_dx("...kgts,...kgtd->...ksd", query).swapaxes(-3, -2)
     dvalue = loop.dot("...kgts,...kgtd->...ksd", probs, dout).swapaxes(-3, -2)
     dquery, dkey, dvalue = (x.astype(loop.dtype) for x in (dquery, dkey, dvalue))
     return Gradients(dquery, dkey, dvalue, dbias, dslopes)
