@@ -49,7 +49,7 @@ def test_a_traced_scale_is_as_true_as_a_static_one(case, route):
 
 @on(HOPPER_STAND_IN, HOPPER)
 def test_one_masked_query_keeps_its_traced_scale_by_default(route):
-    case = Case("decoding", (1,), (1, 2048), mask=(2048,), edit=with_large_logits, scale=0.31)
+    case = Case("decoding", (16,), (1, 2048), mask=(2048,), edit=with_large_logits, scale=0.31)
     arrays, data, _ = case.inputs()
     attend = jax.jit(dataclasses.replace(case, traces_scale=True).results, static_argnums=2)
     found = attend(arrays, data | {"scale": np.float32(case.scale)}, None)
