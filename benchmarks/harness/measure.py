@@ -28,11 +28,22 @@ def seconds(call: Call, repeats: int = 1) -> float:
 
 
 def steady_seconds(call: Call, repeats: int) -> float:
-    """Counts what further calls add to a lone one, since a host may take 1 ms to start the GPU."""
+    """Times from the end of one call to that of another, each with the next already queued.
+
+    A host may take a millisecond to start an idle GPU, and longer for JAX than for PyTorch.
+    """
     if repeats == 1:
         return seconds(call)
-    lone = seconds(call)
-    return (seconds(call, repeats + 1) * (repeats + 1) - lone) / repeats
+    previous, latest = call(), call()
+    jax.block_until_ready(previous)
+    start = time.perf_counter()
+    for _ in range(repeats):
+        previous = latest
+        latest = call()
+    jax.block_until_ready(previous)
+    end = time.perf_counter()
+    jax.block_until_ready(latest)
+    return (end - start) / repeats
 
 
 def interleaved_seconds(

@@ -15,11 +15,21 @@ from benchmarks.peers import torch_calls
 
 
 class _Queued:
-    """Lets `jax.block_until_ready` wait for PyTorch's streams, of which JAX knows nothing."""
+    """Lets `jax.block_until_ready` wait for what PyTorch's current stream has been given so far."""
+
+    def __init__(self) -> None:
+        self._event = (
+            torch.cuda.current_stream().record_event() if torch.cuda.is_available() else None
+        )
 
     def block_until_ready(self) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
+        if self._event is not None:
+            self._event.synchronize()
+
+
+def _synchronize() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
 
 
 class TorchRunner:
@@ -33,12 +43,12 @@ class TorchRunner:
         if "bias" in inputs:  # Here, since FlexAttention gives no gradient through a captured view.
             self._inputs["bias"] = self._inputs["bias"].squeeze(0)
         self._attend = self._prepare(self._inputs)
-        _Queued().block_until_ready()
+        _synchronize()
         # A graph is captured from a stream other than the default, which must be warm too.
         self._stream = torch.cuda.Stream() if self._inputs["query"].is_cuda else None
         with torch.cuda.stream(self._stream):
             self._step()
-        _Queued().block_until_ready()
+        _synchronize()
         torch.cuda.empty_cache()
 
     def load(self, inputs: Inputs) -> tuple[Program, Any]:
@@ -93,7 +103,8 @@ class TorchRunner:
         torch.cuda.synchronize()
         for result in results.values():
             result.fill_(torch.nan)
-        replay().block_until_ready()
+        replay()
+        torch.cuda.synchronize()
         if any(result[(0,) * result.ndim].isnan() for result in results.values()):
             raise RuntimeError("a replay left a result unwritten")
         return replay, results
@@ -102,5 +113,5 @@ class TorchRunner:
 def _as_jax(results: dict[str, torch.Tensor]) -> Any:
     # Flat, so that JAX need not accept PyTorch's strides.
     flat = {name: result.contiguous().view(-1) for name, result in results.items()}
-    _Queued().block_until_ready()
+    _synchronize()
     return {name: jnp.from_dlpack(result) for name, result in flat.items()}

@@ -16,6 +16,7 @@ from jax_fattn._engines.native.request import LONG_CACHE, NativeRequest, has_wgm
 from jax_fattn._engines.portable import short
 
 _FEW_QUERIES = 16
+_FEW_TOKENS = 48  # So many on either side leave much of every tile empty.
 _SHORT_CACHE = 256  # From here on the decoding kernel wins, if it can pack a group.
 _KEYS_OF_A_MERGE = 900  # Its other kernels take as long as so many keys.
 # The portable kernels are the faster for their splits, if Hopper's would fill less of the GPU.
@@ -27,7 +28,7 @@ _NEARLY_A_UNIT, _MANY_WAVES = 60, 16
 
 # A fused call pays a fixed time for padded copies, for a mask's lists, and for tiles that a few
 # tokens leave nearly empty. In each of those times, unfused attention handles so many elements.
-_WORTH_PADDING, _WORTH_A_MASK, _WORTH_EMPTY_TILES = 1.5e6, 3e6, 2e6
+_WORTH_PADDING, _WORTH_A_MASK, _WORTH_EMPTY_TILES = 1.5e6, 3e6, 2.5e6
 _ELEMENTS_OF_A_PAIR = 8  # A pair of query and key takes it as long as so many.
 _KEYS_READ_WHOLE = 1024  # A longer cache may be mostly unused, and unfused attention skips nothing.
 
@@ -43,19 +44,20 @@ def unfused_wins(request: NativeRequest) -> bool:
         return False
     elements = sum(x.size for x in operands[:3])
     pairs = math.prod(operands.query.shape[:-1]) * operands.kv_len
-    is_affordable = pairs <= elements and operands.kv_len <= _KEYS_READ_WHOLE
+    hides_keys = request.is_masked or operands.has_lengths or _has_band(request)
+    is_affordable = pairs <= elements and (operands.kv_len <= _KEYS_READ_WHOLE or not hides_keys)
+    is_lopsided = min(operands.q_len, operands.kv_len) <= _FEW_TOKENS
     has_no_fused_backward = request.is_wide and widest > WIDEST_FLOAT32
     # The bits of XLA's forward may depend on the batch.
     if has_no_fused_backward and (request.is_backward if is_reproducible else request.is_trained):
-        return is_affordable and operands.q_len <= _FEW_QUERIES
+        return is_affordable and is_lopsided
     if is_reproducible:
         return False
-    if operands.kv_len == 1 or (is_affordable and _suits_xla_at_any_batch(request)):
+    if (is_affordable or operands.kv_len == 1) and _suits_xla_at_any_batch(request):
         return True
     is_short = not has_no_fused_backward and (
         short.has_backward(request) if request.is_trained else _short_forward_wins(request)
     )
-    is_lopsided = min(operands.q_len, operands.kv_len) <= 2 * _FEW_QUERIES
     has_empty_tiles = is_lopsided and not is_short and (request.is_trained or has_no_fused_backward)
     most = _WORTH_PADDING * _is_padded(request) + _WORTH_EMPTY_TILES * has_empty_tiles
     most += _WORTH_A_MASK * (request.is_masked and not is_short)
@@ -63,11 +65,18 @@ def unfused_wins(request: NativeRequest) -> bool:
 
 
 def _suits_xla_at_any_batch(request: NativeRequest) -> bool:
-    """XLA transposes no keys for such a query, and its padded or narrow heads cost us the most."""
-    operands = request.operands
+    """XLA transposes no keys for one key or a lone query. Padded or narrow heads cost us most."""
+    operands, is_padded = request.operands, _is_padded(request)
+    if operands.kv_len == 1:
+        return operands.q_len <= MOST_SHORT_TOKENS or is_padded or operands.features < 64
     is_lone = operands.q_len == 1 and 1 in (operands.group, operands.kv_heads)
-    is_narrow = operands.features <= 64 and operands.kv_len > 2 * _FEW_QUERIES
-    return is_lone and (_is_padded(request) or (is_narrow and request.is_trained))
+    is_narrow = operands.features <= (64 if operands.kv_len > _FEW_TOKENS else 32)
+    is_worth_it = is_padded or (is_narrow and request.is_trained)
+    return is_lone and is_worth_it and operands.kv_len <= _KEYS_READ_WHOLE
+
+
+def _has_band(request: NativeRequest) -> bool:
+    return request.options.has_band or request.operands.window is not None
 
 
 def _is_padded(request: NativeRequest) -> bool:
@@ -109,9 +118,8 @@ def portable_decodes_faster(request: NativeRequest) -> bool:
         return False
     shares_keys = can_pack(request) or (operands.group == 1 and operands.q_len <= _FEW_QUERIES)
     is_small = operands.kv_len * operands.features <= _SMALL_CACHE
-    has_band = request.options.has_band or operands.window is not None
     is_slowed = _is_padded(request) or (request.is_masked and request.is_wide)
-    is_plain = operands.spans is None and not (has_band or is_slowed)
+    is_plain = operands.spans is None and not (_has_band(request) or is_slowed)
     return shares_keys and is_small and is_plain and _has_many_caches(request)
 
 

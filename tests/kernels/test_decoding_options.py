@@ -76,6 +76,7 @@ CHANGES = {
     "head sizes 18 and 34": {"sizes": (18, 34), "mask": _LIVE},
     "head size 21": {"sizes": (21, 21)},
     "float32": {"dtype": jnp.float32, "kv_lengths": [0, 77, 3001], "sinks": True},
+    "float32 over a short cache": {"dtype": jnp.float32, "lengths": (16, 200), "sizes": (256, 256)},
     "float32 in two units": {
         "dtype": jnp.float32,
         "lengths": (16, 700),

@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -229,7 +230,19 @@ def test_stored_runs_are_merged_and_reported(tmp_path):
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize(("start", "each"), [(5, 2), (0, 2)], ids=["queued", "blocking"])
-def test_a_sample_leaves_out_the_start_of_the_first_call(start, each, monkeypatch):
-    monkeypatch.setattr(measure, "seconds", lambda _, calls=1: start / calls + each)
-    assert measure.steady_seconds(None, repeats=2) == pytest.approx(each)
+@pytest.mark.parametrize("blocks", [False, True])
+def test_a_sample_leaves_out_the_start_of_the_first_call(blocks, monkeypatch):
+    """The device starts after five seconds, and takes two for each call."""
+    clock = {"host": 0, "device": 5}
+
+    def wait_for(end):
+        clock["host"] = max(clock["host"], end)
+
+    def call():
+        clock["device"] = max(clock.values()) + 2
+        wait_for(clock["device"] * blocks)
+        return clock["device"]
+
+    monkeypatch.setattr(measure, "time", SimpleNamespace(perf_counter=lambda: clock["host"]))
+    monkeypatch.setattr(jax, "block_until_ready", wait_for)
+    assert measure.steady_seconds(call, repeats=2) == 2

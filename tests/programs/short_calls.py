@@ -23,7 +23,9 @@ def step(rows, queries, keys, heads, size, dtype=jnp.bfloat16, is_trained=True, 
     @jax.jit
     def run(arrays, lengths):
         both = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths[::-1]}
-        attend = functools.partial(jax_fattn.attention, mask=mask, **both, **options)
+        attend = functools.partial(
+            jax_fattn.attention, mask=mask, implementation="hopper", **both, **options
+        )
         return (with_gradients(attend) if is_trained else attend)(*arrays)
 
     jax.block_until_ready(run(arrays, np.resize(np.int32([9999, -4, keys - 1]), rows)))
@@ -36,6 +38,7 @@ def main():
     step(3, 70, 201, (1, 1), 128)
     step(3, 3, 1101, (4, 2), 100, is_trained=False, local_window_size=(900, 900))
     step(3, 2, 1101, (4, 2), 32, jnp.float32)
+    step(101, 1, 150, (4, 2), 32, is_trained=False)
     print(f"{jax_fattn.plan_cache_info().hits} plans, own calls {_native.count_launches()}")
 
 

@@ -37,7 +37,8 @@ size_t LayOutWorkspace(const Shape& shape, int64_t slots, void* workspace, Param
 // A slot holds one vector of one split.
 int64_t SlotsIn(size_t bytes, const Problem& problem) {
   if (problem.has_fixed_split) return FixedDecodeSlots(problem);
-  if (problem.kv_len <= kUnsplitKeys) return 0;
+  // A key of float32 takes about four times as long.
+  if (problem.kv_len * (problem.type == Type::kF32 ? 4 : 1) <= kUnsplitKeys) return 0;
   const int64_t spare = int64_t(bytes) - int64_t(DecodeBytes(problem, 0) + 2 * Arena::kAlignment);
   return Clamp(spare / int64_t(4 * problem.value_size + sizeof(Totals)), 0, kSaturated);
 }
