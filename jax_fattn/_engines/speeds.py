@@ -28,7 +28,7 @@ _NEARLY_A_UNIT, _MANY_WAVES = 60, 16
 
 # A fused call pays a fixed time for padded copies, for a mask's lists, and for tiles that a few
 # tokens leave nearly empty. In each of those times, unfused attention handles so many elements.
-_WORTH_PADDING, _WORTH_A_MASK, _WORTH_EMPTY_TILES = 1.5e6, 3e6, 2.5e6
+_WORTH_PADDING, _WORTH_A_MASK, _WORTH_EMPTY_TILES = 1.5e6, 3e6, 2e6
 _ELEMENTS_OF_A_PAIR = 8  # A pair of query and key takes it as long as so many.
 _KEYS_READ_WHOLE = 1024  # A longer cache may be mostly unused, and unfused attention skips nothing.
 

@@ -2,15 +2,17 @@
 
 import dataclasses
 import functools
+import math
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.support.helpers import assert_close, normal
+from tests.support.helpers import abstract, assert_close, normal
 from tests.support.problems import Case, drawn
-from tests.support.routes import own_routes, tuned
+from tests.support.routes import HOPPER_STAND_IN, on, own_routes, tuned
 from tests.support.server_steps import ServerStep
 
 _BASE = Case("", (3,), (1, 3001), (8, 2), (128, 128))
@@ -103,6 +105,17 @@ def check_forward(case, route):
 @own_routes
 def test_case(name, route):
     check_forward(dataclasses.replace(_BASE, name=name, **CHANGES[name]), route)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(jnp.float32, 96), (jnp.bfloat16, 256)])
+@on(HOPPER_STAND_IN)
+def test_every_sequence_has_room_for_its_splits(dtype, size, route):
+    """Narrow tiles make more splits, of which each writes float32 vectors."""
+    arrays = abstract(2, 1946, 1, size, dtype) | {"query": abstract(2, 1, 2, size, dtype)["query"]}
+    lowered = jax.jit(route.attention).lower(**arrays)
+    tile = int(re.search(r"KEY_TILE (\d+)", lowered.as_text())[1])
+    vectors = 2 * math.ceil(1946 / tile) * math.prod(arrays["query"].shape[:-1])
+    assert lowered.compile().memory_analysis().temp_size_in_bytes >= 4 * size * vectors
 
 
 @own_routes

@@ -88,7 +88,7 @@ def _config(call: Call) -> Config:
     return config.replace(tiling=request.tuning.instead_of(tiling_for(config, has_one_unit)))
 
 
-def _slots_of_a_row(call: Call) -> int:
+def _slots_of_a_row(call: Call, key_tile: int) -> int:
     """A slot holds the results of one vector in one split."""
     operands, layouts = call.operands, call.layouts
     per_item = min(operands.q_len * layouts.group, 2 * UNIT)
@@ -96,7 +96,8 @@ def _slots_of_a_row(call: Call) -> int:
     wanted = min(items * per_item, _MOST_SLOT_BYTES // (4 * call.value_size))
     copies = layouts.copies(layouts.kv_heads)
     shards = copies if layouts.is_paged else layouts.devices
-    possible = operands.q_len * operands.q_heads * (operands.kv_len // UNIT)
+    # A small call may get two splits for each tile. A sequence that found no slots would get one.
+    possible = operands.q_len * operands.q_heads * 2 * math.ceil(operands.kv_len / key_tile)
     return min(math.ceil(wanted * shards / (math.prod(operands.batch) * copies)), wanted, possible)
 
 
@@ -118,6 +119,10 @@ def _run(request: NativeRequest) -> Results:
     call = Call(with_one_mask(request), has_cells=False, pads_cache=not _is_read_in_place(operands))
     config = _config(call)
     row, is_fixed = shape_of(request, config, rows=1), options.reproducible
-    slots = native.fixed_decode_slots(row) if is_fixed else _slots_of_a_row(call)
+    slots = (
+        native.fixed_decode_slots(row)
+        if is_fixed
+        else _slots_of_a_row(call, config.tiling.key_tile)
+    )
     attributes = {"has_fixed_split": is_fixed, "is_key_mask": _is_key_mask(request)}
     return call.forward(HOPPER_DECODE, config, native.decode_bytes(row, slots), **attributes)
