@@ -208,7 +208,7 @@ def test_a_replayed_graph_follows_the_ids(route):
 
     few, many = packing([128], [100, 3], tokens=200), packing([5] * 40, [9], tokens=200)
     all_ids = [few, many, many % 3]
-    compiled = layers.lower(x, few, None).compile()
+    compiled = layers.lower(x, few, "hopper").compile()
     assert count_ops(compiled, "conditional") == {"conditional": 0}
     expected = [np.asarray(layers(x, ids, "xla"), np.float32) for ids in all_ids]
     for ids, wanted in list(zip(all_ids, expected, strict=True)) * 10:

@@ -95,7 +95,7 @@ PADDED = [
 @pytest.mark.parametrize("case", PADDED, ids=str)
 @on(BLOCKWISE, STAND_IN, CUDNN, HOPPER)
 def test_nan_past_the_lengths_in_training(case, route):
-    assert_nan_past_the_lengths_is_harmless(case, None if route.is_hopper else route.implementation)
+    assert_nan_past_the_lengths_is_harmless(case, route.implementation)
     route.assert_ran("forward", "backward")
 
 
