@@ -17,6 +17,7 @@ from tests.support.routes import (
     BLOCKWISE,
     HOPPER,
     HOPPER_STAND_IN,
+    PLAIN,
     every_route,
     on,
     primitive_routes,
@@ -80,7 +81,7 @@ STEPS = [
 
 
 @pytest.mark.parametrize("step", STEPS, ids=str)
-@every_route
+@primitive_routes
 def test_step(route, step):
     # cuDNN reads whole tiles, so only pages that are not seen at all may hold NaN.
     unseen = 0.0 if route.implementation == "cudnn" else np.nan
@@ -111,6 +112,13 @@ def test_step(route, step):
 )
 @on(HOPPER)
 def test_step_that_is_split_or_queued(route, step):
+    test_step(route, step)
+
+
+# With no gradient, this route runs the same code as the blockwise one.
+@pytest.mark.parametrize("step", STEPS[::6], ids=str)
+@on(PLAIN)
+def test_step_in_plain_jax(route, step):
     test_step(route, step)
 
 
