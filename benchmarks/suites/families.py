@@ -25,10 +25,16 @@ def _biased(name: str, rows: int, tokens: int, heads: int, size: int, **options:
 
 _wide = functools.partial(Workload, dtype=jnp.float32)
 _KEYS = masks.random_keys(0.9)
-_LENGTHS = (128, 512, 2048, 8192, 32768, 131072)
+_LENGTHS = (2048, 8192, 32768, 131072)
 _PACKED = replace(LLAMA, batch=4, layout="packed")
 
 GROUPS = {
+    "short rows": [
+        _of_length(n, size, causal)
+        for size in (64, 128)
+        for causal in (True, False)
+        for n in (64, 128, 256, 512)
+    ],
     "causal, 128": [_of_length(n, 128, causal=True) for n in _LENGTHS],
     "full, 64": [_of_length(n, 64, causal=False) for n in _LENGTHS],
     "other shapes": [
