@@ -35,7 +35,7 @@ FEW = abstract(rows=32, tokens=512) | {"query": abstract(rows=32, tokens=63)["qu
         ({"segment_ids": jax.ShapeDtypeStruct((2, 16384), jnp.int32)}, "hopper"),
         ({"implementation": "cudnn"}, "cudnn"),
         ({"logits_soft_cap": 30.0, "reproducible": True}, "hopper"),
-        (abstract(tokens=40, size=200), "hopper"),
+        (abstract(rows=64, tokens=40, size=200), "hopper"),
         (FEW, "hopper"),
         ({"key_value_seq_lengths": [9, 9000]}, "hopper"),
         (packed(rows=4096), "hopper"),
