@@ -4,7 +4,7 @@ import math
 
 from jax_fattn._engines.hopper import forward
 from jax_fattn._engines.hopper.forward_tilings import UNIT, keys_saved_by_splits, share_filled
-from jax_fattn._engines.native.config import aligned_sizes
+from jax_fattn._engines.native.config import has_unaligned_heads
 from jax_fattn._engines.native.limits import (
     MOST_SHORT_TOKENS,
     WIDEST,
@@ -14,6 +14,7 @@ from jax_fattn._engines.native.limits import (
 from jax_fattn._engines.native.packed_groups import can_pack
 from jax_fattn._engines.native.request import LONG_CACHE, NativeRequest, has_wgmma
 from jax_fattn._engines.portable import short
+from jax_fattn._problem.visibility import is_banded
 
 _FEW_QUERIES = 16
 _FEW_TOKENS = 48  # So many on either side leave much of every tile empty.
@@ -44,7 +45,7 @@ def unfused_wins(request: NativeRequest) -> bool:
         return False
     elements = sum(x.size for x in operands[:3])
     pairs = math.prod(operands.query.shape[:-1]) * operands.kv_len
-    hides_keys = request.is_masked or operands.has_lengths or _has_band(request)
+    hides_keys = request.is_masked or operands.has_lengths or is_banded(operands, request.options)
     is_affordable = pairs <= elements and (operands.kv_len <= _KEYS_READ_WHOLE or not hides_keys)
     is_lopsided = min(operands.q_len, operands.kv_len) <= _FEW_TOKENS
     has_no_fused_backward = request.is_wide and widest > WIDEST_FLOAT32
@@ -59,29 +60,21 @@ def unfused_wins(request: NativeRequest) -> bool:
         short.has_backward(request) if request.is_trained else _short_forward_wins(request)
     )
     has_empty_tiles = is_lopsided and not is_short and (request.is_trained or has_no_fused_backward)
-    most = _WORTH_PADDING * _is_padded(request) + _WORTH_EMPTY_TILES * has_empty_tiles
+    most = _WORTH_PADDING * has_unaligned_heads(operands) + _WORTH_EMPTY_TILES * has_empty_tiles
     most += _WORTH_A_MASK * (request.is_masked and not is_short)
     return elements + _ELEMENTS_OF_A_PAIR * pairs <= most * (2 if operands.q_len == 1 else 1)
 
 
 def _suits_xla_at_any_batch(request: NativeRequest) -> bool:
     """XLA transposes no keys for one key or a lone query. Padded or narrow heads cost us most."""
-    operands, is_padded = request.operands, _is_padded(request)
+    operands = request.operands
+    is_padded = has_unaligned_heads(operands)
     if operands.kv_len == 1:
         return operands.q_len <= MOST_SHORT_TOKENS or is_padded or operands.features < 64
     is_lone = operands.q_len == 1 and 1 in (operands.group, operands.kv_heads)
     is_narrow = operands.features <= (64 if operands.kv_len > _FEW_TOKENS else 32)
     is_worth_it = is_padded or (is_narrow and request.is_trained)
     return is_lone and is_worth_it and operands.kv_len <= _KEYS_READ_WHOLE
-
-
-def _has_band(request: NativeRequest) -> bool:
-    return request.options.has_band or request.operands.window is not None
-
-
-def _is_padded(request: NativeRequest) -> bool:
-    operands = request.operands
-    return (operands.query.shape[-1], operands.value.shape[-1]) != aligned_sizes(operands)
 
 
 def short_wins(request: NativeRequest) -> bool:
@@ -118,8 +111,8 @@ def portable_decodes_faster(request: NativeRequest) -> bool:
         return False
     shares_keys = can_pack(request) or (operands.group == 1 and operands.q_len <= _FEW_QUERIES)
     is_small = operands.kv_len * operands.features <= _SMALL_CACHE
-    is_slowed = _is_padded(request) or (request.is_masked and request.is_wide)
-    is_plain = operands.spans is None and not (_has_band(request) or is_slowed)
+    is_slowed = has_unaligned_heads(operands) or (request.is_masked and request.is_wide)
+    is_plain = operands.spans is None and not (is_banded(operands, request.options) or is_slowed)
     return shares_keys and is_small and is_plain and _has_many_caches(request)
 
 

@@ -118,3 +118,8 @@ def search_rows(ascending: Array, values: Array, side: str) -> Array:
 def _span_of_each_query(spans: Array, position: Array) -> tuple[Array, ...]:
     index = jnp.maximum(search_rows(spans[..., 0], position, "right") - 1, 0)
     return tuple(jnp.take_along_axis(spans[..., field], index, axis=-1) for field in range(4))
+
+
+def is_banded(operands: Operands, options: Options) -> bool:
+    """Whether the call is causal or has a window, static or traced."""
+    return options.has_band or operands.window is not None

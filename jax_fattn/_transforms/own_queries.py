@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jax_fattn._problem import Operands, Options, Results, accumulator_dtype
 from jax_fattn._problem.mask_forms import ranges_within
-from jax_fattn._problem.visibility import visible_keys
+from jax_fattn._problem.visibility import is_banded, visible_keys
 from jax_fattn._transforms.dealing import (
     InPlace,
     Stripes,
@@ -103,7 +103,7 @@ def _by_position(operands: Operands, options: Options, dealing: InPlace) -> Oper
     ranks, tokens = lax.axis_size(dealing.axis), operands.q_len
     ranges = operands.key_ranges
     ranges = None if ranges is None else dealing.deal(ranges.swapaxes(-3, -2)).swapaxes(-3, -2)
-    if options.has_band or operands.window is not None:
+    if is_banded(operands, options):
         shape = (*operands.batch, ranks * tokens, *operands.query.shape[-2:])
         whole = operands._replace(query=jax.ShapeDtypeStruct(shape, operands.query.dtype))  # type: ignore[arg-type]
         first, last = visible_keys(whole, options, dealing.positions())

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_fattn._engines.native.config import ALIGNMENT, Config, aligned_sizes
+from jax_fattn._engines.native.config import ALIGNMENT, Config, aligned_sizes, has_unaligned_heads
 from jax_fattn._engines.native.masks import bits_alone, differs_within_group, mask_arguments
 from jax_fattn._engines.native.request import NativeRequest
 from jax_fattn._ffi import native
@@ -26,7 +26,7 @@ DELTA, DSLOPE = 1, 3
 
 def rewrites(operands: Operands, pads_cache: bool = True) -> tuple[str, ...]:
     sizes, texts = (operands.query.shape[-1], operands.value.shape[-1]), []
-    if pads_cache and sizes != aligned_sizes(operands):
+    if pads_cache and has_unaligned_heads(operands):
         texts.append(f"head sizes {sizes[0]} and {sizes[1]} are padded to multiples of {ALIGNMENT}")
     if operands.bias is not None and operands.kv_len % KEY_ALIGNMENT:
         texts.append(f"the bias's keys are padded to a multiple of {KEY_ALIGNMENT}")

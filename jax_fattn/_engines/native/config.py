@@ -26,6 +26,10 @@ def aligned_sizes(operands: Operands, multiple: int = ALIGNMENT) -> tuple[int, i
     return size + -size % multiple, value_size + -value_size % multiple
 
 
+def has_unaligned_heads(operands: Operands) -> bool:
+    return (operands.query.shape[-1], operands.value.shape[-1]) != aligned_sizes(operands)
+
+
 @dataclasses.dataclass(frozen=True)
 class Config:
     """Each field becomes a macro with its name in capitals, and so does each of the tiling's."""

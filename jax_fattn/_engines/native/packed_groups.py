@@ -14,6 +14,7 @@ from jax_fattn._engines.native.request import NativeRequest, with_band_in_mask
 from jax_fattn._engines.plan import Answer, Refusal
 from jax_fattn._problem import Gradients, Results, accumulator_dtype
 from jax_fattn._problem.mask_forms import spelled_out
+from jax_fattn._problem.visibility import is_banded
 
 _MOST_QUERIES = 16
 
@@ -25,9 +26,8 @@ def can_pack(request: NativeRequest) -> bool:
     if any(x is not None for x in fixed) or not given.is_static:
         return False
     # A band becomes a mask, and a cache may hold NaN where only a band hides it.
-    has_band = request.options.has_band or given.window is not None
-    is_few = given.group > 1 and given.q_len <= _MOST_QUERIES
-    return is_few and (request.is_backward or not has_band)
+    keeps_nan_out = request.is_backward or not is_banded(given, request.options)
+    return given.group > 1 and given.q_len <= _MOST_QUERIES and keeps_nan_out
 
 
 def with_packed_groups(plan: Callable[[NativeRequest], Answer], request: NativeRequest) -> Answer:
@@ -89,7 +89,7 @@ class _Packing:
         return jax.tree.map(unpacked, packed)
 
     def request(self, given: NativeRequest) -> NativeRequest:
-        if given.options.has_band or given.operands.window is not None:
+        if is_banded(given.operands, given.options):
             given = with_band_in_mask(given)
         with_ids = given.operands._replace(kv_segment_ids=given.operands.key_ids)
         operands, options = spelled_out(with_ids, given.options)

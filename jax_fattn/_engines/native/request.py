@@ -12,7 +12,7 @@ from jax_fattn._engines.plan import Request
 from jax_fattn._problem import resize
 from jax_fattn._problem.mask_forms import index_along, spelled_out, with_mask_as_bits
 from jax_fattn._problem.precision import EXACT, precision_names
-from jax_fattn._problem.visibility import clamped_lengths, visible_keys
+from jax_fattn._problem.visibility import clamped_lengths, is_banded, visible_keys
 
 LONG_CACHE = 2048  # From so many keys on, a few queries gain by splitting them.
 _USUAL_ROWS = 8
@@ -101,7 +101,7 @@ def with_band_in_mask(request: NativeRequest) -> NativeRequest:
     """The mask then hides the keys past the lengths too. It is an array of pairs."""
     operands, options = request.operands, request.options
     key = index_along(-1, operands.kv_len, operands.query.ndim)
-    if options.has_band or operands.window is not None:
+    if is_banded(operands, options):
         first, last = (x[..., None, :, None] for x in visible_keys(operands, options))
         mask = (first <= key) & (key <= last)
     elif operands.kv_lengths is not None:

@@ -10,7 +10,7 @@ from jax_fattn._engines.xla.block_loop import QUERIES_PER_BLOCK, Block, BlockLoo
 from jax_fattn._problem import Operands, Options
 from jax_fattn._problem.fp8 import restored
 from jax_fattn._problem.mask_forms import index_along
-from jax_fattn._problem.visibility import seen_keys
+from jax_fattn._problem.visibility import is_banded, seen_keys
 
 
 class KeyStore:
@@ -82,9 +82,8 @@ class KeyStore:
 
 def with_unseen_zeroed(operands: Operands, options: Options, x: Array, index: Array) -> Array:
     """What a cache holds that no query sees may be anything, and zero times NaN is NaN."""
-    has_band = options.has_band or operands.window is not None
     is_full = operands.kv_lengths is None and operands.spans is None
-    if is_full and not (has_band and operands.q_len != operands.kv_len):
+    if is_full and not (is_banded(operands, options) and operands.q_len != operands.kv_len):
         return x
     begin, end = (edge[..., None] for edge in seen_keys(operands, options))
     return jnp.where(((index >= begin) & (index < end))[..., None], x, 0)
