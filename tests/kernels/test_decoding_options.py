@@ -73,7 +73,6 @@ CHANGES = {
     "a bias and a key mask": {"bias": (8, 1, 3001), "mask": _LIVE, "sizes": (256, 256)},
     "wide heads": {"bias": (8, 1, 3001), "mask": _LIVE, "sizes": (576, 512), "max_logits": True},
     "the greatest logit of a short cache": {**_DRAFTS, "lengths": (4, 400), "max_logits": True},
-    "nearly full waves": {"batch": (65,), "lengths": (1, 600), "heads": (8, 4), "sizes": (64, 64)},
     "head size 100": {"sizes": (100, 100), "max_logits": True},
     "head sizes 18 and 34": {"sizes": (18, 34), "mask": _LIVE},
     "head size 21": {"sizes": (21, 21)},
@@ -96,8 +95,7 @@ CHANGES = {
 
 
 def check_forward(case, route):
-    with tuned(first="decode"):
-        dataclasses.replace(case, has_tf32=route.has_tf32).check_forward(route)
+    dataclasses.replace(case, has_tf32=route.has_tf32).check_forward(route)
     assert set(route.kernels()) == {"hopper_decode"}
 
 
@@ -116,6 +114,12 @@ def test_every_sequence_has_room_for_its_splits(dtype, size, route):
     tile = int(re.search(r"KEY_TILE (\d+)", lowered.as_text())[1])
     vectors = 2 * math.ceil(1946 / tile) * math.prod(arrays["query"].shape[:-1])
     assert lowered.compile().memory_analysis().temp_size_in_bytes >= 4 * size * vectors
+
+
+@own_routes
+def test_nearly_full_waves(route):
+    with tuned(first="decode"):  # So many small caches would go to the portable kernels.
+        check_forward(Case("nearly full waves", (65,), (1, 600), (8, 4)), route)
 
 
 @own_routes
