@@ -66,9 +66,12 @@ void AddWorkspaces(nb::module_& module) {
   module.def("backward_can_own_rows", [](const Shape& shape) {
     return hopper::backward::WorkspaceShape(shape).CanOwnRows();
   });
+  module.def("portable_decode_shared_bytes",
+             [](std::string config) { return PortableDecodeSharedBytes({config}); });
   module.def("portable_bytes", PortableBytes);
-  module.def("portable_shared_bytes",
-             [](std::string config) { return PortableSharedBytes({config}, portable::kStages); });
+  module.def("portable_shared_bytes", [](std::string config) {
+    return PortableSharedBytes({config}, Config{config}["STAGES"]);
+  });
 }
 
 // These are for tests, which name a variant by its file, its architecture and its config.

@@ -82,6 +82,8 @@ PEERS = {
     # It is the slowest to compile, so by default it runs only on masks and biases.
     "Flex": dataclasses.replace(_FLEX, only_for=["mask", "bias"]),
     "Flex-all": _FLEX,
+    # It is the peer of the portable engine.
+    "FA2": Peer(("torch",), "flash_attention_2", {"packing", "window", "dropout"}),
     "torch": Peer(("torch",), "scaled_dot_product", {"bias", "mask", "dropout", "float32"}),
 }
-DEFAULT_PEERS = [name for name in PEERS if name != "Flex-all"]
+DEFAULT_PEERS = [name for name in PEERS if name not in ("Flex-all", "FA2")]

@@ -115,6 +115,28 @@ def flash_attention_3(w: Workload, x: Tensors) -> Attend:
     return attend
 
 
+def flash_attention_2(w: Workload, x: Tensors) -> Attend:
+    """PyTorch's own copy. It uses mma.sync on every GPU, and wants one head size."""
+    longest = int(w.lengths().max())
+    left, right = w.window or (None, None)
+
+    def attend(trained: Tensors) -> Tensor:
+        query, key, value = (trained[name] for name in _ARRAYS)
+        if padding := w.sizes[0] - w.sizes[1]:
+            value = torch.nn.functional.pad(value, (0, padding))
+        is_packed = w.layout == "packed"
+        out, *_ = torch.ops.aten._flash_attention_forward(
+            *(array.flatten(0, 1) if is_packed else array for array in (query, key, value)),
+            *[x["bounds"] if is_packed else None] * 2,
+            *(longest, longest, w.dropout, w.causal, False),
+            window_size_left=left,
+            window_size_right=right,
+        )
+        return out.view(query.shape)[..., : w.sizes[1]]
+
+    return attend
+
+
 def scaled_dot_product(w: Workload, x: Tensors) -> Attend:
     backends = [
         SDPBackend.CUDNN_ATTENTION,

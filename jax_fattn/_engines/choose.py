@@ -10,10 +10,12 @@ from jax_fattn._engines.cudnn import engine as cudnn
 from jax_fattn._engines.extras import with_extras
 from jax_fattn._engines.fp8 import with_wide_cache, with_wide_inputs
 from jax_fattn._engines.hopper import backward, dbias, decode, forward
+from jax_fattn._engines.native import decoding
 from jax_fattn._engines.native.limits import SITE_FINDINGS, refusal_of_site
 from jax_fattn._engines.native.packed_groups import with_packed_groups
 from jax_fattn._engines.native.request import NativeRequest, for_our_kernels
 from jax_fattn._engines.plan import OWN_ENGINES, Answer, Engine, Finding, Plan, Refusal, Request
+from jax_fattn._engines.portable import decode as portable_decode
 from jax_fattn._engines.portable import engine as portable
 from jax_fattn._engines.portable import short
 from jax_fattn._engines.xla import engine as xla
@@ -40,7 +42,8 @@ _plan_short = functools.partial(short.plan, faster_dbias=dbias.faster_kernel)
 
 # Each has its engine and its planner.
 _KERNELS: dict[str, tuple[Engine, Callable[[Any], Answer]]] = {
-    "decode": ("hopper", decode.plan),
+    "decode": ("hopper", functools.partial(decoding.plan, decode.KERNEL)),
+    "portable decode": ("portable", functools.partial(decoding.plan, portable_decode.KERNEL)),
     "hopper": ("hopper", functools.partial(with_wide_cache, _plan_hopper)),
     "portable": ("portable", functools.partial(with_wide_cache, _plan_portable)),
     "short": ("portable", _plan_short),
@@ -65,7 +68,7 @@ _ORDER: list[tuple[str, Callable[[NativeRequest], bool] | None]] = [
 _ALLOWED: dict[str | None, set[str]] = {
     None: set(_KERNELS),
     "hopper": {"decode", "hopper", "portable", "short"},
-    "portable": {"portable", "short"},
+    "portable": {"portable", "portable decode", "short"},
     "cudnn": {"cudnn"},
     "xla": {"xla"},
 }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import re
 from typing import Any
 
@@ -24,6 +25,7 @@ class Hardware:
     cuda: int = 13  # The major release that JAX's packages are for.
     multiprocessors: int = 132  # An unknown GPU is taken for an H100.
     shared_bytes: int = 99 << 10  # A block may have so much. Every GPU from sm80 on gives this.
+    ptx: int | None = None  # A test that passes its GPU off as another runs code for this.
 
     def __str__(self) -> str:
         if self.arch is None or self.cudnn is None:
@@ -100,7 +102,7 @@ def _hardware_of(device: Any) -> Hardware:
     major, minor = map(int, device.compute_capability.split("."))
     arch, cuda = major * 10 + minor, int(device.client.platform_version.split()[-1]) // 1000
     multiprocessors, shared_bytes = native.device_size(device.local_hardware_id)
-    return Hardware(
+    real = Hardware(
         name=device.device_kind,
         arch=arch,
         cudnn=usable_cudnn(),
@@ -109,6 +111,28 @@ def _hardware_of(device: Any) -> Hardware:
         cuda=cuda,
         multiprocessors=multiprocessors,
         shared_bytes=shared_bytes,
+    )
+    return imitating(real, other) if (other := os.environ.get("JAX_FATTN_IMITATE")) else real
+
+
+def imitating(real: Hardware, name: str) -> Hardware:
+    """Calls are then routed and tiled as for the named GPU, and our kernels use an A100's code.
+
+    The name of an architecture keeps the real count of multiprocessors.
+    """
+    other = named_gpu(name)
+    if other.shared_bytes > real.shared_bytes or other.arch == 90:
+        raise ValueError(
+            f"JAX_FATTN_IMITATE={name} must name a GPU that is no Hopper, and has no more shared "
+            f"memory than {real.name}. Try A100 or L4."
+        )
+    return dataclasses.replace(
+        real,
+        name=f"{real.name} as {name}",
+        arch=other.arch,
+        multiprocessors=(other if other.name in _NAMED_GPUS else real).multiprocessors,
+        shared_bytes=other.shared_bytes,
+        ptx=80,
     )
 
 

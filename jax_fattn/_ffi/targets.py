@@ -12,8 +12,9 @@ FORWARD_V2 = "forward_v2"
 STORED = FORWARD_V1, BACKWARD_V1, PAGED_V1, FORWARD_V2
 # No export holds these, so they may change in any release.
 HOPPER_FORWARD, HOPPER_BACKWARD = "hopper_forward", "hopper_backward"
-HOPPER_DECODE, HOPPER_DBIAS, PORTABLE = "hopper_decode", "hopper_dbias", "portable"
-OWN = HOPPER_FORWARD, HOPPER_BACKWARD, HOPPER_DECODE, HOPPER_DBIAS, PORTABLE
+HOPPER_DECODE, HOPPER_DBIAS = "hopper_decode", "hopper_dbias"
+PORTABLE, PORTABLE_DECODE = "portable", "portable_decode"
+OWN = HOPPER_FORWARD, HOPPER_BACKWARD, HOPPER_DECODE, HOPPER_DBIAS, PORTABLE, PORTABLE_DECODE
 
 
 def target_name(target: str, is_recordable: bool = False) -> str:

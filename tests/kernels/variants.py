@@ -1,6 +1,6 @@
 """A covering set of our kernels' variants, by a label that outlives a change to the code."""
 
-from jax_fattn._engines.hopper import dbias, decode_tilings, forward_tilings
+from jax_fattn._engines.hopper import dbias, decode, forward_tilings
 from jax_fattn._engines.native.config import Config
 from jax_fattn._engines.portable import tilings as portable_tilings
 from jax_fattn._ffi.hardware import named_gpu
@@ -66,7 +66,7 @@ def _decode(label):
         stored_value_size=config.value_size,
         has_kept_keys=False,
     )
-    return on_hopper("decode", config.replace(tiling=decode_tilings.tiling_for(config, True)))
+    return on_hopper("decode", config.replace(tiling=decode.tiling_for(config, 1)))
 
 
 def _dbias(label):
@@ -211,11 +211,11 @@ def _all():
         )
         yield f"dbias {addends} crowded", _dbias(addends)
     small = {
-        "around forward": "forward/prepare",
-        "around decode": "decode/around",
-        "schedule": "schedule/kernels",
+        "around forward": "sm90/forward/prepare",
+        "around decode": "decoding/around",
+        "schedule": "sm90/schedule/kernels",
     }
-    yield from ((x, (f"xla_ffi/kernels/sm90/{y}.cu", "sm_90a", "")) for x, y in small.items())
+    yield from ((x, (f"xla_ffi/kernels/{y}.cu", "sm_90a", "")) for x, y in small.items())
     for folder, architectures in (
         ("around_cudnn", (80, 100, 120)),
         ("copy_back", (80, 90, 100, 120)),

@@ -11,7 +11,8 @@ namespace {
 int RemainderShift(Type type) { return type == Type::kF16 ? 5 : 8; }
 
 void Put(const Problem& p, char* data, int64_t vector, const Floats& x) {
-  const Type type = p.dout && p.config["IS_SPLIT"] ? Type::kF32 : p.type;
+  const bool is_share = p.dout && p.config["IS_SPLIT"] && !(p.dquery_sum && data == p.dquery);
+  const Type type = is_share ? Type::kF32 : p.type;
   for (size_t d = 0; d < x.size(); ++d) Store(data, vector * x.size() + d, type, x[d]);
 }
 
@@ -143,10 +144,11 @@ class Backward {
       AddScaled(dvalues_[to_split + pair.vector], prob * pair.kept, dout);
     });
     if (!p_.dquery) return;
-    for (int64_t split = 0; split < splits_; ++split, own = {}, dquery.assign(dquery.size(), 0)) {
+    const int64_t splits = p_.dquery_sum ? 1 : splits_;
+    for (int64_t split = 0; split < splits; ++split, own = {}, dquery.assign(dquery.size(), 0)) {
       const int64_t queries = p_.q_len * p_.heads();
-      Put(p_, p_.dquery, query.vector + (row * (splits_ - 1) + split) * queries, dquery);
-      if (p_.scalars) p_.scalars[(head * splits_ + split) * p_.q_len + token] = own;
+      Put(p_, p_.dquery, query.vector + (row * (splits - 1) + split) * queries, dquery);
+      if (p_.scalars) p_.scalars[(head * splits + split) * p_.q_len + token] = own;
     }
     for (int64_t j = 0; p_.dbias.data && held_ == kKeySide && j < p_.kv_len; ++j)
       Store(const_cast<char*>(p_.dbias.data) + query.scalar * p_.dbias.width, j, p_.type, dbias[j]);

@@ -87,7 +87,9 @@ void Module::Launch(const char* kernel, unsigned, unsigned, unsigned, const void
       Entry<ClearMaskedRows, clear_masked_rows>(), Entry<RepackLse, repack_lse>(),
       Entry<AccumulateDBias, accumulate_dbias>(),  Entry<CopyBack, copy_back>()};
   // host_kernels.cc stands in for those of attention.
-  if (!std::strncmp(kernel, "hopper_", 7) || !std::strncmp(kernel, "portable_", 9)) return;
+  for (const char* family : {"hopper_", "portable_", "decoding_"}) {
+    if (!std::strncmp(kernel, family, std::strlen(family))) return;
+  }
   kernels.at(kernel)(params);
 }
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_fattn
-from jax_fattn._engines.hopper.decode_tilings import tiling_for
+from jax_fattn._engines.hopper.decode import tiling_for
 from jax_fattn._engines.native.config import Config
 from tests.support.helpers import assert_close, normal
 from tests.support.routes import (

@@ -25,8 +25,9 @@ SOURCES = [
     *(f"xla_ffi/handlers/{name}.cc" for name in ("dispatch", "overlap", "decoder", "v1/decoder")),
     *(
         f"xla_ffi/launch/{name}.cc"
-        for name in ("forward", "backward", "decode", "dbias", "portable", "schedule")
+        for name in ("forward", "backward", "decode", "dbias", "schedule")
     ),
+    *(f"xla_ffi/launch/{name}.cc" for name in ("decoding", "portable", "portable_decode")),
     *(f"tests/native/host_{name}.cc" for name in ("kernels", "plan", "runtime")),
 ]
 H100 = dataclasses.replace(hardware.named_gpu("H100"), name="a stand-in H100", cudnn=(9, 19, 0))

@@ -107,6 +107,7 @@ bool DecodeArray(std::string_view name, const ffi::AnyBuffer& buffer, Problem& p
     *vectors = Bytes(buffer);
   } else if (float** scalars = Find<float*>(name, {{"lse", &p.lse},
                                                    {"dlse", &p.dlse},
+                                                   {"dquery_sum", &p.dquery_sum},
                                                    {"max_logits", &p.max_logits},
                                                    {"out_factor", &p.remainders.factor},
                                                    {"lse_remainder", &p.remainders.lse}})) {

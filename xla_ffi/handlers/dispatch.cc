@@ -26,6 +26,8 @@ const Family* FamilyOf(Target target) {
       return &kHopperDBias;
     case Target::kPortable:
       return &kPortable;
+    case Target::kPortableDecode:
+      return &kPortableDecode;
     default:
       return nullptr;
   }

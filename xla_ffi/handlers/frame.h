@@ -26,7 +26,8 @@ enum class Target {
   kHopperBackward,
   kHopperDecode,
   kHopperDBias,
-  kPortable
+  kPortable,
+  kPortableDecode
 };
 
 inline void Require(bool condition, std::string_view what) {

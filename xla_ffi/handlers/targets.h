@@ -15,7 +15,8 @@
   X(hopper_backward, kHopperBackward) \
   X(hopper_decode, kHopperDecode)     \
   X(hopper_dbias, kHopperDBias)       \
-  X(portable, kPortable)
+  X(portable, kPortable)              \
+  X(portable_decode, kPortableDecode)
 
 // Each target and each twin must be registered with all four of its stages.
 #define JAX_FATTN_DECLARE_STAGES(symbol)                \

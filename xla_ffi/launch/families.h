@@ -19,7 +19,8 @@ struct Family {
   std::vector<Variant> (*variants)(const Problem& problem, int architecture);
   void (*launch)(const Problem& problem, Stream stream, const Workspace& workspace);
 };
-extern const Family kHopperForward, kHopperBackward, kHopperDecode, kHopperDBias, kPortable;
+extern const Family kHopperForward, kHopperBackward, kHopperDecode, kHopperDBias;
+extern const Family kPortable, kPortableDecode;
 
 // Rows never need more workspace together than apart, so one row's size serves any shard.
 size_t ForwardBytes(const Shape& shape, int slots);
@@ -27,6 +28,9 @@ size_t DecodeBytes(const Shape& shape, int64_t slots);
 int64_t FixedDecodeSlots(const Shape& shape);
 size_t PortableBytes(const Shape& shape, int64_t splits);
 int PortableSharedBytes(const Config& config, int stages);
+int PortableDecodeSharedBytes(const Config& config);
+// A config may ask for the PTX of an older GPU, which the driver then compiles for this one.
+std::string PortableArchitecture(const Config& config, int device);
 
 // The Hopper kernel for dbias has the parameters and the work tiles of the portable one.
 portable::Params PortableParams(const Problem& problem, portable::Pass pass, int held, int tile);

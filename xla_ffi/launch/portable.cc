@@ -10,25 +10,27 @@ namespace jax_fattn {
 namespace portable {
 namespace {
 
-constexpr const char* kKernels[] = {"portable_forward",       "portable_dquery",
-                                    "portable_dkeys",         "portable_dbias",
-                                    "portable_short_forward", "portable_short_backward"};
+constexpr const char* kKernels[] = {
+    "portable_forward", "portable_dquery",        "portable_dkeys",         "portable_backward",
+    "portable_dbias",   "portable_short_forward", "portable_short_backward"};
 
 Pass PassOf(const Config& config) { return PassNamed(config.Text("PASS").data()); }
 
 Tiling TilingOf(const Config& config) {
-  return {config["WARPS"], config["SLABS"], config["TILE"], bool(config["HOLDS_FRAGMENTS"]),
-          config["BLOCKS"]};
+  return {config["WARPS"],      config["SLABS"],       config["TILE"],  config["STAGES"],
+          config["HEAD_STEPS"], config["VALUE_STEPS"], config["BLOCKS"]};
 }
 
 std::vector<Variant> Variants(const Problem& problem, int architecture) {
   const Pass pass = PassOf(problem.config);
   Variant variant{
       IsShort(pass) ? "xla_ffi/kernels/sm80/short/kernels.cu" : "xla_ffi/kernels/sm80/kernels.cu",
-      "sm_" + std::to_string(architecture),
+      PortableArchitecture(problem.config, architecture),
       problem.config,
       {kKernels[pass]}};
   if (problem.config["IS_SPLIT"]) variant.kernels.push_back("portable_merge");
+  if (pass == kBackward)
+    variant.kernels.insert(variant.kernels.end(), {"portable_prepare", "portable_finish"});
   return {variant};
 }
 
@@ -57,12 +59,23 @@ int64_t Seat(const Problem& problem, int tile, Params& p) {
 }
 
 // A block with few steps leaves some stages unused, and their room to other blocks.
-int StagesOf(const Params& p, Pass pass) {
+int StagesOf(const Params& p, Pass pass, const Tiling& tiling) {
   const int64_t steps =
       pass == kDBias
           ? int64_t{p.sharing.members} * (p.score.bias.lines > 1 ? 1 : p.held_tiles.value)
-          : int64_t{p.passing_tiles.value} * (pass == kDKeys ? p.group.value : 1);
-  return Clamp(steps, 1, kStages);
+          : int64_t{p.passing_tiles.value} * (HoldsKeys(pass) ? p.group.value : 1);
+  return Clamp(steps, 1, tiling.stages);
+}
+
+// Where walks differ in length, the last heads have about two waves of blocks.
+void OrderBlocks(const Problem& problem, Pass pass, const Tiling& tiling, Params& p) {
+  const int64_t heads = problem.rows * (HoldsKeys(pass) ? problem.kv_heads : problem.heads());
+  const int64_t wave = problem.multiprocessors * tiling.blocks;
+  const int64_t waves = problem.config["X_WAVES"] ? problem.config["X_WAVES"] - 1 : 2;
+  const int64_t wanted = CeilDiv<int64_t>(waves * wave, p.held_tiles.value * problem.splits);
+  const bool is_even = (p.sees_all && !p.mask.cells.data) || p.goes_by_rows;
+  p.last_heads = Divisor::Of(is_even ? 1 : Clamp(wanted, 1, heads));
+  p.early_items = (heads - p.last_heads.value) * p.held_tiles.value;
 }
 
 void Launch(const Problem& problem, Stream stream, const Workspace& workspace) {
@@ -71,14 +84,18 @@ void Launch(const Problem& problem, Stream stream, const Workspace& workspace) {
   Params p = PortableParams(problem, pass, tiling.held(), tiling.tile);
   int64_t blocks = IsShort(pass) ? Seat(problem, tiling.tile, p) : PortableBlocks(p, pass);
   if (pass == kShortForward) blocks *= p.seating.steps.value;
+  OrderBlocks(problem, pass, tiling, p);
   const bool merges = pass == kForward && problem.splits > 1;
   if (merges)
     LayOutWorkspace(problem, problem.splits, workspace.Take(PortableBytes(problem, problem.splits)),
                     p);
   ZeroSpareCopies(problem, stream);
   const Module kernels(Variants(problem, DeviceArchitecture())[0], stream);
-  kernels.Launch(kKernels[pass], blocks, 32 * tiling.warps,
-                 PortableSharedBytes(problem.config, StagesOf(p, pass)), &p);
+  const int64_t chunks = p.rows * problem.heads() * CeilDiv(p.q_len, kChunkTokens);
+  if (pass == kBackward) kernels.Launch("portable_prepare", chunks, kPrepareThreads, 0, &p);
+  kernels.Launch(kKernels[pass], blocks, tiling.threads(pass),
+                 PortableSharedBytes(problem.config, StagesOf(p, pass, tiling)), &p);
+  if (pass == kBackward) kernels.Launch("portable_finish", chunks, kFinishThreads, 0, &p);
   if (merges) {
     const int64_t queries = problem.rows * problem.heads() * problem.q_len;
     kernels.Launch("portable_merge", CeilDiv<int64_t>(queries, kMergeThreads / 32), kMergeThreads,
@@ -94,21 +111,22 @@ using namespace portable;
 
 const Family kPortable{false, Variants, Launch};
 
+std::string PortableArchitecture(const Config& config, int device) {
+  return config["PTX"] ? "compute_" + std::to_string(config["PTX"])
+                       : "sm_" + std::to_string(device);
+}
+
 size_t PortableBytes(const Shape& shape, int64_t splits) {
   Params p;
   return LayOutWorkspace(shape, splits, nullptr, p);
 }
 
 int PortableSharedBytes(const Config& config, int stages) {
-  const auto bytes_of = [&](std::string_view name) {
-    const std::string_view type = config.Text(name);
-    return type.empty() ? 0 : type == "Float32" ? 4 : 2;
-  };
-  const Memory memory =
-      Memory::Of(PassOf(config), TilingOf(config),
-                 {config["HEAD_SIZE"], config["VALUE_SIZE"], bytes_of("ELEMENT"), bytes_of("BIAS"),
-                  bool(config["BIAS_HAS_LINES"]), bool(config["HAS_KEPT_KEYS"]),
-                  bool(config["ASKS_MASK"]), config.Text("ELEMENT") == "Float16"});
+  const Memory memory = Memory::Of(
+      PassOf(config), TilingOf(config),
+      {config["HEAD_SIZE"], config["VALUE_SIZE"], config.BytesOf("ELEMENT"), config.BytesOf("BIAS"),
+       bool(config["BIAS_HAS_LINES"]), bool(config["HAS_KEPT_KEYS"]), bool(config["ASKS_MASK"]),
+       config.Text("ELEMENT") == "Float16"});
   return memory.fixed + stages * memory.stage;
 }
 
@@ -123,14 +141,14 @@ Params PortableParams(const Problem& problem, Pass pass, int held, int tile) {
   p.kv_len = problem.kv_len;
   p.value_size = problem.value_size, p.by_q_len = Divisor::Of(p.q_len);
   p.group = Divisor::Of(problem.group), p.heads = Divisor::Of(problem.heads());
-  p.held_tiles = Divisor::Of(CeilDiv(pass == kDKeys ? p.kv_len : p.q_len, held));
-  p.passing_tiles = Divisor::Of(CeilDiv(pass == kDKeys ? p.q_len : p.kv_len, tile));
+  p.held_tiles = Divisor::Of(CeilDiv(HoldsKeys(pass) ? p.kv_len : p.q_len, held));
+  p.passing_tiles = Divisor::Of(CeilDiv(HoldsKeys(pass) ? p.q_len : p.kv_len, tile));
   p.splits = Divisor::Of(problem.splits);
   p.query = problem.query, p.key = problem.key, p.value = problem.value, p.sinks = problem.sinks;
   p.out = problem.out, p.lse = problem.lse, p.max_logits = problem.max_logits;
   p.dout = problem.dout, p.dlse = problem.dlse, p.remainders = problem.remainders;
   p.dquery = problem.dquery, p.dkey = problem.dkey, p.dvalue = problem.dvalue,
-  p.scalars = problem.scalars;
+  p.scalars = problem.scalars, p.dquery_sum = problem.dquery_sum;
   p.dbias = problem.dbias, p.is_dbias_wide = problem.dbias_type == Type::kF32,
   p.sharing = problem.sharing;
   return p;
@@ -142,7 +160,7 @@ int PortableBlocks(const Params& p, Pass pass) {
     if (p.score.bias.lines == 1) blocks = p.splits.value;
     blocks *= int64_t{p.passing_tiles.value} * p.sharing.matrices;
   } else {
-    blocks *= int64_t{p.rows} * (pass == kDKeys ? p.kv_heads : p.heads.value);
+    blocks *= int64_t{p.rows} * (HoldsKeys(pass) ? p.kv_heads : p.heads.value);
   }
   RequireCountable(blocks / 2);
   return blocks;

@@ -37,14 +37,14 @@ struct Problem : Shape {
   Sequences sequences;
   RowValues ids;             // [row, {keys, queries}]. A forward with no mask has only the first.
   Mask mask = {};            // The decoding and the short kernels get only its bits.
-  bool is_key_mask = false;  // See sm90/decode/params.h.
+  bool is_key_mask = false;  // See decoding/params.h.
   Matrices<int32_t> tickets = {};  // See sm90/backward/tickets.cuh.
 
   ScoreParams score = {};
   Dropout dropout;
   const float* sinks = nullptr;  // [row, head]
 
-  // These have an entry for each sequence. See sm90/decode/params.h.
+  // These have an entry for each sequence. See decoding/params.h.
   RowValues page_table, cache_factors;
   const uint8_t* drafts = nullptr;
   int64_t drafts_stride = 0, draft_tokens = 0, pages = 0, page_size = 0;
@@ -54,6 +54,7 @@ struct Problem : Shape {
   bool has_lse_by_token = false;  // Format v1 has a ragged lse as [row, token, head].
   Remainders remainders;
   QueryScalars* scalars = nullptr;
+  float* dquery_sum = nullptr;  // See sm80/query_sum.cuh.
 
   Matrices<char> dbias = {};
   Type dbias_type = Type::kNone;

@@ -89,6 +89,12 @@ Compiled Compile(const Variant& variant) {
   if (result != NVRTC_SUCCESS) {
     throw std::runtime_error(Nvrtc().identity + " cannot compile " + variant.Name() + compiled.log);
   }
+  if (variant.architecture.rfind("compute_", 0) == 0) {
+    CALL_NVRTC(nvrtcGetPTXSize, program, &bytes);
+    compiled.cubin.resize(bytes);
+    CALL_NVRTC(nvrtcGetPTX, program, compiled.cubin.data());
+    return compiled;
+  }
   CALL_NVRTC(nvrtcGetCUBINSize, program, &bytes);
   compiled.cubin.resize(bytes);
   CALL_NVRTC(nvrtcGetCUBIN, program, compiled.cubin.data());

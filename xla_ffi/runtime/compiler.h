@@ -28,8 +28,8 @@ struct Variant {
 };
 
 struct Compiled {
-  std::string cubin;
-  std::string log;  // It has each kernel's registers and spills.
+  std::string cubin;  // It is PTX for an architecture such as "compute_80".
+  std::string log;    // It has each kernel's registers and spills.
 };
 
 Compiled Compile(const Variant& variant);

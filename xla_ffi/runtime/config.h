@@ -22,6 +22,12 @@ struct Config {
   }
 
   int operator[](std::string_view name) const { return std::atoi(Text(name).data()); }
+
+  // The name is that of a type.
+  int BytesOf(std::string_view name) const {
+    const std::string_view type = Text(name);
+    return type.empty() ? 0 : type == "Float32" ? 4 : type[0] == 'E' ? 1 : 2;
+  }
 };
 
 }  // namespace jax_fattn

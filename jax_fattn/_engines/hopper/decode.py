@@ -1,128 +1,74 @@
-"""What the decoding kernel takes, and its call."""
+"""How Hopper's decoding kernel cuts its work: the tilings that fit, best first."""
 
-import functools
-import math
+import dataclasses
 from collections.abc import Iterator
 
-from jax_fattn._engines.hopper.decode_tilings import tiling_for
-from jax_fattn._engines.hopper.forward_tilings import UNIT
-from jax_fattn._engines.native import limits
-from jax_fattn._engines.native.call import Call, rewrites, shape_of
-from jax_fattn._engines.native.config import Config, aligned_sizes
-from jax_fattn._engines.native.masks import differs_within_group
-from jax_fattn._engines.native.request import NativeRequest, with_band_in_mask, with_one_mask
-from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal
-from jax_fattn._ffi import native
+from jax_fattn._engines.hopper.forward_tilings import UNIT, tile_bytes
+from jax_fattn._engines.native.config import Config
+from jax_fattn._engines.native.decoding import Kernel
 from jax_fattn._ffi.targets import HOPPER_DECODE
-from jax_fattn._problem import Operands, Results
 
-_ROWS = limits.ROWS | {"cache_factors"}
-_PAGES = limits.ALWAYS | {"cache_factors", "page_table", "spans", "new_token_mask"}
-_LEAST_COPY_BYTES = 4
-# Of a dense cache it takes so many queries in float32, and so many with a mask or a bias.
-_MOST_WIDE_QUERIES, _MOST_PAIRED_QUERIES = 16, 256
-_MOST_LISTED_KEYS = 2**26
-# A schedule seldom wants more split items than these.
-_SPLIT_ITEMS_OF_A_SEQUENCE, _MOST_SPLIT_ITEMS = 400, 2048
-_MOST_SLOT_BYTES = 32 << 20
+# A block has so many bytes by its warpgroups, less barriers and lists.
+_TILE_BYTES = {1: 110 << 10, 2: 224 << 10}
 
 
-def plan(request: NativeRequest) -> Answer:
-    operands = request.operands
-    findings = request.beyond(_ROWS if operands.page_table is None else _PAGES)
-    findings += [Finding("backward", "it has no backward.")] * request.is_backward
-    if (
-        findings := findings
-        or list(limits.type_limits(request, "float32"))
-        or list(_limits(request))
-    ):
-        return Refusal(tuple(findings))
-    texts = rewrites(operands, pads_cache=not _is_read_in_place(operands))
-    return Plan("hopper", functools.partial(_run, request), texts)
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    warpgroups: int
+    key_tile: int
+    query_stages: int
+    key_stages: int
+    value_stages: int
+    stored_stages: int  # These hold tiles of FP8 that are yet to be widened.
+
+    @property
+    def blocks(self) -> int:
+        return 2 // self.warpgroups
+
+    @property
+    def item_vectors(self) -> int:
+        return UNIT * self.warpgroups
 
 
-def _is_read_in_place(operands: Operands) -> bool:
-    return not any(x.shape[-1] * x.itemsize % _LEAST_COPY_BYTES for x in operands[1:3])
+def tiling_for(config: Config, vectors: float, _: object = None) -> Tiling:
+    return next(x for x in _candidates(config, vectors <= UNIT) if _fits(config, x))
 
 
-def _limits(request: NativeRequest) -> Iterator[Finding]:
-    operands, is_paged = request.operands, request.operands.page_table is not None
-    size, value_size = aligned_sizes(operands)
-    sizes = f"these are {operands.key.shape[-1]} and {operands.value.shape[-1]}"
-    if is_paged and not _is_read_in_place(operands):
-        multiple = _LEAST_COPY_BYTES // operands.key.itemsize
-        text = f"it reads a pool whose head sizes are multiples of {multiple}, and {sizes}"
-        yield Finding("paged head size", f"{text}. Pad the heads of the pool when you make it.")
-    elif request.is_wide and max(size, value_size) > 256:
-        yield Finding("head size", f"it takes head sizes up to 256 in float32, and {sizes}.")
-    elif (value_size > 256 and value_size not in (384, 512)) or size > 576:
-        text = "it takes keys of up to 576 entries, and values of up to 256, or of 384 or 512"
-        yield Finding("head size", f"{text}, and {sizes}.")
-    has_pairs = request.is_masked or operands.bias is not None
-    most = _MOST_WIDE_QUERIES if request.is_wide else _MOST_PAIRED_QUERIES
-    if (has_pairs or request.is_wide) and not is_paged and operands.q_len > most:
-        yield Finding("queries", f"it takes such a call with up to {most} queries.")
-    yield from limits.batch_limits(request)
-    if has_pairs and operands.kv_len > _MOST_LISTED_KEYS:
-        yield limits.TOO_LARGE
-    vectors = max(math.prod(operands.query.shape[:-1]), math.prod(operands.key.shape[:-2]))
-    if max(operands.q_len, operands.kv_len) > limits.MOST_TOKENS or vectors > limits.MOST_VECTORS:
-        yield limits.TOO_LARGE
+KERNEL = Kernel("hopper", HOPPER_DECODE, tiling_for)
 
 
-def _config(call: Call) -> Config:
-    request, operands, options = call.request, call.operands, call.request.options
-    vectors = operands.q_len * operands.group
-    config = Config.of(
-        request,
-        has_mask=False,
-        asks_mask=request.is_masked,
-        stored=operands.key.dtype.name,
-        stored_head_size=operands.key.shape[-1],
-        stored_value_size=operands.value.shape[-1],
-        shares_pool=options.value_head_size is not None,
-        has_few_vectors=vectors <= 8,
+def _candidates(config: Config, has_one_unit: bool) -> Iterator[Tiling]:
+    is_fp8 = config.stored != config.element
+    # Memory feeds such small vectors faster than one warpgroup attends them. Two blocks do.
+    if has_one_unit and is_fp8 and max(config.head_size, config.value_size) <= 64:
+        yield Tiling(1, 64, 1, 2, 0 if config.shares_pool else 2, 6)
+    is_wide = config.element == "float32"
+    if has_one_unit and is_wide:  # So it is in float32, where a warp multiplies alone.
+        yield from (Tiling(1, x, 1, 2, 0 if config.shares_pool else 2, 0) for x in (64, 32))
+    queries = 1 if config.value_size > 256 else 2
+    if is_fp8:
+        stages = [(2, 2, 8), (2, 2, 4), (2, 2, 3), (1, 1, 6), (1, 1, 4), (1, 1, 2)]
+    else:
+        stages = [(4, 4, 0), (3, 3, 0), (3, 2, 0), (2, 2, 0)]
+    # A tile is as wide as the registers allow.
+    bias_bytes = config.bias_bytes * (1 if config.has_few_vectors else 2)
+    most_keys = 128 if config.value_size <= 128 and not is_wide and bias_bytes <= 2 else 64
+    most_keys = 32 if config.value_size > 128 and (is_wide or bias_bytes >= 4) else most_keys
+    for keys in (32,) if is_fp8 and config.head_size > 256 else (most_keys, min(most_keys, 64), 32):
+        for key_stages, value_stages, stored_stages in stages:
+            value_stages *= not config.shares_pool
+            yield Tiling(2, keys, queries, key_stages, value_stages, stored_stages)
+    yield Tiling(2, 32, queries, 1, int(not config.shares_pool), int(is_fp8))
+
+
+def _fits(config: Config, tiling: Tiling) -> bool:
+    keys = UNIT * tiling.query_stages + tiling.key_tile * tiling.key_stages
+    itemsize = 4 if config.element == "float32" else 2
+    total = tile_bytes(itemsize * config.head_size, keys)
+    total += tile_bytes(itemsize * config.value_size, tiling.key_tile * tiling.value_stages)
+    total += tile_bytes(
+        max(config.head_size, config.value_size), tiling.key_tile * tiling.stored_stages
     )
-    # The tiling decides the last bits, which must then not follow the longest query.
-    has_one_unit = vectors <= UNIT and not options.reproducible
-    return config.replace(tiling=request.tuning.instead_of(tiling_for(config, has_one_unit)))
-
-
-def _slots_of_a_row(call: Call, key_tile: int) -> int:
-    """A slot holds the results of one vector in one split."""
-    operands, layouts = call.operands, call.layouts
-    per_item = min(operands.q_len * layouts.group, 2 * UNIT)
-    items = min(_SPLIT_ITEMS_OF_A_SEQUENCE * math.prod(operands.sequences), _MOST_SPLIT_ITEMS)
-    wanted = min(items * per_item, _MOST_SLOT_BYTES // (4 * call.value_size))
-    copies = layouts.copies(layouts.kv_heads)
-    shards = copies if layouts.is_paged else layouts.devices
-    # A small call may get two splits for each tile. A sequence that found no slots would get one.
-    possible = operands.q_len * operands.q_heads * 2 * math.ceil(operands.kv_len / key_tile)
-    return min(math.ceil(wanted * shards / (math.prod(operands.batch) * copies)), wanted, possible)
-
-
-def _is_key_mask(request: NativeRequest) -> bool:
-    """Whether all the queries of a key/value head see the same keys."""
-    operands = request.operands
-    forms = (operands.mask, operands.block_mask, operands.key_ranges)
-    has_lines = any(x is not None and x.shape[-2] > 1 for x in forms)
-    has_lines |= operands.mask_bits is not None or operands.segment_ids is not None
-    return (operands.q_len == 1 or not has_lines) and not differs_within_group(operands)
-
-
-def _run(request: NativeRequest) -> Results:
-    operands, options = request.operands, request.options
-    # A bias is read in whole words, so a window must not decide where the tiles begin.
-    has_window = options.left is not None or operands.window is not None
-    if request.is_masked or (operands.bias is not None and has_window):
-        request = with_band_in_mask(request)
-    call = Call(with_one_mask(request), has_cells=False, pads_cache=not _is_read_in_place(operands))
-    config = _config(call)
-    row, is_fixed = shape_of(request, config, rows=1), options.reproducible
-    slots = (
-        native.fixed_decode_slots(row)
-        if is_fixed
-        else _slots_of_a_row(call, config.tiling.key_tile)
-    )
-    attributes = {"has_fixed_split": is_fixed, "is_key_mask": _is_key_mask(request)}
-    return call.forward(HOPPER_DECODE, config, native.decode_bytes(row, slots), **attributes)
+    # The consumers hand P on under a wide value.
+    total += 2 * UNIT * tiling.key_tile * (config.value_size > 256)
+    return total <= _TILE_BYTES[tiling.warpgroups]

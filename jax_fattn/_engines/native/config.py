@@ -17,7 +17,7 @@ _TYPES = {
     "float8_e4m3fn": "E4M3",
     "float8_e5m2": "E5M2",
 }
-_PASSES = ("forward", "dquery", "dkeys", "dbias", "short_forward", "short_backward")
+_PASSES = ("forward", "dquery", "dkeys", "backward", "dbias", "short_forward", "short_backward")
 _WORDS = _TYPES | {x: x for x in _PASSES}
 
 
@@ -69,6 +69,7 @@ class Config:
     has_few_vectors: bool = False  # A key/value head has at most eight, which halves the softmax.
     # Only the portable kernels have these.
     pass_: str | None = None
+    ptx: int | None = None  # They are compiled as for this older architecture.
     is_split: bool = False
     backward_sums_delta: bool = False  # It is short, so the output needs no remainder.
     has_steps: bool = False  # A short backward's queries take several tiles.

@@ -37,6 +37,10 @@ class NativeRequest(Request):
         )
 
     @property
+    def ptx(self) -> int | None:
+        return None if self.hardware is None else self.hardware.ptx
+
+    @property
     def rows_on_a_device(self) -> float:
         """A choice by them decides a row's last bits, which reproducible=True keeps alike."""
         if self.options.reproducible:

@@ -12,7 +12,7 @@ from jax_fattn._engines.native.call import Call, shape_of
 from jax_fattn._engines.native.config import Config
 from jax_fattn._engines.native.request import NativeRequest
 from jax_fattn._engines.portable.shares import dbias_layout, splits_for, summed_dbias
-from jax_fattn._engines.portable.tilings import resident_blocks, tiling_for
+from jax_fattn._engines.portable.tilings import CHUNK_TOKENS, HOLD_KEYS, resident_blocks, tiling_for
 from jax_fattn._ffi import native
 from jax_fattn._ffi.custom_call import Layout
 from jax_fattn._ffi.targets import PORTABLE
@@ -42,7 +42,17 @@ def with_ids_as_mask(request: NativeRequest) -> NativeRequest:
 
 def config_of(request: NativeRequest, pass_: str) -> Config:
     asks_mask = request.operands.has_any_mask
-    return Config.of(request, pass_=pass_, asks_mask=asks_mask)
+    return Config.of(request, pass_=pass_, asks_mask=asks_mask, ptx=request.ptx)
+
+
+def takes_one_pass(request: NativeRequest) -> bool:
+    """It makes five products where two passes make seven, but adds to dquery in any order."""
+    operands = request.operands
+    if request.is_wide or request.options.reproducible or "one pass" in request.tuning.without:
+        return False
+    # Only a pass that holds queries can sum along their rows.
+    sums_rows = request.with_dslopes or operands.has_wide_key_bias
+    return operands.q_len >= CHUNK_TOKENS and not sums_rows
 
 
 class Passes(Call):
@@ -61,10 +71,13 @@ class Passes(Call):
         return self.forward(PORTABLE, kernel.config, row_bytes, splits=splits)
 
     def backward(self) -> Gradients:
-        got = self.query_gradient()
+        if takes_one_pass(self.request):
+            got = self._all_gradients()
+        else:
+            got = self.query_gradient()
+            got |= self._key_gradients(got["scalars"])
         dbias = self.bias_gradient(got["scalars"]) if self.request.with_dbias else None
-        grads = self.gradients(got | self._key_gradients(got["scalars"]))
-        return grads._replace(bias=dbias, slopes=self.slope_gradient(got["scalars"]))
+        return self.gradients(got)._replace(bias=dbias, slopes=self.slope_gradient(got["scalars"]))
 
     def query_gradient(self) -> dict[str, Array]:
         """It also gives the "scalars" that the other passes need."""
@@ -94,12 +107,32 @@ class Passes(Call):
         results = {"dbias": dbias_layout(operands, leading, lines)}
         return summed_dbias(operands, self._after_dquery(kernel, scalars, results, splits)["dbias"])
 
+    def _all_gradients(self) -> dict[str, Array]:
+        (kernel, splits), layouts = self._split_kernel("backward"), self.layouts
+        dquery, scalars = layouts.like_gradients()[0], layouts.like_query_scalars()
+        *heads, q_len, _ = scalars.shape
+        padded = (q_len + -q_len % CHUNK_TOKENS, 16 * math.ceil(kernel.config.head_size / 16))
+        results = {
+            "dquery": dquery,
+            "scalars": scalars,
+            "dquery_sum": dataclasses.replace(scalars, shape=(*heads, *padded)),
+        } | self._key_shares(splits)
+        unused = layouts.workspace_by_row(1)
+        got = self.launch(PORTABLE, kernel.config, self.saved(), results, unused, splits=splits)
+        return got | self._summed_keys(got, splits)
+
     def _key_gradients(self, scalars: Array) -> dict[str, Array]:
         kernel, splits = self._split_kernel("dkeys")
+        shares = self._after_dquery(kernel, scalars, self._key_shares(splits), splits)
+        return self._summed_keys(shares, splits)
+
+    def _key_shares(self, splits: int) -> dict[str, Layout]:
         _, dkey, dvalue = self.layouts.like_gradients()
-        results = {"dkey": self._by_split(dkey, splits), "dvalue": self._by_split(dvalue, splits)}
-        shares = self._after_dquery(kernel, scalars, results, splits)
-        return {name: self._summed(x, splits).astype(dkey.dtype) for name, x in shares.items()}
+        return {"dkey": self._by_split(dkey, splits), "dvalue": self._by_split(dvalue, splits)}
+
+    def _summed_keys(self, shares: dict[str, Array], splits: int) -> dict[str, Array]:
+        dtype = self.operands.key.dtype
+        return {x: self._summed(shares[x], splits).astype(dtype) for x in ("dkey", "dvalue")}
 
     def _by_split(self, whole: Layout, splits: int, axis: int = 0) -> Layout:
         """Each split has its own tokens, `axis` places after the batch."""
@@ -130,7 +163,7 @@ class Passes(Call):
     def _split_kernel(self, pass_: str) -> tuple[Kernel, int]:
         """A long walk is split if its blocks would not fill the GPU."""
         request, operands = self.request, self.operands
-        if pass_ == "dkeys":
+        if pass_ in HOLD_KEYS:
             heads, held, walk = operands.kv_heads, operands.kv_len, operands.q_len
             rows, walks = request.rows_on_a_device, self.layouts.group
             lead = walks * walk / held

@@ -69,7 +69,7 @@ def _fits(request: NativeRequest, pass_: str) -> bool:
 
 def _config(request: NativeRequest, pass_: str, **own: bool) -> Config:
     masks = {"has_mask": False, "has_kept_keys": False, "asks_mask": request.is_masked}
-    config = Config.of(request, pass_=pass_, **masks, **own)
+    config = Config.of(request, pass_=pass_, ptx=request.ptx, **masks, **own)
     return config.replace(tiling=request.tuning.instead_of(short_tiling(config, tile_of(request))))
 
 

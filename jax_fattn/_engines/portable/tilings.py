@@ -7,7 +7,8 @@ from typing import NamedTuple
 from jax_fattn._engines.native.config import Config
 from jax_fattn._ffi import native
 
-_SLAB_TOKENS, CHUNK_TOKENS = 16, 32
+SLAB_TOKENS, CHUNK_TOKENS = 16, 32
+HOLD_KEYS = ("dkeys", "backward")  # Two warps share each slab in these passes.
 _REGISTERS = 65536  # A multiprocessor has so many, on every GPU.
 _MOST_BLOCKS = 16
 _RESERVED_SHARED_BYTES = 1024  # The driver keeps so much for each block.
@@ -20,12 +21,14 @@ class Tiling:
     warps: int
     slabs: int
     tile: int
-    holds_fragments: bool
+    stages: int
+    head_steps: int
+    value_steps: int
     blocks: int = 1
 
     @property
     def held(self) -> int:
-        return self.warps * self.slabs * _SLAB_TOKENS
+        return self.warps * self.slabs * SLAB_TOKENS
 
 
 class _Choice(NamedTuple):
@@ -60,17 +63,23 @@ def tiling_for(
     config: Config, q_len: int, kv_len: int, shared_bytes: int, blocks_in_a_head: float = 0
 ) -> Tiling | None:
     """Gives None if no tile fits. `blocks_in_a_head` would give each multiprocessor one."""
-    tokens = kv_len if config.pass_ == "dkeys" else q_len
+    tokens = kv_len if config.pass_ in HOLD_KEYS else q_len
     choice = _choice(config, tokens)
     most_warps, tile = choice.most_warps, choice.tile
-    slabs = math.ceil(tokens / (_SLAB_TOKENS * choice.slabs))
+    slabs = math.ceil(tokens / (SLAB_TOKENS * choice.slabs))
     if config.pass_ == "dbias":
         tile = CHUNK_TOKENS * _even_share(math.ceil(kv_len / CHUNK_TOKENS), tile // CHUNK_TOKENS)
     else:
         while most_warps > 2 and slabs / most_warps < blocks_in_a_head / 2:
             most_warps //= 2
     while most_warps:
-        tiling = Tiling(_even_share(slabs, most_warps), choice.slabs, tile, choice.holds_fragments)
+        tiling = Tiling(
+            _even_share(slabs, most_warps),
+            choice.slabs,
+            tile,
+            2,
+            *[32 * choice.holds_fragments] * 2,
+        )
         if native.portable_shared_bytes(config.replace(tiling=tiling).source()) <= shared_bytes:
             by_registers = _REGISTERS // (32 * tiling.warps * choice.registers)
             return dataclasses.replace(tiling, blocks=max(min(by_registers, _MOST_BLOCKS), 1))
@@ -90,11 +99,17 @@ def short_tiling(config: Config, tile: int) -> Tiling:
     registers += tile // 2 * bool(config.constants)
     registers += 64 * (config.element == "float32")
     warps, holds_fragments = (
-        tile // _SLAB_TOKENS,
+        tile // SLAB_TOKENS,
         tile > CHUNK_TOKENS and config.element != "float32",
     )
     blocks = _REGISTERS // (32 * warps * min(registers, 256))
-    return Tiling(warps, 1, tile, holds_fragments, min(blocks, _MOST_BLOCKS))
+    return Tiling(warps, 1, tile, 1, *[32 * holds_fragments] * 2, min(blocks, _MOST_BLOCKS))
+
+
+def blocks_that_fit(warps: int, registers: int, size: int, shared_bytes: int) -> int:
+    """A block has `size` bytes, on a multiprocessor that gives one up to `shared_bytes`."""
+    by_memory = (shared_bytes + _RESERVED_SHARED_BYTES) // (size + _RESERVED_SHARED_BYTES)
+    return min(_REGISTERS // (32 * warps * min(registers, 256)), by_memory, _MOST_BLOCKS)
 
 
 def resident_blocks(config: Config, shared_bytes: int) -> int:

@@ -61,14 +61,15 @@ INLINE uint2 RemaindersOfWords(const float (&result)[kCount], int second, float 
 }
 
 // Stores as StoreRow, where `remainders` is the vector's place among those of the output.
-template <typename T, bool kWithRemainders, int kCount>
+template <typename T, bool kWithRemainders, bool kMayBeShort = false, int kCount>
 INLINE void StoreOutput(const float (&result)[kCount], int second, float factor, uint4* vector,
                         uint2* remainders, bool exists, int words) {
-  StoreRow<T>(result, second, factor, vector, exists, words, [&](int first, bool is_stored) {
-    if (!kWithRemainders) return;
-    StoreIf(is_stored, remainders + Lane() % 4 + first,
-            RemaindersOfWords<T>(result, second, factor, first));
-  });
+  StoreRow<T, kMayBeShort>(result, second, factor, vector, exists, words,
+                           [&](int first, bool is_stored) {
+                             if (!kWithRemainders) return;
+                             StoreIf(is_stored, remainders + Lane() % 4 + first,
+                                     RemaindersOfWords<T>(result, second, factor, first));
+                           });
 }
 
 // What multiplies a query's sum of weighted values.

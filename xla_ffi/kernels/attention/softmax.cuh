@@ -40,14 +40,19 @@ class OnlineSoftmax {
 
   // Keeps the references. If that will not do for some row of the warp, the state stays as it is.
   INLINE bool TryToExponentiate(const Logits& logits, NarrowP& P, Trial& trial) {
+    if (__any_sync(~0u, Try(logits, P, trial))) return false;
+    return Accept(trial), true;
+  }
+
+  // These are its two halves. The first says whether this lane's weights grew too large.
+  INLINE bool Try(const Logits& logits, NarrowP& P, Trial& trial) const {
     const float offsets[] = {Offset(0), Offset(1)};
     Fill(P, trial.sums, [&](int i, int second) {
       return Exp2(fmaf(logits[i], scales_[second], offsets[second]));
     });
-    if (__any_sync(~0u, fmaxf(trial.sums[0], trial.sums[1]) > kLargestSum)) return false;
-    total_[0] += trial.sums[0], total_[1] += trial.sums[1];
-    return true;
+    return fmaxf(trial.sums[0], trial.sums[1]) > kLargestSum;
   }
+  INLINE void Accept(const Trial& trial) { total_[0] += trial.sums[0], total_[1] += trial.sums[1]; }
 
   // Moves the references of the rows that failed the trial up to their greatest logits, and gives
   // the factors for what has been summed. Any other row gets the very bits of its trial. A caller

@@ -23,6 +23,10 @@ template <>
 inline constexpr int kBytesOf<Float32> = 4;
 template <>
 inline constexpr int kBytesOf<Absent> = 0;
+template <>
+inline constexpr int kBytesOf<E4M3> = 1;
+template <>
+inline constexpr int kBytesOf<E5M2> = 1;
 template <typename T>
 inline constexpr bool kIsWide = kBytesOf<T> == 4;
 

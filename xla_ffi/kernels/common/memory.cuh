@@ -65,6 +65,28 @@ INLINE int LoadInteger(uint32_t shared) {
   return x;
 }
 
+// Reads shared memory through lane 0, which is also the lane that later frees the stage for the
+// warp. A branch in place of the predicate makes ptxas take the loops around it for divergent.
+template <typename Value>
+INLINE Value ReadWordsAsWarp(uint32_t address) {
+  int words[sizeof(Value) / 4] = {};
+#pragma unroll
+  for (unsigned i = 0; i < sizeof(Value) / 4; ++i) {
+    asm volatile("{ .reg .pred first; setp.eq.u32 first, %2, 0; @first ld.shared.b32 %0, [%1]; }"
+                 : "+r"(words[i])
+                 : "r"(address + 4 * i), "r"(Lane()));
+    words[i] = Uniform(words[i]);
+  }
+  Value value;
+  memcpy(&value, words, sizeof(value));
+  return value;
+}
+
+template <typename Value>
+INLINE Value ReadAsWarp(const Value& shared) {
+  return ReadWordsAsWarp<Value>(SharedAddress(&shared));
+}
+
 INLINE void StoreInteger(uint32_t shared, int x) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(shared), "r"(x) : "memory");
 }
@@ -119,6 +141,10 @@ INLINE void StoreIf(bool condition, float* global, float value) {
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(int{condition}),
       "l"(global), "f"(value));
+}
+
+INLINE void RedAdd(float* global, float x) {
+  asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(global), "f"(x));
 }
 
 // Loads a fragment from shared memory.

@@ -39,8 +39,30 @@ INLINE void CpAsyncIf(bool exists, uint32_t shared, const void* global) {
 #undef COPY
 }
 
+// How L2 is to treat what is read: as usual, or as the first to go.
+INLINE uint64_t CachePolicy(bool is_read_once) {
+  uint64_t usual, once;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(usual));
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
+  return is_read_once ? once : usual;
+}
+
+// 16 bytes, or zeros without any read.
+INLINE void CpAsyncWord(uint32_t shared, const void* global, bool exists, uint64_t policy) {
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+      " cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, absent, %3; }" ::"r"(
+          shared),
+      "l"(global), "r"(int{exists}), "l"(policy)
+      : "memory");
+}
+
 INLINE void CpAsyncCommit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-INLINE void CpAsyncWait() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
+// Waits for all but the latest kPending groups.
+template <int kPending = 0>
+INLINE void CpAsyncWait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
 
 }  // namespace jax_fattn

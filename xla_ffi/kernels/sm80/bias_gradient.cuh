@@ -43,7 +43,7 @@ class BiasGradient {
           const Member member = MemberAt(step.index);
           if (rows_differ) scorer_.SetTokens(member.row, member.first);
           scorer_.SetHead(member.head);
-          Add(step.coverage, stage);
+          Add(member, step.coverage, stage);
         });
     kBiasHasLines ? StoreLines() : StoreColumnSums();
   }
@@ -71,28 +71,27 @@ class BiasGradient {
         0, p_.sees_all ? p_.q_len : int(p_.sequences.Get(member.row, 0, kQuerySide).length)};
     queries.CopyQueries(p_, member.head, member.first, live);
     keys.CopyKeys(p_, member.head, key_, {0, p_.kv_len});
-    CopyScalars<kHeldTokens, kAsRows>(p_, member.head, member.first, live, keys.value.End());
+    ScalarTile<kHeldTokens>(keys.value.End()).Copy(p_, member.head, member.first, live);
     CopyMatrices(p_, member.head, {member.first, key_}, stage);
   }
 
-  INLINE void Add(Coverage coverage, uint32_t stage) {
+  INLINE void Add(const Member& member, Coverage coverage, uint32_t stage) {
     const Pair<true> queries(stage);
     const Pair<false> keys(queries.value.End());
     HeldPair held;
-    held.Take(queries);
+    held.Fetch(p_, member.head, member.first), held.Take(queries);
     QueryScalars scalars[kSlabs][2];
 #pragma unroll
     for (int i = 0; i < 2 * kSlabs; ++i) {
       scalars[i / 2][i % 2] =
-          LoadScalars(keys.value.End(), Warp() * kWarpTokens + 8 * i + Lane() / 4);
+          ScalarTile<kHeldTokens>(keys.value.End()).Of(scorer_.Token(i / 2, i % 2) - member.first);
     }
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const int first = key_ + chunk * kChunkTokens;
       if (scorer_.reach().Misses(first)) continue;
       const Differentiated own(p_, scorer_, scorer_.ChunkAt(first, coverage, stage, chunk), held,
-                               keys,
-                               [&](int slab, int second, int) { return scalars[slab][second]; });
+                               keys, scalars);
 #pragma unroll
       for (int i = 0; i < kSlabs * 2 * kLaneColumns; ++i)
         sums_[chunk][i % kSlabs][i / kSlabs] += own.dS[i % kSlabs][i / kSlabs];

@@ -21,39 +21,53 @@ class Forward {
   }
 
   INLINE void Run() {
-    const Vectors<kHeadSize, true> queries(FixedAddress());
-    queries.Copy(OfQueries<kHeadSize>(p_, p_.query, at_.head), at_.first, {0, p_.q_len});
+    const auto queries = Pair<true>(FixedAddress()).head;
+    const auto given = OfQueries<kHeadSize>(p_, p_.query, at_.head);
+    queries.Copy(given, at_.first, {0, p_.q_len});
     WalkKeys(
-        p_, at_, scorer_, [] {}, [&] { queries_.Take(queries); },
-        [&](const auto&... chunk) { Attend(chunk...); });
+        p_, at_, scorer_, [&] { queries_.Fetch(given, at_.first, p_.q_len); },
+        [&] { queries_.Take(queries); }, [&](const auto&... chunk) { Attend(chunk...); });
 #pragma unroll
     for (int i = 0; i < 2 * kSlabs; ++i) Store(i / 2, i % 2);
   }
 
  private:
-  INLINE void Attend(const Chunk& chunk, const Pair<false>& tile, int number) {
-    Logits logits[kSlabs], unused;
+  INLINE void Attend(const Chunk& chunk, const Pair<false>& tile) {
+    Logits logits[kSlabs];
     NarrowP P[kSlabs];
-    queries_.Dot(tile.head, number, logits);
+    Trial trials[kSlabs];
+    bool is_too_large = kFindsMax;
+    queries_.Dot(tile.head, chunk.number, logits);
+    chunk.Pass([&](const Chunk& own) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        Logits unused;
+        scorer_.Finish(own, slab, logits[slab], unused, &shown_[slab]);
+      }
+    });
+#pragma unroll
+    for (int slab = 0; slab < kSlabs * !kFindsMax; ++slab)
+      is_too_large |= softmax_[slab].Try(logits[slab], P[slab], trials[slab]);
+    if (__any_sync(~0u, is_too_large)) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        float factors[2];
+        softmax_[slab].Exponentiate(logits[slab], P[slab], trials[slab], factors);
+        Softmax::Rescale(out_.of[slab], factors);
+      }
+    } else {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) softmax_[slab].Accept(trials[slab]);
+    }
     uint32_t words[kLaneColumns];
     if (kHasDropout) scorer_.FindDropoutWords(chunk, words);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      scorer_.Finish(chunk, slab, logits[slab], unused, &shown_[slab]);
-      Softmax& softmax = softmax_[slab];
-      Trial trial;
-      if (kFindsMax || is_first_ || !softmax.TryToExponentiate(logits[slab], P[slab], trial)) {
-        float factors[2];
-        softmax.Exponentiate(logits[slab], P[slab], trial, factors);
-        if (!is_first_) Softmax::Rescale(out_.of[slab], factors);
-      }
-      if (kSumsRounded) softmax.SumRounded(P[slab]);
-      if (kHasDropout) {
+      if (kSumsRounded) softmax_[slab].SumRounded(P[slab]);
+      if (kHasDropout)
         DropP(p_.dropout, P[slab], scorer_.DropoutWordsOf(slab), [&](int j) { return words[j]; });
-      }
     }
-    out_.Add(P, tile.value, number);
-    is_first_ = false;
+    out_.Add(P, tile.value, chunk.number);
   }
 
   INLINE void Store(int slab, int second) {
@@ -85,7 +99,6 @@ class Forward {
   Softmax softmax_[kSlabs];
   ShownQueries shown_[kSlabs];
   Sums<kValueSize> out_;
-  bool is_first_ = true;
 };
 
 // A warp merges the splits of one query.

@@ -12,9 +12,23 @@ namespace jax_fattn::portable {
 PORTABLE_KERNEL {
   if constexpr (kPass == kForward) Forward(p).Run();
   if constexpr (kPass == kDQuery) QueryGradient(p).Run();
-  if constexpr (kPass == kDKeys) KeyGradients(p).Run();
+  if constexpr (HoldsKeys(kPass)) MakeKeyGradients(p);
   if constexpr (kPass == kDBias) BiasGradient(p).Run();
 }
+
+#define IS_backward 1
+#define IS_PASS(pass) JOINED(IS_, pass)
+#if IS_PASS(PASS)
+extern "C" __global__ void __launch_bounds__(kPrepareThreads)
+    portable_prepare(const __grid_constant__ Params p) {
+  PrepareQueries(p);
+}
+
+extern "C" __global__ void __launch_bounds__(kFinishThreads)
+    portable_finish(const __grid_constant__ Params p) {
+  FinishQueries(p);
+}
+#endif
 
 #if IS_SPLIT
 extern "C" __global__ void __launch_bounds__(kMergeThreads)

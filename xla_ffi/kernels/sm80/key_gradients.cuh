@@ -1,86 +1,204 @@
-// A block makes dkey and dvalue for some keys, from the queries of all their group's heads.
+// A block makes dkey and dvalue for some keys. Two warps share each slab, so that each has the
+// registers for twice as many keys, and one's exponentials run beside the other's products.
 #pragma once
 
 #include "xla_ffi/kernels/sm80/ds.cuh"
+#include "xla_ffi/kernels/sm80/query_sum.cuh"
+#include "xla_ffi/kernels/sm80/query_walk.cuh"
 
 namespace jax_fattn::portable {
 
-class KeyGradients {
+// A chunk's P times the score's derivative, on its way to the same lane of the other warp. With
+// dropout, the lowest bit of each says that it is dropped.
+class HandedP {
  public:
-  INLINE explicit KeyGradients(const Params& p) : p_(p), at_(Place::OfBlock(p)), scorer_(p) {}
+  INLINE explicit HandedP(int chunk) : chunk_(chunk) {}
 
-  INLINE void Run() {
-    const int first_head = at_.head * p_.group.value, row = p_.heads.Quotient(first_head);
-    const Pair<true> keys(FixedAddress());
-    keys.CopyKeys(p_, first_head, at_.first, {0, p_.kv_len});
-    const Range seen = SeenByBlock(p_, row, at_.first), tiles = TilesOf(seen);
-    // The heads take turns at each tile.
-    const auto head_of = [&](int index) { return first_head + p_.group.Remainder(index); };
-    const auto first_of = [&](int index) {
-      return (tiles.begin + p_.group.Quotient(index)) * kTile;
-    };
-    RunSteps(
-        ShareOf(p_, (tiles.end - tiles.begin) * p_.group.value, at_.split),
-        [&](int index) {
-          return JudgeByCells(p_, head_of(index), at_.first, first_of(index), index);
-        },
-        [&] { scorer_.SetTokens(row, at_.first), scorer_.SetHead(first_head); },
-        [&] { held_.Take(keys); },
-        [&](int index, uint32_t stage) {
-          const Pair<false> tile(stage);
-          tile.CopyQueries(p_, head_of(index), first_of(index), seen);
-          CopyScalars<kTile, kAsColumns>(p_, head_of(index), first_of(index), seen,
-                                         tile.value.End());
-          CopyMatrices(p_, head_of(index), {first_of(index), at_.first}, stage);
-        },
-        [&](Step step, uint32_t stage) {
-          if (head_of(step.index) != scorer_.head()) scorer_.SetHead(head_of(step.index));
-#pragma unroll 1
-          for (int chunk = 0; chunk < kChunks; ++chunk)
-            Add(first_of(step.index), step.coverage, stage, chunk);
-        });
-    const int split = row * p_.splits.value + at_.split, kv_head = at_.head - row * p_.kv_heads;
-    const GradientsInRow<kHeadSize> dkey(p_.dkey, split, p_.kv_len, p_.kv_heads, kv_head);
-    const GradientsInRow<kValueSize> dvalue(p_.dvalue, split, p_.kv_len, p_.kv_heads, kv_head);
-#pragma unroll
-    for (int i = 0; i < 2 * kSlabs; ++i) {
-      const int slab = i / 2, second = i % 2, token = scorer_.Token(slab, second);
-      const bool is_live = scorer_.reach().IsLive(slab, second), exists = token < p_.kv_len;
-      dkey_.Store(slab, second,
-                  is_live ? headroom_[slab].Undo(second, scorer_.score().dot_scale()) : 0,
-                  dkey.At(token), exists);
-      dvalue_.Store(slab, second, is_live ? KeptFactor(p_.dropout) : 0, dvalue.At(token), exists);
-    }
+  // All warps of the block come here for every chunk. So the last step's dS has been read too.
+  INLINE void Publish() const { BarArrive(1 + chunk_, kThreads); }
+  INLINE void Await() const { BarSync(1 + chunk_, kThreads); }
+
+  // These take four elements, from `first` on.
+  INLINE void Write(int slab, int first, const uint32_t (&words)[4]) const {
+    StoreWord(At(slab, first), words);
+  }
+  INLINE void Read(int slab, int first, uint32_t (&words)[4]) const {
+    LoadWord(At(slab, first), words);
   }
 
  private:
-  INLINE void Add(int first, Coverage coverage, uint32_t stage, int number) {
-    const Pair<false> tile(stage);
-    first += number * kChunkTokens;
-    if (scorer_.reach().Misses(first)) return;
-    const Chunk chunk = scorer_.ChunkAt(first, coverage, stage, number);
-    QueryScalars scalars[kLaneColumns];
+  INLINE uint32_t At(int slab, int first) const {
+    const int word = (chunk_ * kSlabs + slab) * (kLaneColumns / 2) + first / 4;
+    return FixedAddress() + kMemory.P + 16 * (word * kCopyThreads + threadIdx.x % kCopyThreads);
+  }
+
+  const int chunk_;
+};
+
+// The first warp of the two makes P and dvalue. It also copies the tiles.
+class ValueGradient {
+ public:
+  INLINE explicit ValueGradient(const Params& p) : p_(p), walk_(p), scorer_(p) {}
+
+  INLINE void Run() {
+    const Pair<true> held(FixedAddress());
+    const int head = walk_.first_head(), first = walk_.at().first;
+    held.CopyKeys(p_, head, first, {0, p_.kv_len});
+    walk_.Run<true>(
+        scorer_, [&] { keys_.Fetch(OfKeys<kHeadSize>(p_, p_.key, head), first, p_.kv_len); },
+        [&] { ZeroDeadKeys(held), keys_.Take(held.head); },
+        [&](const Chunk& chunk, const QueryTile& tile) {
+          chunk.Pass([&](const Chunk& own) { Add(own, tile); });
+        },
+        [](int number) { HandedP(number).Publish(); }, Nothing());
+    walk_.Store<kValueSize>(scorer_, dvalue_, p_.dvalue,
+                            [&](int, int) { return KeptFactor(p_.dropout); });
+  }
+
+ private:
+  // Padding may be NaN, and dquery is summed over all of the block's keys.
+  INLINE void ZeroDeadKeys(const Pair<true>& held) const {
+    const int first = Warp() * kWarpTokens + Lane() / 4;
 #pragma unroll
-    for (int j = 0; j < kLaneColumns; ++j)
-      scalars[j] = LoadScalars(tile.value.End(), number * kChunkTokens + ColumnOfLane(j));
-    Differentiated own(p_, scorer_, chunk, held_, tile,
-                       [&](int, int, int j) { return scalars[j]; });
-    NarrowP P[kSlabs], dS[kSlabs];
+    for (int i = 0; i < 2 * kSlabs * (kPass == kBackward); ++i) {
+      if (scorer_.reach().IsLive(i / 2, i % 2)) continue;
+      const uint32_t line = held.head.RowAddress(first + 8 * i);
+#pragma unroll 1
+      for (int word = Lane() % 4; word < 2 * held.head.kSteps; word += 4)
+        StoreWord(line + 16 * word, {0, 0, 0, 0});
+    }
+    __syncwarp();
+  }
+
+  INLINE void Add(const Chunk& chunk, const QueryTile& tile) {
+    Logits logits[kSlabs];
+    keys_.Dot(tile.vectors.head, chunk.number, logits);
+    float lses[kLaneColumns], remainders[kLaneColumns];
+    tile.scalars.Read(tile.scalars.kLse, chunk.number, lses);
+    tile.scalars.Read(tile.scalars.kLog2Remainder, chunk.number, remainders);
+    uint32_t of_columns[kLaneColumns];
+    if (kHasDropout) scorer_.FindDropoutWords(chunk, of_columns);
+    const HandedP handed(chunk.number);
+    NarrowP P[kSlabs];
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      headroom_[slab].Fit(own.dS[slab], dkey_.of[slab]);
-      Narrow(own.P[slab], P[slab]), Narrow(own.dS[slab], dS[slab]);
+      Logits derivatives;
+      scorer_.Finish(chunk, slab, logits[slab], derivatives);
+      uint32_t words[4];
+#pragma unroll
+      for (int i = 0; i < 2 * kLaneColumns; ++i) {
+        const int second = i / 2 % 2, j = i / 4 * 2 + i % 2;
+        float& prob = logits[slab][i];
+        prob = Probability(scorer_.score(), prob, lses[j], remainders[j]);
+        words[i % 4] = __float_as_uint(kIsLinear || prob == 0 ? prob : prob * derivatives[i]);
+        if (kHasDropout) {
+          const bool is_kept =
+              p_.dropout.Keeps(scorer_.DropoutWordsOf(slab)[second], of_columns[j]);
+          words[i % 4] = (words[i % 4] & ~1) | !is_kept, prob = is_kept ? prob : 0;
+        }
+        if (i % 4 == 3) handed.Write(slab, i - 3, words);
+      }
+      Narrow(logits[slab], P[slab]);
     }
-    dvalue_.Add(P, tile.value, number), dkey_.Add(dS, tile.head, number);
+    handed.Publish();
+    dvalue_.Add(P, tile.vectors.value, chunk.number);
   }
 
   const Params& p_;
-  const Place at_;
+  const QueryWalk walk_;
   Scorer scorer_;
-  HeldPair held_;
-  Headroom headroom_[kSlabs];
-  Sums<kHeadSize> dkey_;
+  Held<kHeadSize> keys_;
   Sums<kValueSize> dvalue_;
 };
+
+// The second makes dS and dkey, and in a backward pass its share of dquery.
+class KeyGradient {
+ public:
+  INLINE explicit KeyGradient(const Params& p) : p_(p), walk_(p), scorer_(p) {}
+
+  INLINE void Run() {
+    const Pair<true> held(FixedAddress());
+    const auto given = OfKeys<kValueSize>(p_, p_.value, walk_.first_head());
+    walk_.Run<false>(
+        scorer_, [&] { values_.Fetch(given, walk_.at().first, p_.kv_len); },
+        [&] { values_.Take(held.value); },
+        [&](const Chunk& chunk, const QueryTile& tile) {
+          chunk.Pass([&](const Chunk& own) { Add(own, tile); });
+        },
+        [&](int number) { Skip(number); },
+        [&](int head, int first) {
+          if constexpr (kPass == kBackward) AddToQuerySum(p_, head, first);
+        });
+    walk_.Store<kHeadSize>(scorer_, dkey_, p_.dkey, [&](int slab, int second) {
+      return headroom_[slab].Undo(second, scorer_.score().dot_scale());
+    });
+  }
+
+ private:
+  INLINE static void Skip(int number) {
+    HandedP(number).Await();
+#pragma unroll
+    for (int slab = 0; slab < kSlabs * (kPass == kBackward); ++slab)
+      SharedDS(number).Write(slab, {});
+  }
+
+  INLINE void Add(const Chunk& chunk, const QueryTile& tile) {
+    Logits dP[kSlabs];
+    values_.Dot(tile.vectors.value, chunk.number, dP);
+    float deltas[kLaneColumns];
+    tile.scalars.Read(tile.scalars.kDelta, chunk.number, deltas);
+    const HandedP handed(chunk.number);
+    handed.Await();
+    NarrowP dS[kSlabs];
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      Logits& ds = dP[slab];
+      uint32_t words[kLaneColumns / 2][4];
+#pragma unroll
+      for (int i = 0; i < kLaneColumns / 2; ++i) handed.Read(slab, 4 * i, words[i]);
+      const auto weight_of = [&](int i) {
+        return __uint_as_float(words[i / 4][i % 4] & ~int{kHasDropout});
+      };
+      // What is hidden may have overflowed, and zero times that is NaN.
+      if (chunk.is_partial()) {
+#pragma unroll
+        for (int i = 0; i < 2 * kLaneColumns; ++i) ds[i] = weight_of(i) == 0 ? 0 : ds[i];
+      }
+#pragma unroll
+      for (int i = 0; i < 2 * kLaneColumns; ++i) {
+        const bool is_kept = !(words[i / 4][i % 4] & kHasDropout);
+        ds[i] = weight_of(i) * LessDelta(p_.dropout, is_kept, ds[i], deltas[i / 4 * 2 + i % 2]);
+      }
+      if (kPass == kBackward && kIsHalf<Element>) ShareShrunk(chunk, tile, slab, ds);
+      headroom_[slab].Fit(ds, dkey_.of[slab]);
+      Narrow(ds, dS[slab]);
+      if (kPass == kBackward && !kIsHalf<Element>) SharedDS(chunk.number).Write(slab, dS[slab]);
+    }
+    dkey_.Add(dS, tile.vectors.head, chunk.number);
+  }
+
+  // A key's headroom would not suit a sum over the keys, so each query brings its own.
+  INLINE static void ShareShrunk(const Chunk& chunk, const QueryTile& tile, int slab,
+                                 const Logits& dS) {
+    float factors[kLaneColumns];
+    tile.scalars.Read(tile.scalars.kShrinking, chunk.number, factors);
+    Logits shrunk;
+#pragma unroll
+    for (int i = 0; i < 2 * kLaneColumns; ++i) shrunk[i] = dS[i] * factors[i / 4 * 2 + i % 2];
+    NarrowP narrow;
+    Narrow(shrunk, narrow), SharedDS(chunk.number).Write(slab, narrow);
+  }
+
+  const Params& p_;
+  const QueryWalk walk_;
+  Scorer scorer_;
+  Held<kValueSize, true> values_;
+  Headroom headroom_[kSlabs];
+  Sums<kHeadSize> dkey_;
+};
+
+INLINE void MakeKeyGradients(const Params& p) {
+  Uniform(threadIdx.x) < kCopyThreads ? ValueGradient(p).Run() : KeyGradient(p).Run();
+}
 
 }  // namespace jax_fattn::portable

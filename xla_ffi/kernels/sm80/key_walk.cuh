@@ -5,8 +5,8 @@
 
 namespace jax_fattn::portable {
 
-// `prepare` and `start` are as for RunSteps. `visit` gets each chunk that the warp may see, its
-// tile, and its number in that.
+// `prepare` and `start` are as for RunSteps. `visit` gets each chunk that the warp may see, and its
+// tile.
 template <typename Prepare, typename Start, typename Visit>
 INLINE void WalkKeys(const Params& p, const Place& at, Scorer& scorer, const Prepare& prepare,
                      const Start& start, const Visit& visit) {
@@ -29,7 +29,7 @@ INLINE void WalkKeys(const Params& p, const Place& at, Scorer& scorer, const Pre
         for (int number = 0; number < kChunks; ++number) {
           const int first = step.index * kTile + number * kChunkTokens;
           if (scorer.reach().Misses(first)) continue;
-          visit(scorer.ChunkAt(first, step.coverage, stage, number), Pair<false>(stage), number);
+          visit(scorer.ChunkAt(first, step.coverage, stage, number), Pair<false>(stage));
         }
       });
 }

@@ -7,35 +7,56 @@
 
 namespace jax_fattn::portable {
 
-// A kernel for each. That of dquery runs before the next two, and gives them their scalars. The
-// last two are for rows whose keys fit one tile.
-enum Pass { kForward, kDQuery, kDKeys, kDBias, kShortForward, kShortBackward };
+// A kernel for each. That of dquery runs before dkeys, which needs its scalars. That of backward
+// does the work of both. The last two are for rows whose keys fit one tile.
+enum Pass { kForward, kDQuery, kDKeys, kBackward, kDBias, kShortForward, kShortBackward };
 
 constexpr bool IsShort(Pass pass) { return pass >= kShortForward; }
+// Then two warps share each slab: one makes P and dvalue, and the other dS and dkey.
+constexpr bool HoldsKeys(Pass pass) { return pass == kDKeys || pass == kBackward; }
 
-// The name is forward, dquery, dkeys, dbias, short_forward or short_backward.
+// The name is forward, dquery, dkeys, backward, dbias, short_forward or short_backward.
 constexpr Pass PassNamed(const char* name) {
   if (name[0] == 's') return name[6] == 'f' ? kShortForward : kShortBackward;
-  return name[0] == 'f' ? kForward : name[1] == 'q' ? kDQuery : name[1] == 'k' ? kDKeys : kDBias;
+  if (name[0] != 'd') return name[0] == 'f' ? kForward : kBackward;
+  return name[1] == 'q' ? kDQuery : name[1] == 'k' ? kDKeys : kDBias;
 }
-
-inline constexpr int kMergeThreads = 128;
 
 // A block holds some tokens of one side, in slabs, and tiles of the other side pass by in chunks.
 inline constexpr int kSlabTokens = 16, kChunkTokens = 32;
-inline constexpr int kStages = 2;  // A tile arrives in one while the other is read.
+inline constexpr int kStepBytes = 32;  // One product sums over so much of a vector.
+
+// These are the blocks of the small kernels.
+inline constexpr int kMergeThreads = 128, kPrepareThreads = 4 * kChunkTokens,
+                     kFinishThreads = 32 * kChunkTokens / kSlabTokens;
 
 struct Tiling {
   int warps, slabs;  // The second is of one warp.
-  int tile;
-  bool holds_fragments;  // The held vectors stay in registers.
-  int blocks;            // That a multiprocessor's registers must have room for.
+  int tile, stages;
+  // The first so many steps of the held vectors of each size stay in registers.
+  int head_steps, value_steps;
+  int blocks;  // That a multiprocessor's registers must have room for.
 
   constexpr int held() const { return warps * slabs * kSlabTokens; }
+  constexpr int threads(Pass pass) const { return 32 * warps * (1 + HoldsKeys(pass)); }
+
+  // So many of those steps never enter shared memory. But dquery is made from the keys there.
+  constexpr int fetched_steps(Pass pass, bool of_value) const {
+    if (IsShort(pass) || (pass == kDBias && stages > 1)) return 0;
+    return of_value ? value_steps : pass == kBackward ? 0 : head_steps;
+  }
 };
 
+constexpr int StepsOf(int size, int bytes) { return CeilDiv(size, 16) * 16 * bytes / kStepBytes; }
+
 // An odd count of 16 bytes, so that eight rows lie in different banks.
-constexpr int PitchOf(int size, int bytes) { return CeilDiv(size, 16) * 16 * bytes + 16; }
+constexpr int PitchOf(int size, int bytes, int skipped_steps = 0) {
+  const int steps = StepsOf(size, bytes) - skipped_steps;
+  return steps > 0 ? steps * kStepBytes + 16 : 0;
+}
+
+// The scalars of a tile's queries lie field by field.
+inline constexpr int kScalarFields = sizeof(QueryScalars) / 4;
 
 // Shared memory is what a block holds throughout, and then its stages. Each has its vectors first.
 struct Memory {
@@ -46,6 +67,7 @@ struct Memory {
   };
   // The bias of a block that makes its gradient is not in a stage.
   Matrix bias, kept_keys, bits;
+  int P, dS;  // Where warps that hold keys hand these on, after the held vectors.
   int fixed, stage;
 
   struct Contents {
@@ -62,22 +84,25 @@ struct Memory {
     const int head = PitchOf(c.head_size, c.bytes), both = head + PitchOf(c.value_size, c.bytes);
     if (IsShort(pass)) {
       const int turned = 2 * PitchOf(tiling.tile, c.turned_bytes());
-      return {
-          {}, {}, {}, tiling.tile * (pass == kShortForward ? head + both : 2 * both + turned), 0};
+      const int all = tiling.tile * (pass == kShortForward ? head + both : 2 * both + turned);
+      return {{}, {}, {}, 0, 0, all, 0};
     }
-    const int queries = pass == kDKeys ? tiling.tile : tiling.held();
-    const int keys = pass == kDKeys ? tiling.held() : tiling.tile;
-    const int vectors = (tiling.tile + (pass == kDBias) * queries) * both +
+    const int queries = HoldsKeys(pass) ? tiling.tile : tiling.held();
+    const int keys = HoldsKeys(pass) ? tiling.held() : tiling.tile;
+    int held = PitchOf(c.head_size, c.bytes, tiling.fetched_steps(pass, false));
+    if (pass != kForward) held += PitchOf(c.value_size, c.bytes, tiling.fetched_steps(pass, true));
+    held *= tiling.held();
+    const int vectors = tiling.tile * both + (pass == kDBias) * held +
                         (pass >= kDKeys) * queries * sizeof(QueryScalars);
     // The pitches keep the lines that a warp reads together in different banks.
     const Matrix bias{pass == kDBias ? 0 : vectors,
-                      keys * c.bias_bytes + (pass == kDKeys ? 16 : 32),
+                      keys * c.bias_bytes + (HoldsKeys(pass) ? 16 : 32),
                       c.bias_bytes ? c.bias_has_lines ? queries : 1 : 0};
     const Matrix kept_keys{pass == kDBias ? vectors : bias.end(), 2 * keys, c.has_kept_keys};
     const Matrix bits{kept_keys.end(), 2 * keys, c.has_bits * queries / kQueriesPerWord};
-    return {bias, kept_keys, bits,
-            pass == kDBias ? bias.end() : tiling.held() * (pass == kForward ? head : both),
-            bits.end()};
+    const int dS = held + HoldsKeys(pass) * queries * keys * 4;
+    const int fixed = pass == kDBias ? bias.end() : dS + (pass == kBackward) * queries * keys * 2;
+    return {bias, kept_keys, bits, held, dS, fixed, bits.end()};
   }
 };
 
@@ -134,6 +159,10 @@ struct Params {
   // forward, and the caller sums the others.
   Divisor splits;
   bool goes_by_rows;  // See HeadByRows.
+  // Blocks go head by head, which keeps a head's vectors in L2. But after so many items the last
+  // heads go together, so that no long walk starts late.
+  int32_t early_items;
+  Divisor last_heads;
 
   // [row, token, head, feature], but gradients have their splits between the first two.
   const char *query, *key, *value, *dout;
@@ -144,6 +173,7 @@ struct Params {
   const float* dlse;
   QueryScalars* scalars;
   Remainders remainders;
+  float* dquery_sum;  // See query_sum.cuh.
 
   // [split, query, key], or for a bias of one line [split, warp, key].
   Matrices<char> dbias;

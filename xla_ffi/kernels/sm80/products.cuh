@@ -5,18 +5,44 @@
 
 namespace jax_fattn::portable {
 
-// A warp's share of the vectors that the block holds.
-template <int kSize>
+// A warp's share of the vectors that the block holds. Their first steps stay in registers.
+template <int kSize, bool kOfValue = false>
 class Held {
-  static constexpr int kSteps = Vectors<kSize, true>::kSteps;
+  using All = VectorsOf<kSize, true, kOfValue>;
+  static constexpr int kSteps = StepsOf(kSize, kBytesOf<Element>), kFetched = kSteps - All::kSteps;
+  static constexpr int kInRegisters = kOfValue ? kTiling.value_steps : kTiling.head_steps;
 
  public:
+  // Loads the steps that never enter shared memory. The last of `count` tokens stands for any
+  // later.
+  INLINE void Fetch(const InRow<const char, kSize>& from, int first, int count) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs * (kFetched > 0); ++slab) {
+      const int token = first + Warp() * kWarpTokens + slab * kSlabTokens + FirstRowOfLane();
+      const char* const rows[] = {from.At(min(token, count - 1)),
+                                  from.At(min(token + 1, count - 1))};
+#pragma unroll
+      for (int step = 0; step < kFetched; ++step) {
+        uint32_t words[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int byte = step * kStepBytes + i / 2 * 16;
+          const auto* word = reinterpret_cast<const uint32_t*>(rows[i % 2] + byte) + Lane() % 4;
+          words[i] = byte < from.kBytes ? __ldg(word) : 0;
+        }
+        fragments_[slab][step] = Factor<4>(words);
+      }
+    }
+  }
+
   // They must have arrived.
-  INLINE void Take(const Vectors<kSize, true>& all) {
+  INLINE void Take(const All& all) {
     address_ = all.RowAddress(Warp() * kWarpTokens + Lane() % 16) + Lane() / 16 * 16;
 #pragma unroll
-    for (int i = 0; i < kSlabs * kSteps * kTiling.holds_fragments; ++i)
-      fragments_[i / kSteps][i % kSteps] = Load(i / kSteps, i % kSteps);
+    for (int i = kSlabs * kFetched; i < kSlabs * kSteps; ++i) {
+      if (i / kSlabs < kInRegisters)
+        fragments_[i % kSlabs][i / kSlabs] = Load(i % kSlabs, i / kSlabs);
+    }
   }
 
   INLINE void Dot(const Vectors<kSize, false>& passing, int chunk, Logits (&dots)[kSlabs]) const {
@@ -29,11 +55,11 @@ class Held {
       Factor<4> own[kSlabs];
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab)
-        own[slab] = kTiling.holds_fragments ? fragments_[slab][step] : Load(slab, step);
+        own[slab] = step < kInRegisters ? fragments_[slab][step] : Load(slab, step);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         uint32_t words[4];
-        Ldmatrix(first + half * 16 * passing.kPitch + step * 32, words);
+        Ldmatrix(first + half * 16 * passing.kPitch + step * kStepBytes, words);
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const Factor<2> columns(words + 2 * i, kRoundsInPlace);
@@ -48,7 +74,7 @@ class Held {
  private:
   INLINE Factor<4> Load(int slab, int step) const {
     uint32_t words[4];
-    Ldmatrix(address_ + slab * kSlabTokens * Vectors<kSize, true>::kPitch + step * 32, words);
+    Ldmatrix(address_ + slab * kSlabTokens * All::kPitch + (step - kFetched) * kStepBytes, words);
     return Factor<4>(words, kRoundsInPlace);
   }
 
@@ -66,7 +92,7 @@ class Sums {
 
  public:
   INLINE void Add(const NarrowP (&P)[kSlabs], const Vectors<kSize, false>& passing, int chunk) {
-    constexpr int kDepth = 32 / kBytesOf<Element>, kPitch = Vectors<kSize, false>::kPitch;
+    constexpr int kDepth = kStepBytes / kBytesOf<Element>, kPitch = Vectors<kSize, false>::kPitch;
     const uint32_t first = passing.RowAddress(chunk * kChunkTokens) +
                            (kIsWide<Element> ? Lane() % 4 * 2 * kPitch + Lane() / 4 * 4 * kRun
                                              : Lane() % 16 * kPitch + Lane() / 16 * 16);

@@ -17,7 +17,12 @@ class QueryGradient {
         p_, at_, scorer_,
         [&] {
 #pragma unroll
-          for (int i = 0; i < 2 * kSlabs; ++i) FindScalars(i / 2, i % 2);
+          for (int i = 0; i < 2 * kSlabs; ++i) {
+            const int token = min(scorer_.Token(i / 2, i % 2), p_.q_len - 1);
+            scalars_[i / 2][i % 2] =
+                FindScalars(p_, at_.head, token, scorer_.reach().IsLive(i / 2, i % 2));
+          }
+          held_.Fetch(p_, at_.head, at_.first);
         },
         [&] { held_.Take(queries); }, [&](const auto&... chunk) { Add(chunk...); });
 #pragma unroll
@@ -27,50 +32,8 @@ class QueryGradient {
  private:
   INLINE int64_t ScalarAt(int token) const { return int64_t{at_.head} * p_.q_len + token; }
 
-  // The dot product of out and dout. The second is rounded as for its product with the values.
-  INLINE float ProductAt(int token) const {
-    const char* const vector = OfQueries<kValueSize>(p_, p_.out, at_.head).At(token);
-    const auto* out = reinterpret_cast<const uint4*>(vector);
-    const auto* dout = reinterpret_cast<const uint4*>(p_.dout + (vector - p_.out));
-    const auto* remainders =
-        reinterpret_cast<const uint2*>(p_.remainders.out + (vector - p_.out) / 2);
-    constexpr int kWords = kValueSize * kBytesOf<Element> / 16;
-    float sum = 0;
-#pragma unroll
-    for (int first = 0; first < kWords; first += 4) {
-      const int word = first + Lane() % 4;
-      const uint4 x = word < kWords ? __ldg(out + word) : uint4{},
-                  y = word < kWords ? __ldg(dout + word) : uint4{};
-      if constexpr (kIsWide<Element>) {
-        const uint32_t xs[] = {x.x, x.y, x.z, x.w}, ys[] = {y.x, y.y, y.z, y.w};
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          sum += __uint_as_float(xs[i]) * __uint_as_float(kIsExact ? ys[i] : NearestTf32(ys[i]));
-      } else {
-        float xs[8], ys[8];
-        Restore<Element>(x, word < kWords ? __ldg(remainders + word) : uint2{}, xs);
-        Widen<Element>(y, ys);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) sum += xs[i] * ys[i];
-      }
-    }
-    return SumOfQuad(sum);
-  }
-
-  INLINE void FindScalars(int slab, int second) {
-    const int token = min(scorer_.Token(slab, second), p_.q_len - 1);
-    const auto own = [&](const float* all) { return __ldg(all + ScalarAt(token)); };
-    const float lse = own(p_.lse), remainder = own(p_.remainders.lse);
-    const float delta = own(p_.remainders.factor) * ProductAt(token) - (p_.dlse ? own(p_.dlse) : 0);
-    const bool is_dead = lse == -Infinity() || !scorer_.reach().IsLive(slab, second);
-    // With every member given: here NVRTC 13.0 does not zero those that are left out.
-    scalars_[slab][second] = is_dead ? QueryScalars{Infinity(), 0, 0, 0}
-                                     : QueryScalars{lse, delta, -remainder * kLog2E, 0};
-  }
-
-  INLINE void Add(const Chunk& chunk, const Pair<false>& tile, int number) {
-    Differentiated own(p_, scorer_, chunk, held_, tile,
-                       [&](int slab, int second, int) { return scalars_[slab][second]; });
+  INLINE void Add(const Chunk& chunk, const Pair<false>& tile) {
+    Differentiated own(p_, scorer_, chunk, held_, tile, scalars_);
     NarrowP dS[kSlabs];
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -82,7 +45,7 @@ class QueryGradient {
         if (kSumsDelta) products_[slab][second] += own.products[slab][second];
       }
     }
-    dquery_.Add(dS, tile.head, number);
+    dquery_.Add(dS, tile.head, chunk.number);
   }
 
   INLINE void Store(int slab, int second) {

@@ -12,12 +12,13 @@ inline constexpr Pass kPass = PassNamed(VALUE_OF(PASS));
 inline constexpr int kHeadSize = HEAD_SIZE, kValueSize = VALUE_SIZE;  // Both are multiples of 8.
 inline constexpr bool kAsksMask = IS_SET(ASKS_MASK);  // Cells alone do not say what is hidden.
 inline constexpr bool kIsSplit = IS_SET(IS_SPLIT);    // Several blocks share each walk.
-inline constexpr Tiling kTiling = {WARPS, SLABS, TILE, IS_SET(HOLDS_FRAGMENTS), BLOCKS};
+inline constexpr Tiling kTiling = {WARPS, SLABS, TILE, STAGES, HEAD_STEPS, VALUE_STEPS, BLOCKS};
 
-inline constexpr int kThreads = 32 * kTiling.warps, kSlabs = kTiling.slabs;
+inline constexpr int kThreads = kTiling.threads(kPass), kSlabs = kTiling.slabs;
+inline constexpr int kCopyThreads = 32 * kTiling.warps;  // The first so many copy the tiles.
 inline constexpr int kWarpTokens = kSlabs * kSlabTokens, kHeldTokens = kTiling.held();
 inline constexpr int kTile = kTiling.tile, kChunks = kTile / kChunkTokens;
-inline constexpr Side kHeld = kPass == kDKeys ? kKeySide : kQuerySide;
+inline constexpr Side kHeld = HoldsKeys(kPass) ? kKeySide : kQuerySide;
 inline constexpr Memory::Contents kContents = {kHeadSize,      kValueSize,      kBytesOf<Element>,
                                                kBytesOf<Bias>, kBiasHasLines,   kHasKeptKeys,
                                                kAsksMask,      kIsHalf<Element>};
@@ -40,7 +41,10 @@ INLINE uint32_t FixedAddress() {
   return SharedAddress(memory);
 }
 
-INLINE int Warp() { return Uniform(threadIdx.x / 32); }
+// Warps that share their slabs have one number.
+INLINE int Warp() {
+  return Uniform(HoldsKeys(kPass) ? threadIdx.x / 32 % kTiling.warps : threadIdx.x / 32);
+}
 INLINE int FirstRowOfLane() { return Lane() / 4 * 2; }
 INLINE int FirstColumnOfLane() { return Lane() % 4 * kLaneColumns; }
 

@@ -49,43 +49,58 @@ constexpr uint32_t LineOf(uint32_t token) {
   return kOrder == kAsGiven ? token : (token & ~30) | (token >> 2 & 6) | (token & 6) << 2;
 }
 
-// Calls `visit(address, line, word)` for the thread's share of lines of kWords times 16 bytes.
-template <int kLines, int kWords, Order kOrder, typename Visit>
-INLINE void ForOwnWords(uint32_t shared, int pitch, const Visit& visit) {
-  // If each turn takes a power of two of the lines, their places differ by constants.
-  constexpr int kAtOnce = kThreads / kWords;
-  constexpr bool kIsRegular = kThreads % kWords == 0 && (kAtOnce & (kAtOnce - 1)) == 0;
+// Lines of kWords times 16 bytes are shared out so that a few lanes have each.
+template <int kLines, int kWords, Order kOrder>
+struct Words {
+  static constexpr int kLanes = kWords > 4 ? 8 : kWords > 2 ? 4 : 2;
+  static constexpr int kAtOnce = kCopyThreads / kLanes;
+
+  INLINE static uint32_t FirstLine() { return threadIdx.x / kLanes; }
+  INLINE static uint32_t FirstWord() { return threadIdx.x % kLanes; }
+
+  // Calls `visit(address, line, word)` for the thread's words. The last two count from its first.
+  template <typename Visit>
+  INLINE static void ForOwn(uint32_t shared, int pitch, const Visit& visit) {
+    // If each turn takes a power of two of the lines, their places differ by constants.
+    constexpr bool kIsRegular = (kAtOnce & (kAtOnce - 1)) == 0;
 #pragma unroll
-  for (int round = 0; round < CeilDiv(kLines * kWords, kThreads); ++round) {
-    const uint32_t index = threadIdx.x + (kIsRegular ? 0 : round * kThreads);
-    const uint32_t word = index % kWords, line = index / kWords;
-    const uint32_t later = kIsRegular ? round * kAtOnce : 0;
-    if ((round + 1) * kThreads > kLines * kWords && line + later >= kLines) break;
-    visit(shared + LineOf<kOrder>(line) * pitch + 16 * word + LineOf<kOrder>(later) * pitch,
-          line + later, word);
+    for (int line = 0; line < kLines; line += kAtOnce) {
+      if (line + kAtOnce > kLines && FirstLine() + line >= kLines) break;
+      const uint32_t place = kIsRegular ? LineOf<kOrder>(FirstLine()) + LineOf<kOrder>(line)
+                                        : LineOf<kOrder>(FirstLine() + line);
+#pragma unroll
+      for (int word = 0; word < kWords; word += kLanes) {
+        if (word + kLanes <= kWords || FirstWord() + word < kWords)
+          visit(shared + place * pitch + 16 * (FirstWord() + word), line, word);
+      }
+    }
   }
-}
+};
 
 // Those outside `lines`, and any words past the first `words`, become zeros.
 template <int kLines, int kWords, Order kOrder>
 INLINE void CopyLines(uint32_t shared, int pitch, const char* source, uint32_t stride, Range lines,
                       int words) {
-  const uint32_t count = max(lines.end - lines.begin, 0);
-  ForOwnWords<kLines, kWords, kOrder>(shared, pitch, [&](uint32_t to, uint32_t line, int word) {
-    CpAsyncIf<16>(line - lines.begin < count && word < words, to,
-                  source + 16 * word + uint64_t{line} * stride);
+  using Own = Words<kLines, kWords, kOrder>;
+  const uint32_t count = max(lines.end - lines.begin, 0), place = Own::FirstLine() - lines.begin;
+  source += 16 * Own::FirstWord() + uint64_t{Own::FirstLine()} * stride;
+  asm volatile("" : "+l"(source));  // Or the compiler would add the terms for every line.
+  Own::ForOwn(shared, pitch, [&](uint32_t to, uint32_t line, int word) {
+    CpAsyncIf<16>(place + line < count && int(Own::FirstWord()) + word < words, to,
+                  source + uint64_t{line} * stride + 16 * word);
   });
 }
 
 // Then vectors are rounded once, where they lie, rather than by every warp that reads them.
 inline constexpr bool kRoundsInPlace = kIsWide<Element> && !kIsExact && !IsShort(kPass);
 
-template <int kSize, bool kIsHeld>
+// It lacks the first kSkipped steps of each vector.
+template <int kSize, bool kIsHeld, int kSkipped = 0>
 class Vectors {
  public:
   static constexpr int kTokens = kIsHeld ? kHeldTokens : kTile;
-  static constexpr int kPitch = PitchOf(kSize, kBytesOf<Element>), kBytes = kTokens * kPitch;
-  static constexpr int kSteps = kPitch / 32;  // The steps of a product along a vector.
+  static constexpr int kPitch = PitchOf(kSize, kBytesOf<Element>, kSkipped);
+  static constexpr int kBytes = kTokens * kPitch, kSteps = kPitch / kStepBytes;
 
   INLINE explicit Vectors(uint32_t address) : address_(address) {}
 
@@ -94,23 +109,37 @@ class Vectors {
 
   // The tokens from `first` on. Those outside `wanted` may be NaN, and become zeros.
   INLINE void Copy(const InRow<const char, kSize>& from, int first, Range wanted) const {
-    CopyLines<kTokens, 2 * kSteps, kOrder>(address_, kPitch, from.At(first), from.stride,
-                                           {wanted.begin - first, wanted.end - first},
-                                           kSize * kBytesOf<Element> / 16);
+    if constexpr (kSteps > 0) {
+      CopyLines<kTokens, 2 * kSteps, kOrder>(
+          address_, kPitch, from.At(first) + kSkipped * kStepBytes, from.stride,
+          {wanted.begin - first, wanted.end - first}, from.kBytes / 16 - 2 * kSkipped);
+    }
   }
 
   // Once the thread's own copies have arrived.
   INLINE void Round() const {
-    if (!kRoundsInPlace) return;
-    uint32_t words[CeilDiv(kTokens * 2 * kSteps, kThreads)][4], (*next)[4] = words;
-    ForOwnWords<kTokens, 2 * kSteps, kOrder>(address_, kPitch,
-                                             [&](uint32_t at, int, int) { LoadWord(at, *next++); });
-    next = words;
-    ForOwnWords<kTokens, 2 * kSteps, kOrder>(address_, kPitch, [&](uint32_t at, int, int) {
+    if constexpr (kRoundsInPlace && kSteps > 0) {
+      using Own = Words<kTokens, 2 * kSteps, kOrder>;
+      const auto round = [](uint32_t at, uint32_t (&words)[4]) {
 #pragma unroll
-      for (uint32_t& word : *next) word = NearestTf32(word);
-      StoreWord(at, *next++);
-    });
+        for (uint32_t& word : words) word = NearestTf32(word);
+        StoreWord(at, words);
+      };
+      // The loads come first where they fit the registers, or each would wait for a store.
+      constexpr int kPerLine = CeilDiv(2 * kSteps, Own::kLanes);
+      constexpr int kCount = CeilDiv(kTokens, Own::kAtOnce) * kPerLine;
+      constexpr bool kLoadsFirst = kCount <= 12;
+      uint32_t words[kCount][4];
+      const auto own = [&](int line, int word) -> auto& {
+        return words[line / Own::kAtOnce * kPerLine + word / Own::kLanes];
+      };
+      if (kLoadsFirst)
+        Own::ForOwn(address_, kPitch, [&](uint32_t at, auto... i) { LoadWord(at, own(i...)); });
+      Own::ForOwn(address_, kPitch, [&](uint32_t at, auto... i) {
+        if (!kLoadsFirst) LoadWord(at, own(i...));
+        round(at, own(i...));
+      });
+    }
   }
 
  private:
@@ -118,6 +147,9 @@ class Vectors {
 
   uint32_t address_;
 };
+
+template <int kSize, bool kIsHeld, bool kOfValue>
+using VectorsOf = Vectors<kSize, kIsHeld, kIsHeld ? kTiling.fetched_steps(kPass, kOfValue) : 0>;
 
 // A tile of vectors of both sizes: keys and values, or queries and the output's cotangents.
 template <bool kIsHeld>
@@ -136,29 +168,8 @@ struct Pair {
 
   INLINE void Round() const { head.Round(), value.Round(); }
 
-  Vectors<kHeadSize, kIsHeld> head;
-  Vectors<kValueSize, kIsHeld> value;
+  VectorsOf<kHeadSize, kIsHeld, false> head;
+  VectorsOf<kValueSize, kIsHeld, true> value;
 };
-
-// Copies the scalars of one head, for so many queries.
-template <int kTokens, Order kOrder>
-INLINE void CopyScalars(const Params& p, int head, int first, Range wanted, uint32_t shared) {
-  const QueryScalars* const source = p.scalars + int64_t{head} * p.q_len + first;
-#pragma unroll
-  for (int round = 0; round < CeilDiv(kTokens, kThreads); ++round) {
-    const int i = round * kThreads + threadIdx.x;
-    if (i < kTokens) {
-      CpAsyncIf<sizeof(QueryScalars)>(first + i >= wanted.begin && first + i < wanted.end,
-                                      shared + LineOf<kOrder>(i) * sizeof(QueryScalars),
-                                      source + i);
-    }
-  }
-}
-
-INLINE QueryScalars LoadScalars(uint32_t shared, int line) {
-  uint32_t words[4];
-  LoadWord(shared + line * sizeof(QueryScalars), words);
-  return {__uint_as_float(words[0]), __uint_as_float(words[1]), __uint_as_float(words[2]), 0};
-}
 
 }  // namespace jax_fattn::portable

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "xla_ffi/kernels/attention/mask.cuh"
+#include "xla_ffi/kernels/common/order.cuh"
 #include "xla_ffi/kernels/sm80/vectors.cuh"
 
 namespace jax_fattn::portable {
@@ -35,7 +36,7 @@ INLINE Verdict JudgeByCells(const Params& p, int head, int held, int passing, in
     }
     return all;
   };
-  const int own_strip = (held + int(threadIdx.x / 32) * kWarpTokens) & -kStripTokens;
+  const int own_strip = (held + int(threadIdx.x % kCopyThreads / 32) * kWarpTokens) & -kStripTokens;
   Verdict verdict{false, kHidden, index};
 #pragma unroll
   for (int i = 0; i < CeilDiv(kHeldTokens, kStripTokens) + (kHeldTokens % kStripTokens > 0); ++i) {
@@ -91,8 +92,8 @@ INLINE Range ShareOf(const Params& p, int count, int split) {
 }
 
 INLINE void RoundHeld() {
-  if (kPass == kForward) Vectors<kHeadSize, true>(FixedAddress()).Round();
-  if (kPass == kDQuery || kPass == kDKeys) Pair<true>(FixedAddress()).Round();
+  if (kPass == kForward) Pair<true>(FixedAddress()).head.Round();
+  if (kPass != kForward && kPass != kDBias) Pair<true>(FixedAddress()).Round();
 }
 
 INLINE void RoundStage(uint32_t stage) {
@@ -100,35 +101,51 @@ INLINE void RoundStage(uint32_t stage) {
   Pair<false>(kPass == kDBias ? Pair<true>(stage).value.End() : stage).Round();
 }
 
+// Warps with different code may meet here.
+INLINE void SyncBlock() { BarSync(0, kThreads); }
+
+struct Nothing {
+  template <typename... Arguments>
+  INLINE void operator()(const Arguments&...) const {}
+};
+
 // `prepare` runs while the first tiles are on their way, and `start` once they have arrived, with
-// the copies that were begun earlier. The last two get a stage's address.
-template <typename Judge, typename Prepare, typename Start, typename Load, typename Compute>
+// the copies that were begun earlier. `load` and `compute` get a stage's address. In a backward
+// pass, `finish` gets each step once all warps have computed it.
+template <bool kCopies = true, typename Judge, typename Prepare, typename Start, typename Load,
+          typename Compute, typename Finish = Nothing>
 INLINE void RunSteps(Range candidates, const Judge& judge, const Prepare& prepare,
-                     const Start& start, const Load& load, const Compute& compute) {
+                     const Start& start, const Load& load, const Compute& compute,
+                     const Finish& finish = {}) {
+  constexpr bool kPrefetches = kTiling.stages > 1;
   Walk<Judge> walk(candidates, judge);
   const auto address = [](int stage) {
     return FixedAddress() + kMemory.fixed + stage * kMemory.stage;
   };
-  const auto begin_next = [&](int stage) {
-    const Step step = walk.Next();
-    if (step.index >= 0) load(step.index, address(stage));
-    CpAsyncCommit();
-    return step;
+  const auto begin = [&](Step step, int stage) {
+    if (kCopies && step.index >= 0) load(step.index, address(stage));
+    if (kCopies) CpAsyncCommit();
+  };
+  const auto await = [&](int stage) {
+    if (kCopies) CpAsyncWait(), RoundStage(address(stage));
+    SyncBlock();
   };
 
-  Step step = begin_next(0);
-  prepare();
-  CpAsyncWait(), RoundHeld(), RoundStage(address(0));
-  __syncthreads();
-  start();
+  Step step = walk.Next();
+  begin(step, 0), prepare();
+  if (kCopies) CpAsyncWait(), RoundHeld();
+  await(0), start();
 #pragma unroll 1
   for (int stage = 0; step.index >= 0;) {
-    const Step next = begin_next(stage ^ 1);
-    if (step.coverage != kHidden) compute(step, address(stage));
-    if (next.index < 0) break;
-    step = next, stage ^= 1;
-    CpAsyncWait(), RoundStage(address(stage));
-    __syncthreads();
+    const Step next = walk.Next();
+    if (kPrefetches) begin(next, stage ^ 1);
+    if (HoldsKeys(kPass) || step.coverage != kHidden) compute(step, address(stage));
+    if (kPass != kBackward && next.index < 0) break;
+    stage ^= kPrefetches;
+    kPrefetches ? await(stage) : (SyncBlock(), begin(next, 0));
+    finish(step);
+    if (!kPrefetches) await(0);
+    step = next;
   }
 }
 
@@ -137,8 +154,10 @@ struct Place {
   int head, first, split;
 
   INLINE static Place OfBlock(const Params& p) {
-    const int item = p.splits.Quotient(blockIdx.x), tile = p.held_tiles.Remainder(item);
-    const int index = p.held_tiles.Quotient(item);
+    const int item = p.splits.Quotient(blockIdx.x), late = item - p.early_items;
+    const int tile = late < 0 ? p.held_tiles.Remainder(item) : p.last_heads.Quotient(late);
+    const int index = p.held_tiles.Quotient(min(item, p.early_items)) +
+                      (late < 0 ? 0 : p.last_heads.Remainder(late));
     const int heads = kHeld == kQuerySide ? p.heads.value : p.kv_heads;
     // Under a causal mask, the long ones come first.
     return {kHasBias && p.goes_by_rows ? int(HeadByRows(index, p.rows, heads)) : index,

@@ -1,32 +1,11 @@
-// Hopper's PTX: mbarriers, named barriers, the TMA and register counts.
+// Hopper's PTX: mbarriers, the TMA and register counts.
 #pragma once
 
-#include "xla_ffi/kernels/common/memory.cuh"
+#include "xla_ffi/kernels/common/mma.cuh"
+#include "xla_ffi/kernels/common/order.cuh"
 #include "xla_ffi/kernels/sm90/tensor_map.h"
 
 namespace jax_fattn {
-
-// Reads shared memory through lane 0, which is also the lane that later frees the stage for the
-// warp. A branch in place of the predicate makes ptxas take the loops around it for divergent.
-template <typename Value>
-INLINE Value ReadWordsAsWarp(uint32_t address) {
-  int words[sizeof(Value) / 4] = {};
-#pragma unroll
-  for (unsigned i = 0; i < sizeof(Value) / 4; ++i) {
-    asm volatile("{ .reg .pred first; setp.eq.u32 first, %2, 0; @first ld.shared.b32 %0, [%1]; }"
-                 : "+r"(words[i])
-                 : "r"(address + 4 * i), "r"(Lane()));
-    words[i] = Uniform(words[i]);
-  }
-  Value value;
-  memcpy(&value, words, sizeof(value));
-  return value;
-}
-
-template <typename Value>
-INLINE Value ReadAsWarp(const Value& shared) {
-  return ReadWordsAsWarp<Value>(SharedAddress(&shared));
-}
 
 // Reads a field of the struct at a shared address. NVRTC has no offsetof before CUDA 13.5.
 #define OFFSET_OF(Struct, field) uint32_t(__INTADDR__(&((Struct*)0)->field))
@@ -49,25 +28,12 @@ INLINE void SetMaxNRegInc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// These two are for a kernel that is launched with Start::kEarly, and the one before it.
-INLINE void GridDepLaunchDependents() { asm volatile("griddepcontrol.launch_dependents;"); }
-INLINE void GridDepWait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-
 // Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
 INLINE void FenceProxyAsync() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Call this before a stage that this thread has just read is freed for the copy engine. An arrival
 // alone does not wait for loads whose results are still unused.
 INLINE void FinishLoads() { FenceProxyAsync(); }
-
-// A named barrier. It opens when `threads` have come, whether they wait or not.
-INLINE void BarSync(int name, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
-
-INLINE void BarArrive(int name, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
 
 // An mbarrier, by its address.
 class Mbarrier {
@@ -160,24 +126,6 @@ INLINE void BulkLoad(uint32_t shared, const void* global, int bytes, Mbarrier do
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(shared),
       "l"(global), "r"(bytes), "r"(done.address())
-      : "memory");
-}
-
-// How L2 is to treat what is read: as usual, or as the first to go.
-INLINE uint64_t CachePolicy(bool is_read_once) {
-  uint64_t usual, once;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(usual));
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
-  return is_read_once ? once : usual;
-}
-
-// 16 bytes, or zeros without any read.
-INLINE void CpAsyncWord(uint32_t shared, const void* global, bool exists, uint64_t policy) {
-  asm volatile(
-      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
-      " cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, absent, %3; }" ::"r"(
-          shared),
-      "l"(global), "r"(int{exists}), "l"(policy)
       : "memory");
 }
 

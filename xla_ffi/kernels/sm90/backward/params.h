@@ -4,8 +4,8 @@
 #include "xla_ffi/kernels/attention/dropout.h"
 #include "xla_ffi/kernels/attention/remainders.h"
 #include "xla_ffi/kernels/attention/sequences.h"
+#include "xla_ffi/kernels/common/queue.h"
 #include "xla_ffi/kernels/sm90/backward/sizes.h"
-#include "xla_ffi/kernels/sm90/queue.h"
 #include "xla_ffi/kernels/sm90/schedule/params.h"
 
 namespace jax_fattn::hopper::backward {

@@ -1,8 +1,8 @@
 // The warp that takes items from the queue and loads their tiles, running ahead of the others.
 #pragma once
 
+#include "xla_ffi/kernels/common/queue.cuh"
 #include "xla_ffi/kernels/sm90/backward/walk.cuh"
-#include "xla_ffi/kernels/sm90/queue.cuh"
 
 namespace jax_fattn::hopper::backward {
 

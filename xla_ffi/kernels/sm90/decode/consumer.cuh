@@ -2,8 +2,8 @@
 // overlaps the other's end, and if an item has two they also take turns on the tensor cores.
 #pragma once
 
+#include "xla_ffi/kernels/decoding/scores.cuh"
 #include "xla_ffi/kernels/sm90/decode/follower.cuh"
-#include "xla_ffi/kernels/sm90/decode/pairs.cuh"
 #include "xla_ffi/kernels/sm90/decode/widening.cuh"
 
 namespace jax_fattn::hopper::decode {
@@ -12,18 +12,6 @@ class Consumer {
   using Logits = Softmax::Logits;
   static constexpr int kTurnBarriers = 1, kQueryBarriers = 3;
   static constexpr bool kSumsRounded = kKeepsRemainders && !kIsExact;
-
-  // The lane's two vectors have a score each, since an FP8 cache scales each query.
-  struct Scores {
-    Score of[2];
-  };
-
-  // ALiBi's terms for the lane's vectors. Distances are from its first column of the item's first
-  // tile.
-  struct Alibi {
-    float slopes[2];
-    int distances[2];
-  };
 
  public:
   INLINE Consumer(const Params& p, Shared& shared, int warpgroup)
@@ -36,7 +24,7 @@ class Consumer {
       const Item& item = shared_.items[states_.items.stage()];
       const int tiles = ReadAsWarp(item.tiles);
       if (tiles < 0) return;
-      const int units = Item::Units(ReadAsWarp(item.vectors));
+      const int units = UnitsOf(ReadAsWarp(item.vectors));
       const int unit = kItemUnits > 1 ? (states_.queries.stage() ^ warpgroup_) % 2 : 0;
       if (unit == 1) states_.queries.Advance();
       unit < units ? Attend(item, unit, tiles, /*takes_turns=*/units > 1) : LetPass(tiles);
@@ -59,7 +47,7 @@ class Consumer {
     if (kIsWide<Element>) has_vectors_ = Uniform(VectorOfLane(unit, 0)) < ReadAsWarp(item.vectors);
     shown_.Restart();
     const Scores scores = TakeQueries(item);
-    if (kHasSlopes) FindAlibi(item, unit);
+    if (kHasSlopes) alibi_ = Alibi(p_, item, unit);
     Softmax softmax;
     softmax.SetScales(scores.of[0].scale(), scores.of[1].scale());
     softmax.Restart();
@@ -121,52 +109,16 @@ class Consumer {
     return shared_.query[states_.queries.stage() + (states_.keys.stage() >> 30)];
   }
 
-  INLINE float CacheFactor(const Item& item, int of_value) const {
-    if (!kWidens) return 1;
-    const int32_t* own = p_.factors.data + ReadAsWarp(item.sequence) * p_.factors.stride;
-    return __int_as_float(__ldg(own + 2 * ReadAsWarp(item.kv_head) * p_.group + of_value));
-  }
-
   INLINE Scores TakeQueries(const Item& item) const {
-    const float factor = CacheFactor(item, 0);
-    const Score given(p_.score, kHasScales ? TracedScale(p_.score, ReadAsWarp(item.sequence)) : 1);
+    const float factor = CacheFactor(p_, item, 0);
+    Scores scores(p_, item);
     states_.queries.WaitUntilFull();
-    Scores scores{{given, given}};
     if constexpr (kWidens) {
       float factors[2];
       NarrowQueries(QueryTile(), factor, kQueryBarriers + warpgroup_, factors);
       scores.of[0].Undo(factors[0]), scores.of[1].Undo(factors[1]);
     }
     return scores;
-  }
-
-  INLINE void FindAlibi(const Item& item, int unit) {
-    const int64_t kv_head =
-        int64_t{ReadAsWarp(item.sequence)} * p_.kv_heads + ReadAsWarp(item.kv_head);
-    const float* slopes = p_.score.slopes + kv_head * p_.group;
-    const int first =
-        p_.score.counts_from_end ? ReadAsWarp(item.first_new) : -ReadAsWarp(item.first_key);
-#pragma unroll
-    for (int second = 0; second < 2; ++second) {
-      const int vector = ReadAsWarp(item.first_vector) + VectorOfLane(unit, second);
-      alibi_.slopes[second] = __ldg(slopes + p_.by_group.Remainder(vector));
-      alibi_.distances[second] = first + p_.by_group.Quotient(vector) - ColumnOfLane(0);
-    }
-  }
-
-  INLINE void MakeLogits(Logits& dots, const Pairs& pairs, const Scores& scores,
-                         int first_key) const {
-#pragma unroll
-    for (int i = 0; i < kKeyTile / 2; ++i) {
-      const int second = i / 2 % 2, j = i / 4 * 2 + i % 2;
-      if (kHasBias && second >= kLaneVectors) continue;
-      float distance = float(alibi_.distances[second] - first_key) - (i / 4 * 8 + i % 2);
-      if (kIsMasked && kHasSlopes)
-        distance = alibi_.distances[second] + ColumnOfLane(0) - pairs.KeyOf(j);
-      dots[i] = scores.of[second]
-                    .Of(dots[i], pairs.BiasOf(second, j), alibi_.slopes[second], distance)
-                    .value;
-    }
   }
 
   INLINE void StartLogits(Logits& logits) const {
@@ -203,7 +155,7 @@ class Consumer {
     if (!kSharesPool) states_.keys.Release();
     if (tile == tiles - 1) states_.queries.ReleaseAsLane();
     if (kHasBias) pairs.FindShown(visible, shown_);
-    MakeLogits(logits, pairs, scores, tile * kKeyTile);
+    scores.MakeLogits(logits, pairs, alibi_, tile * kKeyTile);
     pairs.MoveTo(tile + 1);
     if (is_partial) HideOtherColumns(logits, visible);
   }
@@ -218,25 +170,18 @@ class Consumer {
 
   INLINE void Store(const Item& item, int unit, const Sums& out, const Softmax& softmax,
                     const Scores& scores) {
-    const float of_value = CacheFactor(item, 1);
+    const float of_value = CacheFactor(p_, item, 1);
     const Destination to[] = {{p_, item, unit, 0}, {p_, item, unit, 1}};
     float factors[2];
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
-      const auto& [_, exists, is_split, place] = to[second];
-      const float sink = p_.sinks && !is_split ? __ldg(p_.sinks + place.head) : -Infinity();
-      const Totals totals =
-          shown_.Mask(second, softmax.Finish(second, scores.of[second].scale(), kSumsRounded));
-      const bool speaks = exists && Lane() % 4 == 0;
-      StoreSplit(speaks && is_split, totals, p_.split_totals + place.scalar);
-      StoreScalars<Element, kKeepsRemainders>(speaks && !is_split, totals, p_.lse, p_.remainders,
-                                              place.scalar);
-      if (kFindsMax) StoreIf(speaks && !is_split, p_.max_logits + place.scalar, totals.reference);
-      factors[second] = FactorOf(totals, sink) * of_value;
+      const Totals totals = softmax.Finish(second, scores.of[second].scale(), kSumsRounded);
+      factors[second] = to[second].StoreTotals(p_, shown_.Mask(second, totals)) * of_value;
     }
     HandOn(shared_, states_, nullptr, factors);
 #pragma unroll
-    for (int second = 0; second < 2; ++second) to[second].Store(p_, 0, out, factors[second]);
+    for (int second = 0; second < 2; ++second)
+      to[second].Store<kSharers>(p_, 0, out, factors[second]);
   }
 
   const Params& p_;

@@ -61,7 +61,7 @@ INLINE void Follow(const Params& p, Shared& shared) {
     take_factors(factors);
 #pragma unroll
     for (int second = 0; second < 2; ++second)
-      Destination(p, item, 0, second).Store(p, kOwnValueSize, out, factors[second]);
+      Destination(p, item, 0, second).Store<kSharers>(p, kOwnValueSize, out, factors[second]);
     states.items.Release();
   }
 }

@@ -2,26 +2,10 @@
 // its own address. Keys outside the item's run are never read: they may hold NaN.
 #pragma once
 
-#include "xla_ffi/kernels/common/mma.cuh"
+#include "xla_ffi/kernels/decoding/gather.cuh"
 #include "xla_ffi/kernels/sm90/decode/shared.cuh"
 
 namespace jax_fattn::hopper::decode {
-
-// Copies the `word`-th 16 bytes of a vector of kBytes, in pieces as large as its alignment allows.
-// `later` is the part of the word's number that all lanes share.
-template <int kBytes, int kLanes>
-INLINE void CopyWord(uint32_t to, const char* from, int later, int word, bool exists,
-                     uint64_t policy) {
-  constexpr int kPiece = kBytes % 16 == 0 ? 16 : kBytes % 8 == 0 ? 8 : 4;
-  static_assert(kBytes % kPiece == 0);
-#pragma unroll
-  for (int byte = 0; byte < 16; byte += kPiece) {
-    const bool is_inside =
-        exists && (16 * (later + kLanes) <= kBytes || 16 * (later + word) + byte < kBytes);
-    kPiece == 16 ? CpAsyncWord(to, from, is_inside, policy)
-                 : CpAsyncIf<kPiece>(is_inside, to + byte, from + byte);
-  }
-}
 
 // Copies a warp's share of a tile's rows, a few at a time and a lane for each word of a panel. Row
 // r is the vector `index_of(r)` of the array. Rows from `count` on become zeros, as do those with a

@@ -2,36 +2,26 @@
 // work.
 #pragma once
 
-#include "xla_ffi/kernels/attention/bias.cuh"
+#include "xla_ffi/kernels/decoding/item.cuh"
 #include "xla_ffi/kernels/sm90/decode/params.h"
 #include "xla_ffi/kernels/sm90/pipeline.cuh"
 #include "xla_ffi/kernels/sm90/tile.cuh"
 
 namespace jax_fattn::hopper::decode {
 
-using Stored = STORED;                                    // The cache has this type.
-inline constexpr bool kSharesPool = IS_SET(SHARES_POOL);  // A value is the start of its key.
-inline constexpr bool kIsMasked = IS_SET(ASKS_MASK);      // Then items walk lists of keys.
-inline constexpr int kLaneVectors = IS_SET(HAS_FEW_VECTORS) ? 1 : 2;
 inline constexpr Tiling kTiling = {WARPGROUPS, KEY_TILE,     QUERY_STAGES,
                                    KEY_STAGES, VALUE_STAGES, STORED_STAGES};
-inline constexpr int kWarpgroups = kTiling.warpgroups, kKeyTile = kTiling.keys;
-static_assert(kKeyTile == 32 || kKeyTile == 64 || kKeyTile == 128);
+inline constexpr int kWarpgroups = kTiling.warpgroups;
 
 // One instruction widens FP8 to float16. But weights have the query's type, whose range may be
 // greater, and so must the values.
-inline constexpr bool kWidens = kTiling.stored_stages > 0;
+static_assert(kWidens == (kTiling.stored_stages > 0));
 #if STORED_STAGES && !SHARES_POOL
 using KeyElement = Float16;
 #else
 using KeyElement = Element;
 #endif
 
-// As they are stored. The query and the output are padded to multiples of 8.
-inline constexpr int kStoredBytes = kWidens ? 1 : kBytesOf<Element>;
-inline constexpr int kQueryBytes = HEAD_SIZE * kBytesOf<Element>;
-inline constexpr int kKeyBytes = STORED_HEAD_SIZE * kStoredBytes;
-inline constexpr int kValueBytes = STORED_VALUE_SIZE * kStoredBytes;
 // As they are multiplied, filled up with zeros.
 inline constexpr int kHeadSize = CeilDiv(HEAD_SIZE, 16) * 16;
 inline constexpr int kValueSize = CeilDiv(VALUE_SIZE, 16) * 16;
@@ -47,25 +37,8 @@ static_assert(kTiling.query_stages % kItemUnits == 0, "a slot always serves the 
 
 inline constexpr int kProducerWarps = 2, kWideningWarps = 4 * kWidens;
 
-INLINE int FirstKeyOf(uint32_t entry) { return (entry >> kOctet) * kOctet; }
+INLINE int UnitsOf(int vectors) { return kItemUnits > 1 && vectors > kUnitVectors ? 2 : 1; }
 
-// A unit or two of one key/value head, and a run of their keys.
-struct Item {
-  int32_t tiles;  // It is negative when the queue is empty.
-  int32_t sequence, row, kv_head;
-  int32_t first_query;            // The first query of the sequence, in its row.
-  int32_t first_vector, vectors;  // They count among the sequence's.
-  int32_t first_key, keys;  // Under a mask, the first is zero, and the second counts in its list.
-  Edges edges;              // They count from the sequence's first query, and from `first_key`.
-  int32_t first_new;        // That query's own key, from `first_key` too.
-  int32_t has_sole_reader;  // No other item wants its keys.
-  int32_t slot;             // The slot of its first vector. Negative if the sequence is not split.
-#if ASKS_MASK
-  const int32_t* list;  // From its first entry on.
-#endif
-
-  INLINE static int Units(int vectors) { return kItemUnits > 1 && vectors > kUnitVectors ? 2 : 1; }
-};
 inline constexpr int kItemStages = 4;
 // They cover the time to find the next item. More would take it before another block could.
 inline constexpr int kTokenStages = 384 / kKeyTile;

@@ -5,7 +5,7 @@
 #include "xla_ffi/kernels/attention/remainders.h"
 #include "xla_ffi/kernels/attention/score.h"
 #include "xla_ffi/kernels/attention/sequences.h"
-#include "xla_ffi/kernels/sm90/queue.h"
+#include "xla_ffi/kernels/common/queue.h"
 #include "xla_ffi/kernels/sm90/schedule/params.h"
 #include "xla_ffi/kernels/sm90/tensor_map.h"
 

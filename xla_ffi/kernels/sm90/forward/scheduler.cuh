@@ -2,8 +2,8 @@
 // come first, so that the blocks finish together, and those that share keys meet in L2.
 #pragma once
 
+#include "xla_ffi/kernels/common/queue.cuh"
 #include "xla_ffi/kernels/sm90/forward/lister.cuh"
-#include "xla_ffi/kernels/sm90/queue.cuh"
 
 namespace jax_fattn::hopper::forward {
 

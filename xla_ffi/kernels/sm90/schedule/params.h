@@ -4,7 +4,7 @@
 
 #include "xla_ffi/kernels/attention/mask.h"
 #include "xla_ffi/kernels/attention/score.h"
-#include "xla_ffi/kernels/sm90/queue.h"
+#include "xla_ffi/kernels/common/queue.h"
 
 namespace jax_fattn::hopper {
 

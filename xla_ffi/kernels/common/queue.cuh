@@ -1,8 +1,8 @@
 // Takes work from the queue.
 #pragma once
 
+#include "xla_ffi/kernels/common/queue.h"
 #include "xla_ffi/kernels/common/warp.cuh"
-#include "xla_ffi/kernels/sm90/queue.h"
 
 namespace jax_fattn {
 

@@ -6,9 +6,9 @@
 #pragma once
 
 #include "xla_ffi/kernels/common/block.cuh"
-#include "xla_ffi/kernels/sm90/decode/params.h"
+#include "xla_ffi/kernels/decoding/params.h"
 
-namespace jax_fattn::hopper::decode {
+namespace jax_fattn::decoding {
 
 inline constexpr int kMostSplits = 264;
 // A split has at least so many keys: with a narrow value, with a wide one, and for each vector.
@@ -110,4 +110,4 @@ INLINE void MakeSchedule(const Params& p) {
   }
 }
 
-}  // namespace jax_fattn::hopper::decode
+}  // namespace jax_fattn::decoding

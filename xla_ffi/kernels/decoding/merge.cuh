@@ -2,10 +2,10 @@
 #pragma once
 
 #include "xla_ffi/kernels/attention/merge.cuh"
-#include "xla_ffi/kernels/sm90/decode/params.h"
-#include "xla_ffi/kernels/sm90/ptx.cuh"
+#include "xla_ffi/kernels/common/order.cuh"
+#include "xla_ffi/kernels/decoding/params.h"
 
-namespace jax_fattn::hopper::decode {
+namespace jax_fattn::decoding {
 
 // The one whose vectors include the `merged`-th.
 INLINE Scheduled FindSplitSequence(const Params& p, int sequences, int merged) {
@@ -46,4 +46,4 @@ INLINE void MergeSplits(const Params& p) {
   GridDepWait();  // What comes next waits only for this kernel.
 }
 
-}  // namespace jax_fattn::hopper::decode
+}  // namespace jax_fattn::decoding

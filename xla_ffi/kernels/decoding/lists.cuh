@@ -2,9 +2,9 @@
 #pragma once
 
 #include "xla_ffi/kernels/common/block.cuh"
-#include "xla_ffi/kernels/sm90/decode/params.h"
+#include "xla_ffi/kernels/decoding/params.h"
 
-namespace jax_fattn::hopper::decode {
+namespace jax_fattn::decoding {
 
 // Gives a bit for each key of the octets from `first` on.
 INLINE void FindSeen(const Params& p, int kv_head, int first, uint32_t (&seen)[kOctetsOfAThread]) {
@@ -48,4 +48,4 @@ INLINE void ListKeys(const Params& p, int kv_head) {
   if (threadIdx.x == 0) p.list_lengths[kv_head] = length;
 }
 
-}  // namespace jax_fattn::hopper::decode
+}  // namespace jax_fattn::decoding

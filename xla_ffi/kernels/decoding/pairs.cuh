@@ -2,9 +2,9 @@
 // and the list's entries come a tile ahead, since memory is busy with the cache.
 #pragma once
 
-#include "xla_ffi/kernels/sm90/decode/visibility.cuh"
+#include "xla_ffi/kernels/decoding/visibility.cuh"
 
-namespace jax_fattn::hopper::decode {
+namespace jax_fattn::decoding {
 
 class Pairs {
   static constexpr int kOctets = kKeyTile / kOctet;  // A lane has two columns in each.
@@ -119,4 +119,4 @@ class Pairs {
   uint32_t bias_[kLaneVectors][kOctets][kIsWide<Bias> ? 2 : 1];
 };
 
-}  // namespace jax_fattn::hopper::decode
+}  // namespace jax_fattn::decoding

@@ -2,14 +2,9 @@
 #pragma once
 
 #include "xla_ffi/kernels/attention/band.cuh"
-#include "xla_ffi/kernels/sm90/decode/shared.cuh"
+#include "xla_ffi/kernels/decoding/item.cuh"
 
-namespace jax_fattn::hopper::decode {
-
-// Gives a vector's index in its item.
-INLINE int VectorOfLane(int unit, int second) {
-  return unit * kUnitVectors + threadIdx.x / 32 % 4 * 16 + RowInWarp(second);
-}
+namespace jax_fattn::decoding {
 
 class Visibility {
  public:
@@ -64,4 +59,4 @@ class Visibility {
   Range full_;
 };
 
-}  // namespace jax_fattn::hopper::decode
+}  // namespace jax_fattn::decoding

@@ -1,0 +1,157 @@
+// The float32 sum of dquery, to which the blocks of a backward pass add in any order.
+//
+// It is [row, head, slab of queries, element, lane], as lanes hold a product. So each addition
+// covers one whole line of the cache.
+#pragma once
+
+#include "xla_ffi/kernels/sm80/scalars.cuh"
+
+namespace jax_fattn::portable {
+
+// A unit is 16 features, of which a lane has eight elements in each slab.
+inline constexpr int kUnits = CeilDiv(kHeadSize, 16), kSlabFloats = 32 * 8 * kUnits;
+inline constexpr int kChunkSlabs = kChunkTokens / kSlabTokens;
+
+INLINE float* SumOfChunk(const Params& p, int head, int chunk) {
+  const int64_t chunks = CeilDiv<uint32_t>(p.q_len, kChunkTokens);
+  return p.dquery_sum + (head * chunks + chunk) * (kChunkSlabs * kSlabFloats);
+}
+
+// A chunk's dS in shared memory: a line of four words for each key, swizzled against conflicts.
+class SharedDS {
+ public:
+  INLINE explicit SharedDS(int chunk)
+      : address_(FixedAddress() + kMemory.dS + chunk * kHeldTokens * kPitch) {}
+
+  INLINE void Write(int slab, const NarrowP& dS) const {
+    const uint32_t first = At(Lane() / 4, Lane() % 4) + Warp() * kWarpTokens * kPitch;
+#pragma unroll
+    for (int second = 0; second < 2; ++second) {
+      StoreWord(first + (slab * kSlabTokens + 8 * second) * kPitch,
+                {dS[0][second], dS[0][2 + second], dS[1][second], dS[1][2 + second]});
+    }
+  }
+
+  // Gives a slab of queries, over 16 of the keys.
+  INLINE void Read(int slab, int step, uint32_t (&words)[4]) const {
+    LdmatrixTrans(At(Lane() / 16 * 8 + Lane() % 8, 2 * slab + Lane() / 8 % 2) + 16 * step * kPitch,
+                  words);
+  }
+
+ private:
+  static constexpr int kPitch = 2 * kChunkTokens;
+
+  INLINE uint32_t At(int key, int word) const {
+    return address_ + key * kPitch + 16 * (word ^ key / 2 % 4);
+  }
+
+  const uint32_t address_;
+};
+
+// A warp takes so many units at once. More share the reads of dS, but must fit the registers, and
+// should give all warps as much to do.
+constexpr int UnitsOfAPiece() {
+#ifdef X_UNITS
+  return X_UNITS;
+#endif
+  const auto time = [](int units) {
+    return CeilDiv(kChunks * CeilDiv(kUnits, units), kTiling.warps) * (2 + 3 * units);
+  };
+  int best = 1;
+  for (int units = 2; units <= (kUnits * kSlabs > 12 ? 2 : 3); ++units)
+    best = time(units) < time(best) ? units : best;
+  return best;
+}
+
+// Adds the block's share for the tile of queries from `first` on.
+INLINE void AddToQuerySum(const Params& p, int head, int first) {
+  constexpr int kOwnUnits = UnitsOfAPiece(), kPieces = CeilDiv(kUnits, kOwnUnits);
+  const auto keys = Pair<true>(FixedAddress()).head;
+#pragma unroll 1
+  for (int piece = Warp(); piece < kChunks * kPieces; piece += kTiling.warps) {
+    const int number = kChunks > 1 ? piece / kPieces : 0, chunk = first / kChunkTokens + number;
+    const int unit = (piece - number * kPieces) * kOwnUnits;
+    if (kChunks > 1 && chunk * kChunkTokens >= p.q_len) break;
+    const uint32_t features = keys.RowAddress(Lane() % 16) + Lane() / 16 * 16 + unit * kStepBytes;
+    const auto exists = [&](int i) { return kUnits % kOwnUnits == 0 || unit + i < kUnits; };
+    float sums[kChunkSlabs][8 * kOwnUnits] = {};
+#pragma unroll
+    for (int step = 0; step < kHeldTokens / 16; ++step) {
+      uint32_t dS[kChunkSlabs][4], words[4];
+#pragma unroll
+      for (int slab = 0; slab < kChunkSlabs; ++slab) SharedDS(number).Read(slab, step, dS[slab]);
+#pragma unroll
+      for (int i = 0; i < kOwnUnits; ++i) {
+        LdmatrixTrans(features + 16 * step * keys.kPitch + exists(i) * i * kStepBytes, words);
+#pragma unroll
+        for (int j = 0; j < 2 * kChunkSlabs; ++j)
+          MmaSync<Element>(sums[j / 2] + 8 * i + j % 2 * 4, dS[j / 2],
+                           {words[j % 2 * 2], words[j % 2 * 2 + 1]});
+      }
+    }
+    float* const to = SumOfChunk(p, head, chunk) + 32 * 8 * unit + Lane();
+#pragma unroll
+    for (int i = 0; i < kOwnUnits; ++i) {
+      if (!exists(i)) break;
+#pragma unroll
+      for (int j = 0; j < 8 * kChunkSlabs; ++j) {
+#ifdef X_NO_RED
+        if (sums[j / 8][8 * i + j % 8] == 1.2345f)
+#endif
+          RedAdd(to + j / 8 * kSlabFloats + 32 * (8 * i + j % 8), sums[j / 8][8 * i + j % 8]);
+      }
+    }
+    if (kChunks * kPieces <= kTiling.warps) break;
+  }
+}
+
+// A block of the kernels before and after the pass has one chunk of one head.
+struct HeadAndChunk {
+  INLINE explicit HeadAndChunk(const Params& p) {
+    const uint32_t chunks = CeilDiv<uint32_t>(p.q_len, kChunkTokens);
+    const uint32_t of_all = p.heads.Quotient(blockIdx.x);
+    row = of_all / chunks, chunk = of_all - row * chunks;
+    head = row * p.heads.value + p.heads.Remainder(blockIdx.x);
+  }
+
+  int row, head, chunk;
+};
+
+// Finds the scalars, and zeroes the sum.
+INLINE void PrepareQueries(const Params& p) {
+  const HeadAndChunk at(p);
+  float4* const sum = reinterpret_cast<float4*>(SumOfChunk(p, at.head, at.chunk));
+#pragma unroll
+  for (int i = 0; i < kChunkSlabs * kSlabFloats / 4; i += kPrepareThreads)
+    sum[i + threadIdx.x] = {};
+  const int own = at.chunk * kChunkTokens + threadIdx.x / 4, token = min(own, p.q_len - 1);
+  const bool is_live = p.sees_all || p.sequences.IsLive(at.row, token, kQuerySide);
+  const QueryScalars scalars = FindScalars(p, at.head, token, is_live);
+  if (own == token && Lane() % 4 == 0) p.scalars[int64_t{at.head} * p.q_len + token] = scalars;
+}
+
+// Scales and narrows the sum.
+INLINE void FinishQueries(const Params& p) {
+  const HeadAndChunk at(p);
+  const int slab = threadIdx.x / 32;
+  const float* const from = SumOfChunk(p, at.head, at.chunk) + slab * kSlabFloats + Lane();
+  float sums[8 * kUnits];
+#pragma unroll
+  for (int i = 0; i < 8 * kUnits; ++i) sums[i] = __ldcs(from + 32 * i);
+  const float scale = Score(p.score, TracedScale(p.score, at.row)).dot_scale();
+#pragma unroll
+  for (int second = 0; second < 2; ++second) {
+    const int token = at.chunk * kChunkTokens + slab * kSlabTokens + RowInWarp(second);
+    const QueryScalars own = p.scalars[int64_t{at.head} * p.q_len + min(token, p.q_len - 1)];
+    const bool is_dead = own.lse == Infinity();
+#pragma unroll
+    for (int j = 0; j < 4 * kUnits; ++j) {
+      if (is_dead) sums[ElementOf(second, j)] = 0;
+    }
+    char* const vector = OfQueries<kHeadSize>(p, p.dquery, at.head).At(token);
+    StoreRow<Element>(sums, second, kIsHalf<Element> && !is_dead ? scale / own.dslope : scale,
+                      reinterpret_cast<uint4*>(vector), token < p.q_len, kHeadSize / 8);
+  }
+}
+
+}  // namespace jax_fattn::portable

@@ -1,0 +1,86 @@
+// The walk of a block that holds keys, over the queries of all their group's heads.
+#pragma once
+
+#include "xla_ffi/kernels/sm80/scalars.cuh"
+#include "xla_ffi/kernels/sm80/scorer.cuh"
+
+namespace jax_fattn::portable {
+
+// The queries of one step, with their output's cotangents and their scalars.
+struct QueryTile {
+  INLINE explicit QueryTile(uint32_t stage) : vectors(stage), scalars(vectors.value.End()) {}
+
+  Pair<false> vectors;
+  ScalarTile<kTile> scalars;
+};
+
+class QueryWalk {
+ public:
+  INLINE explicit QueryWalk(const Params& p)
+      : p_(p), at_(Place::OfBlock(p)), seen_(SeenByBlock(p, row(), at_.first)) {}
+
+  INLINE const Place& at() const { return at_; }
+  INLINE int first_head() const { return at_.head * p_.group.value; }
+  INLINE int row() const { return p_.heads.Quotient(first_head()); }
+
+  // `prepare` and `start` are as for RunSteps. `visit(chunk, tile)` gets each chunk that the warp
+  // may see, and `skip(number)` each other one. `finish(head, first)` gets each step's queries.
+  template <bool kCopies, typename Prepare, typename Start, typename Visit, typename Skip,
+            typename Finish>
+  INLINE void Run(Scorer& scorer, const Prepare& prepare, const Start& start, const Visit& visit,
+                  const Skip& skip, const Finish& finish) const {
+    const Range tiles = TilesOf(seen_);
+    // The heads take turns at each tile. Under a causal mask all blocks have the last tile, so from
+    // there they find each other's queries in L2.
+    const auto head_of = [&](int index) { return first_head() + p_.group.Remainder(index); };
+    const auto first_of = [&](int index) {
+#ifdef X_UP
+      return (tiles.begin + p_.group.Quotient(index)) * kTile;
+#endif
+      return (tiles.end - 1 - p_.group.Quotient(index)) * kTile;
+    };
+    RunSteps<kCopies>(
+        ShareOf(p_, (tiles.end - tiles.begin) * p_.group.value, at_.split),
+        [&](int index) {
+          return JudgeByCells(p_, head_of(index), at_.first, first_of(index), index);
+        },
+        [&] { scorer.SetTokens(row(), at_.first), scorer.SetHead(first_head()), prepare(); }, start,
+        [&](int index, uint32_t stage) {
+          const QueryTile tile(stage);
+          tile.vectors.CopyQueries(p_, head_of(index), first_of(index), seen_);
+          tile.scalars.Copy(p_, head_of(index), first_of(index), seen_);
+          CopyMatrices(p_, head_of(index), {first_of(index), at_.first}, stage);
+        },
+        [&](Step step, uint32_t stage) {
+          if (head_of(step.index) != scorer.head()) scorer.SetHead(head_of(step.index));
+#pragma unroll 1
+          for (int number = 0; number < kChunks; ++number) {
+            const int first = first_of(step.index) + number * kChunkTokens;
+            step.coverage == kHidden || scorer.reach().Misses(first)
+                ? skip(number)
+                : visit(scorer.ChunkAt(first, step.coverage, stage, number), QueryTile(stage));
+          }
+        },
+        [&](Step step) { finish(head_of(step.index), first_of(step.index)); });
+  }
+
+  // Stores a warp's gradients. `factor_of(slab, second)` multiplies those of a live key.
+  template <int kSize, typename Sums, typename FactorOf>
+  INLINE void Store(const Scorer& scorer, Sums& sums, char* all, const FactorOf& factor_of) const {
+    const GradientsInRow<kSize> to(all, row() * p_.splits.value + at_.split, p_.kv_len, p_.kv_heads,
+                                   at_.head - row() * p_.kv_heads);
+#pragma unroll
+    for (int i = 0; i < 2 * kSlabs; ++i) {
+      const int slab = i / 2, second = i % 2, token = scorer.Token(slab, second);
+      sums.Store(slab, second, scorer.reach().IsLive(slab, second) ? factor_of(slab, second) : 0,
+                 to.At(token), token < p_.kv_len);
+    }
+  }
+
+ private:
+  const Params& p_;
+  const Place at_;
+  const Range seen_;
+};
+
+}  // namespace jax_fattn::portable
