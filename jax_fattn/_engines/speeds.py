@@ -8,7 +8,6 @@ from jax_fattn._engines.native.config import has_unaligned_heads
 from jax_fattn._engines.native.limits import (
     MOST_SHORT_TOKENS,
     WIDEST,
-    WIDEST_FLOAT32,
     refusal_of_site,
 )
 from jax_fattn._engines.native.packed_groups import can_pack
@@ -48,7 +47,7 @@ def unfused_wins(request: NativeRequest) -> bool:
     hides_keys = request.is_masked or operands.has_lengths or is_banded(operands, request.options)
     is_affordable = pairs <= elements and (operands.kv_len <= _KEYS_READ_WHOLE or not hides_keys)
     is_lopsided = min(operands.q_len, operands.kv_len) <= _FEW_TOKENS
-    has_no_fused_backward = request.is_wide and widest > WIDEST_FLOAT32
+    has_no_fused_backward = request.is_wide and widest > 128
     # The bits of XLA's forward may depend on the batch.
     if has_no_fused_backward and (request.is_backward if is_reproducible else request.is_trained):
         return is_affordable and is_lopsided

@@ -25,7 +25,7 @@ MOST_MASKED_DIMS = 6
 MOST_SHORT_TOKENS = 128  # The short kernels take rows of up to so many.
 TOO_LARGE = Finding("size", "it takes up to 2**30 vectors, in rows of 2**28. Split the call.")
 SITE_FINDINGS = ("device", "export", "architecture", "toolchain")
-WIDEST, WIDEST_FLOAT32 = 256, 128
+WIDEST = 256
 
 
 def refusal_of_site(request: Request, engine: Engine) -> Finding | None:
@@ -70,8 +70,7 @@ def dense_limits(
     yield from type_limits(request, *more_dtypes)
     yield from batch_limits(request, uncounted_dims)
     operands = request.operands
-    sizes, dtype = (operands.query.shape[-1], operands.value.shape[-1]), operands.query.dtype
-    widest = WIDEST_FLOAT32 if request.is_wide else WIDEST
-    if operands.is_static and max(sizes) > widest:
-        text = f"it takes head sizes up to {widest} in {dtype}"
-        yield Finding("head size", f"{text}, and these are {sizes[0]} and {sizes[1]}.")
+    sizes = operands.query.shape[-1], operands.value.shape[-1]
+    if operands.is_static and max(sizes) > WIDEST:
+        text = f"it takes head sizes up to {WIDEST}, and these are {sizes[0]} and {sizes[1]}."
+        yield Finding("head size", text)

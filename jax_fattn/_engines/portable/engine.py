@@ -43,7 +43,13 @@ def _fits_shared_memory(request: NativeRequest) -> bool:
     """Every pass counts in both directions, so that they draw one mask for dropout."""
     operands, hardware = request.operands, request.hardware
     assert hardware is not None
-    passes = ["forward", "dquery", "dkeys", *["dbias"] * (operands.bias is not None)]
+    passes = [
+        "forward",
+        "dquery",
+        "dkeys",
+        *["backward"] * (not request.is_wide),
+        *["dbias"] * (operands.bias is not None),
+    ]
     configs = (config_of(with_ids_as_mask(request), x) for x in passes)
     return all(
         tiling_for(x, operands.q_len, operands.kv_len, hardware.shared_bytes) for x in configs

@@ -1,7 +1,9 @@
 """How each pass of the portable kernels cuts its work."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax_fattn._engines.native.config import Config
@@ -10,7 +12,10 @@ from jax_fattn._ffi import native
 SLAB_TOKENS, CHUNK_TOKENS = 16, 32
 HOLD_KEYS = ("dkeys", "backward")  # Two warps share each slab in these passes.
 _REGISTERS = 65536  # A multiprocessor has so many, on every GPU.
-_MOST_BLOCKS = 16
+_MOST_REGISTERS = 256  # These are of a thread.
+_MOST_BLOCKS, _MOST_WARPS = 16, 48
+# With so many warps on a multiprocessor, or blocks, a smaller tile would gain nothing.
+_ENOUGH_WARPS, _LEAST_BLOCKS = 8, 2
 _RESERVED_SHARED_BYTES = 1024  # The driver keeps so much for each block.
 
 
@@ -31,61 +36,126 @@ class Tiling:
         return self.warps * self.slabs * SLAB_TOKENS
 
 
-class _Choice(NamedTuple):
-    most_warps: int
+class _Cut(NamedTuple):
+    """A tiling, but for its registers."""
+
+    warps: int
     slabs: int
     tile: int
-    holds_fragments: bool
-    registers: int
-
-
-def _choice(config: Config, held_tokens: int) -> _Choice:
-    """Each was the fastest of those that were timed on an H200."""
-    features, is_wide = config.features, config.element == "float32"
-    if config.pass_ == "dbias":
-        if features <= 64:
-            return _Choice(4, 1, 64, not config.is_exact, 168 if is_wide else 128)
-        tile = 128 if features <= 128 and not is_wide else 64
-        return _Choice(8, 1, tile, features <= 128 and not config.is_exact, 255)
-    if not is_wide:
-        registers = 128 if features <= 64 else 168 if features <= 128 else 255
-        return _Choice(4, 1, 64 if features <= 256 else 32, features <= 128, registers)
-    # Two slabs halve the reads of shared memory, if their sums fit the registers.
-    has_room = features <= 128 or config.pass_ == "forward"
-    slabs = 2 if has_room and held_tokens > 64 else 1
-    if features <= 64:
-        slabs = 1 if config.reads_score_arrays else slabs
-        return _Choice(4, slabs, 64, False, 255 if config.is_exact else 168)
-    return _Choice(4 if features <= 128 else 8, slabs, 32, False, 255)
+    stages: int = 2
 
 
 def tiling_for(
     config: Config, q_len: int, kv_len: int, shared_bytes: int, blocks_in_a_head: float = 0
 ) -> Tiling | None:
     """Gives None if no tile fits. `blocks_in_a_head` would give each multiprocessor one."""
-    tokens = kv_len if config.pass_ in HOLD_KEYS else q_len
-    choice = _choice(config, tokens)
-    most_warps, tile = choice.most_warps, choice.tile
-    slabs = math.ceil(tokens / (SLAB_TOKENS * choice.slabs))
+    return _tiling_for(
+        config, *map(_lengths_that_count, (q_len, kv_len)), shared_bytes, blocks_in_a_head
+    )
+
+
+def _lengths_that_count(tokens: int) -> int:
+    return SLAB_TOKENS * math.ceil(tokens / SLAB_TOKENS)
+
+
+@functools.lru_cache(1024)
+def _tiling_for(
+    config: Config, q_len: int, kv_len: int, shared_bytes: int, blocks_in_a_head: float
+) -> Tiling | None:
+    best = _best_cut(config, q_len, kv_len, blocks_in_a_head)
+    fitting = (_fitted(config, cut, shared_bytes) for cut in _no_larger_than(best))
+    return max(
+        filter(None, fitting),
+        key=lambda x: min(
+            x.blocks * x.warps, best.warps * _LEAST_BLOCKS, _ENOUGH_WARPS // _roles(config)
+        ),
+        default=None,
+    )
+
+
+def _best_cut(config: Config, q_len: int, kv_len: int, blocks_in_a_head: float) -> _Cut:
+    """Two slabs halve the reads of shared memory, if their sums fit the registers."""
     if config.pass_ == "dbias":
-        tile = CHUNK_TOKENS * _even_share(math.ceil(kv_len / CHUNK_TOKENS), tile // CHUNK_TOKENS)
-    else:
-        while most_warps > 2 and slabs / most_warps < blocks_in_a_head / 2:
-            most_warps //= 2
-    while most_warps:
-        tiling = Tiling(
-            _even_share(slabs, most_warps),
-            choice.slabs,
-            tile,
-            2,
-            *[32 * choice.holds_fragments] * 2,
-        )
-        if native.portable_shared_bytes(config.replace(tiling=tiling).source()) <= shared_bytes:
-            by_registers = _REGISTERS // (32 * tiling.warps * choice.registers)
-            return dataclasses.replace(tiling, blocks=max(min(by_registers, _MOST_BLOCKS), 1))
-        most_warps //= 1 if tile > CHUNK_TOKENS else 2
-        tile = CHUNK_TOKENS
+        is_large = config.element == "float32" or not 64 < config.features <= 128
+        chunks = _even_share(math.ceil(kv_len / CHUNK_TOKENS), 2 if is_large else 4)
+        warps = _even_share(q_len // SLAB_TOKENS, 4 if config.features <= 64 else 8)
+        return _Cut(warps, 1, CHUNK_TOKENS * chunks)
+    tokens = kv_len if config.pass_ in HOLD_KEYS else q_len
+    slabs = 2 if tokens > 64 and max(_least_registers(config, 2)) <= _MOST_REGISTERS - 16 else 1
+    count = math.ceil(tokens / (SLAB_TOKENS * slabs))
+    vector_bytes = config.features * _itemsize(config)
+    warps = 8 if vector_bytes > 640 and config.pass_ not in HOLD_KEYS else 4
+    while warps > 2 and count / warps < blocks_in_a_head / 2:
+        warps //= 2
+    has_long_tiles = config.pass_ not in HOLD_KEYS and vector_bytes <= (256 if slabs > 1 else 1024)
+    return _Cut(_even_share(count, warps), slabs, 64 if has_long_tiles else CHUNK_TOKENS)
+
+
+def _no_larger_than(best: _Cut) -> Iterator[_Cut]:
+    """They come in the order of their speed, were all equally many warps resident."""
+    yield from (best, best._replace(tile=min(best.tile, 2 * CHUNK_TOKENS)))
+    for warps in dict.fromkeys(math.ceil(best.warps / x) for x in (1, 2, 4, 8)):
+        for slabs in range(best.slabs, 0, -1):
+            yield from (_Cut(warps, slabs, CHUNK_TOKENS, stages) for stages in (2, 1))
+
+
+def _least_registers(config: Config, slabs: int) -> tuple[int, int]:
+    """These are of the warps that hold vectors of the head's size, and of the value's."""
+    options = 12 * (config.bias is not None) + 6 * config.has_slopes + 8 * config.has_dropout
+    options += 8 * config.asks_mask + 24 * config.is_exact + 4 * config.finds_max
+    options += 8 * bool(config.constants and config.pass_ != "forward")
+    head, value = config.head_size // 2, config.value_size // 2
+    if config.pass_ == "forward":
+        return (48 + slabs * (value + 18 + options),) * 2
+    if config.pass_ in HOLD_KEYS:
+        headroom = 6 * (config.element == "float16")
+        return 32 + slabs * (value + 16 + options), 32 + slabs * (head + 16 + headroom)
+    sums = head if config.pass_ == "dquery" else 32
+    return (40 + slabs * (sums + 38 + options),) * 2
+
+
+def _fitted(config: Config, cut: _Cut, shared_bytes: int) -> Tiling | None:
+    """It runs as many blocks as fit, and the registers that are left hold vectors."""
+    least, warps = _least_registers(config, cut.slabs), cut.warps * _roles(config)
+    steps = [
+        math.ceil(x / 16) * _itemsize(config) // 2 for x in (config.head_size, config.value_size)
+    ]
+
+    def tilings(blocks: int) -> Iterator[Tiling]:
+        spare = [registers_for(warps, blocks) - x for x in least]
+        if config.pass_ in HOLD_KEYS:  # Their loads need room to run ahead.
+            spare = [x - 28 for x in spare]
+        elif config.pass_ != "forward":
+            spare = [x // 2 for x in spare]
+        held = [min(max(x, 0) // (4 * cut.slabs), n) for x, n in zip(spare, steps, strict=True)]
+        if config.element == "float32" and config.pass_ != "dbias" or config.is_exact:
+            held = [0, 0]
+        yield Tiling(*cut, *held, blocks)
+        if blocks == 1:  # A few spills are better than a smaller block.
+            most = [min(n, 16 // cut.slabs) for n in steps]
+            yield Tiling(*cut, held[0], max(held[1], most[1]), blocks)
+            if config.element == "float32":
+                yield Tiling(*cut, *most, blocks)
+
+    for blocks in range(blocks_that_fit(warps, max(least), 0, shared_bytes), 0, -1):
+        for tiling in tilings(blocks):
+            size = native.portable_shared_bytes(config.replace(tiling=tiling).source())
+            if blocks_that_fit(warps, 1, size, shared_bytes) >= blocks:
+                return tiling
     return None
+
+
+def _roles(config: Config) -> int:
+    return 2 if config.pass_ in HOLD_KEYS else 1
+
+
+def _itemsize(config: Config) -> int:
+    return 4 if config.element == "float32" else 2
+
+
+def registers_for(warps: int, blocks: int) -> int:
+    """Each of a multiprocessor's four quarters has its own, and deals them out by eights."""
+    return min(_REGISTERS // 4 // 32 // math.ceil(warps * blocks / 4) // 8 * 8, _MOST_REGISTERS)
 
 
 def short_tiling(config: Config, tile: int) -> Tiling:
@@ -109,7 +179,9 @@ def short_tiling(config: Config, tile: int) -> Tiling:
 def blocks_that_fit(warps: int, registers: int, size: int, shared_bytes: int) -> int:
     """A block has `size` bytes, on a multiprocessor that gives one up to `shared_bytes`."""
     by_memory = (shared_bytes + _RESERVED_SHARED_BYTES) // (size + _RESERVED_SHARED_BYTES)
-    return min(_REGISTERS // (32 * warps * min(registers, 256)), by_memory, _MOST_BLOCKS)
+    registers = min(registers + -registers % 8, _MOST_REGISTERS)
+    by_registers = 4 * (_REGISTERS // 4 // 32 // registers) // warps
+    return min(by_registers, by_memory, _MOST_BLOCKS, _MOST_WARPS // warps)
 
 
 def resident_blocks(config: Config, shared_bytes: int) -> int:

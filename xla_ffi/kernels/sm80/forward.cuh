@@ -32,19 +32,20 @@ class Forward {
   }
 
  private:
+  INLINE void Finish(const Chunk& chunk, Logits (&logits)[kSlabs]) {
+    Logits unused;
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab)
+      scorer_.Finish(chunk, slab, logits[slab], unused, &shown_[slab]);
+  }
+
   INLINE void Attend(const Chunk& chunk, const Pair<false>& tile) {
     Logits logits[kSlabs];
     NarrowP P[kSlabs];
     Trial trials[kSlabs];
     bool is_too_large = kFindsMax;
     queries_.Dot(tile.head, chunk.number, logits);
-    chunk.Pass([&](const Chunk& own) {
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        Logits unused;
-        scorer_.Finish(own, slab, logits[slab], unused, &shown_[slab]);
-      }
-    });
+    chunk.is_partial() ? Finish(chunk, logits) : Finish(chunk.AsWhole(), logits);
 #pragma unroll
     for (int slab = 0; slab < kSlabs * !kFindsMax; ++slab)
       is_too_large |= softmax_[slab].Try(logits[slab], P[slab], trials[slab]);

@@ -18,12 +18,22 @@ class HandedP {
   INLINE void Publish() const { BarArrive(1 + chunk_, kThreads); }
   INLINE void Await() const { BarSync(1 + chunk_, kThreads); }
 
-  // These take four elements, from `first` on.
+  // This takes four elements, from `first` on.
   INLINE void Write(int slab, int first, const uint32_t (&words)[4]) const {
     StoreWord(At(slab, first), words);
   }
-  INLINE void Read(int slab, int first, uint32_t (&words)[4]) const {
-    LoadWord(At(slab, first), words);
+
+  // Calls `visit(element, P, is_kept)`.
+  template <typename Visit>
+  INLINE void Read(int slab, const Visit& visit) const {
+    uint32_t words[kLaneColumns / 2][4];
+#pragma unroll
+    for (int i = 0; i < kLaneColumns / 2; ++i) LoadWord(At(slab, 4 * i), words[i]);
+#pragma unroll
+    for (int i = 0; i < 2 * kLaneColumns; ++i) {
+      const uint32_t word = words[i / 4][i % 4];
+      visit(i, __uint_as_float(word & ~int{kHasDropout}), !(word & kHasDropout));
+    }
   }
 
  private:
@@ -48,7 +58,7 @@ class ValueGradient {
         scorer_, [&] { keys_.Fetch(OfKeys<kHeadSize>(p_, p_.key, head), first, p_.kv_len); },
         [&] { ZeroDeadKeys(held), keys_.Take(held.head); },
         [&](const Chunk& chunk, const QueryTile& tile) {
-          chunk.Pass([&](const Chunk& own) { Add(own, tile); });
+          IsUsual(chunk, tile) ? Add<true>(chunk.AsWhole(), tile) : Add<false>(chunk, tile);
         },
         [](int number) { HandedP(number).Publish(); }, Nothing());
     walk_.Store<kValueSize>(scorer_, dvalue_, p_.dvalue,
@@ -70,6 +80,17 @@ class ValueGradient {
     __syncwarp();
   }
 
+  // Then nothing is hidden, and one fused product gives each exponent.
+  INLINE static bool IsUsual(const Chunk& chunk, const QueryTile& tile) {
+#ifdef X_ONE
+    return false;
+#endif
+    if (kIsWide<Element> || chunk.is_partial()) return false;
+    return __all_sync(~0u, fabsf(tile.scalars.Of(chunk.number * kChunkTokens + Lane(),
+                                                 tile.scalars.kLse)) < kHugeLse);
+  }
+
+  template <bool kIsUsual>
   INLINE void Add(const Chunk& chunk, const QueryTile& tile) {
     Logits logits[kSlabs];
     keys_.Dot(tile.vectors.head, chunk.number, logits);
@@ -79,6 +100,7 @@ class ValueGradient {
     uint32_t of_columns[kLaneColumns];
     if (kHasDropout) scorer_.FindDropoutWords(chunk, of_columns);
     const HandedP handed(chunk.number);
+    const float scale = fminf(scorer_.score().scale() * kLog2E, kLargestFloat);
     NarrowP P[kSlabs];
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -89,7 +111,8 @@ class ValueGradient {
       for (int i = 0; i < 2 * kLaneColumns; ++i) {
         const int second = i / 2 % 2, j = i / 4 * 2 + i % 2;
         float& prob = logits[slab][i];
-        prob = Probability(scorer_.score(), prob, lses[j], remainders[j]);
+        prob = kIsUsual ? Exp2(fmaf(prob, scale, fmaf(lses[j], -kLog2E, remainders[j])))
+                        : Probability(scorer_.score(), prob, lses[j], remainders[j]);
         words[i % 4] = __float_as_uint(kIsLinear || prob == 0 ? prob : prob * derivatives[i]);
         if (kHasDropout) {
           const bool is_kept =
@@ -122,9 +145,7 @@ class KeyGradient {
     walk_.Run<false>(
         scorer_, [&] { values_.Fetch(given, walk_.at().first, p_.kv_len); },
         [&] { values_.Take(held.value); },
-        [&](const Chunk& chunk, const QueryTile& tile) {
-          chunk.Pass([&](const Chunk& own) { Add(own, tile); });
-        },
+        [&](const Chunk& chunk, const QueryTile& tile) { Add(chunk, tile); },
         [&](int number) { Skip(number); },
         [&](int head, int first) {
           if constexpr (kPass == kBackward) AddToQuerySum(p_, head, first);
@@ -149,26 +170,20 @@ class KeyGradient {
     tile.scalars.Read(tile.scalars.kDelta, chunk.number, deltas);
     const HandedP handed(chunk.number);
     handed.Await();
+    // What is hidden may have overflowed, and zero times that is NaN.
+    if (chunk.is_partial()) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab)
+        handed.Read(slab,
+                    [&](int i, float prob, bool) { dP[slab][i] = prob == 0 ? 0 : dP[slab][i]; });
+    }
     NarrowP dS[kSlabs];
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      Logits& ds = dP[slab];
-      uint32_t words[kLaneColumns / 2][4];
-#pragma unroll
-      for (int i = 0; i < kLaneColumns / 2; ++i) handed.Read(slab, 4 * i, words[i]);
-      const auto weight_of = [&](int i) {
-        return __uint_as_float(words[i / 4][i % 4] & ~int{kHasDropout});
-      };
-      // What is hidden may have overflowed, and zero times that is NaN.
-      if (chunk.is_partial()) {
-#pragma unroll
-        for (int i = 0; i < 2 * kLaneColumns; ++i) ds[i] = weight_of(i) == 0 ? 0 : ds[i];
-      }
-#pragma unroll
-      for (int i = 0; i < 2 * kLaneColumns; ++i) {
-        const bool is_kept = !(words[i / 4][i % 4] & kHasDropout);
-        ds[i] = weight_of(i) * LessDelta(p_.dropout, is_kept, ds[i], deltas[i / 4 * 2 + i % 2]);
-      }
+      Logits ds;
+      handed.Read(slab, [&](int i, float prob, bool is_kept) {
+        ds[i] = prob * LessDelta(p_.dropout, is_kept, dP[slab][i], deltas[i / 4 * 2 + i % 2]);
+      });
       if (kPass == kBackward && kIsHalf<Element>) ShareShrunk(chunk, tile, slab, ds);
       headroom_[slab].Fit(ds, dkey_.of[slab]);
       Narrow(ds, dS[slab]);

@@ -11,17 +11,20 @@ template <typename Prepare, typename Start, typename Visit>
 INLINE void WalkKeys(const Params& p, const Place& at, Scorer& scorer, const Prepare& prepare,
                      const Start& start, const Visit& visit) {
   const int row = p.heads.Quotient(at.head);
-  const Range seen = SeenByBlock(p, row, at.first);
+  const Range seen = UniformRange(SeenByBlock(p, row, at.first));
   Range tiles = TilesOf(seen);
   if (kIsSplit) {
     const Range share = ShareOf(p, tiles.end - tiles.begin, at.split);
     tiles = {tiles.begin + share.begin, tiles.begin + share.end};
   }
+  const auto keys = OfKeys<kHeadSize>(p, p.key, at.head).AsUniform();
+  const auto values = OfKeys<kValueSize>(p, p.value, at.head).AsUniform();
   RunSteps(
       tiles, [&](int tile) { return JudgeByCells(p, at.head, at.first, tile * kTile, tile); },
       [&] { scorer.SetTokens(row, at.first), scorer.SetHead(at.head), prepare(); }, start,
       [&](int tile, uint32_t stage) {
-        Pair<false>(stage).CopyKeys(p, at.head, tile * kTile, seen);
+        const Pair<false> to(stage);
+        to.head.Copy(keys, tile * kTile, seen), to.value.Copy(values, tile * kTile, seen);
         CopyMatrices(p, at.head, {at.first, tile * kTile}, stage);
       },
       [&](Step step, uint32_t stage) {

@@ -67,7 +67,8 @@ struct Memory {
   };
   // The bias of a block that makes its gradient is not in a stage.
   Matrix bias, kept_keys, bits;
-  int P, dS;  // Where warps that hold keys hand these on, after the held vectors.
+  int P, dS;   // Where warps that hold keys hand these on, after the held vectors.
+  int ranges;  // What each of a warp's tokens sees. Only partial chunks ask.
   int fixed, stage;
 
   struct Contents {
@@ -85,7 +86,7 @@ struct Memory {
     if (IsShort(pass)) {
       const int turned = 2 * PitchOf(tiling.tile, c.turned_bytes());
       const int all = tiling.tile * (pass == kShortForward ? head + both : 2 * both + turned);
-      return {{}, {}, {}, 0, 0, all, 0};
+      return {{}, {}, {}, 0, 0, 0, all, 0};
     }
     const int queries = HoldsKeys(pass) ? tiling.tile : tiling.held();
     const int keys = HoldsKeys(pass) ? tiling.held() : tiling.tile;
@@ -101,8 +102,9 @@ struct Memory {
     const Matrix kept_keys{pass == kDBias ? vectors : bias.end(), 2 * keys, c.has_kept_keys};
     const Matrix bits{kept_keys.end(), 2 * keys, c.has_bits * queries / kQueriesPerWord};
     const int dS = held + HoldsKeys(pass) * queries * keys * 4;
-    const int fixed = pass == kDBias ? bias.end() : dS + (pass == kBackward) * queries * keys * 2;
-    return {bias, kept_keys, bits, held, dS, fixed, bits.end()};
+    const int ranges = pass == kDBias ? bias.end() : dS + (pass == kBackward) * queries * keys * 2;
+    const int fixed = ranges + (1 + HoldsKeys(pass)) * tiling.held() * sizeof(Range);
+    return {bias, kept_keys, bits, held, dS, ranges, fixed, bits.end()};
   }
 };
 

@@ -5,6 +5,13 @@
 
 namespace jax_fattn::portable {
 
+INLINE uint32_t KeptInLoops(uint32_t offset) {
+#ifdef X_NO_KEEP
+  return offset;
+#endif
+  return IsShort(kPass) || kPass == kDBias ? offset : Kept(offset);
+}
+
 // A warp's share of the vectors that the block holds. Their first steps stay in registers.
 template <int kSize, bool kOfValue = false>
 class Held {
@@ -23,14 +30,13 @@ class Held {
                                   from.At(min(token + 1, count - 1))};
 #pragma unroll
       for (int step = 0; step < kFetched; ++step) {
-        uint32_t words[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int byte = step * kStepBytes + i / 2 * 16;
           const auto* word = reinterpret_cast<const uint32_t*>(rows[i % 2] + byte) + Lane() % 4;
-          words[i] = byte < from.kBytes ? __ldg(word) : 0;
+          const uint32_t given = byte < from.kBytes ? __ldg(word) : 0;
+          fragments_[slab][step][i] = kRoundsInPlace ? NearestTf32(given) : given;
         }
-        fragments_[slab][step] = Factor<4>(words);
       }
     }
   }
@@ -40,22 +46,23 @@ class Held {
     address_ = all.RowAddress(Warp() * kWarpTokens + Lane() % 16) + Lane() / 16 * 16;
 #pragma unroll
     for (int i = kSlabs * kFetched; i < kSlabs * kSteps; ++i) {
-      if (i / kSlabs < kInRegisters)
-        fragments_[i % kSlabs][i / kSlabs] = Load(i % kSlabs, i / kSlabs);
+      if (i / kSlabs < kInRegisters) Load(i % kSlabs, i / kSlabs, fragments_[i % kSlabs][i / kSlabs]);
     }
   }
 
   INLINE void Dot(const Vectors<kSize, false>& passing, int chunk, Logits (&dots)[kSlabs]) const {
-    const uint32_t first =
-        passing.RowAddress(chunk * kChunkTokens + Lane() % 8 + Lane() / 16 * 8) + (Lane() & 8) * 2;
+    const uint32_t first = passing.RowAddress(chunk * kChunkTokens) + offset_;
 #pragma unroll
     for (int i = 0; i < kSlabs * kChunkTokens / 2; ++i) dots[i % kSlabs][i / kSlabs] = 0;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       Factor<4> own[kSlabs];
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab)
-        own[slab] = step < kInRegisters ? fragments_[slab][step] : Load(slab, step);
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        uint32_t words[4];
+        if (step >= kInRegisters) Load(slab, step, words);
+        own[slab] = Factor<4>(step < kInRegisters ? fragments_[slab][step] : words, kRoundsInPlace);
+      }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         uint32_t words[4];
@@ -72,30 +79,28 @@ class Held {
   }
 
  private:
-  INLINE Factor<4> Load(int slab, int step) const {
-    uint32_t words[4];
+  INLINE void Load(int slab, int step, uint32_t (&words)[4]) const {
     Ldmatrix(address_ + slab * kSlabTokens * All::kPitch + (step - kFetched) * kStepBytes, words);
-    return Factor<4>(words, kRoundsInPlace);
   }
 
   uint32_t address_;
-  Factor<4> fragments_[kSlabs][kSteps];
+  const uint32_t offset_ = KeptInLoops(
+      (Lane() % 8 + Lane() / 16 * 8) * Vectors<kSize, false>::kPitch + (Lane() & 8) * 2);
+  uint32_t fragments_[kSlabs][kSteps][4];
 };
 
 // Each slab's 16 vectors, which are summed from the same ones with different weights.
 template <int kSize>
 class Sums {
-  static constexpr int kWidth = CeilDiv(kSize, 16) * 16;
+  static constexpr int kWidth = CeilDiv(kSize, 16) * 16, kPitch = Vectors<kSize, false>::kPitch;
   // No instruction transposes float32. So a lane reads a run of features, one for each of so many
   // products, and ends up with twice as many in a row.
   static constexpr int kRun = kIsWide<Element> && kWidth % 32 == 0 ? 4 : 2;
 
  public:
   INLINE void Add(const NarrowP (&P)[kSlabs], const Vectors<kSize, false>& passing, int chunk) {
-    constexpr int kDepth = kStepBytes / kBytesOf<Element>, kPitch = Vectors<kSize, false>::kPitch;
-    const uint32_t first = passing.RowAddress(chunk * kChunkTokens) +
-                           (kIsWide<Element> ? Lane() % 4 * 2 * kPitch + Lane() / 4 * 4 * kRun
-                                             : Lane() % 16 * kPitch + Lane() / 16 * 16);
+    constexpr int kDepth = kStepBytes / kBytesOf<Element>;
+    const uint32_t first = passing.RowAddress(chunk * kChunkTokens) + offset_;
 #pragma unroll
     for (int step = 0; step < kChunkTokens / kDepth; ++step) {
       Factor<4> own[kSlabs];
@@ -169,6 +174,10 @@ class Sums {
       LdmatrixTrans(address, words);
     }
   }
+
+  const uint32_t offset_ =
+      KeptInLoops(kIsWide<Element> ? Lane() % 4 * 2 * kPitch + Lane() / 4 * 4 * kRun
+                                   : Lane() % 16 * kPitch + Lane() / 16 * 16);
 };
 
 }  // namespace jax_fattn::portable

@@ -1,7 +1,7 @@
 // The float32 sum of dquery, to which the blocks of a backward pass add in any order.
 //
 // It is [row, head, slab of queries, element, lane], as lanes hold a product. So each addition
-// covers one whole line of the cache.
+// covers one whole line of the cache. A chunk's queries are shuffled as in shared memory.
 #pragma once
 
 #include "xla_ffi/kernels/sm80/scalars.cuh"
@@ -17,32 +17,32 @@ INLINE float* SumOfChunk(const Params& p, int head, int chunk) {
   return p.dquery_sum + (head * chunks + chunk) * (kChunkSlabs * kSlabFloats);
 }
 
-// A chunk's dS in shared memory: a line of four words for each key, swizzled against conflicts.
+// A chunk's dS in shared memory, as matrices of eight keys by eight queries. Each is one word of a
+// fragment, in all lanes.
 class SharedDS {
  public:
   INLINE explicit SharedDS(int chunk)
-      : address_(FixedAddress() + kMemory.dS + chunk * kHeldTokens * kPitch) {}
+      : address_(FixedAddress() + kMemory.dS + chunk * kHeldTokens * kChunkTokens * 2) {}
 
   INLINE void Write(int slab, const NarrowP& dS) const {
-    const uint32_t first = At(Lane() / 4, Lane() % 4) + Warp() * kWarpTokens * kPitch;
+    const uint32_t own = address_ + At(threadIdx.x % kCopyThreads / 32 * kSlabs, 0) + 4 * Lane();
 #pragma unroll
-    for (int second = 0; second < 2; ++second) {
-      StoreWord(first + (slab * kSlabTokens + 8 * second) * kPitch,
-                {dS[0][second], dS[0][2 + second], dS[1][second], dS[1][2 + second]});
+    for (int i = 0; i < 4 * kChunkSlabs; ++i) {
+      const int transposed = i % 2 * 2 + i / 2 % 2;
+      StoreInteger(own + At(slab, i / 4) + transposed * kMatrixBytes, dS[i / 4][i % 4]);
     }
   }
 
-  // Gives a slab of queries, over 16 of the keys.
-  INLINE void Read(int slab, int step, uint32_t (&words)[4]) const {
-    LdmatrixTrans(At(Lane() / 16 * 8 + Lane() % 8, 2 * slab + Lane() / 8 % 2) + 16 * step * kPitch,
-                  words);
+  // Gives the fragment of a slab of queries by one of keys.
+  INLINE void Read(int queries, int keys, uint32_t (&words)[4]) const {
+    LdmatrixTrans(address_ + At(keys, queries) + 16 * Lane(), words);
   }
 
  private:
-  static constexpr int kPitch = 2 * kChunkTokens;
+  static constexpr int kMatrixBytes = 128;
 
-  INLINE uint32_t At(int key, int word) const {
-    return address_ + key * kPitch + 16 * (word ^ key / 2 % 4);
+  INLINE static uint32_t At(int keys, int queries) {
+    return (keys * kChunkSlabs + queries) * 4 * kMatrixBytes;
   }
 
   const uint32_t address_;
@@ -68,10 +68,12 @@ INLINE void AddToQuerySum(const Params& p, int head, int first) {
   constexpr int kOwnUnits = UnitsOfAPiece(), kPieces = CeilDiv(kUnits, kOwnUnits);
   const auto keys = Pair<true>(FixedAddress()).head;
 #pragma unroll 1
-  for (int piece = Warp(); piece < kChunks * kPieces; piece += kTiling.warps) {
+  for (int round = 0; round < kChunks * kPieces; round += kTiling.warps) {
+    const uint32_t piece = round + threadIdx.x % kCopyThreads / 32;
     const int number = kChunks > 1 ? piece / kPieces : 0, chunk = first / kChunkTokens + number;
     const int unit = (piece - number * kPieces) * kOwnUnits;
-    if (kChunks > 1 && chunk * kChunkTokens >= p.q_len) break;
+    if (kChunks * kPieces % kTiling.warps && Uniform(piece) >= kChunks * kPieces) break;
+    if (kChunks > 1 && Uniform(chunk) * kChunkTokens >= p.q_len) break;
     const uint32_t features = keys.RowAddress(Lane() % 16) + Lane() / 16 * 16 + unit * kStepBytes;
     const auto exists = [&](int i) { return kUnits % kOwnUnits == 0 || unit + i < kUnits; };
     float sums[kChunkSlabs][8 * kOwnUnits] = {};
@@ -89,19 +91,16 @@ INLINE void AddToQuerySum(const Params& p, int head, int first) {
                            {words[j % 2 * 2], words[j % 2 * 2 + 1]});
       }
     }
-    float* const to = SumOfChunk(p, head, chunk) + 32 * 8 * unit + Lane();
+    float* to = SumOfChunk(p, head, chunk) + 32 * 8 * unit + Lane();
+    asm volatile("" : "+l"(to));  // Or the compiler would add the terms for every element.
 #pragma unroll
     for (int i = 0; i < kOwnUnits; ++i) {
       if (!exists(i)) break;
 #pragma unroll
       for (int j = 0; j < 8 * kChunkSlabs; ++j) {
-#ifdef X_NO_RED
-        if (sums[j / 8][8 * i + j % 8] == 1.2345f)
-#endif
-          RedAdd(to + j / 8 * kSlabFloats + 32 * (8 * i + j % 8), sums[j / 8][8 * i + j % 8]);
+        RedAdd(to + j / 8 * kSlabFloats + 32 * (8 * i + j % 8), sums[j / 8][8 * i + j % 8]);
       }
     }
-    if (kChunks * kPieces <= kTiling.warps) break;
   }
 }
 
@@ -141,7 +140,8 @@ INLINE void FinishQueries(const Params& p) {
   const float scale = Score(p.score, TracedScale(p.score, at.row)).dot_scale();
 #pragma unroll
   for (int second = 0; second < 2; ++second) {
-    const int token = at.chunk * kChunkTokens + slab * kSlabTokens + RowInWarp(second);
+    const int token =
+        at.chunk * kChunkTokens + LineOf<kAsColumns>(slab * kSlabTokens + RowInWarp(second));
     const QueryScalars own = p.scalars[int64_t{at.head} * p.q_len + min(token, p.q_len - 1)];
     const bool is_dead = own.lse == Infinity();
 #pragma unroll

@@ -17,7 +17,7 @@ struct QueryTile {
 class QueryWalk {
  public:
   INLINE explicit QueryWalk(const Params& p)
-      : p_(p), at_(Place::OfBlock(p)), seen_(SeenByBlock(p, row(), at_.first)) {}
+      : p_(p), at_(Place::OfBlock(p)), seen_(UniformRange(SeenByBlock(p, row(), at_.first))) {}
 
   INLINE const Place& at() const { return at_; }
   INLINE int first_head() const { return at_.head * p_.group.value; }
@@ -39,6 +39,8 @@ class QueryWalk {
 #endif
       return (tiles.end - 1 - p_.group.Quotient(index)) * kTile;
     };
+    const auto queries = OfQueries<kHeadSize>(p_, p_.query, first_head()).AsUniform();
+    const auto douts = OfQueries<kValueSize>(p_, p_.dout, first_head()).AsUniform();
     RunSteps<kCopies>(
         ShareOf(p_, (tiles.end - tiles.begin) * p_.group.value, at_.split),
         [&](int index) {
@@ -47,7 +49,9 @@ class QueryWalk {
         [&] { scorer.SetTokens(row(), at_.first), scorer.SetHead(first_head()), prepare(); }, start,
         [&](int index, uint32_t stage) {
           const QueryTile tile(stage);
-          tile.vectors.CopyQueries(p_, head_of(index), first_of(index), seen_);
+          const int member = p_.group.Remainder(index);
+          tile.vectors.head.Copy(queries.OfLaterHead(member), first_of(index), seen_);
+          tile.vectors.value.Copy(douts.OfLaterHead(member), first_of(index), seen_);
           tile.scalars.Copy(p_, head_of(index), first_of(index), seen_);
           CopyMatrices(p_, head_of(index), {first_of(index), at_.first}, stage);
         },

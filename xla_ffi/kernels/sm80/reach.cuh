@@ -39,22 +39,27 @@ INLINE Range SeenByBlock(const Params& p, int row, int first) {
   return {of_first.seen.begin, ReachOf(p, row, first + kHeldTokens - 1).seen.end};
 }
 
+INLINE Range UniformRange(Range x) { return {Uniform(x.begin), Uniform(x.end)}; }
+
 class WarpReach {
  public:
   // `first` is the lane's first token.
   INLINE void Find(const Params& p, int row, int first) {
     some_ = {kLargestInt, 0}, all_ = {0, kLargestInt};
+    __syncwarp();
 #pragma unroll
     for (int i = 0; i < 2 * kSlabs; ++i) {
       const Reach reach = ReachOf(p, row, first + i / 2 * kSlabTokens + i % 2);
       const bool is_live = reach.is_in_sequence && reach.seen.end > reach.seen.begin;
-      const Range own = seen_[i / 2][i % 2] = is_live ? reach.seen : Range{kFar, 0};
+      const Range own = is_live ? reach.seen : Range{kFar, 0};
+      if (Lane() % 4 == 0) StoreInteger(At(i), own.begin), StoreInteger(At(i) + 4, own.end);
       shifts_[i / 2][i % 2] = reach.shift;
       some_ = {min(some_.begin, own.begin), max(some_.end, own.end)};
       all_ = {max(all_.begin, own.begin), min(all_.end, own.end)};
     }
     some_ = {__reduce_min_sync(~0u, some_.begin), __reduce_max_sync(~0u, some_.end)};
     all_ = {__reduce_max_sync(~0u, all_.begin), __reduce_min_sync(~0u, all_.end)};
+    __syncwarp();
   }
 
   // These two judge the chunk from `column` on.
@@ -65,12 +70,21 @@ class WarpReach {
     return column < all_.begin || column + kChunkTokens > all_.end;
   }
 
-  INLINE Range Seen(int slab, int second) const { return seen_[slab][second]; }
-  INLINE bool IsLive(int slab, int second) const { return seen_[slab][second].end > 0; }
+  INLINE Range Seen(int slab, int second) const {
+    uint32_t words[2];
+    LoadWord(At(2 * slab + second), words);
+    return {int(words[0]), int(words[1])};
+  }
+  INLINE bool IsLive(int slab, int second) const { return Seen(slab, second).end > 0; }
   INLINE int Shift(int slab, int second) const { return shifts_[slab][second]; }
 
  private:
-  Range seen_[kSlabs][2], some_, all_;
+  // Each quad has its rows' ranges in shared memory, which spares the main loop their registers.
+  INLINE static uint32_t At(int row) {
+    return FixedAddress() + kMemory.ranges + 8 * (row * (kThreads / 4) + threadIdx.x / 4);
+  }
+
+  Range some_, all_;
   int shifts_[kSlabs][2];
 };
 

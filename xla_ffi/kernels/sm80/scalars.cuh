@@ -75,9 +75,11 @@ class ScalarTile {
     }
   }
 
+  INLINE float Of(int token, Field field) const {
+    return __int_as_float(LoadInteger(At(field, token)));
+  }
   INLINE QueryScalars Of(int token) const {
-    const auto own = [&](Field field) { return __int_as_float(LoadInteger(At(field, token))); };
-    return {own(kLse), own(kDelta), own(kLog2Remainder), 0};
+    return {Of(token, kLse), Of(token, kDelta), Of(token, kLog2Remainder), 0};
   }
 
   // Reads one field for the lane's columns of a chunk.

@@ -13,15 +13,8 @@ struct Chunk {
   bool is_cut, asks_mask;
 
   INLINE bool is_partial() const { return is_cut || asks_mask; }
-
-  // A whole chunk gets a copy of the code that has no branch, so its slabs' work can interleave.
-  template <typename Visit>
-  INLINE void Pass(const Visit& visit) const {
-#ifdef X_ONE
-    return visit(*this);
-#endif
-    is_partial() ? visit(*this) : visit(Chunk{stage, number, column, false, false});
-  }
+  // For code that is then compiled without the branches for a partial one.
+  INLINE Chunk AsWhole() const { return {stage, number, column, false, false}; }
 };
 
 class Scorer {

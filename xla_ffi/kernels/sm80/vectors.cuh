@@ -16,6 +16,19 @@ struct InRow {
 
   INLINE Byte* At(int token) const { return first + int64_t{token} * stride; }
 
+  INLINE InRow OfLaterHead(int heads) const {
+    InRow later = *this;
+    return later.first += heads * kBytes, later;
+  }
+
+  // For a main loop, in which ptxas would else work out the head's address again for every tile.
+  INLINE InRow AsUniform() const {
+    InRow same = *this;
+    const uint64_t address = reinterpret_cast<uint64_t>(first);
+    const uint32_t low = Uniform(address), high = Uniform(address >> 32);
+    return same.first = reinterpret_cast<Byte*>(uint64_t{high} << 32 | low), same;
+  }
+
   Byte* first;
   int stride;
 };
@@ -63,15 +76,16 @@ struct Words {
   INLINE static void ForOwn(uint32_t shared, int pitch, const Visit& visit) {
     // If each turn takes a power of two of the lines, their places differ by constants.
     constexpr bool kIsRegular = (kAtOnce & (kAtOnce - 1)) == 0;
+    uint32_t first = shared + 16 * FirstWord() + kIsRegular * LineOf<kOrder>(FirstLine()) * pitch;
+    asm volatile("" : "+r"(first));
 #pragma unroll
     for (int line = 0; line < kLines; line += kAtOnce) {
       if (line + kAtOnce > kLines && FirstLine() + line >= kLines) break;
-      const uint32_t place = kIsRegular ? LineOf<kOrder>(FirstLine()) + LineOf<kOrder>(line)
-                                        : LineOf<kOrder>(FirstLine() + line);
+      const uint32_t place = LineOf<kOrder>(kIsRegular ? line : FirstLine() + line);
 #pragma unroll
       for (int word = 0; word < kWords; word += kLanes) {
         if (word + kLanes <= kWords || FirstWord() + word < kWords)
-          visit(shared + place * pitch + 16 * (FirstWord() + word), line, word);
+          visit(first + place * pitch + 16 * word, line, word);
       }
     }
   }

@@ -8,7 +8,7 @@
 namespace jax_fattn::portable {
 
 static_assert(kStripTokens % kWarpTokens == 0, "a warp's tokens lie in one strip");
-static_assert(kPass == kDBias || kStripTokens % kTile == 0, "a tile lies in one cell");
+static_assert(kPass == kDBias || !kHasMask || kStripTokens % kTile == 0, "a tile lies in one cell");
 
 // What the cells say of a tile, for a warp.
 enum Coverage { kHidden, kPartial, kFull };
