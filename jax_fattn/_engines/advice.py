@@ -12,7 +12,6 @@ from jax_fattn._engines.choose import choose
 from jax_fattn._engines.fp8 import WIDENED
 from jax_fattn._engines.native.request import is_exact
 from jax_fattn._engines.plan import OWN_ENGINES, Answer, Plan, Request
-from jax_fattn._problem import Cotangents
 
 _DENSE_ON_CUDNN = {
     "bias": "a bias",
@@ -23,7 +22,7 @@ _DENSE_ON_CUDNN = {
     "kv_segment_ids": "kv_segment_ids",
     "window": "a traced local_window_size",
 }
-_SLOWER_THAN_HOPPER = "cuDNN takes several times as long as the Hopper engine."
+_SLOWER_THAN_OURS = "cuDNN takes several times as long as our own kernels."
 
 
 class Usage(NamedTuple):
@@ -45,9 +44,9 @@ def advice_on(request: Request, answer: Answer, usage: Usage) -> list[str]:
         return []
     tips = list(_tips_on_float32(request))
     if answer.engine in OWN_ENGINES:
-        tips += _tips_on_hopper(request, answer, usage)
+        tips += _tips_on_our_kernels(request, answer, usage)
     else:
-        tips += _hopper_instead(request, list(_tips_on_cudnn(request, usage)))
+        tips += _ours_instead(request, list(_tips_on_cudnn(request, usage)))
     return [text for text, followed in tips if _leaves_no_more_to_xla(followed, request, usage)]
 
 
@@ -57,18 +56,7 @@ def _leaves_no_more_to_xla(followed: Request, given: Request, usage: Usage) -> b
 
     if not is_fused(followed):
         return False
-    return not usage.is_trained or is_fused(_backward(followed)) >= is_fused(_backward(given))
-
-
-def _backward(forward: Request) -> Request:
-    operands = forward.operands
-    out = jnp.zeros((*operands.query.shape[:-1], operands.value.shape[-1]), operands.query.dtype)
-    residual = jnp.zeros((*operands.batch, operands.q_heads, operands.q_len), jnp.float32)
-    return _with(forward, sinks=None, return_max_logits=False).replace(
-        cotangents=Cotangents(out, residual, out),
-        with_remainders=False,
-        with_dbias=operands.bias is not None,
-    )
+    return not usage.is_trained or is_fused(followed.as_backward()) >= is_fused(given.as_backward())
 
 
 def _with(request: Request, **changes: Any) -> Request:
@@ -113,7 +101,7 @@ def _tips_on_float32(request: Request) -> Iterator[_Tip]:
         "float32 takes several times as long as 16 bits. Cast query, key and value to bfloat16, or "
         "in flax set dtype or compute_dtype."
     )
-    # Another GPU has only cuDNN for 16 bits, which may skip none of the tiles that we do.
+    # A B200 may give 16 bits to cuDNN, which may skip none of the tiles that we do.
     narrow = _cast(request, jnp.bfloat16)
     if getattr(choose(narrow), "engine", None) in OWN_ENGINES or not _is_dense_to_cudnn(narrow):
         yield _Tip(text, narrow)
@@ -133,7 +121,7 @@ def _dense_forms(request: Request) -> list[str]:
     return [x for name, x in _DENSE_ON_CUDNN.items() if getattr(request.operands, name) is not None]
 
 
-def _tips_on_hopper(request: Request, answer: Plan, usage: Usage) -> Iterator[_Tip]:
+def _tips_on_our_kernels(request: Request, answer: Plan, usage: Usage) -> Iterator[_Tip]:
     if usage.is_packed_ring:
         text = (
             "Short documents take several times as long on a ring, whose every step passes over "
@@ -154,13 +142,13 @@ def _in_the_querys_dtype(request: Request) -> _Tip:
     return _Tip(text, _cast(request, request.operands.query.dtype))
 
 
-def _hopper_instead(request: Request, tips: list[_Tip]) -> list[_Tip]:
+def _ours_instead(request: Request, tips: list[_Tip]) -> list[_Tip]:
     """One change that makes all of cuDNN's tips needless, where there is one."""
     if not tips and request.operands.segment_ids is None:
         return []
     freed = _with(request, implementation=None)
     if getattr(choose(freed), "engine", None) in OWN_ENGINES:
-        return [_Tip(f"{_SLOWER_THAN_HOPPER} Leave implementation out.", freed)]
+        return [_Tip(f"{_SLOWER_THAN_OURS} Leave implementation out.", freed)]
     return tips
 
 

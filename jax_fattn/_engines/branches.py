@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_fattn._engines.pairs import TOO_MANY_PAIRS, is_affordable_as_pairs
-from jax_fattn._engines.plan import Answer, Plan, Planner, Refusal, Request
+from jax_fattn._engines.plan import OWN_ENGINES, Answer, Plan, Planner, Refusal, Request
 from jax_fattn._engines.structure import Variant, cheaper_variants
 from jax_fattn._problem.mask_forms import spelled_out
 
@@ -19,9 +19,11 @@ def with_structure(request: Request, plan: Planner) -> Answer:
         return general
     conditions, plans, given = [], [], request.operands
     found = request.replace(has_finite_padding=not given.has_lengths and given.spans is None)
+    # Our own kernels skip as much of the problem as it is.
+    needless = {"xla", *OWN_ENGINES} if general.engine in OWN_ENGINES else {"xla"}
     for is_equal, operands, options in _variants(request):
         answer = plan(found.replace(operands=operands, options=options))
-        if isinstance(answer, Plan) and answer.engine != "xla":
+        if isinstance(answer, Plan) and answer.engine not in needless:
             conditions.append(is_equal)
             plans.append(answer)
     if not plans:
@@ -35,7 +37,8 @@ def with_structure(request: Request, plan: Planner) -> Answer:
 
     # cuDNN would take the mask too if it were smaller, and only the device will know if it does.
     first = general if TOO_MANY_PAIRS in dict(general.refusals) else plans[0]
-    others = dict.fromkeys(x.engine for x in (*plans, general) if x.engine != first.engine)
+    engines = (y for x in (*plans, general) for y in (x.engine, *x.other_engines))
+    others = dict.fromkeys(x for x in engines if x != first.engine)
     return first.replace(
         run=run, wants_structure=False, other_engines=tuple(others), has_variants=True
     )

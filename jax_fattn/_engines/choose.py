@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from jax_fattn._engines import speeds
+from jax_fattn._engines import other_gpus, speeds
 from jax_fattn._engines.branches import with_structure
 from jax_fattn._engines.cudnn import engine as cudnn
 from jax_fattn._engines.extras import with_extras
@@ -51,7 +51,8 @@ _KERNELS: dict[str, tuple[Engine, Callable[[Any], Answer]]] = {
     "unfused": ("xla", _plan_unfused),
     "xla": ("xla", functools.partial(with_extras, xla.plan)),
 }
-# The first that takes a request, and whose condition holds, runs it.
+# The first that takes a request, and whose condition holds, runs it. But on a GPU that is no
+# Hopper, other_gpus.py may give cuDNN what falls to the portable engine here.
 _ORDER: list[tuple[str, Callable[[NativeRequest], bool] | None]] = [
     ("unfused", speeds.unfused_wins),
     ("short", speeds.short_wins),
@@ -59,8 +60,10 @@ _ORDER: list[tuple[str, Callable[[NativeRequest], bool] | None]] = [
     ("decode", speeds.decoding_wins),
     ("portable", speeds.needs_splits),
     ("hopper", None),
-    ("portable", speeds.portable_beats_cudnn),
+    ("portable decode", speeds.portable_decoding_wins),
+    ("portable", None),
     ("decode", None),
+    ("portable decode", None),
     ("cudnn", None),
     ("xla", None),
 ]
@@ -103,10 +106,10 @@ def _ask_kernels(request: Request) -> Answer:
         return Refusal((finding,)) if finding else plan(ours())
 
     def why_not_ours() -> Answer:
-        if request.operands.page_table is not None and named != "portable":
-            return answer_of("decode")
-        is_portable = named == "portable" or request.is_wide
-        return answer_of("portable" if is_portable else "hopper")
+        is_portable = named == "portable" or (named is None and not request.is_on_hopper)
+        if request.operands.page_table is not None:
+            return answer_of("portable decode" if is_portable else "decode")
+        return answer_of("portable" if is_portable or request.is_wide else "hopper")
 
     forced = [(first, None)] if (first := request.tuning.first) else []
     for name, condition in (*forced, *_ORDER):
@@ -115,15 +118,19 @@ def _ask_kernels(request: Request) -> Answer:
             break
     else:
         return why_not_ours() if named in OWN_ENGINES else answer_of(named or "xla")
-    answer, theirs = answer_of(name), answer_of("cudnn") if name == "xla" and not named else None
-    if not isinstance(answer, Plan) or not isinstance(theirs, Refusal):
+    answer = answer_of(name)
+    assert isinstance(answer, Plan)
+    if named is None and answer.engine == "portable" and other_gpus.is_among_them(request):
+        plan_cudnn = _KERNELS["cudnn"][1]
+        return other_gpus.choose(
+            request, answer, lambda x: answer_of("cudnn") if x is request else plan_cudnn(x)
+        )
+    if named or name != "xla" or not isinstance(theirs := answer_of("cudnn"), Refusal):
         return answer
     *findings, (kind, text) = theirs.findings
     # Where our own kernels could run, their limit may be the easier one to keep.
     if isinstance(own := why_not_ours(), Refusal) and own.findings[0].name not in SITE_FINDINGS:
         text += f" As for our own kernels, {own.findings[0].text}"
-    elif isinstance(answer_of("portable"), Plan):
-        text += ' implementation="portable" takes the call, in kernels not yet tuned for this GPU.'
     return answer.replace(refusals=(*findings, Finding(kind, text)))
 
 

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any, Literal, NamedTuple, Self
 
+import jax.numpy as jnp
+
 from jax_fattn._engines.tuning import Tuning, current
 from jax_fattn._ffi.custom_call import Site
 from jax_fattn._ffi.hardware import Hardware
@@ -65,6 +67,19 @@ class Request:
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
+    def as_backward(self) -> Self:
+        """The request that may follow this forward."""
+        given = self.operands
+        out = jnp.zeros((*given.query.shape[:-1], given.value.shape[-1]), given.query.dtype)
+        residual = jnp.zeros((*given.batch, given.q_heads, given.q_len), jnp.float32)
+        return self.replace(
+            operands=given._replace(sinks=None),
+            options=self.options.replace(return_max_logits=False),
+            cotangents=Cotangents(out, residual, out),
+            with_remainders=False,
+            with_dbias=given.bias is not None,
+        )
+
     @property
     def is_backward(self) -> bool:
         return self.cotangents is not None
@@ -74,9 +89,10 @@ class Request:
         return self.is_backward or self.with_remainders
 
     @property
-    def is_default_on_hopper(self) -> bool:
-        """Then it has the promises of our own kernels, whichever engine runs it."""
-        return self.options.implementation is None and self.is_on_hopper
+    def is_default_on_a_known_gpu(self) -> bool:
+        """Then NaN past a length stays out, as in our own kernels, whichever engine runs it."""
+        is_known = self.hardware is not None and self.hardware.arch is not None
+        return is_known and self.options.implementation is None
 
     @property
     def is_on_hopper(self) -> bool:

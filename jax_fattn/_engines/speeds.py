@@ -15,7 +15,7 @@ from jax_fattn._engines.native.request import LONG_CACHE, NativeRequest, has_wgm
 from jax_fattn._engines.portable import short
 from jax_fattn._problem.visibility import is_banded
 
-_FEW_QUERIES = 16
+FEW_QUERIES = 16
 _FEW_TOKENS = 48  # So many on either side leave much of every tile empty.
 _SHORT_CACHE = 256  # From here on the decoding kernel wins, if it can pack a group.
 _KEYS_OF_A_MERGE = 900  # Its other kernels take as long as so many keys.
@@ -47,18 +47,19 @@ def unfused_wins(request: NativeRequest) -> bool:
     hides_keys = request.is_masked or operands.has_lengths or is_banded(operands, request.options)
     is_affordable = pairs <= elements and (operands.kv_len <= _KEYS_READ_WHOLE or not hides_keys)
     is_lopsided = min(operands.q_len, operands.kv_len) <= _FEW_TOKENS
-    has_no_fused_backward = request.is_wide and widest > 128
     # The bits of XLA's forward may depend on the batch.
-    if has_no_fused_backward and (request.is_backward if is_reproducible else request.is_trained):
-        return is_affordable and is_lopsided
     if is_reproducible:
         return False
+    # Such tiles leave a multiprocessor room for only a few warps.
+    has_huge_tiles = request.is_wide and widest > 128
+    if has_huge_tiles and request.is_trained:
+        return is_affordable and is_lopsided
     if (is_affordable or operands.kv_len == 1) and _suits_xla_at_any_batch(request):
         return True
-    is_short = not has_no_fused_backward and (
+    is_short = not has_huge_tiles and (
         short.has_backward(request) if request.is_trained else _short_forward_wins(request)
     )
-    has_empty_tiles = is_lopsided and not is_short and (request.is_trained or has_no_fused_backward)
+    has_empty_tiles = is_lopsided and not is_short and (request.is_trained or has_huge_tiles)
     most = _WORTH_PADDING * has_unaligned_heads(operands) + _WORTH_EMPTY_TILES * has_empty_tiles
     most += _WORTH_A_MASK * (request.is_masked and not is_short)
     return elements + _ELEMENTS_OF_A_PAIR * pairs <= most * (2 if operands.q_len == 1 else 1)
@@ -77,7 +78,7 @@ def _suits_xla_at_any_batch(request: NativeRequest) -> bool:
 
 
 def short_wins(request: NativeRequest) -> bool:
-    if not portable_beats_cudnn(request) or _is_streamed_by_tma(request):
+    if _is_streamed_by_tma(request):
         return False
     return short.has_backward(request) or (not request.is_backward and _short_forward_wins(request))
 
@@ -85,7 +86,7 @@ def short_wins(request: NativeRequest) -> bool:
 def _short_forward_wins(request: NativeRequest) -> bool:
     """Longer rows of wide heads need the rate of wgmma. But a mask costs that forward its jobs."""
     operands, tile = request.operands, short.tile_of(request)
-    if operands.q_len <= _FEW_QUERIES and operands.kv_len <= MOST_SHORT_TOKENS:
+    if operands.q_len <= FEW_QUERIES and operands.kv_len <= MOST_SHORT_TOKENS:
         return not (short.is_mostly_idle(request) and _has_many_caches(request))
     is_lighter = operands.features <= 64 or (request.is_masked and operands.features <= 128)
     longest = MOST_SHORT_TOKENS if is_lighter else 96 if operands.features <= 128 else 32
@@ -106,9 +107,9 @@ def _is_streamed_by_tma(request: NativeRequest) -> bool:
 def portable_decodes_faster(request: NativeRequest) -> bool:
     """An item of the decoding kernel takes some microseconds to start. Small blocks hide that."""
     operands = request.operands
-    if request.is_backward or not request.is_on_hopper or operands.cache_factors is not None:
+    if request.is_backward or operands.cache_factors is not None:
         return False
-    shares_keys = can_pack(request) or (operands.group == 1 and operands.q_len <= _FEW_QUERIES)
+    shares_keys = can_pack(request) or (operands.group == 1 and operands.q_len <= FEW_QUERIES)
     is_small = operands.kv_len * operands.features <= _SMALL_CACHE
     is_slowed = has_unaligned_heads(operands) or (request.is_masked and request.is_wide)
     is_plain = operands.spans is None and not (is_banded(operands, request.options) or is_slowed)
@@ -125,7 +126,7 @@ def decoding_wins(request: NativeRequest) -> bool:
     operands = request.operands
     if operands.page_table is not None or operands.cache_factors is not None:
         return True
-    if operands.q_len <= _FEW_QUERIES:
+    if operands.q_len <= FEW_QUERIES:
         if request.is_masked or (operands.group > 1 and share_filled(request) > 1):
             return True
         saves_reads = operands.group > 1 or request.is_wide
@@ -133,6 +134,15 @@ def decoding_wins(request: NativeRequest) -> bool:
     has_pairs = request.is_masked or operands.bias is not None
     is_plain = not request.is_wide and (request.options.reproducible or not has_pairs)
     return is_plain and keys_saved_by_splits(request) >= _KEYS_OF_A_MERGE
+
+
+def portable_decoding_wins(request: NativeRequest) -> bool:
+    """The portable forward splits the keys of many queries itself."""
+    operands = request.operands
+    if request.is_on_hopper and request.options.implementation != "portable":
+        return False
+    is_stored = operands.page_table is not None or operands.cache_factors is not None
+    return (is_stored or operands.q_len <= FEW_QUERIES) and decoding_wins(request)
 
 
 def needs_splits(request: NativeRequest) -> bool:
@@ -150,8 +160,3 @@ def needs_splits(request: NativeRequest) -> bool:
     return (
         has_long_walks and not forward.can_split(request) and share_filled(request) <= _IDLE_FORWARD
     )
-
-
-def portable_beats_cudnn(request: NativeRequest) -> bool:
-    """Its tiles for 16 bits have been tuned on no other GPU."""
-    return request.is_wide or request.is_on_hopper or request.options.implementation == "portable"

@@ -58,21 +58,21 @@ int64_t Seat(const Problem& problem, int tile, Params& p) {
   return CeilDiv(seating.streams, std::max(tile >> seating.shift, 1));
 }
 
-// A block with few steps leaves some stages unused, and their room to other blocks.
+// A block with few steps leaves some stages unused, and their room to other blocks. But a mask
+// fills up the last cell with steps.
 int StagesOf(const Params& p, Pass pass, const Tiling& tiling) {
   const int64_t steps =
       pass == kDBias
           ? int64_t{p.sharing.members} * (p.score.bias.lines > 1 ? 1 : p.held_tiles.value)
           : int64_t{p.passing_tiles.value} * (HoldsKeys(pass) ? p.group.value : 1);
-  return Clamp(steps, 1, tiling.stages);
+  return p.mask.cells.data ? tiling.stages : Clamp(steps, 1, tiling.stages);
 }
 
 // Where walks differ in length, the last heads have about two waves of blocks.
 void OrderBlocks(const Problem& problem, Pass pass, const Tiling& tiling, Params& p) {
   const int64_t heads = problem.rows * (HoldsKeys(pass) ? problem.kv_heads : problem.heads());
   const int64_t wave = problem.multiprocessors * tiling.blocks;
-  const int64_t waves = problem.config["X_WAVES"] ? problem.config["X_WAVES"] - 1 : 2;
-  const int64_t wanted = CeilDiv<int64_t>(waves * wave, p.held_tiles.value * problem.splits);
+  const int64_t wanted = CeilDiv<int64_t>(2 * wave, p.held_tiles.value * problem.splits);
   const bool is_even = (p.sees_all && !p.mask.cells.data) || p.goes_by_rows;
   p.last_heads = Divisor::Of(is_even ? 1 : Clamp(wanted, 1, heads));
   p.early_items = (heads - p.last_heads.value) * p.held_tiles.value;

@@ -49,13 +49,14 @@ def plan(request: Request) -> Answer:
     given, cotangents = request.operands, request.cotangents
     operands = given._replace(query=_scaled(given.query, given), scales=None)
     # In a decoding step, the copy would take longer than the call.
-    may_copy = (request.is_trained or request.is_default_on_hopper) and operands.page_table is None
+    is_default = request.is_default_on_a_known_gpu
+    may_copy = (request.is_trained or is_default) and operands.page_table is None
     if may_copy and not request.has_finite_padding:
         operands, cotangents = with_zero_padding(operands, cotangents)
     answer = _plan_any(request.replace(operands=operands, cotangents=cotangents))
     # Dropout must draw the same mask with and without a gradient.
     is_for_training = request.is_trained or request.options.dropout_rate
-    if is_for_training and request.is_default_on_hopper and isinstance(answer, Plan):
+    if is_for_training and is_default and request.is_on_hopper and isinstance(answer, Plan):
         return Refusal((_LESS_TRUE,))
     if isinstance(answer, Refusal) or not request.is_backward:
         return answer

@@ -15,7 +15,7 @@ _REGISTERS = 65536  # A multiprocessor has so many, on every GPU.
 _MOST_REGISTERS = 256  # These are of a thread.
 _MOST_BLOCKS, _MOST_WARPS = 16, 48
 # With so many warps on a multiprocessor, or blocks, a smaller tile would gain nothing.
-_ENOUGH_WARPS, _LEAST_BLOCKS = 8, 2
+_ENOUGH_WARPS, _ENOUGH_BLOCKS = 8, 2
 _RESERVED_SHARED_BYTES = 1024  # The driver keeps so much for each block.
 
 
@@ -49,28 +49,21 @@ def tiling_for(
     config: Config, q_len: int, kv_len: int, shared_bytes: int, blocks_in_a_head: float = 0
 ) -> Tiling | None:
     """Gives None if no tile fits. `blocks_in_a_head` would give each multiprocessor one."""
-    return _tiling_for(
-        config, *map(_lengths_that_count, (q_len, kv_len)), shared_bytes, blocks_in_a_head
-    )
-
-
-def _lengths_that_count(tokens: int) -> int:
-    return SLAB_TOKENS * math.ceil(tokens / SLAB_TOKENS)
+    best = _best_cut(config, q_len, kv_len, blocks_in_a_head)
+    return _fastest(config, best, shared_bytes)
 
 
 @functools.lru_cache(1024)
-def _tiling_for(
-    config: Config, q_len: int, kv_len: int, shared_bytes: int, blocks_in_a_head: float
-) -> Tiling | None:
-    best = _best_cut(config, q_len, kv_len, blocks_in_a_head)
+def _fastest(config: Config, best: _Cut, shared_bytes: int) -> Tiling | None:
+    def rank(x: Tiling) -> tuple[bool, int]:
+        # Shared memory's bandwidth bounds float32, so a second slab counts as another warp.
+        slabs = x.slabs if config.element == "float32" else best.slabs
+        enough = min(best.warps * _ENOUGH_BLOCKS, _ENOUGH_WARPS // _roles(config)) * best.slabs
+        # With one stage, the pass for dbias would wait for plain loads at every step.
+        return x.stages > 1 or config.pass_ != "dbias", min(x.blocks * x.warps * slabs, enough)
+
     fitting = (_fitted(config, cut, shared_bytes) for cut in _no_larger_than(best))
-    return max(
-        filter(None, fitting),
-        key=lambda x: min(
-            x.blocks * x.warps, best.warps * _LEAST_BLOCKS, _ENOUGH_WARPS // _roles(config)
-        ),
-        default=None,
-    )
+    return max(filter(None, fitting), key=rank, default=None)
 
 
 def _best_cut(config: Config, q_len: int, kv_len: int, blocks_in_a_head: float) -> _Cut:
@@ -78,7 +71,7 @@ def _best_cut(config: Config, q_len: int, kv_len: int, blocks_in_a_head: float) 
     if config.pass_ == "dbias":
         is_large = config.element == "float32" or not 64 < config.features <= 128
         chunks = _even_share(math.ceil(kv_len / CHUNK_TOKENS), 2 if is_large else 4)
-        warps = _even_share(q_len // SLAB_TOKENS, 4 if config.features <= 64 else 8)
+        warps = _even_share(math.ceil(q_len / SLAB_TOKENS), 4 if config.features <= 64 else 8)
         return _Cut(warps, 1, CHUNK_TOKENS * chunks)
     tokens = kv_len if config.pass_ in HOLD_KEYS else q_len
     slabs = 2 if tokens > 64 and max(_least_registers(config, 2)) <= _MOST_REGISTERS - 16 else 1
@@ -87,31 +80,32 @@ def _best_cut(config: Config, q_len: int, kv_len: int, blocks_in_a_head: float) 
     warps = 8 if vector_bytes > 640 and config.pass_ not in HOLD_KEYS else 4
     while warps > 2 and count / warps < blocks_in_a_head / 2:
         warps //= 2
-    has_long_tiles = config.pass_ not in HOLD_KEYS and vector_bytes <= (256 if slabs > 1 else 1024)
+    has_long_tiles = config.pass_ not in HOLD_KEYS and vector_bytes <= (128 if slabs > 1 else 1024)
     return _Cut(_even_share(count, warps), slabs, 64 if has_long_tiles else CHUNK_TOKENS)
 
 
 def _no_larger_than(best: _Cut) -> Iterator[_Cut]:
     """They come in the order of their speed, were all equally many warps resident."""
-    yield from (best, best._replace(tile=min(best.tile, 2 * CHUNK_TOKENS)))
+    tiles = dict.fromkeys(min(best.tile, x * CHUNK_TOKENS) for x in (4, 2, 1))
     for warps in dict.fromkeys(math.ceil(best.warps / x) for x in (1, 2, 4, 8)):
         for slabs in range(best.slabs, 0, -1):
-            yield from (_Cut(warps, slabs, CHUNK_TOKENS, stages) for stages in (2, 1))
+            yield from (_Cut(warps, slabs, tile) for tile in tiles)
+            yield _Cut(warps, slabs, CHUNK_TOKENS, stages=1)
 
 
 def _least_registers(config: Config, slabs: int) -> tuple[int, int]:
     """These are of the warps that hold vectors of the head's size, and of the value's."""
     options = 12 * (config.bias is not None) + 6 * config.has_slopes + 8 * config.has_dropout
-    options += 8 * config.asks_mask + 24 * config.is_exact + 4 * config.finds_max
+    options += 2 * config.has_mask + 24 * config.is_exact + 4 * config.finds_max
     options += 8 * bool(config.constants and config.pass_ != "forward")
     head, value = config.head_size // 2, config.value_size // 2
     if config.pass_ == "forward":
-        return (48 + slabs * (value + 18 + options),) * 2
+        return (40 + slabs * (value + 22 + options),) * 2
     if config.pass_ in HOLD_KEYS:
         headroom = 6 * (config.element == "float16")
         return 32 + slabs * (value + 16 + options), 32 + slabs * (head + 16 + headroom)
     sums = head if config.pass_ == "dquery" else 32
-    return (40 + slabs * (sums + 38 + options),) * 2
+    return (36 + slabs * (sums + 38 + options),) * 2
 
 
 def _fitted(config: Config, cut: _Cut, shared_bytes: int) -> Tiling | None:
@@ -124,11 +118,11 @@ def _fitted(config: Config, cut: _Cut, shared_bytes: int) -> Tiling | None:
     def tilings(blocks: int) -> Iterator[Tiling]:
         spare = [registers_for(warps, blocks) - x for x in least]
         if config.pass_ in HOLD_KEYS:  # Their loads need room to run ahead.
-            spare = [x - 28 for x in spare]
+            spare = [x - (28 if cut.slabs > 1 else 40) for x in spare]
         elif config.pass_ != "forward":
             spare = [x // 2 for x in spare]
         held = [min(max(x, 0) // (4 * cut.slabs), n) for x, n in zip(spare, steps, strict=True)]
-        if config.element == "float32" and config.pass_ != "dbias" or config.is_exact:
+        if config.is_exact:  # Its factors take twice the registers.
             held = [0, 0]
         yield Tiling(*cut, *held, blocks)
         if blocks == 1:  # A few spills are better than a smaller block.

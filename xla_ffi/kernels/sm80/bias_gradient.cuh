@@ -28,7 +28,7 @@ class BiasGradient {
                              all.lengths[1].data || all.window.data;
     CopyBias(p_, p_.sharing.HeadOf(matrix_, 0), {query_, key_}, 0);
     RunSteps(
-        ShareOf(p_, p_.sharing.members * (kBiasHasLines ? 1 : p_.held_tiles.value), split_),
+        {ShareOf(p_, p_.sharing.members * (kBiasHasLines ? 1 : p_.held_tiles.value), split_)},
         [&](int candidate) {
           const int index = IndexOf(candidate);
           const auto [head, row, first] = MemberAt(index);
@@ -38,12 +38,12 @@ class BiasGradient {
           return verdict;
         },
         [&] { scorer_.SetTokens(0, query_); }, [] {},
-        [&](int index, uint32_t stage) { Load(MemberAt(index), stage); },
+        [&](Step step, uint32_t stage) { Load(step, stage); },
         [&](Step step, uint32_t stage) {
           const Member member = MemberAt(step.index);
           if (rows_differ) scorer_.SetTokens(member.row, member.first);
           scorer_.SetHead(member.head);
-          Add(member, step.coverage, stage);
+          Add(member, step, stage);
         });
     kBiasHasLines ? StoreLines() : StoreColumnSums();
   }
@@ -63,7 +63,8 @@ class BiasGradient {
             kBiasHasLines ? query_ : p_.held_tiles.Remainder(index) * kHeldTokens};
   }
 
-  INLINE void Load(const Member& member, uint32_t stage) const {
+  INLINE void Load(Step step, uint32_t stage) const {
+    const Member member = MemberAt(step.index);
     const Pair<true> queries(stage);
     const Pair<false> keys(queries.value.End());
     // The scalars of padding were never written.
@@ -72,10 +73,10 @@ class BiasGradient {
     queries.CopyQueries(p_, member.head, member.first, live);
     keys.CopyKeys(p_, member.head, key_, {0, p_.kv_len});
     ScalarTile<kHeldTokens>(keys.value.End()).Copy(p_, member.head, member.first, live);
-    CopyMatrices(p_, member.head, {member.first, key_}, stage);
+    CopyMatrices(p_, step, member.head, {member.first, key_}, stage);
   }
 
-  INLINE void Add(const Member& member, Coverage coverage, uint32_t stage) {
+  INLINE void Add(const Member& member, Step step, uint32_t stage) {
     const Pair<true> queries(stage);
     const Pair<false> keys(queries.value.End());
     HeldPair held;
@@ -90,8 +91,8 @@ class BiasGradient {
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const int first = key_ + chunk * kChunkTokens;
       if (scorer_.reach().Misses(first)) continue;
-      const Differentiated own(p_, scorer_, scorer_.ChunkAt(first, coverage, stage, chunk), held,
-                               keys, scalars);
+      const Differentiated own(p_, scorer_, scorer_.ChunkAt(first, step, stage, chunk), held, keys,
+                               scalars);
 #pragma unroll
       for (int i = 0; i < kSlabs * 2 * kLaneColumns; ++i)
         sums_[chunk][i % kSlabs][i / kSlabs] += own.dS[i % kSlabs][i / kSlabs];

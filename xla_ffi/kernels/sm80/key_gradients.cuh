@@ -82,9 +82,6 @@ class ValueGradient {
 
   // Then nothing is hidden, and one fused product gives each exponent.
   INLINE static bool IsUsual(const Chunk& chunk, const QueryTile& tile) {
-#ifdef X_ONE
-    return false;
-#endif
     if (kIsWide<Element> || chunk.is_partial()) return false;
     return __all_sync(~0u, fabsf(tile.scalars.Of(chunk.number * kChunkTokens + Lane(),
                                                  tile.scalars.kLse)) < kHugeLse);

@@ -12,27 +12,32 @@ INLINE void WalkKeys(const Params& p, const Place& at, Scorer& scorer, const Pre
                      const Start& start, const Visit& visit) {
   const int row = p.heads.Quotient(at.head);
   const Range seen = UniformRange(SeenByBlock(p, row, at.first));
-  Range tiles = TilesOf(seen);
+  Range runs = RunsOf(seen);
   if (kIsSplit) {
-    const Range share = ShareOf(p, tiles.end - tiles.begin, at.split);
-    tiles = {tiles.begin + share.begin, tiles.begin + share.end};
+    const Range share = ShareOf(p, runs.end - runs.begin, at.split);
+    runs = {runs.begin + share.begin, runs.begin + share.end};
   }
   const auto keys = OfKeys<kHeadSize>(p, p.key, at.head).AsUniform();
   const auto values = OfKeys<kValueSize>(p, p.value, at.head).AsUniform();
   RunSteps(
-      tiles, [&](int tile) { return JudgeByCells(p, at.head, at.first, tile * kTile, tile); },
+      {runs, kRunTiles},
+      [&](int run) { return JudgeByCells(p, at.head, at.first, run * kRunTiles * kTile); },
       [&] { scorer.SetTokens(row, at.first), scorer.SetHead(at.head), prepare(); }, start,
-      [&](int tile, uint32_t stage) {
+      [&](Step step, uint32_t stage) {
+#ifdef X_NO_COPY
+        if (step.index > 1) return;
+#endif
         const Pair<false> to(stage);
-        to.head.Copy(keys, tile * kTile, seen), to.value.Copy(values, tile * kTile, seen);
-        CopyMatrices(p, at.head, {at.first, tile * kTile}, stage);
+        const int first = step.index * kTile;
+        to.head.Copy(keys, first, seen), to.value.Copy(values, first, seen);
+        CopyMatrices(p, step, at.head, {at.first, first}, stage);
       },
       [&](Step step, uint32_t stage) {
 #pragma unroll 1
         for (int number = 0; number < kChunks; ++number) {
           const int first = step.index * kTile + number * kChunkTokens;
           if (scorer.reach().Misses(first)) continue;
-          visit(scorer.ChunkAt(first, step.coverage, stage, number), Pair<false>(stage));
+          visit(scorer.ChunkAt(first, step, stage, number), Pair<false>(stage));
         }
       });
 }

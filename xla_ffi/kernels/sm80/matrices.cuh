@@ -39,12 +39,12 @@ INLINE void CopyBias(const Params& p, int head, Corner at, uint32_t stage) {
   }
 }
 
-INLINE void CopyMatrices(const Params& p, int head, Corner at, uint32_t stage) {
+INLINE void CopyMatrices(const Params& p, Step step, int head, Corner at, uint32_t stage) {
   if (kPass != kDBias) CopyBias(p, head, at, stage);
   if (kHasKeptKeys)
     CopyTile<1, 2, kAsGiven>(p.score.kept_keys, head, 0, at.key, stage + kMemory.kept_keys.start,
                              0);
-  if (kAsksMask && p.mask.bits.data) {
+  if (kAsksMask && step.Has(Step::kPartialInBlock) && p.mask.bits.data) {
     CopyTile<kStepQueries / kQueriesPerWord, 2, kAsGiven>(
         p.mask.bits, head, at.query / kQueriesPerWord, at.key, stage + kMemory.bits.start,
         kMemory.bits.pitch);

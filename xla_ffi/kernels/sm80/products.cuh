@@ -6,9 +6,6 @@
 namespace jax_fattn::portable {
 
 INLINE uint32_t KeptInLoops(uint32_t offset) {
-#ifdef X_NO_KEEP
-  return offset;
-#endif
   return IsShort(kPass) || kPass == kDBias ? offset : Kept(offset);
 }
 
@@ -46,7 +43,8 @@ class Held {
     address_ = all.RowAddress(Warp() * kWarpTokens + Lane() % 16) + Lane() / 16 * 16;
 #pragma unroll
     for (int i = kSlabs * kFetched; i < kSlabs * kSteps; ++i) {
-      if (i / kSlabs < kInRegisters) Load(i % kSlabs, i / kSlabs, fragments_[i % kSlabs][i / kSlabs]);
+      if (i / kSlabs < kInRegisters)
+        Load(i % kSlabs, i / kSlabs, fragments_[i % kSlabs][i / kSlabs]);
     }
   }
 

@@ -51,9 +51,6 @@ class SharedDS {
 // A warp takes so many units at once. More share the reads of dS, but must fit the registers, and
 // should give all warps as much to do.
 constexpr int UnitsOfAPiece() {
-#ifdef X_UNITS
-  return X_UNITS;
-#endif
   const auto time = [](int units) {
     return CeilDiv(kChunks * CeilDiv(kUnits, units), kTiling.warps) * (2 + 3 * units);
   };
@@ -73,7 +70,8 @@ INLINE void AddToQuerySum(const Params& p, int head, int first) {
     const int number = kChunks > 1 ? piece / kPieces : 0, chunk = first / kChunkTokens + number;
     const int unit = (piece - number * kPieces) * kOwnUnits;
     if (kChunks * kPieces % kTiling.warps && Uniform(piece) >= kChunks * kPieces) break;
-    if (kChunks > 1 && Uniform(chunk) * kChunkTokens >= p.q_len) break;
+    if (kChunks * kRunTiles > 1 && (kChunks > 1 ? Uniform(chunk) : chunk) * kChunkTokens >= p.q_len)
+      break;
     const uint32_t features = keys.RowAddress(Lane() % 16) + Lane() / 16 * 16 + unit * kStepBytes;
     const auto exists = [&](int i) { return kUnits % kOwnUnits == 0 || unit + i < kUnits; };
     float sums[kChunkSlabs][8 * kOwnUnits] = {};

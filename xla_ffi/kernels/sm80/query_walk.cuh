@@ -29,40 +29,41 @@ class QueryWalk {
             typename Finish>
   INLINE void Run(Scorer& scorer, const Prepare& prepare, const Start& start, const Visit& visit,
                   const Skip& skip, const Finish& finish) const {
-    const Range tiles = TilesOf(seen_);
-    // The heads take turns at each tile. Under a causal mask all blocks have the last tile, so from
-    // there they find each other's queries in L2.
-    const auto head_of = [&](int index) { return first_head() + p_.group.Remainder(index); };
-    const auto first_of = [&](int index) {
-#ifdef X_UP
-      return (tiles.begin + p_.group.Quotient(index)) * kTile;
-#endif
-      return (tiles.end - 1 - p_.group.Quotient(index)) * kTile;
+    const Range runs = RunsOf(seen_);
+    // The heads take turns at each run of tiles. Under a causal mask all blocks have the last one,
+    // so from there they find each other's queries in L2.
+    const auto member_of = [&](uint32_t index) { return p_.group.Remainder(index / kRunTiles); };
+    const auto head_of = [&](int index) { return first_head() + member_of(index); };
+    const auto first_of = [&](uint32_t index) -> int {
+      return ((runs.end - 1 - p_.group.Quotient(index / kRunTiles)) * kRunTiles +
+              index % kRunTiles) *
+             kTile;
     };
+    const bool judges_group = kHasMask && !p_.mask.differs_within_group;
+    const int run = kRunTiles * (judges_group ? p_.group.value : 1);
+    const int count = (runs.end - runs.begin) * (judges_group ? 1 : p_.group.value);
     const auto queries = OfQueries<kHeadSize>(p_, p_.query, first_head()).AsUniform();
     const auto douts = OfQueries<kValueSize>(p_, p_.dout, first_head()).AsUniform();
     RunSteps<kCopies>(
-        ShareOf(p_, (tiles.end - tiles.begin) * p_.group.value, at_.split),
-        [&](int index) {
-          return JudgeByCells(p_, head_of(index), at_.first, first_of(index), index);
-        },
+        {ShareOf(p_, count, at_.split), run},
+        [&](int i) { return JudgeByCells(p_, head_of(i * run), at_.first, first_of(i * run)); },
         [&] { scorer.SetTokens(row(), at_.first), scorer.SetHead(first_head()), prepare(); }, start,
-        [&](int index, uint32_t stage) {
+        [&](Step step, uint32_t stage) {
           const QueryTile tile(stage);
-          const int member = p_.group.Remainder(index);
-          tile.vectors.head.Copy(queries.OfLaterHead(member), first_of(index), seen_);
-          tile.vectors.value.Copy(douts.OfLaterHead(member), first_of(index), seen_);
-          tile.scalars.Copy(p_, head_of(index), first_of(index), seen_);
-          CopyMatrices(p_, head_of(index), {first_of(index), at_.first}, stage);
+          const int member = member_of(step.index), first = first_of(step.index);
+          tile.vectors.head.Copy(queries.OfLaterHead(member), first, seen_);
+          tile.vectors.value.Copy(douts.OfLaterHead(member), first, seen_);
+          tile.scalars.Copy(p_, head_of(step.index), first, seen_);
+          CopyMatrices(p_, step, head_of(step.index), {first, at_.first}, stage);
         },
         [&](Step step, uint32_t stage) {
           if (head_of(step.index) != scorer.head()) scorer.SetHead(head_of(step.index));
 #pragma unroll 1
           for (int number = 0; number < kChunks; ++number) {
             const int first = first_of(step.index) + number * kChunkTokens;
-            step.coverage == kHidden || scorer.reach().Misses(first)
+            !step.Has(Step::kSome) || scorer.reach().Misses(first)
                 ? skip(number)
-                : visit(scorer.ChunkAt(first, step.coverage, stage, number), QueryTile(stage));
+                : visit(scorer.ChunkAt(first, step, stage, number), QueryTile(stage));
           }
         },
         [&](Step step) { finish(head_of(step.index), first_of(step.index)); });

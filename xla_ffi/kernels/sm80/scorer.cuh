@@ -45,9 +45,9 @@ class Scorer {
   INLINE const Score& score() const { return score_; }
 
   // The chunk of the tokens from `first` on.
-  INLINE Chunk ChunkAt(int first, Coverage coverage, uint32_t stage, int number) const {
+  INLINE Chunk ChunkAt(int first, Step step, uint32_t stage, int number) const {
     return {stage, number, first + FirstColumnOfLane(), reach_.Cuts(first),
-            kAsksMask && coverage == kPartial};
+            kAsksMask && step.Has(Step::kPartial)};
   }
 
   // ALiBi's, from a row to the lane's first column.

@@ -10,18 +10,27 @@ namespace jax_fattn::portable {
 static_assert(kStripTokens % kWarpTokens == 0, "a warp's tokens lie in one strip");
 static_assert(kPass == kDBias || !kHasMask || kStripTokens % kTile == 0, "a tile lies in one cell");
 
-// What the cells say of a tile, for a warp.
-enum Coverage { kHidden, kPartial, kFull };
+// So many tiles in a row have the same cells, and so are judged together.
+inline constexpr int kRunTiles = kHasMask && kPass != kDBias ? kStripTokens / kTile : 1;
+
+struct Step {
+  // What the cells say of its tile: the first two for the warp, and the last for any of the block.
+  enum Coverage { kSome = 1, kPartial = 2, kPartialInBlock = 4 };
+
+  int index;  // It is negative after the last.
+  int coverage;
+
+  INLINE bool Has(Coverage bit) const { return kHasMask ? coverage & bit : bit == kSome; }
+};
 
 struct Verdict {
   bool is_wanted;  // It is wanted by the block.
-  Coverage own;
-  int index;  // This is the number by which the step is to be known.
+  Step step;       // Only the pass for dbias names its steps by other numbers than their own.
 };
 
 // Judges the tile from `passing` on, for the block whose tokens start at `held`.
-INLINE Verdict JudgeByCells(const Params& p, int head, int held, int passing, int index) {
-  if (!kHasMask) return {true, kFull, index};
+INLINE Verdict JudgeByCells(const Params& p, int head, int held, int passing, int index = 0) {
+  if (!kHasMask) return {true, {index, Step::kSome}};
   const Mask& mask = p.mask;
   const int matrix = mask.cells.IndexOf(head);
   const auto over_tile = [&](int token) {
@@ -37,52 +46,60 @@ INLINE Verdict JudgeByCells(const Params& p, int head, int held, int passing, in
     return all;
   };
   const int own_strip = (held + int(threadIdx.x % kCopyThreads / 32) * kWarpTokens) & -kStripTokens;
-  Verdict verdict{false, kHidden, index};
+  Verdict verdict{false, {index, 0}};
 #pragma unroll
   for (int i = 0; i < CeilDiv(kHeldTokens, kStripTokens) + (kHeldTokens % kStripTokens > 0); ++i) {
     const int strip = min(held + i * kStripTokens, held + kHeldTokens - 1) & -kStripTokens;
     const auto [some, full] = over_tile(strip);
-    verdict.is_wanted |= some;
-    if (strip == own_strip) verdict.own = full ? kFull : some ? kPartial : kHidden;
+    const int is_partial = some & ~full;
+    verdict.is_wanted |= some, verdict.step.coverage |= is_partial * Step::kPartialInBlock;
+    if (strip == own_strip)
+      verdict.step.coverage |= some * Step::kSome | is_partial * Step::kPartial;
   }
   return verdict;
 }
 
-struct Step {
-  int index;  // It is negative after the last.
-  Coverage coverage;
+// Each of them stands for a run of so many steps.
+struct Candidates : Range {
+  int run = 1;
 };
 
-// Visits those of some candidates that `judge(index)` wants. The lanes judge 32 at a time.
+// Visits the steps of those candidates that `judge` wants. The lanes judge 32 at a time.
 template <typename Judge>
 class Walk {
   static constexpr bool kJudges = kHasMask || kPass == kDBias;
 
  public:
-  INLINE Walk(Range candidates, const Judge& judge)
-      : judge_(judge), next_(candidates.begin), end_(candidates.end) {}
+  INLINE Walk(Candidates all, const Judge& judge)
+      : judge_(judge), next_(all.begin), end_(all.end), run_(all.run) {}
 
-  INLINE Step Next() { return kJudges ? NextWanted() : Step{next_ < end_ ? next_++ : -1, kFull}; }
+  INLINE Step Next() {
+    if (!kJudges) return {next_ < end_ ? next_++ : -1, Step::kSome};
+    if (kPass != kDBias && left_ > 0) return --left_, ++step_.index, step_;
+    return left_ = run_ - 1, step_ = NextWanted();
+  }
 
  private:
   INLINE Step NextWanted() {
     for (; !wanted_ && next_ < end_; next_ += 32) {
       const Verdict verdict = judge_(min(next_ + Lane(), end_ - 1));
       wanted_ = __ballot_sync(~0u, verdict.is_wanted) & BitsBelow(end_ - next_);
-      own_ = verdict.own, index_ = verdict.index;
+      own_ = verdict.step;
     }
-    if (!wanted_) return {-1, kHidden};
+    if (!wanted_) return {-1, 0};
     const int lane = __ffs(wanted_) - 1;
     wanted_ &= wanted_ - 1;
-    return {__shfl_sync(~0u, index_, lane),
-            kHasMask ? Coverage(__shfl_sync(~0u, own_, lane)) : kFull};
+    const int coverage = kHasMask ? __shfl_sync(~0u, own_.coverage, lane) : 0;
+    return {kPass == kDBias ? __shfl_sync(~0u, own_.index, lane) : (next_ - 32 + lane) * run_,
+            coverage};
   }
 
   const Judge& judge_;
   int next_;
-  const int end_;
+  const int end_, run_;
+  int left_ = 0;
   uint32_t wanted_ = 0;
-  int own_ = 0, index_ = 0;
+  Step own_ = {}, step_ = {};
 };
 
 // The share of one of the blocks that split `count` candidates.
@@ -114,7 +131,7 @@ struct Nothing {
 // pass, `finish` gets each step once all warps have computed it.
 template <bool kCopies = true, typename Judge, typename Prepare, typename Start, typename Load,
           typename Compute, typename Finish = Nothing>
-INLINE void RunSteps(Range candidates, const Judge& judge, const Prepare& prepare,
+INLINE void RunSteps(Candidates candidates, const Judge& judge, const Prepare& prepare,
                      const Start& start, const Load& load, const Compute& compute,
                      const Finish& finish = {}) {
   constexpr bool kPrefetches = kTiling.stages > 1;
@@ -123,7 +140,7 @@ INLINE void RunSteps(Range candidates, const Judge& judge, const Prepare& prepar
     return FixedAddress() + kMemory.fixed + stage * kMemory.stage;
   };
   const auto begin = [&](Step step, int stage) {
-    if (kCopies && step.index >= 0) load(step.index, address(stage));
+    if (kCopies && step.index >= 0) load(step, address(stage));
     if (kCopies) CpAsyncCommit();
   };
   const auto await = [&](int stage) {
@@ -139,7 +156,7 @@ INLINE void RunSteps(Range candidates, const Judge& judge, const Prepare& prepar
   for (int stage = 0; step.index >= 0;) {
     const Step next = walk.Next();
     if (kPrefetches) begin(next, stage ^ 1);
-    if (HoldsKeys(kPass) || step.coverage != kHidden) compute(step, address(stage));
+    if (HoldsKeys(kPass) || step.Has(Step::kSome)) compute(step, address(stage));
     if (kPass != kBackward && next.index < 0) break;
     stage ^= kPrefetches;
     kPrefetches ? await(stage) : (SyncBlock(), begin(next, 0));
@@ -166,10 +183,11 @@ struct Place {
   }
 };
 
-// The tiles that a range of tokens touches.
-INLINE Range TilesOf(Range tokens) {
-  const int begin = uint32_t(tokens.begin) / kTile;
-  return {begin, tokens.end > tokens.begin ? int(CeilDiv<uint32_t>(tokens.end, kTile)) : begin};
+// The runs of tiles that a range of tokens touches.
+INLINE Range RunsOf(Range tokens) {
+  constexpr uint32_t kRun = kRunTiles * kTile;
+  const int begin = tokens.begin / kRun;
+  return {begin, tokens.end > tokens.begin ? int(CeilDiv<uint32_t>(tokens.end, kRun)) : begin};
 }
 
 }  // namespace jax_fattn::portable
