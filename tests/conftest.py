@@ -80,7 +80,7 @@ def default_device(request):
 
 @pytest.fixture
 def route(request):
-    with request.param.active() as active:
+    with request.param.on_this_gpu().active() as active:
         yield active
 
 

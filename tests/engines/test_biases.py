@@ -12,7 +12,7 @@ import jax_fattn
 from examples import triangle_attention
 from tests.support import stand_in
 from tests.support.helpers import assert_close, normal, with_gradients
-from tests.support.routes import BLOCKWISE, HOPPER, HOPPER_STAND_IN, PLAIN, STAND_IN, on, own_routes
+from tests.support.routes import BLOCKWISE, HOPPER_STAND_IN, OWN, PLAIN, STAND_IN, on, own_routes
 
 
 def temporary_bytes(function, *shapes):
@@ -40,7 +40,7 @@ def test_a_shared_bias_needs_no_memory_for_each_row(route, source):
     assert temporary_bytes(gradients_of(attend), *shapes) < bytes_of_all_pairs // 2
 
 
-@on(BLOCKWISE, STAND_IN, HOPPER_STAND_IN, HOPPER)
+@on(BLOCKWISE, STAND_IN, HOPPER_STAND_IN, OWN)
 def test_vmap_inside_and_outside_the_gradient(route):
     query, key, bias = normal((5, 80, 2, 16), (5, 72, 2, 16), (2, 80, 72))
     mask = np.random.default_rng(0).random((5, 1, 1, 72)) < 0.8
@@ -53,13 +53,13 @@ def test_vmap_inside_and_outside_the_gradient(route):
     route.assert_ran("forward", "backward")
 
 
-@on(HOPPER)
+@on(OWN)
 def test_the_gradient_of_a_bias_is_made_only_if_asked_for(route):
     x, bias = normal((3, 300, 2, 64), (2, 300, 300))
     for count, passes in ((3, 0), (4, 1)):
         route.forget_calls()
         jax.block_until_ready(gradients_of(route.attention, count)(x, x, x, bias))
-        assert route.kernels()["hopper_dbias"] == passes
+        assert route.kernels()[f"{route.implementation}_dbias"] == passes
 
 
 @pytest.mark.parametrize("hidden", [-np.inf, -1e9, float(jnp.finfo(jnp.bfloat16).min)])
@@ -87,7 +87,7 @@ def test_a_key_mask_beside_a_bias_needs_no_list_of_tiles(route):
     assert call.endswith("head_size=16 bias kept_keys hopper_forward")
 
 
-@on(PLAIN, BLOCKWISE, HOPPER_STAND_IN, HOPPER)
+@on(PLAIN, BLOCKWISE, HOPPER_STAND_IN, OWN)
 def test_alibi_needs_no_array_of_logits(route):
     attend = functools.partial(route.attention, alibi_slopes=np.float32([0.5, 0.01]))
     assert temporary_bytes(gradients_of(attend, 3), *[(1, 32768, 2, 16)] * 3) < 32768**2 // 2

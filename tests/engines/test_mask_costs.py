@@ -17,7 +17,7 @@ from jax_fattn._ffi.hardware import named_gpu
 from jax_fattn._problem import Cotangents
 from tests.support import stand_in
 from tests.support.helpers import abstract, assert_close, count_ops, normal, with_gradients
-from tests.support.routes import BLOCKWISE, HOPPER, HOPPER_STAND_IN, STAND_IN, on, tuned
+from tests.support.routes import BLOCKWISE, HOPPER_STAND_IN, OWN, STAND_IN, on, tuned
 
 
 def shapes(rows, tokens, heads=1, size=64):
@@ -64,7 +64,7 @@ def layers_under_one_mask(route, count, tokens):
     return jax.jit(jax.grad(model)).lower(x, jnp.zeros(tokens, int)).compile()
 
 
-@on(HOPPER)
+@on(OWN)
 def test_layers_share_one_pass_that_never_stores_an_expression(route):
     tokens = 16384
     compiled = layers_under_one_mask(route, 4, tokens)
@@ -74,7 +74,7 @@ def test_layers_share_one_pass_that_never_stores_an_expression(route):
     assert (
         len(re.findall(rf"= \(?[^=]*u16\[[\d,]*{tokens // 16},{tokens}\][^=]* fusion", entry)) == 1
     )
-    assert entry.count("hopper_forward") >= 4 and entry.count("hopper_backward") >= 4
+    assert len(re.findall(rf'target="jax_fattn_\w*{route.implementation}', entry)) == 2 * 4
 
 
 def test_another_gpu_spells_out_no_mask_of_many_gibibytes():

@@ -158,7 +158,7 @@ def test_memory_is_flat_over_20000_calls(route):
     (host, device), (later_host, later_device) = memory_after(2000), memory_after(20000)
     assert later_host - host < 4 << 20
     assert later_device <= device
-    assert jax_fattn.plan_cache_info().misses <= (0 if route.is_hopper else 2)
+    assert jax_fattn.plan_cache_info().misses <= (0 if route.is_own else 2)
     route.assert_ran("forward", "backward")
 
 

@@ -10,7 +10,7 @@ from examples import gpt2, serve_gpt2
 from jax_fattn._ffi import hardware
 from jax_fattn.flax import make_attention_fn
 from tests.support.helpers import ROOT, run_python
-from tests.support.routes import CUDNN, HOPPER, on
+from tests.support.routes import CUDNN, OWN, on
 
 
 def test_quickstart():
@@ -62,7 +62,7 @@ def test_gpt2_from_the_command_line():
     assert printed == "One, two, three, four, five,\n"
 
 
-@on(CUDNN, HOPPER)
+@on(CUDNN, OWN)
 @pytest.mark.slow
 def test_gpt2_decodes_on_the_fused_path(route):
     parameters, prompt = gpt2.random_parameters(), jnp.arange(100, 140)
@@ -112,7 +112,7 @@ def test_the_server_from_the_command_line():
     assert printed == "0: 'One, two, three, four, five,'\n   the same as with plain attention\n"
 
 
-@on(HOPPER)
+@on(OWN)
 @pytest.mark.slow
 def test_the_server_on_our_kernels(route):
     """The best logits are about 4, so two that are rounded to bfloat16 can swap within 2/32."""

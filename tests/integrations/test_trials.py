@@ -13,7 +13,7 @@ import pytest
 import jax_fattn
 from examples import equinox_model
 from tests.support.helpers import assert_close, normal, run_python
-from tests.support.routes import BLOCKWISE, HOPPER, on
+from tests.support.routes import BLOCKWISE, OWN, on
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def gemma3():
     return importlib.import_module("examples.gemma3")
 
 
-@on(BLOCKWISE, HOPPER)
+@on(BLOCKWISE, OWN)
 @pytest.mark.slow
 def test_gemma_3_with_images_gives_its_own_loss_and_gradients(gemma3, route):
     model = gemma3.small_model()
@@ -51,7 +51,7 @@ def test_gemma_3_from_the_command_line(gemma3):
     np.testing.assert_allclose(ours, stock, rtol=1e-3)
 
 
-@on(BLOCKWISE, HOPPER)
+@on(BLOCKWISE, OWN)
 def test_an_equinox_model_gives_its_own_loss_and_gradients_and_learns(route):
     """Both get the same weights, since training would amplify their roundings."""
     stock = equinox_model.LanguageModel(jax.random.key(0))

@@ -6,6 +6,7 @@ import pytest
 
 from jax_fattn import _native
 from tests.support.helpers import run_python
+from tests.support.routes import own_engine
 
 
 def compile_in_a_process(cache, **environment):
@@ -25,13 +26,14 @@ def test_the_disk_cache_serves_other_processes_and_survives_damage(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("engine", ["cudnn", "hopper"])
+@pytest.mark.parametrize("engine", ["cudnn", "own"])
 @pytest.mark.slow
 def test_a_process_compiles_once_and_never_while_recording(engine, tmp_path):
     """XLA records this program into a CUDA graph, with a branch that only a later call takes.
 
     The second process loads the program from JAX's compilation cache.
     """
+    engine = own_engine() if engine == "own" else engine
     program = f"""
 import jax, jax.numpy as jnp, jax_fattn
 events = []
@@ -54,6 +56,6 @@ print(*set(counts), "/jax/compilation_cache/cache_misses" in events)
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         "XLA_FLAGS": flags,
     }
-    variants = 4 if engine == "hopper" else 2
+    variants = {"hopper": 4, "portable": 3, "cudnn": 2}[engine]
     assert run_python("-c", program, **environment) == f"({variants}, 0) True\n"
     assert run_python("-c", program, **environment) == f"(0, {variants}) False\n"

@@ -96,7 +96,7 @@ CHANGES = {
 
 def check_forward(case, route):
     dataclasses.replace(case, has_tf32=route.has_tf32).check_forward(route)
-    assert set(route.kernels()) == {"hopper_decode"}
+    assert set(route.kernels()) == {route.decoding_kernel}
 
 
 @pytest.mark.parametrize("name", CHANGES)
@@ -118,7 +118,9 @@ def test_every_sequence_has_room_for_its_splits(dtype, size, route):
 
 @own_routes
 def test_nearly_full_waves(route):
-    with tuned(first="decode"):  # So many small caches would go to the portable kernels.
+    with tuned(
+        first="decode" if route.is_hopper else "portable decode"
+    ):  # So many small caches would go to the portable kernels.
         check_forward(Case("nearly full waves", (65,), (1, 600), (8, 4)), route)
 
 
@@ -126,7 +128,7 @@ def test_nearly_full_waves(route):
 def test_exact_float32(route):
     with jax.default_matmul_precision("highest"):
         dataclasses.replace(_BASE, dtype=jnp.float32).check_forward(route)
-    assert set(route.kernels()) == {"hopper_decode"}
+    assert set(route.kernels()) == {route.decoding_kernel}
 
 
 @pytest.mark.parametrize(
@@ -135,7 +137,7 @@ def test_exact_float32(route):
 @own_routes
 def test_its_remainders_serve_a_backward(name, route):
     dataclasses.replace(_BASE, name=name, **CHANGES[name]).check(route)
-    assert route.kernels()["hopper_decode"]
+    assert route.kernels()[route.decoding_kernel]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -157,7 +159,7 @@ def test_a_key_that_no_query_sees_is_not_read(queries, stored, route):
     attend = jax.jit(functools.partial(route.attention, mask=mask))
     out = attend(query, *(np.where(is_seen, x, x.dtype.type("nan")) for x in cache))
     assert_close(out, route.attention(query, *cache, mask=mask, implementation="xla"))
-    assert set(route.kernels()) == {"hopper_decode"}
+    assert set(route.kernels()) == {route.decoding_kernel}
 
 
 @pytest.mark.parametrize(
@@ -175,4 +177,4 @@ def test_pages(changes, route):
     step = ServerStep("pages", ((1, 900), (40, 300), (0, 5), (3, 2000)), **changes)
     with jax.default_matmul_precision("highest"):
         assert step.mismatches(route.implementation, np.nan) == []
-    assert set(route.kernels()) == {"hopper_decode"}
+    assert set(route.kernels()) == {route.decoding_kernel}

@@ -16,7 +16,7 @@ from jax_fattn._problem import Operands, Options
 from tests.support import stand_in
 from tests.support.helpers import abstract, assert_close, normal, with_gradients
 from tests.support.problems import Case, drawn_mask, packing
-from tests.support.routes import HOPPER, HOPPER_STAND_IN, on
+from tests.support.routes import HOPPER_STAND_IN, OWN, on
 
 pytestmark = pytest.mark.usefixtures("kernels_of_long_rows")
 
@@ -50,7 +50,7 @@ def _name(x):
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize("sizes", SIZES, ids=_name)
-@on(HOPPER)
+@on(OWN)
 def test_every_head_size(sizes, layout, route):
     dataclasses.replace(layout, sizes=sizes).check(route)
 
@@ -70,7 +70,7 @@ def _with_options(seed, **limits):
 
 
 @pytest.mark.parametrize("seed", range(200, 240))
-@on(HOPPER)
+@on(OWN)
 def test_every_kind_of_mask_with_a_cap_or_in_order(seed, route):
     _with_options(seed).check(route)
 
@@ -85,7 +85,7 @@ def test_the_lowering_of_masks_with_a_cap_or_in_order(seed, route):
     "lengths", [(1, 1), (1, 3000), (3000, 1), (20000, 40), (7, 129)], ids=_name
 )
 @pytest.mark.parametrize("is_reproducible", [False, True])
-@on(HOPPER)
+@on(OWN)
 def test_any_lengths(lengths, is_reproducible, route):
     Case("any lengths", (1,), lengths, (1, 1), reproducible=is_reproducible).check(route)
 
@@ -101,7 +101,7 @@ def test_any_lengths(lengths, is_reproducible, route):
     ],
     ids=lambda x: "-".join(x),
 )
-@on(HOPPER_STAND_IN, HOPPER)
+@on(HOPPER_STAND_IN, OWN)
 def test_a_few_queries_of_a_group_share_a_tile(changes, route):
     case = dataclasses.replace(Case("few", (3,), (5, 300), (14, 2)), **changes)
     case.check(route)
@@ -119,13 +119,17 @@ def test_a_few_queries_of_a_group_share_a_tile(changes, route):
         ("masked", 64, None),
     ],
 )
-@on(HOPPER_STAND_IN, HOPPER)
+@on(HOPPER_STAND_IN, OWN)
 def test_nan_past_the_lengths_changes_no_bit(layout, size, cap, route):
     arrays = normal(*[(3, 200, heads, size) for heads in (4, 2, 2, 4)], (3, 200, 4, 1))
     arrays[1] += arrays[1][0, 0] * 2
     lengths = np.array([200, 77, 0] if layout == "ragged" else [131, 0, 64])
     is_dead = np.arange(200) >= lengths[:, None]
-    options = {"implementation": "hopper", "return_residual": True, "reproducible": True}
+    options = {
+        "implementation": route.implementation,
+        "return_residual": True,
+        "reproducible": True,
+    }
     options |= {"logits_soft_cap": cap}
 
     def attend(query, key, value, sinks):
@@ -154,7 +158,7 @@ def test_nan_past_the_lengths_changes_no_bit(layout, size, cap, route):
     route.assert_ran("forward", "backward")
 
 
-@on(HOPPER_STAND_IN, HOPPER)
+@on(HOPPER_STAND_IN, OWN)
 def test_float64_sinks_give_the_gradients_of_float32_ones(route):
     arrays = normal(*[(1, 128, 2, 64)] * 3)
     arrays[1] += arrays[1][0, 0] * 3

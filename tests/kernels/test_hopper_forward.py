@@ -15,7 +15,7 @@ from jax_fattn._engines.native.config import Config
 from tests.support import stand_in
 from tests.support.helpers import abstract, count_ops, normal
 from tests.support.problems import Case, packing
-from tests.support.routes import HOPPER, HOPPER_STAND_IN, on, tuned
+from tests.support.routes import HOPPER, HOPPER_STAND_IN, OWN, on, tuned
 
 pytestmark = pytest.mark.usefixtures("kernels_of_long_rows")
 
@@ -87,7 +87,7 @@ def test_the_lowering_of_hard_forwards(case, route):
 
 
 @pytest.mark.parametrize("problem", HARD + LARGE, ids=str)
-@on(HOPPER)
+@on(OWN)
 def test_hard_forwards(problem, route):
     problem.check_forward(route)
 
@@ -141,7 +141,7 @@ def test_a_large_call_has_tiles_that_fit_its_keys(keys, tile):
 
 
 @pytest.mark.parametrize("layout", ["padded", "ragged", "packed"])
-@on(HOPPER_STAND_IN, HOPPER)
+@on(HOPPER_STAND_IN, OWN)
 def test_nan_past_the_lengths_changes_no_bit(layout, route):
     query, key, value = normal((3, 200, 4, 72), *[(3, 200, 2, 72)] * 2)
     lengths = np.array([131, 0, 64])
@@ -149,7 +149,11 @@ def test_nan_past_the_lengths_changes_no_bit(layout, route):
 
     @jax.jit
     def attend(*arrays):
-        options = {"implementation": "hopper", "return_residual": True, "return_max_logits": True}
+        options = {
+            "implementation": route.implementation,
+            "return_residual": True,
+            "return_max_logits": True,
+        }
         if layout == "ragged":
             flat = (x.reshape(600, -1, 72) for x in arrays)
             return jax_fattn.ragged_attention(*flat, [0, 9, 9, 277], **options)
@@ -177,7 +181,7 @@ def test_nan_past_the_lengths_changes_no_bit(layout, route):
         (0, {"scale": 8.0, "logits_soft_cap": 2e-38}),
     ],
 )
-@on(HOPPER)
+@on(OWN)
 def test_equal_logits_weigh_the_same_in_every_tile_at_any_scale(feature, options, route):
     x = np.full((1, 1024, 1, 128), feature, jnp.bfloat16)
     value = np.broadcast_to((np.arange(1024) // 128).astype(x.dtype)[:, None, None], x.shape)
@@ -186,7 +190,7 @@ def test_equal_logits_weigh_the_same_in_every_tile_at_any_scale(feature, options
 
 
 @pytest.mark.parametrize("is_packed", [False, True])
-@on(HOPPER)
+@on(OWN)
 def test_the_same_inputs_give_the_same_bits(is_packed, route):
     arrays = jax.device_put(normal((4, 2000, 12, 128), *[(4, 2000, 3, 128)] * 2))
     ids = np.sort(np.random.default_rng(0).integers(0, 20, (4, 2000))) if is_packed else None
@@ -196,7 +200,7 @@ def test_the_same_inputs_give_the_same_bits(is_packed, route):
     route.assert_ran("forward")
 
 
-@on(HOPPER)
+@on(OWN)
 def test_a_replayed_graph_follows_the_ids(route):
     (x,) = jax.device_put(normal((2, 200, 4, 24)))
 
@@ -208,7 +212,7 @@ def test_a_replayed_graph_follows_the_ids(route):
 
     few, many = packing([128], [100, 3], tokens=200), packing([5] * 40, [9], tokens=200)
     all_ids = [few, many, many % 3]
-    compiled = layers.lower(x, few, "hopper").compile()
+    compiled = layers.lower(x, few, route.implementation).compile()
     assert count_ops(compiled, "conditional") == {"conditional": 0}
     expected = [np.asarray(layers(x, ids, "xla"), np.float32) for ids in all_ids]
     for ids, wanted in list(zip(all_ids, expected, strict=True)) * 10:

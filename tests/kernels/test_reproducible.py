@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.support.helpers import assert_close, normal, run_python, with_gradients
-from tests.support.routes import HOPPER, on
+from tests.support.routes import OWN, on
 
 _DRAW, _TOKEN = np.random.default_rng(0), np.arange(2100)
 HIDING = {
@@ -32,7 +32,7 @@ HIDING = {
 
 @pytest.mark.parametrize("sizes", [(64, 64), (128, 128), (192, 128), (256, 256)], ids=str)
 @pytest.mark.parametrize("hiding", HIDING)
-@on(HOPPER)
+@on(OWN)
 def test_the_same_inputs_give_the_same_bits(hiding, sizes, route):
     shapes = (3, 2100, 8, sizes[0]), *((3, 2100, 4, size) for size in sizes)
     arrays = jax.device_put(normal(*shapes))
@@ -53,13 +53,13 @@ def test_the_same_inputs_give_the_same_bits(hiding, sizes, route):
 
 
 @pytest.mark.slow
-@on(HOPPER)
+@on(OWN)
 def test_it_ends_while_another_kernel_holds_most_multiprocessors(route):
     assert run_python("-m", "tests.programs.crowded_gpu").split() == ["same"] * 4
 
 
 @pytest.mark.slow
-@on(HOPPER)
+@on(OWN)
 def test_steps_repeat_their_bits_on_a_busy_gpu(route):
     """No copy may fill a slot of shared memory before all the loads from it have ended."""
     with concurrent.futures.ThreadPoolExecutor(3) as pool:

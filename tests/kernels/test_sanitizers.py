@@ -5,14 +5,13 @@ import subprocess
 
 import pytest
 
-from jax_fattn._ffi import hardware
 from tests.support.helpers import python_command, run_python
-from tests.support.routes import HOPPER, on
+from tests.support.routes import OWN, on, own_engine
 
 RAN = {
-    "cudnn": r"^[1-9]\d* plans, own calls \{\}",
-    "hopper": r"^0 plans, own calls (?=.*'hopper_forward')(?=.*'hopper_backward')",
-    "short": r"^0 plans, own calls (?=.*'hopper_decode')(?=.*'portable_short_backward')",
+    "cudnn": r"^[1-9]\d* plans, own calls \{{\}}",
+    "own": r"^0 plans, own calls (?=.*'{0}_forward')(?=.*'{0}_backward')",
+    "short": r"^0 plans, own calls (?=.*'{0}_decode')(?=.*'portable_short_backward')",
 }
 
 
@@ -22,17 +21,17 @@ def test_hostile_indices_do_not_hang_cudnn():
     output = run_python(
         "-m", "tests.programs.small_calls", "cudnn", 64, XLA_PYTHON_CLIENT_ALLOCATOR="platform"
     )
-    assert re.search(RAN["cudnn"], output, re.MULTILINE)
+    assert re.search(RAN["cudnn"].format(), output, re.MULTILINE)
 
 
 @pytest.mark.slow
-@on(HOPPER)
+@on(OWN)
 def test_no_load_leaves_an_array_at_the_edge_of_memory(route):
     """The TMA's accesses for clipped tokens are real, and memcheck sees only those that fault."""
     output = run_python(
         "-m", "tests.programs.edges_of_memory", XLA_PYTHON_CLIENT_ALLOCATOR="platform"
     )
-    assert re.search(RAN["hopper"], output, re.MULTILINE)
+    assert re.search(RAN["own"].format(own_engine()), output, re.MULTILINE)
 
 
 @pytest.mark.gpu
@@ -41,18 +40,16 @@ def test_no_load_leaves_an_array_at_the_edge_of_memory(route):
     ("tool", "kind", "size"),
     [
         ("memcheck", "cudnn", 64),
-        *itertools.product(("memcheck", "racecheck"), ["hopper"], (64, 128)),
+        *itertools.product(("memcheck", "racecheck"), ["own"], (64, 128)),
         *itertools.product(("memcheck", "racecheck"), ["short"], [None]),
     ],
 )
 @pytest.mark.slow
 def test_compute_sanitizer_finds_nothing(tool, kind, size, tmp_path):
-    if kind != "cudnn" and hardware.local_gpu().arch != 90:
-        pytest.skip("needs a Hopper GPU")
     flags = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
     # Version 2025.3 often crashes while it follows the compilers that XLA starts.
     flags += ["--target-processes", "application-only"]
-    flags += ["--kernel-name", "regex=hopper_|portable_"] if tool == "racecheck" else []
+    flags += ["--kernel-name", "regex=hopper_|portable_|decoding_"] if tool == "racecheck" else []
     # With XLA's pool, an access past a buffer would land in another and go unseen.
     program = ["tests.programs.small_calls", kind, size] if size else ["tests.programs.short_calls"]
     command = python_command("-m", *program, XLA_PYTHON_CLIENT_ALLOCATOR="platform")
@@ -62,4 +59,4 @@ def test_compute_sanitizer_finds_nothing(tool, kind, size, tmp_path):
         done = subprocess.run(**command, stdout=log, stderr=log, timeout=430)
     output = (tmp_path / "log").read_text()
     assert done.returncode == 0 and re.search(r"SUMMARY: 0 (errors|hazards)", output), output[:8000]
-    assert re.search(RAN[kind], output, re.MULTILINE), output[:8000]
+    assert re.search(RAN[kind].format(own_engine()), output, re.MULTILINE), output[:8000]

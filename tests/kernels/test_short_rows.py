@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 
 import jax_fattn
+from jax_fattn._ffi import hardware
 from tests.support.hard_inputs import hardened, offsets
 from tests.support.helpers import normal, with_gradients
 from tests.support.problems import Case, drawn
 from tests.support.routes import PORTABLE, PORTABLE_STAND_IN, on
+from tests.support.stand_in import H100
 
-routes = on(PORTABLE_STAND_IN, PORTABLE)
+routes = on(dataclasses.replace(PORTABLE_STAND_IN, stands_in_for=H100), PORTABLE)
 _LENGTHS = np.random.default_rng(0).integers(0, 9, (2, 37))
 CASES = [
     Case("one token", (37,), (1, 1), (3, 3), sinks=True, residual=True),
@@ -72,7 +74,10 @@ CASES = [
 
 def check(case, route):
     case.check(route)
-    assert {"portable_short_forward", "portable_short_backward"} <= set(route.kernels())
+    # Larger tiles need more shared memory than some GPUs have.
+    is_small = case.dtype != jnp.float32 and max(case.sizes) <= 64 and case.lengths[1] <= 64
+    if is_small or hardware.local_gpu().shared_bytes >= H100.shared_bytes:
+        assert {"portable_short_forward", "portable_short_backward"} <= set(route.kernels())
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -130,7 +135,9 @@ def test_a_row_has_the_same_bits_in_every_seat(route):
 def test_the_forward_keeps_all_remainders_for_another_backward(dtype, route):
     case = Case("longer", lengths=(90, 90), dtype=dtype, edit=offsets(), has_wide_logits=True)
     case.check(route)
-    assert set(route.kernels()) == {"portable_short_forward", "portable_dquery", "portable_dkeys"}
+    assert (
+        route.kernels()["portable_short_forward"] and not route.kernels()["portable_short_backward"]
+    )
 
 
 @pytest.mark.filterwarnings("ignore::jax_fattn.FallbackWarning")

@@ -11,7 +11,14 @@ import pytest
 
 from tests.support.helpers import abstract, normal
 from tests.support.problems import Case
-from tests.support.routes import PORTABLE, PORTABLE_STAND_IN, on, own_routes
+from tests.support.routes import (
+    HOPPER,
+    HOPPER_STAND_IN,
+    PORTABLE,
+    PORTABLE_STAND_IN,
+    on,
+    own_routes,
+)
 
 _BASE = Case("", (1,), (70, 4100), (2, 1), (32, 32))
 _WIDE_KEY_BIAS = {"bias": (2, 1, 4100), "bias_dtype": jnp.float32, "residual": True}
@@ -68,7 +75,7 @@ HOPPER_CHANGES = {
 
 
 @pytest.mark.parametrize("name", HOPPER_CHANGES)
-@own_routes
+@on(HOPPER_STAND_IN, HOPPER)
 def test_the_hopper_engine(name, route):
     changes, kernels = HOPPER_CHANGES[name]
     case = dataclasses.replace(_BASE, name=name, **changes)

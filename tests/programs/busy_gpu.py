@@ -92,7 +92,7 @@ def main(name, stage):
     if stage == "prepare":
         devices = hardware.cuda_devices()
         hardware.cuda_devices = lambda: devices * 2
-    route = getattr(routes, name)
+    route = getattr(routes, name).on_this_gpu()
     jnp.zeros(2**30, jnp.uint32).block_until_ready().delete()  # Grows XLA's pool beforehand.
 
     def step(attend=route.attention, **options):

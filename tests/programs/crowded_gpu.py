@@ -10,6 +10,7 @@ import numpy as np
 
 import jax_fattn
 from tests.support.helpers import normal, with_gradients
+from tests.support.routes import own_engine
 
 # Each block sets a word of its own, and spins until the host clears it.
 _OCCUPY = b"""
@@ -67,7 +68,7 @@ def all_multiprocessors_but(free):
 def main():
     arrays = jax.device_put(normal(*[(2, 2000, 6, 64)] * 3))
     for hiding in ({"is_causal": True}, {"key_ranges": [(np.arange(2000) - 700, 2000)]}):
-        options = {"reproducible": True, "implementation": "hopper", **hiding}
+        options = {"reproducible": True, "implementation": own_engine(), **hiding}
         step = jax.jit(with_gradients(functools.partial(jax_fattn.attention, **options)))
         for _ in range(3):  # Loading a kernel, or recording a graph, may wait for the whole device.
             alone = jax.device_get(step(*arrays))

@@ -9,7 +9,7 @@ import numpy as np
 import jax_fattn
 from jax_fattn import _native
 from tests.support.helpers import assert_close, normal, with_gradients
-from tests.support.routes import tuned
+from tests.support.routes import own_engine, tuned
 
 PAGE = 2**21  # The driver maps this much at a time, and packs small arrays into it.
 
@@ -24,7 +24,7 @@ def beside_holes(x):
 
 
 def main():
-    options = {"implementation": "hopper", "key_value_seq_lengths": np.int32([0, 19])}
+    options = {"implementation": own_engine(), "key_value_seq_lengths": np.int32([0, 19])}
     attend = with_gradients(functools.partial(jax_fattn.attention, **options))
     train = jax.jit(lambda x: attend(x, x, x))
     for tokens, heads, without in ((32, 4, ()), (32, 4, ("short",)), (256, 1, ()), (256, 32, ())):

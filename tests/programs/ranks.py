@@ -137,10 +137,11 @@ def check_fsdp(route, ranks):
 
 
 def main(port, ranks, rank, route):
-    address, route = f"127.0.0.1:{port}", getattr(routes, route)
+    address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
         address, int(ranks), int(rank), local_device_ids=[0], coordinator_bind_address=address
     )
+    route = getattr(routes, route).on_this_gpu()
     check_attention(route, int(ranks))
     with route.as_the_default():  # The example names no implementation.
         check_fsdp(route, int(ranks))

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from tests.support.problems import Case
+from tests.support.routes import own_engine
 
 _WIDE = Case(
     "a lone slot of bias",
@@ -33,7 +34,7 @@ CASES = [
 
 def count_differences(case, seconds):
     inputs = jax.device_put(case.inputs())
-    train = jax.jit(lambda *x: case.train(*x, "hopper"))
+    train = jax.jit(lambda *x: case.train(*x, own_engine()))
 
     @jax.jit
     def differs(first, again):

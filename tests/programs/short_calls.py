@@ -10,6 +10,7 @@ import numpy as np
 import jax_fattn
 from jax_fattn import _native
 from tests.support.helpers import normal, with_gradients
+from tests.support.routes import own_engine
 
 _DRAW = np.random.default_rng(0)
 
@@ -24,7 +25,7 @@ def step(rows, queries, keys, heads, size, dtype=jnp.bfloat16, is_trained=True, 
     def run(arrays, lengths):
         both = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths[::-1]}
         attend = functools.partial(
-            jax_fattn.attention, mask=mask, implementation="hopper", **both, **options
+            jax_fattn.attention, mask=mask, implementation=own_engine(), **both, **options
         )
         return (with_gradients(attend) if is_trained else attend)(*arrays)
 

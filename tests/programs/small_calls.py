@@ -11,6 +11,7 @@ import numpy as np
 import jax_fattn
 from jax_fattn import _native
 from tests.support.helpers import normal, with_gradients
+from tests.support.routes import own_engine
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -39,7 +40,7 @@ def served(query, key, bounds, lengths):
     """Sequences with many queries and with few, which are split, in each kind of pool."""
     table = np.random.default_rng(0).integers(-2, 5, (5, 3)) * np.array([1, 1, 2**28])
     lengths, narrow = jnp.concatenate([lengths[::-1], lengths[1:]]), key.astype(jnp.float8_e4m3fn)
-    attend = functools.partial(jax_fattn.paged_attention, implementation="hopper")
+    attend = functools.partial(jax_fattn.paged_attention, implementation=own_engine())
     flat = {"cu_seqlens_q": bounds, "sinks": np.ones(8), "return_residual": True}
     drafts = np.tri(7, dtype=bool)
     wide_query, wide = (jnp.tile(x, (1, 1, 1, 9))[..., :576] for x in (query[:, :3], key))
@@ -58,7 +59,9 @@ def wide_heads(query, key, lengths):
     options = {"sinks": np.ones(8), "return_max_logits": True, "local_window_size": (-3, 150)}
 
     def train(**more):
-        attend = functools.partial(jax_fattn.attention, implementation="hopper", **options, **more)
+        attend = functools.partial(
+            jax_fattn.attention, implementation=own_engine(), **options, **more
+        )
         return with_gradients(lambda *arrays: attend(*arrays)[0])
 
     wide = [jnp.concatenate([x, x[..., :56]], -1) for x in (query, key)]
@@ -72,7 +75,7 @@ def wide_heads(query, key, lengths):
 def masked(query, key, lengths):
     """Many jobs for each block, a traced window, every form at once, and a job that is split."""
     index, rng = np.arange(query.shape[1]), np.random.default_rng(0)
-    attend = functools.partial(jax_fattn.attention, implementation="hopper")
+    attend = functools.partial(jax_fattn.attention, implementation=own_engine())
     options = {
         "mask": rng.random((8, 333, 333)) < 0.9,
         "key_ranges": [(-5, lengths[:, None]), (index - 99, 2**31 - 1)],
@@ -104,7 +107,7 @@ def with_terms(query, key, lengths):
     train = with_gradients(
         functools.partial(
             jax_fattn.attention,
-            implementation="hopper",
+            implementation=own_engine(),
             **options,
             mask=rng.random((3, 1, 1, 333)) < 0.9,
         )
@@ -126,11 +129,12 @@ def with_terms(query, key, lengths):
 
 
 def main(engine, size):
+    engine = own_engine() if engine == "own" else engine
     bounds, lengths = np.int32([0, 70, 70, 3, 71, 9999]), np.int32([-4, 130, 9999])
     query, key = normal((3, 333, 8, size), (3, 333, 1, size))
     jax.block_until_ready(train(engine, query, key, bounds, lengths))
     paged(engine, lengths)
-    if engine == "hopper":
+    if engine == own_engine():
         jax.block_until_ready(served(query, key, bounds, lengths))
         jax.block_until_ready(wide_heads(query, key, lengths))
         jax.block_until_ready(masked(query, key, lengths))

@@ -11,8 +11,8 @@ from tests.support.problems import Case
 from tests.support.routes import (
     BLOCKWISE,
     CUDNN,
-    HOPPER,
     HOPPER_STAND_IN,
+    OWN,
     PLAIN,
     PORTABLE,
     PORTABLE_STAND_IN,
@@ -53,12 +53,12 @@ def test_case_on_the_portable_kernels(case, route):
 
 @pytest.mark.parametrize("case", HOPPER_CASES, ids=str)
 @pytest.mark.usefixtures("kernels_of_long_rows")
-@on(HOPPER)
+@on(OWN)
 def test_case_on_our_own_backward(case, route):
     case.check(route)
 
 
-@on(HOPPER_STAND_IN, HOPPER)
+@on(HOPPER_STAND_IN, OWN)
 def test_more_spans_than_one_launch_takes(route):
     SEVERAL_LAUNCHES.check(route)
 

@@ -99,7 +99,7 @@ def test_the_mask_does_not_depend_on_sharding(route, kind):
 
 @own_routes
 def test_flax_shares_one_mask_among_rows_and_heads(route):
-    attend = make_attention_fn(implementation="hopper")
+    attend = make_attention_fn(implementation=route.implementation)
     mask = drawn(functools.partial(attend, dropout_rate=0.25, dropout_rng=KEY))
     assert np.all(mask == mask[0, 0]) and mask.mean() == pytest.approx(0.75, abs=0.01)
     route.assert_ran("forward")

@@ -13,8 +13,8 @@ from tests.support.gradient_errors import SMALL, on_a_ring, training, varied
 from tests.support.helpers import assert_close, normal
 from tests.support.routes import (
     BLOCKWISE,
-    HOPPER,
     HOPPER_STAND_IN,
+    OWN,
     PLAIN,
     on,
 )
@@ -41,7 +41,7 @@ def assert_weights_sum_to_one(attend, query, key, value, dout):
 
 @pytest.mark.parametrize("deviation", [30, 1000, 30000, 1e15])
 @pytest.mark.parametrize(("tokens", "size", "options"), HUGE)
-@on(PLAIN, BLOCKWISE, HOPPER)
+@on(PLAIN, BLOCKWISE, OWN)
 def test_huge_logits(deviation, tokens, size, options, route):
     """Each key comes 16 times, so that the greatest logits tie."""
     query, key, value, dout = normal(*[(1, tokens, 2, size)] * 4)
@@ -58,7 +58,7 @@ def test_huge_logits(deviation, tokens, size, options, route):
 @pytest.mark.parametrize(
     ("queries", "mask"), [(4, None), (128, np.eye(128, 8192) == 0)], ids=["serving", "masked"]
 )
-@on(BLOCKWISE, HOPPER)
+@on(BLOCKWISE, OWN)
 def test_huge_logits_that_tie_across_the_parts_of_a_row(queries, mask, route):
     query, dout, key, value = normal(*[(1, queries, 2, 64)] * 2, *[(1, 8192, 2, 64)] * 2)
     tied = np.r_[200:215, 8000]
@@ -70,7 +70,7 @@ def test_huge_logits_that_tie_across_the_parts_of_a_row(queries, mask, route):
     route.assert_ran("forward", "backward")
 
 
-@on(BLOCKWISE, HOPPER_STAND_IN, HOPPER)
+@on(BLOCKWISE, HOPPER_STAND_IN, OWN)
 def test_huge_logits_that_tie_across_a_ring(route):
     query, key, value, dout = normal(*[(1, 64, 2, 32)] * 4)
     query, key = (x * x.dtype.type(3e4) for x in (query, key[:, np.arange(64) % 3]))
@@ -99,7 +99,7 @@ def with_a_loss_scale(arrays):
     ),
     ids=str,
 )
-@on(PLAIN, BLOCKWISE, HOPPER)
+@on(PLAIN, BLOCKWISE, OWN)
 def test_float16_under_a_loss_scale(case, route):
     arrays, data, cotangents = case.inputs()
     found = jax.jit(training(case, route.implementation))(arrays, data, cotangents)

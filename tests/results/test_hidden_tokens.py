@@ -11,7 +11,7 @@ import pytest
 from tests.support.hard_inputs import offsets
 from tests.support.helpers import assert_close, normal
 from tests.support.problems import Case
-from tests.support.routes import BLOCKWISE, CUDNN, HOPPER, PLAIN, STAND_IN, every_route, on
+from tests.support.routes import BLOCKWISE, CUDNN, OWN, PLAIN, STAND_IN, every_route, on
 
 LIVE = 300
 CAUSAL = Case("causal", (1,), (512, 512), (4, 2), (128, 128), causal=True, edit=offsets())
@@ -31,7 +31,7 @@ HIDING = [
 
 
 @pytest.mark.parametrize("case", HIDING, ids=str)
-@on(PLAIN, BLOCKWISE, HOPPER)
+@on(PLAIN, BLOCKWISE, OWN)
 def test_garbage_in_later_tokens_changes_no_bit(case, route):
     case = dataclasses.replace(case, reproducible=True)
     arrays, data, (dout, _) = case.inputs()
@@ -61,7 +61,7 @@ def test_garbage_in_later_tokens_changes_no_bit(case, route):
     ],
     ids=["forward", "split", "serving", "FP8 cache"],
 )
-@on(BLOCKWISE, HOPPER)
+@on(BLOCKWISE, OWN)
 def test_no_query_changes_the_bits_of_its_neighbours(queries, keys, cache, options, route):
     query, key, value = normal((2, queries, 4, 64), *[(2, keys, 1, 64)] * 2)
     key, value = key.astype(cache), value.astype(cache)
@@ -93,14 +93,14 @@ PADDED = [
 
 
 @pytest.mark.parametrize("case", PADDED, ids=str)
-@on(BLOCKWISE, STAND_IN, CUDNN, HOPPER)
+@on(BLOCKWISE, STAND_IN, CUDNN, OWN)
 def test_nan_past_the_lengths_in_training(case, route):
     assert_nan_past_the_lengths_is_harmless(case, route.implementation)
     route.assert_ran("forward", "backward")
 
 
 @pytest.mark.filterwarnings("ignore:jax_fattn is using its slower")
-@on(HOPPER)
+@on(OWN)
 def test_nan_past_the_lengths_where_a_hopper_leaves_our_kernels(route):
     case = dataclasses.replace(PADDED[0], sizes=(320, 320), mask=np.eye(200, 300) == 0)
     assert_nan_past_the_lengths_is_harmless(case, None)
@@ -134,7 +134,7 @@ def test_only_a_bias_counts_as_a_mask(tokens, dtype, lines, hiding, route):
     route.assert_ran("forward")
 
 
-@on(PLAIN, BLOCKWISE, HOPPER)
+@on(PLAIN, BLOCKWISE, OWN)
 def test_a_masked_query_stays_masked_whatever_its_dot_products(route):
     query = key = value = np.full((1, 200, 2, 64), 1e6, jnp.bfloat16)
     assert not np.any(route.attention(query, key, value, np.full((200, 200), -1e9, np.float32)))

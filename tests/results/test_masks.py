@@ -19,6 +19,7 @@ from tests.support.routes import (
     CUDNN,
     HOPPER,
     HOPPER_STAND_IN,
+    OWN,
     PLAIN,
     STAND_IN,
     on,
@@ -35,7 +36,7 @@ def test_a_drawn_mask(seed, route):
 
 
 @pytest.mark.parametrize("seed", range(100, 190))
-@on(HOPPER)
+@on(OWN)
 def test_a_drawn_mask_on_our_kernels(seed, route):
     drawn_mask(seed).check(route)
 
@@ -48,13 +49,13 @@ def test_a_drawn_mask_on_cudnn(seed, route):
 
 @pytest.mark.parametrize("traces_window", [False, True])
 @pytest.mark.parametrize("case", WINDOWS, ids=str)
-@on(BLOCKWISE, HOPPER_STAND_IN, HOPPER)
+@on(BLOCKWISE, HOPPER_STAND_IN, OWN)
 def test_a_window_is_no_mask_to_our_kernels(case, traces_window, route):
     dataclasses.replace(case, traces_window=traces_window).check(route)
     assert not any("mask" in plan for plan in route.plans())
 
 
-@on(PLAIN, STAND_IN, HOPPER_STAND_IN, HOPPER)
+@on(PLAIN, STAND_IN, HOPPER_STAND_IN, OWN)
 def test_a_traced_window_may_differ_between_rows_heads_or_queries(route):
     arrays, ahead = normal(*[(2, 200, 2, 64)] * 3), np.arange(200) - np.arange(200)[:, None]
     for shape in ((2, 1, 1, 1), (2, 1, 1), (200, 1)):
@@ -71,7 +72,7 @@ def test_a_traced_window_may_differ_between_rows_heads_or_queries(route):
 
 
 @pytest.mark.parametrize("case", LONG, ids=str)
-@on(PLAIN, BLOCKWISE, HOPPER_STAND_IN, HOPPER)
+@on(PLAIN, BLOCKWISE, HOPPER_STAND_IN, OWN)
 def test_a_long_mask(case, route):
     case.check(route)
 
@@ -101,7 +102,7 @@ def test_on_a_gpu_the_xla_backward_gathers_tiles_or_walks_them_all(reach, route)
 
 
 @pytest.mark.parametrize("seed", range(200, 210))
-@on(HOPPER_STAND_IN, HOPPER)
+@on(HOPPER_STAND_IN, OWN)
 def test_the_wide_cells_of_very_long_rows(seed, route):
     with tuned(most_cells=2):
         drawn_mask(seed).check(route)
@@ -133,7 +134,7 @@ def test_the_device_runs_one_of_two_tilings(case, step, route):
         case.check_forward(route)
 
 
-@on(HOPPER)
+@on(OWN)
 def test_a_split_job_gives_the_same_bits_every_time(route):
     arrays = jax.device_put(normal((1, 2100, 6, 128), *[(1, 2100, 2, 128)] * 2))
     attend = jax.jit(functools.partial(route.attention, key_ranges=LONG[4].key_ranges))
@@ -144,7 +145,7 @@ def test_a_split_job_gives_the_same_bits_every_time(route):
 
 @pytest.mark.large
 @pytest.mark.parametrize("form", ["key_ranges", "block_mask", "kv_segment_ids", "window"])
-@on(HOPPER)
+@on(OWN)
 def test_a_million_tokens(form, route):
     tokens, size = 2**20, 1024
     x = jax.random.normal(jax.random.key(0), (3, 1, tokens, 1, 64), jnp.bfloat16)

@@ -14,8 +14,8 @@ from tests.support.helpers import assert_close, normal, with_gradients
 from tests.support.problems import Case
 from tests.support.routes import (
     CUDNN,
-    HOPPER,
     HOPPER_STAND_IN,
+    OWN,
     STAND_IN,
     cudnn_routes,
     fused_routes,
@@ -70,7 +70,7 @@ def test_quarter_of_a_million_tokens(route, is_causal):
     route.assert_ran("forward", "backward")
 
 
-@on(HOPPER)
+@on(OWN)
 def test_float32_cross_attention_is_fused(route):
     case = Case("f32", (64,), (256, 32), (8, 8), (32, 32), jnp.float32)
     arrays, data, cotangents = case.inputs()
@@ -80,7 +80,7 @@ def test_float32_cross_attention_is_fused(route):
     route.assert_ran("forward", "backward")
 
 
-@on(HOPPER_STAND_IN, HOPPER)
+@on(HOPPER_STAND_IN, OWN)
 def test_head_size_512_trains_with_a_fused_forward(route):
     case = Case("512", sizes=(512, 512), causal=True)
     arrays, data, cotangents = case.inputs()
@@ -91,7 +91,7 @@ def test_head_size_512_trains_with_a_fused_forward(route):
 
 
 @pytest.mark.parametrize("source", ["batch", "vmap", "segments"])
-@on(STAND_IN, HOPPER_STAND_IN, CUDNN, HOPPER)
+@on(STAND_IN, HOPPER_STAND_IN, CUDNN, OWN)
 @pytest.mark.slow
 def test_65536_sequences(route, source):
     arrays = normal(*[(65536, 2, 1, 16)] * 3)

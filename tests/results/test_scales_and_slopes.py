@@ -12,8 +12,8 @@ from tests.support.helpers import assert_close, normal
 from tests.support.problems import Case
 from tests.support.routes import (
     BLOCKWISE,
-    HOPPER,
     HOPPER_STAND_IN,
+    OWN,
     PLAIN,
     every_route,
     on,
@@ -36,7 +36,7 @@ def with_large_logits(arrays):
     ),
     ids=str,
 )
-@on(PLAIN, BLOCKWISE, HOPPER_STAND_IN, HOPPER)
+@on(PLAIN, BLOCKWISE, HOPPER_STAND_IN, OWN)
 def test_a_traced_scale_is_as_true_as_a_static_one(case, route):
     static, traced = (
         errors_in_norm(x, training(x, route.implementation))
@@ -47,7 +47,7 @@ def test_a_traced_scale_is_as_true_as_a_static_one(case, route):
     route.assert_ran("forward", "backward")
 
 
-@on(HOPPER_STAND_IN, HOPPER)
+@on(HOPPER_STAND_IN, OWN)
 def test_one_masked_query_keeps_its_traced_scale_by_default(route):
     case = Case("decoding", (16,), (1, 2048), mask=(2048,), edit=with_large_logits, scale=0.31)
     arrays, data, _ = case.inputs()
@@ -58,7 +58,7 @@ def test_one_masked_query_keeps_its_traced_scale_by_default(route):
 
 
 @pytest.mark.parametrize("scale", [1e-4, -1e-7])
-@on(PLAIN, BLOCKWISE, HOPPER_STAND_IN, HOPPER)
+@on(PLAIN, BLOCKWISE, HOPPER_STAND_IN, OWN)
 def test_the_gradient_of_a_tiny_scale_in_float16(scale, route):
     *arrays, dout = normal(*[(1, 128, 2, 64)] * 4, dtype=np.float16)
 

@@ -10,14 +10,18 @@ import numpy as np
 import pytest
 
 import jax_fattn
-from jax_fattn._engines.hopper.decode import tiling_for
+from jax_fattn._engines.hopper import decode as hopper
 from jax_fattn._engines.native.config import Config
+from jax_fattn._engines.portable import decode as portable
+from jax_fattn._ffi.hardware import named_gpu
 from tests.support.helpers import assert_close, normal
 from tests.support.routes import (
     BLOCKWISE,
-    HOPPER,
     HOPPER_STAND_IN,
+    OWN,
     PLAIN,
+    PORTABLE,
+    PORTABLE_STAND_IN,
     every_route,
     on,
     primitive_routes,
@@ -94,8 +98,8 @@ def test_step(route, step):
     route.poison()
     assert step.mismatches(route.implementation, unseen) == []
     route.assert_ran("forward")
-    if route.is_hopper and step.name not in ("dense, short", "dense, prefill"):
-        assert route.kernels()["hopper_decode"]
+    if route.is_own and step.name not in ("dense, short", "dense, prefill"):
+        assert route.kernels()[route.decoding_kernel]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +114,7 @@ def test_step(route, step):
     ],
     ids=str,
 )
-@on(HOPPER)
+@on(OWN)
 def test_step_that_is_split_or_queued(route, step):
     test_step(route, step)
 
@@ -122,9 +126,15 @@ def test_step_in_plain_jax(route, step):
     test_step(route, step)
 
 
+@pytest.mark.parametrize("step", STEPS[2::5], ids=str)
+@on(PORTABLE_STAND_IN, PORTABLE)
+def test_step_on_the_portable_kernel(route, step):
+    test_step(route, step)
+
+
 @pytest.mark.parametrize("sizes", [(128, 128), (576, 512)], ids=str)
 @pytest.mark.parametrize("reproducible", [False, True])
-@on(HOPPER)
+@on(OWN)
 def test_logits_that_keep_growing_move_the_softmax(route, sizes, reproducible):
     step = ServerStep("growing", ((3, 3000), (40, 900)), sizes=sizes, reproducible=reproducible)
     drawn = step.draw()
@@ -137,7 +147,7 @@ def test_logits_that_keep_growing_move_the_softmax(route, sizes, reproducible):
 
 
 @pytest.mark.parametrize("stored", [E4M3, E5M2])
-@on(BLOCKWISE, HOPPER)
+@on(BLOCKWISE, OWN)
 def test_an_fp8_cache_keeps_the_small_terms_of_long_sums(route, stored):
     keys = 2**20 if route.needs_gpu else 2**14
     (query,) = normal((1, 1, 2, 64))
@@ -155,7 +165,7 @@ def test_an_fp8_cache_keeps_the_small_terms_of_long_sums(route, stored):
 def test_a_reproducible_sequence_does_not_depend_on_its_batch(route, own, stored):
     others = ((1, 5000), (90, 300), *((1, 100 * n) for n in range(22 if route.needs_gpu else 2)))
     crowd = ServerStep("crowd", (*others, own), heads=(4, 2), stored=stored, reproducible=True)
-    implementation = None if stored and not route.is_hopper else route.implementation
+    implementation = None if stored and not route.is_own else route.implementation
     if implementation is None and route.is_fused:
         pytest.skip("cuDNN reads no pages of FP8")
     drawn = crowd.draw()
@@ -170,7 +180,7 @@ def test_a_reproducible_sequence_does_not_depend_on_its_batch(route, own, stored
 
 
 @pytest.mark.parametrize("queries", [1, 4, 300])
-@on(HOPPER)
+@on(OWN)
 def test_a_reproducible_row_of_a_dense_cache_does_not_depend_on_its_batch(route, queries):
     arrays = normal((24, queries, 8, 64), *[(24, 4096, 2, 64)] * 2)
     lengths = np.linspace(4000, 400, 24).astype(int)
@@ -183,7 +193,7 @@ def test_a_reproducible_row_of_a_dense_cache_does_not_depend_on_its_batch(route,
     route.assert_ran("forward")
 
 
-@on(BLOCKWISE, HOPPER_STAND_IN, HOPPER)
+@on(BLOCKWISE, HOPPER_STAND_IN, OWN)
 def test_one_program_serves_every_step(route):
     query, pool = normal((12, 4, 64), (6, 16, 2, 64))
     table = np.arange(6).reshape(3, 2)
@@ -224,7 +234,7 @@ def test_vmap_of_flat_queries(route, pool_axis):
 
 
 @pytest.mark.parametrize("name", ["mixed", "FP8", "MLA"])
-@on(HOPPER)
+@on(OWN)
 def test_the_pool_is_read_in_place_by_a_call_that_joins_cuda_graphs(route, name):
     (step,) = (step for step in STEPS if step.name == name)
     traced = step.arguments(step.draw())
@@ -233,7 +243,7 @@ def test_the_pool_is_read_in_place_by_a_call_that_joins_cuda_graphs(route, name)
             traced[pool] = jax.ShapeDtypeStruct((2**16, *x.shape[1:]), x.dtype)
     lowered = jax.jit(step.attend, static_argnums=1).lower(traced, None)
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 40 << 20
-    assert lowered.as_text().count("@jax_fattn_recordable_hopper_decode") == 1
+    assert lowered.as_text().count(f"@jax_fattn_recordable_{route.decoding_kernel}") == 1
 
 
 def test_a_concrete_table_may_hold_anything_behind_the_window():
@@ -283,7 +293,8 @@ def test_every_size_that_the_manual_names_has_a_tiling():
         config = Config(
             "bfloat16", size, value_size, stored="float8_e5m2" if is_fp8 else "bfloat16"
         )
-        assert tiling_for(config, has_one_unit=False).key_tile >= 32
+        assert hopper.tiling_for(config, 999).key_tile >= 32
+        assert portable.tiling_for(config, 999, named_gpu("L4")).blocks > 0
 
 
 FLAT = {"query": np.ones((5, 2, 16), jnp.bfloat16), "cu_seqlens_q": [0, 2, 5]}

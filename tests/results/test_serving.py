@@ -15,7 +15,7 @@ from tests.support.problems import Case
 from tests.support.routes import (
     BLOCKWISE,
     CUDNN,
-    HOPPER,
+    OWN,
     PLAIN,
     STAND_IN,
     cudnn_routes,
@@ -124,7 +124,7 @@ def test_vmap_of_paged_attention(route, pool_axis):
 
 
 @pytest.mark.large
-@on(CUDNN, HOPPER)
+@on(CUDNN, OWN)
 def test_a_pool_of_more_than_two_billion_elements_is_not_copied(route):
     pool = jax.random.normal(jax.random.key(0), (2**17 + 64, 16, 8, 128), jnp.bfloat16)
     table = (len(pool) - 1 - 2 * np.arange(64)).reshape(2, 32)
@@ -169,7 +169,7 @@ FP8 = [jnp.float8_e4m3fn, jnp.float8_e5m2]
     ],
     ids=str,
 )
-@on(BLOCKWISE, CUDNN, HOPPER)
+@on(BLOCKWISE, CUDNN, OWN)
 def test_fp8(route, case, dtype):
     arrays, data, _ = case.inputs()
     stored = {name: arrays.pop(name).astype(dtype) for name in ("query", "key", "value")}
@@ -182,7 +182,7 @@ def test_fp8(route, case, dtype):
 
 
 @pytest.mark.parametrize(("tokens", "is_causal"), [(8192, False), (262144, True)])
-@on(HOPPER)
+@on(OWN)
 @pytest.mark.slow
 def test_fp8_keeps_the_small_terms_of_long_sums(route, tokens, is_causal):
     query, key, value = normal((tokens, 2, 128), *[(tokens, 1, 128)] * 2, dtype=FP8[0])

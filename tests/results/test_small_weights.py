@@ -7,7 +7,7 @@ import pytest
 
 import jax_fattn
 from tests.support.helpers import assert_close, normal
-from tests.support.routes import BLOCKWISE, CUDNN, HOPPER, on
+from tests.support.routes import BLOCKWISE, CUDNN, OWN, on
 
 
 def exactly(query, key, value):
@@ -18,7 +18,7 @@ def exactly(query, key, value):
 @pytest.mark.parametrize("lead", [18, 40])
 @pytest.mark.parametrize("cache", [jnp.float8_e4m3fn, jnp.float8_e5m2])
 @pytest.mark.parametrize("shares_pool", [False, True])
-@on(BLOCKWISE, HOPPER)
+@on(BLOCKWISE, OWN)
 def test_a_sink_flushes_no_weight_of_an_fp8_cache(lead, cache, shares_pool, route):
     query, pool = normal((1, 1, 8, 128), (1, 4096, 1, 128))
     query[..., -1], pool[..., -1], pool[:, 0] = 16, 0, 0
@@ -40,7 +40,7 @@ def test_a_sink_flushes_no_weight_of_an_fp8_cache(lead, cache, shares_pool, rout
 
 
 @pytest.mark.parametrize("has_heavy_key", [False, True])
-@on(BLOCKWISE, CUDNN, HOPPER)
+@on(BLOCKWISE, CUDNN, OWN)
 def test_fp8_throughout_keeps_its_small_weights(has_heavy_key, route):
     query, key, value = normal((1, 128, 2, 128), *[(1, 8192, 2, 128)] * 2)
     if has_heavy_key:
@@ -48,7 +48,7 @@ def test_fp8_throughout_keeps_its_small_weights(has_heavy_key, route):
         key[:, 0, :, 0] = 13
     arrays = [x.astype(jnp.float8_e4m3fn) for x in (query, key, np.float32(value) + 1)]
     out = jax_fattn.attention(
-        *arrays, implementation=None if route.is_hopper else route.implementation
+        *arrays, implementation=None if route.is_own else route.implementation
     )
     assert abs(np.float32(out).mean() / exactly(*arrays).mean() - 1) < 0.01
     route.assert_ran("forward")

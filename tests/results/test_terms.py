@@ -8,7 +8,18 @@ import pytest
 
 from jax_fattn._engines.hopper.forward_tilings import tilings
 from jax_fattn._engines.native.config import Config
-from tests.support.routes import BLOCKWISE, CUDNN, HOPPER, PLAIN, STAND_IN, on, own_routes, tuned
+from tests.support.routes import (
+    BLOCKWISE,
+    CUDNN,
+    HOPPER,
+    HOPPER_STAND_IN,
+    OWN,
+    PLAIN,
+    STAND_IN,
+    on,
+    own_routes,
+    tuned,
+)
 from tests.support.term_cases import (
     ADDITIVE_MASKS,
     ALIBI,
@@ -29,14 +40,14 @@ def test_case(case, route):
 
 
 @pytest.mark.parametrize("case", WIDE, ids=str)
-@on(HOPPER)
+@on(OWN)
 def test_terms_at_every_head_size(case, route):
     case.check(route)
 
 
 @pytest.mark.parametrize("size", [16, 64])
 @pytest.mark.parametrize("case", FOUR_WARPGROUPS, ids=str)
-@own_routes
+@on(HOPPER_STAND_IN, HOPPER)
 def test_four_warpgroups(case, size, route):
     bias = jnp.dtype(case.bias_dtype or case.dtype).name
     tiling = next(tilings(Config("bfloat16", size, size, bias=bias, bias_has_lines=True)))
@@ -68,6 +79,6 @@ def test_float32(case, precision, route):
     assert route.own_calls("hopper" if is_decoded else "portable")["forward"]
 
 
-@on(HOPPER)
+@on(OWN)
 def test_float32_with_huge_logits(route):
     HUGE_LOGITS.check(route)

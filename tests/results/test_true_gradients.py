@@ -17,8 +17,8 @@ from tests.support.problems import packing
 from tests.support.routes import (
     BLOCKWISE,
     CUDNN,
-    HOPPER,
     HOPPER_STAND_IN,
+    OWN,
     PLAIN,
     on,
 )
@@ -68,11 +68,9 @@ def assert_as_true_as_unfused(case, train, has_tf32=False):
 
 
 @pytest.mark.parametrize("case", INPUTS + OPTIONS, ids=str)
-@on(PLAIN, BLOCKWISE, HOPPER)
+@on(PLAIN, BLOCKWISE, OWN)
 def test_as_true_as_unfused_attention(case, route):
-    assert_as_true_as_unfused(
-        case, training(case, None if route.is_hopper else route.implementation)
-    )
+    assert_as_true_as_unfused(case, training(case, None if route.is_own else route.implementation))
     route.assert_ran("forward", "backward")
 
 
@@ -120,7 +118,7 @@ def test_the_remainders_reach_every_handler(case, route):
     ids=str,
 )
 @pytest.mark.filterwarnings("ignore:jax_fattn is using its slower")
-@on(HOPPER)
+@on(OWN)
 def test_every_default_route_on_a_hopper(case, engines, route):
     """`engines` are the directions that our kernels take. XLA has the others."""
     assert_as_true_as_unfused(case, training(case, None), has_tf32=True)
@@ -152,7 +150,7 @@ def saved_by_name(attend, query, key, value):
 
 @pytest.mark.parametrize("case", TELLING, ids=str)
 @pytest.mark.parametrize("way", [on_a_ring, recomputed, saved_by_name])
-@on(BLOCKWISE, HOPPER)
+@on(BLOCKWISE, OWN)
 def test_under_the_ring_and_remat(case, way, route):
     attend = functools.partial(
         jax_fattn.attention, is_causal=True, implementation=route.implementation
@@ -162,7 +160,7 @@ def test_under_the_ring_and_remat(case, way, route):
 
 
 @pytest.mark.parametrize("case", TELLING, ids=str)
-@on(BLOCKWISE, HOPPER)
+@on(BLOCKWISE, OWN)
 def test_under_merge(case, route):
     """Beside unfused parts, since `merge` gets rounded outputs from any engine."""
 
@@ -179,7 +177,7 @@ def test_under_merge(case, route):
 
 
 @pytest.mark.parametrize("form", ["keys", "pairs"])
-@on(PLAIN, BLOCKWISE, HOPPER)
+@on(PLAIN, BLOCKWISE, OWN)
 def test_a_forget_gate(form, route):
     arrays, _, (dout, _) = dataclasses.replace(BASE, edit=offsets(0, 1)).inputs()
     gate = -np.log1p(np.exp(-3 - normal((2, 1024), dtype=np.float32)[0]))
@@ -214,11 +212,11 @@ def test_autodiff_is_within_one_rounding_whatever_the_offsets(deviations, route)
 
 
 @pytest.mark.parametrize("case", [INPUTS[4], *OPTIONS[:3], *OPTIONS[5:8], INPUTS[6]], ids=str)
-@on(HOPPER)
+@on(OWN)
 def test_a_gradient_does_not_change_the_output(case, route):
     arrays, data, cotangents = case.inputs()
-    alone = jax.jit(case.results, static_argnums=2)(arrays, data, "hopper")
-    trained = jax.jit(case.train, static_argnums=3)(arrays, data, cotangents, "hopper")
+    alone = jax.jit(case.results, static_argnums=2)(arrays, data, route.implementation)
+    trained = jax.jit(case.train, static_argnums=3)(arrays, data, cotangents, route.implementation)
     assert all(np.array_equal(x, trained[name]) for name, x in alone.items())
     route.assert_ran("forward", "backward")
 

@@ -24,6 +24,10 @@ _DIRECTIONS = {
 }
 
 
+def own_engine():
+    return "hopper" if hardware.local_gpu().arch == 90 else "portable"
+
+
 def tuned(*tilings, **choices):
     return tuning.use(tuning.Tuning(tilings=tilings, **choices))
 
@@ -33,6 +37,7 @@ class Route:
     name: str
     implementation: str | None
     needs_gpu: bool = False
+    stands_in_for: hardware.Hardware = stand_in.H100
     state: dict = dataclasses.field(default_factory=dict, compare=False)
 
     @property
@@ -42,6 +47,14 @@ class Route:
     @property
     def is_hopper(self):
         return self.implementation == "hopper"
+
+    @property
+    def is_own(self):
+        return self.implementation in OWN_ENGINES
+
+    @property
+    def decoding_kernel(self):
+        return f"{self.implementation}_decode"
 
     @property
     def has_tf32(self):
@@ -108,13 +121,16 @@ class Route:
     def as_the_default(self):
         return tuned(engine=self.implementation)
 
+    def on_this_gpu(self):
+        return {"hopper": HOPPER, "portable": PORTABLE}[own_engine()] if self is OWN else self
+
     @contextlib.contextmanager
     def active(self):
         if self is HOPPER and hardware.local_gpu().arch != 90:
             pytest.skip("needs a Hopper GPU")
         self.forget_calls()
         is_stand_in = self.is_fused and not self.needs_gpu
-        with stand_in.active() if is_stand_in else contextlib.nullcontext():
+        with stand_in.active(self.stands_in_for) if is_stand_in else contextlib.nullcontext():
             yield self
 
 
@@ -122,10 +138,11 @@ PLAIN = Route("plain", "xla")  # Differentiated by JAX.
 BLOCKWISE = Route("blockwise", None)  # Our primitives, lowered to XLA.
 STAND_IN = Route("stand_in", "cudnn")
 HOPPER_STAND_IN = Route("hopper_stand_in", "hopper")
-PORTABLE_STAND_IN = Route("portable_stand_in", "portable")
+PORTABLE_STAND_IN = Route("portable_stand_in", "portable", stands_in_for=stand_in.A100)
 PORTABLE = Route("portable", "portable", needs_gpu=True)
 CUDNN = Route("cudnn", "cudnn", needs_gpu=True)
 HOPPER = Route("hopper", "hopper", needs_gpu=True)
+OWN = Route("own", None, needs_gpu=True)  # It becomes HOPPER, or on another GPU PORTABLE.
 
 
 def on(*routes):
@@ -137,11 +154,11 @@ def on(*routes):
     return pytest.mark.parametrize("route", params, indirect=True)
 
 
-every_route = on(PLAIN, BLOCKWISE, STAND_IN, HOPPER_STAND_IN, CUDNN, HOPPER)
-primitive_routes = on(BLOCKWISE, STAND_IN, HOPPER_STAND_IN, CUDNN, HOPPER)
-fused_routes = on(STAND_IN, HOPPER_STAND_IN, CUDNN, HOPPER)
+every_route = on(PLAIN, BLOCKWISE, STAND_IN, HOPPER_STAND_IN, CUDNN, OWN)
+primitive_routes = on(BLOCKWISE, STAND_IN, HOPPER_STAND_IN, CUDNN, OWN)
+fused_routes = on(STAND_IN, HOPPER_STAND_IN, CUDNN, OWN)
 stand_ins = on(STAND_IN, HOPPER_STAND_IN)
-own_routes = on(HOPPER_STAND_IN, HOPPER)
-gpu_routes = on(CUDNN, HOPPER)
+own_routes = on(HOPPER_STAND_IN, OWN)
+gpu_routes = on(CUDNN, OWN)
 # For what only cuDNN does: plans, its rewrites, and calls that have no backward.
 cudnn_routes = on(STAND_IN, CUDNN)

@@ -31,6 +31,7 @@ SOURCES = [
     *(f"tests/native/host_{name}.cc" for name in ("kernels", "plan", "runtime")),
 ]
 H100 = dataclasses.replace(hardware.named_gpu("H100"), name="a stand-in H100", cudnn=(9, 19, 0))
+A100 = dataclasses.replace(hardware.named_gpu("A100"), name="a stand-in A100", cudnn=(9, 19, 0))
 
 
 def compile_native(name, sources, *flags):
@@ -94,7 +95,13 @@ def _lower_for_cpu(lowering):
 
 
 # A part of the key of JAX's caches, so that they need not be cleared.
-_standing_in_for = jax.make_user_context(None)
+_routing_for = jax.make_user_context(None)
+
+
+@contextlib.contextmanager
+def routed_for(gpu):
+    with mock.patch.object(hardware, "local_gpus", lambda: {gpu.name: gpu}), _routing_for(gpu):
+        yield
 
 
 @contextlib.contextmanager
@@ -104,11 +111,7 @@ def active(gpu=H100):
     run_on(gpu)
     _lower_for_cpu(primitives.lower_for_gpu)
     try:
-        with (
-            mock.patch.object(hardware, "local_gpus", lambda: {gpu.name: gpu}),
-            mock.patch.object(hardware, "cuda_devices", list),
-            _standing_in_for(gpu),
-        ):
+        with routed_for(gpu), mock.patch.object(hardware, "cuda_devices", list):
             yield
     finally:
         _lower_for_cpu(primitives.lower_for_others)

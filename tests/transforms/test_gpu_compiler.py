@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import jax_fattn
 from jax_fattn._ffi import hardware
 from tests.programs.eight_gpus import large_copies
 from tests.support.helpers import run_python
+from tests.support.routes import own_engine
 
 needs_plugin = pytest.mark.skipif(
     not importlib.util.find_spec("jax_cuda13_plugin"),
@@ -83,8 +85,7 @@ def test_query_key_and_value_are_not_copied(options):
         return out, pullback(dout)
 
     text = jax.jit(train).lower(query, key, value, dout).compile().as_text()
-    target = "hopper_{}" if hardware.local_gpu().arch == 90 else "{}_v1"
-    assert target.format("forward") in text and target.format("backward") in text
+    assert len(re.findall(rf'target="jax_fattn_\w*{own_engine()}', text)) == 2
     assert large_copies(text, value.size) == []
 
 

@@ -17,7 +17,7 @@ import jax_fattn
 from benchmarks.harness.measure import kernel_launches
 from jax_fattn import _native
 from tests.support.helpers import assert_close, normal, run_python, with_gradients
-from tests.support.routes import CUDNN, HOPPER, fused_routes, gpu_routes, on, stand_ins
+from tests.support.routes import CUDNN, OWN, fused_routes, gpu_routes, on, stand_ins
 
 fuses_slices = pytest.mark.skipif(
     jax.__version_info__ < (0, 11), reason="this XLA copies the slices"
@@ -103,7 +103,7 @@ def test_the_same_in_an_exported_program(route, name):
 
 
 @fuses_slices
-@on(HOPPER)
+@on(OWN)
 def test_the_same_in_the_portable_and_the_serving_kernels(route):
     xs, y = random((3, 1, 4096, 8, 64), (1, 4096, 8, 64), dtype=jnp.float32)
     check_written_back(lambda y, x: route.attention(y, x, x), xs, y)
@@ -111,17 +111,19 @@ def test_the_same_in_the_portable_and_the_serving_kernels(route):
 
     def over_pages(y, pool):
         table = np.arange(256)[None]
-        out = jax_fattn.paged_attention(y, pool, pool, table, [4096], implementation="hopper")
+        out = jax_fattn.paged_attention(
+            y, pool, pool, table, [4096], implementation=route.implementation
+        )
         return out.reshape(pool.shape)
 
-    served = route.kernels()["hopper_decode"]
+    served = route.kernels()[route.decoding_kernel]
     check_written_back(over_pages, *random((3, 256, 16, 16, 128), (1, 4096, 16, 128)))
-    assert route.kernels()["hopper_decode"] > served
+    assert route.kernels()[route.decoding_kernel] > served
 
 
 @fuses_slices
 @pytest.mark.parametrize("keys", [128, 16384])
-@on(HOPPER)
+@on(OWN)
 def test_a_small_result_has_a_buffer_of_its_own_and_needs_no_stages(route, keys):
     xs, y = random((3, 1, 128, 8, 128), (1, keys, 8, 128))
 
@@ -137,7 +139,7 @@ def test_a_small_result_has_a_buffer_of_its_own_and_needs_no_stages(route, keys)
 
 
 @fuses_slices
-@on(HOPPER)
+@on(OWN)
 def test_the_memory_of_a_recorded_copy_is_shared_and_goes_with_its_program(route):
     xs, y = random((8, 1, 4096, 16, 128), (1, 4096, 16, 128))
 
@@ -193,7 +195,13 @@ def test_a_scan_that_stacks_outputs_copies_nothing(route):
     assert_close(scan(xs, y), jnp.stack([route.attention(y, x, x) for x in xs]))
     assert scan.lower(xs, y).compile().memory_analysis().temp_size_in_bytes < y.nbytes / 2
     launches = kernel_launches(lambda: scan(xs, y), 1)
-    assert sum(bool(re.search("hopper_forward_main|sdpa", name)) for name, _ in launches) == 3
+    assert (
+        sum(
+            bool(re.search("hopper_forward_main|portable_forward|sdpa", name))
+            for name, _ in launches
+        )
+        == 3
+    )
     # The loop's counter is copied. A copy of an output would take over 5 microseconds.
     copies = [seconds for name, seconds in launches if "memcpy" in name.lower()]
     assert all(seconds < 5e-6 for seconds in copies), launches

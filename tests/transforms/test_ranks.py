@@ -6,7 +6,6 @@ import subprocess
 
 import pytest
 
-from jax_fattn._ffi import hardware
 from tests.support.helpers import python_command
 
 # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
@@ -25,13 +24,11 @@ OVER_LOOPBACK = {
     [
         ("HOPPER_STAND_IN", 2, "cpu"),
         ("STAND_IN", 2, "cpu"),
-        pytest.param("HOPPER", 4, "cuda", marks=pytest.mark.gpu),
+        pytest.param("OWN", 4, "cuda", marks=pytest.mark.gpu),
         pytest.param("CUDNN", 4, "cuda", marks=pytest.mark.gpu),
     ],
 )
 def test_sharded_attention_and_fsdp_agree_with_one_rank(name, ranks, platform, tmp_path):
-    if name == "HOPPER" and hardware.local_gpu().arch != 90:
-        pytest.skip("needs a Hopper GPU")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     logs = [tmp_path / f"rank{rank}.log" for rank in range(ranks)]

@@ -324,7 +324,7 @@ def test_a_server_step_needs_no_gather(route, step, kind):
         assert_close(compiled(placed)[0], expected)
     assert not any(count_ops(compiled, "all-gather", "all-to-all").values())
     assert all("heads=4/2" in plan for plan in route.plans())
-    assert not (rows and route.is_hopper) or all("batch=2" in plan for plan in route.plans())
+    assert not (rows and route.is_own) or all("batch=2" in plan for plan in route.plans())
 
 
 def test_flat_queries_beside_a_table_that_is_sharded():
