@@ -14,10 +14,10 @@ import jaxlib
 import numpy as np
 
 import jax_fattn
-from jax_fattn._check import thorough
+from jax_fattn._check import thorough, timing
 from jax_fattn._check.problems import problems as all_problems
 from jax_fattn._check.reference import Reference
-from jax_fattn._engines.plan import Implementation
+from jax_fattn._engines.plan import OWN_ENGINES, Implementation
 from jax_fattn._ffi import hardware, native
 
 
@@ -61,16 +61,16 @@ def _check_attention(
         f'{mismatch}. Use implementation="xla", and report this output as a bug.'
         for mismatch in reference.mismatches(named, jnp.bfloat16)
     ]
-    # A Hopper needs cuDNN too, for what our own kernels do not take.
-    return faults + (
-        _check_attention(gpu, "cudnn") if explanation.backward_engine == "hopper" else []
-    )
+    # Each GPU needs both: one takes what the other does not.
+    is_ours = explanation.backward_engine in OWN_ENGINES
+    other: Implementation = "cudnn" if is_ours else "portable"
+    return faults + (_check_attention(gpu, other) if gpu and not implementation else [])
 
 
 def _parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m jax_fattn", description=__doc__)
     add = parser.add_argument
-    add("--thorough", action="store_true", help="check every option and engine on every local GPU")
+    add("--thorough", action="store_true", help="check and time each engine on every local GPU")
     add("--only", metavar="TEXT", default="", help="only the problems with this in their name")
     jobs = min(len(os.sched_getaffinity(0)), 16)
     add("--jobs", type=int, default=jobs, help="processes, each with about 1 GiB of each GPU")
@@ -78,7 +78,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     arguments.cases = [case for case in all_problems() if arguments.only in case.name]
     if arguments.only and not arguments.thorough:
         parser.error("--only needs --thorough")
-    if not arguments.cases:
+    if not arguments.cases and not any(arguments.only in x.name for x in timing.CALLS):
         parser.error(f"--only: no problem has {arguments.only!r} in its name")
     if arguments.jobs < 1:
         parser.error("--jobs must be at least 1")
@@ -87,10 +87,20 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
 
 def _check_thoroughly(arguments: argparse.Namespace, has_gpu: bool) -> list[str]:
     devices = jax.local_devices(backend="cuda") if has_gpu else jax.local_devices()[:1]
-    print(*(f"device {x.id}: {x.device_kind}" for x in devices), sep="\n")
+    for device in devices:
+        gpu = hardware.local_gpu(device.device_kind)
+        size = (
+            f", {gpu.multiprocessors} SMs with {gpu.shared_bytes >> 10} KiB a block" if gpu else ""
+        )
+        print(f"device {device.id}: {device.device_kind}{size}")
+    if has_gpu:
+        print(f"CUDA driver {native.driver_version()}, NVRTC {native.nvrtc_version()}")
     checks = thorough.plan_checks(arguments.cases, devices)
     print(f"Running {len(checks)} checks, which takes a few minutes.", flush=True)
     if thorough.run_checks(checks, arguments.jobs):
+        for device in {x.device_kind: x for x in devices if has_gpu}.values():
+            with jax.default_device(device):
+                timing.report(device.device_kind, arguments.only)
         return []
     return ['Some checks failed. Use implementation="xla" for such calls, and report this output.']
 

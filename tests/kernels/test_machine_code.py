@@ -17,9 +17,7 @@ USUAL = [f"backward {x} {size} plain" for x in ("bfloat16", "float16") for size 
 @pytest.mark.parametrize("label", VARIANTS)
 def test_each_variant_is_as_recorded_and_no_main_loop_spills_or_races(label):
     load_nvrtc()
-    if max(map(int, re.findall(r"sm(\d+)", label)), default=90) > max(
-        _native.nvrtc_architectures()
-    ):
+    if not {int(x) for x in re.findall(r"sm(\d+)", label)} <= set(_native.nvrtc_architectures()):
         pytest.skip("this NVRTC is older than the GPU")
     compiled = record.Compiled.of(VARIANTS[label])
     code, spills = compiled.code, compiled.spills
@@ -29,7 +27,11 @@ def test_each_variant_is_as_recorded_and_no_main_loop_spills_or_races(label):
         assert machine_code.fragments_in_flight_at_arrivals(code) == []
         assert machine_code.registers_touched_in_flight(code) == []
         assert "crowded" in label or machine_code.spills_among_the_products(code) == []
-    elif not re.search("float32|dkeys|^short", label):  # Those may spill, as recorded.
+    elif re.search("^portable .*16 .*(forward|decode)$", label):
+        assert not re.findall(r"\b(?:LDL|STL)\b", code[code.index("HMMA") : code.rindex("HMMA")])
+    elif label.startswith("portable"):
+        assert "addends" in label or sum(spills.values()) <= 80, spills
+    elif not re.search("float32|^short", label):  # Those may spill, as recorded.
         assert set(spills.values()) == {0}, spills
     if label in USUAL:
         assert spills["hopper_backward_main"] == spills["hopper_backward_after"] == 0

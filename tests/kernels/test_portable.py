@@ -116,7 +116,8 @@ def test_the_sum_of_dquery_is_sharded_with_its_heads(kind, route):
     step = jax.jit(with_gradients(route.attention))
     with jax.set_mesh(sharding.mesh):
         placed = jax.device_put(arrays, sharding)
-        results, text = step(*placed), step.lower(*placed).compile().as_text()
+        results = jax.block_until_ready(step(*placed))
+        text = step.lower(*placed).compile().as_text()
     assert "all-gather" not in text and all("batch=1 heads=2/1" in x for x in route.plans())
     assert set(route.kernels()) == _ONE_PASS
     assert_close(results, with_gradients(jax_fattn.attention)(*arrays))

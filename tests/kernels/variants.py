@@ -2,6 +2,7 @@
 
 from jax_fattn._engines.hopper import dbias, decode, forward_tilings
 from jax_fattn._engines.native.config import Config
+from jax_fattn._engines.portable import decode as portable_decode
 from jax_fattn._engines.portable import tilings as portable_tilings
 from jax_fattn._ffi.hardware import named_gpu
 from jax_fattn._problem.score import Score
@@ -56,9 +57,9 @@ def _forwards(label):
         yield f"{x.warpgroups}x{x.key_tile}", on_hopper("forward", config.replace(tiling=x))
 
 
-def _decode(label):
+def _decoding_config(label):
     config = config_of(label)
-    config = config.replace(
+    return config.replace(
         head_size=config.head_size + -config.head_size % 8,
         value_size=config.value_size + -config.value_size % 8,
         stored=next((x for x in label.split() if "float8" in x), config.element),
@@ -66,6 +67,10 @@ def _decode(label):
         stored_value_size=config.value_size,
         has_kept_keys=False,
     )
+
+
+def _decode(label):
+    config = _decoding_config(label)
     return on_hopper("decode", config.replace(tiling=decode.tiling_for(config, 1)))
 
 
@@ -76,14 +81,17 @@ def _dbias(label):
     return on_hopper("dbias", config.replace(**own))
 
 
-def _portables(label):
-    config, gpu = config_of(label), named_gpu(label.split()[3])
-    for name in ["forward", "dquery", "dkeys", "dbias"][: 3 + bool(config.bias)]:
-        own = config.replace(
-            pass_=name, asks_mask=config.has_mask, keeps_remainders=name == "forward"
-        )
-        own = own.replace(tiling=portable_tilings.tiling_for(own, 1024, 1024, gpu.shared_bytes, 1))
-        yield name, ("xla_ffi/kernels/sm80/kernels.cu", f"sm_{gpu.arch}", own.source())
+def _portable(label):
+    gpu, name = named_gpu(label.split()[3]), label.split()[-1]
+    if name == "decode":
+        config = _decoding_config(label)
+        tiling = portable_decode.tiling_for(config, 8 if config.has_few_vectors else 999, gpu)
+    else:
+        config = config_of(label).replace(pass_=name, keeps_remainders=name == "forward")
+        config = config.replace(asks_mask=config.has_mask)
+        tiling = portable_tilings.tiling_for(config, 1024, 1024, gpu.shared_bytes, 1)
+    path = f"xla_ffi/kernels/sm80/{'decode/' * (name == 'decode')}kernels.cu"
+    return path, f"sm_{gpu.arch}", config.replace(tiling=tiling).source()
 
 
 def _shorts(label):
@@ -175,18 +183,25 @@ _SHORTS = [
     "bfloat16 256 plain sm120 32",
     "float32 64 plain sm89 64",
 ]
-_PORTABLES = [
-    "float32 64 plain sm90",
-    "bfloat16 32 bias sm90",
-    "bfloat16 64 key_bias sm90",
-    "bfloat16 128 plain sm80",
-    "float16 64 cap sm89 mask",
-    "bfloat16 256 plain sm80",
-    "float32 128 addends sm80 mask exact",
-    "float32 32 addends sm100 mask",
-    "float32 96 addends sm120 mask",
-    "bfloat16 64 plain sm90 split",
-]
+# Every architecture compiles a forward, a backward and the decoding kernel.
+_PORTABLES = {
+    "bfloat16 128 plain sm80": "forward backward dquery",
+    "bfloat16 128 plain sm80 float8_e4m3fn few": "decode",
+    "bfloat16 128 plain sm86": "forward backward decode",
+    "bfloat16 64 plain sm87 split": "forward backward decode",
+    "float16 64 cap sm89 mask": "forward backward",
+    "float16 64 cap sm89 float8_e5m2 few": "decode",
+    "float32 64 plain sm90": "forward dquery dkeys decode",
+    "bfloat16 32 bias sm90": "backward dbias",
+    "bfloat16 256 plain sm100": "forward backward",
+    "bfloat16 576/512 plain sm100 shared": "decode",
+    "bfloat16 64 bias sm103": "forward backward",
+    "bfloat16 64 bias sm103 bits few": "decode",
+    "bfloat16 256 plain sm120": "forward backward decode",
+    "float16 80 dropout sm121": "forward backward",
+    "float16 80 cap_alibi sm121": "decode",
+    "float32 128 addends sm86 mask exact": "dkeys dbias",
+}
 # These fill shared memory, and may spill.
 _CROWDED = [f"bfloat16 {sizes} {{}} mask" for sizes in ("96", "192/128", "256")]
 
@@ -200,7 +215,8 @@ def _all():
     yield from ((f"backward {x}", on_hopper("backward", config_of(x))) for x in _BACKWARDS)
     yield from ((f"decode {x}", _decode(x)) for x in _DECODES)
     yield from ((f"dbias {x}", _dbias(x)) for x in ("bfloat16 32 bias short", "float16 64 bias"))
-    yield from ((f"portable {x} {name}", y) for x in _PORTABLES for name, y in _portables(x))
+    for label in (f"{x} {name}" for x, names in _PORTABLES.items() for name in names.split()):
+        yield f"portable {label}", _portable(label)
     yield from ((f"short {x} {name}", y) for x in _SHORTS for name, y in _shorts(x))
     for label in _CROWDED:
         everything, addends = label.format("all"), label.format("addends")
@@ -216,6 +232,7 @@ def _all():
         "schedule": "sm90/schedule/kernels",
     }
     yield from ((x, (f"xla_ffi/kernels/{y}.cu", "sm_90a", "")) for x, y in small.items())
+    yield "around decode sm80", ("xla_ffi/kernels/decoding/around.cu", "sm_80", "")
     for folder, architectures in (
         ("around_cudnn", (80, 100, 120)),
         ("copy_back", (80, 90, 100, 120)),

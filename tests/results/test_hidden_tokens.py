@@ -101,7 +101,7 @@ def test_nan_past_the_lengths_in_training(case, route):
 
 @pytest.mark.filterwarnings("ignore:jax_fattn is using its slower")
 @on(OWN)
-def test_nan_past_the_lengths_where_a_hopper_leaves_our_kernels(route):
+def test_nan_past_the_lengths_where_a_call_leaves_our_kernels(route):
     case = dataclasses.replace(PADDED[0], sizes=(320, 320), mask=np.eye(200, 300) == 0)
     assert_nan_past_the_lengths_is_harmless(case, None)
     route.assert_ran()

@@ -47,8 +47,7 @@ def test_fp8_throughout_keeps_its_small_weights(has_heavy_key, route):
         query[..., 0], key[..., 0], key[:, 0] = 8, 0, 0
         key[:, 0, :, 0] = 13
     arrays = [x.astype(jnp.float8_e4m3fn) for x in (query, key, np.float32(value) + 1)]
-    out = jax_fattn.attention(
-        *arrays, implementation=None if route.is_own else route.implementation
-    )
+    implementation = None if route.is_hopper else route.implementation
+    out = jax_fattn.attention(*arrays, implementation=implementation)
     assert abs(np.float32(out).mean() / exactly(*arrays).mean() - 1) < 0.01
     route.assert_ran("forward")

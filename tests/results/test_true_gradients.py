@@ -111,7 +111,7 @@ def test_the_remainders_reach_every_handler(case, route):
                 masked_widest_heads={"sizes": (320, 320), "mask": (1024, 1024)},
                 wide_float32={"dtype": jnp.float32, "sizes": (192, 192)},
             ),
-            [*[("forward", "backward")] * 3, ("forward",), (), ()],
+            [*[("forward", "backward")] * 3, ("forward",), (), ("forward", "backward")],
             strict=True,
         )
     ),
@@ -119,7 +119,7 @@ def test_the_remainders_reach_every_handler(case, route):
 )
 @pytest.mark.filterwarnings("ignore:jax_fattn is using its slower")
 @on(OWN)
-def test_every_default_route_on_a_hopper(case, engines, route):
+def test_every_default_route(case, engines, route):
     """`engines` are the directions that our kernels take. XLA has the others."""
     assert_as_true_as_unfused(case, training(case, None), has_tf32=True)
     route.assert_ran(*engines)

@@ -34,10 +34,11 @@ _BESIDE_PAGES = Finding(
     "cuDNN reads no pages of FP8, and none under new_token_mask, a traced window, or for flat or "
     "reproducible calls a window that is not causal. Do without those, or use a dense cache.",
 )
+_WIDEST_BACKWARD = 256
 _LESS_TRUE = Finding(
     "gradients",
-    "cuDNN's gradients are less true than the others', so on a Hopper it trains only if it is "
-    'named. Pass implementation="cudnn" for that.',
+    "cuDNN's gradients are less true than the others', so on a Hopper, and at head sizes above "
+    f'{_WIDEST_BACKWARD}, it trains only if it is named. Pass implementation="cudnn" for that.',
 )
 
 
@@ -56,7 +57,8 @@ def plan(request: Request) -> Answer:
     answer = _plan_any(request.replace(operands=operands, cotangents=cotangents))
     # Dropout must draw the same mask with and without a gradient.
     is_for_training = request.is_trained or request.options.dropout_rate
-    if is_for_training and is_default and request.is_on_hopper and isinstance(answer, Plan):
+    is_needless = request.is_on_hopper or max(x.shape[-1] for x in given[:3]) > _WIDEST_BACKWARD
+    if is_for_training and is_default and is_needless and isinstance(answer, Plan):
         return Refusal((_LESS_TRUE,))
     if isinstance(answer, Refusal) or not request.is_backward:
         return answer

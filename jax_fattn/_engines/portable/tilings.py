@@ -110,33 +110,44 @@ def _least_registers(config: Config, slabs: int) -> tuple[int, int]:
 
 def _fitted(config: Config, cut: _Cut, shared_bytes: int) -> Tiling | None:
     """It runs as many blocks as fit, and the registers that are left hold vectors."""
-    least, warps = _least_registers(config, cut.slabs), cut.warps * _roles(config)
-    steps = [
-        math.ceil(x / 16) * _itemsize(config) // 2 for x in (config.head_size, config.value_size)
-    ]
-
-    def tilings(blocks: int) -> Iterator[Tiling]:
-        spare = [registers_for(warps, blocks) - x for x in least]
-        if config.pass_ in HOLD_KEYS:  # Their loads need room to run ahead.
-            spare = [x - (28 if cut.slabs > 1 else 40) for x in spare]
-        elif config.pass_ != "forward":
-            spare = [x // 2 for x in spare]
-        held = [min(max(x, 0) // (4 * cut.slabs), n) for x, n in zip(spare, steps, strict=True)]
-        if config.is_exact:  # Its factors take twice the registers.
-            held = [0, 0]
-        yield Tiling(*cut, *held, blocks)
-        if blocks == 1:  # A few spills are better than a smaller block.
-            most = [min(n, 16 // cut.slabs) for n in steps]
-            yield Tiling(*cut, held[0], max(held[1], most[1]), blocks)
-            if config.element == "float32":
-                yield Tiling(*cut, *most, blocks)
-
-    for blocks in range(blocks_that_fit(warps, max(least), 0, shared_bytes), 0, -1):
-        for tiling in tilings(blocks):
+    warps = cut.warps * _roles(config)
+    # With an option, two slabs spill in the registers that one more block would leave them.
+    has_options = config.has_mask or bool(config.constants) or config.reads_score_arrays
+    least = max(_least_registers(config, cut.slabs)) + 16 * (has_options and cut.slabs > 1)
+    most = blocks_that_fit(warps, least, 0, shared_bytes)
+    for blocks in range(most, 0, -1):
+        for steps in _held_steps(config, cut.slabs, registers_for(warps, blocks), blocks == 1):
+            tiling = Tiling(*cut, *steps, blocks)
             size = native.portable_shared_bytes(config.replace(tiling=tiling).source())
             if blocks_that_fit(warps, 1, size, shared_bytes) >= blocks:
                 return tiling
     return None
+
+
+def _held_steps(
+    config: Config, slabs: int, registers: int, may_spill: bool
+) -> list[tuple[int, int]]:
+    """The first pair is the fastest. The others take less shared memory."""
+    spare = [registers - x for x in _least_registers(config, slabs)]
+    if config.pass_ in ("dquery", "dbias"):  # One warp holds both vectors.
+        spare = [x // 2 for x in spare]
+    sizes = config.head_size, config.value_size if config.pass_ != "forward" else 0
+    whole = [math.ceil(x / 16) * _itemsize(config) // 2 for x in sizes]
+
+    def steps(kept_free: int) -> tuple[int, int]:
+        head, value = (
+            min(max(x - kept_free, 0) // (4 * slabs), n) for x, n in zip(spare, whole, strict=True)
+        )
+        return head, value
+
+    # Loads need room to run ahead of the products.
+    ahead = (28 if slabs > 1 else 40) if config.pass_ in HOLD_KEYS else 8 * (slabs - 1)
+    best, most = steps(ahead), steps(0)
+    choices = [best, (best[0], most[1]), most]
+    if may_spill and (slabs == 1 or config.pass_ in HOLD_KEYS):
+        head, value = (min(x, 16 // slabs) for x in whole)
+        choices += [(best[0], max(value, most[1])), (head, value)]
+    return choices
 
 
 def _roles(config: Config) -> int:

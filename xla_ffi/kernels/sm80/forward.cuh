@@ -48,12 +48,7 @@ class Forward {
     chunk.is_partial() ? Finish(chunk, logits) : Finish(chunk.AsWhole(), logits);
 #pragma unroll
     for (int slab = 0; slab < kSlabs * !kFindsMax; ++slab)
-#ifdef X_NO_EXP
-      for (int i = 0; i < 8; ++i)
-        P[slab][i / 4][i % 4] = __float_as_uint(logits[slab][2 * i]) & 0x3fff3fff;
-#else
       is_too_large |= softmax_[slab].Try(logits[slab], P[slab], trials[slab]);
-#endif
     if (__any_sync(~0u, is_too_large)) {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {

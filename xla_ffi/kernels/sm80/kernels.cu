@@ -10,15 +10,7 @@ namespace jax_fattn::portable {
 // Blocks never wait for each other, and all warps of one take the same steps. So no input can make
 // it hang.
 PORTABLE_KERNEL {
-#ifdef X_CLOCK
-  long c0 = clock64(), t0, t1;
-  asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t0));
-#endif
   if constexpr (kPass == kForward) Forward(p).Run();
-#ifdef X_CLOCK
-  asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t1));
-  if (blockIdx.x == 1000 && threadIdx.x == 0) printf("clk %ld ns %ld\n", clock64() - c0, t1 - t0);
-#endif
   if constexpr (kPass == kDQuery) QueryGradient(p).Run();
   if constexpr (HoldsKeys(kPass)) MakeKeyGradients(p);
   if constexpr (kPass == kDBias) BiasGradient(p).Run();

@@ -24,9 +24,6 @@ INLINE void WalkKeys(const Params& p, const Place& at, Scorer& scorer, const Pre
       [&](int run) { return JudgeByCells(p, at.head, at.first, run * kRunTiles * kTile); },
       [&] { scorer.SetTokens(row, at.first), scorer.SetHead(at.head), prepare(); }, start,
       [&](Step step, uint32_t stage) {
-#ifdef X_NO_COPY
-        if (step.index > 1) return;
-#endif
         const Pair<false> to(stage);
         const int first = step.index * kTile;
         to.head.Copy(keys, first, seen), to.value.Copy(values, first, seen);
