@@ -182,9 +182,9 @@ def _slowest(answers: list[Answer]) -> Engine | None:
 def _rewrites(direction: str, plan: Plan) -> list[str]:
     if not plan.other_engines:
         return list(plan.rewrites)
-    found = "enough" if plan.engine == "xla" else "too little"
+    found = "if it finds enough" if plan.engine == "xla" else "for some that have too little"
     return [
         *plan.rewrites,
-        "the device looks for structure in the mask or the segment ids, and if it finds "
-        f"{found}, the {direction} is {' or '.join(plan.other_engines)}",
+        f"the device looks for structure in the mask or the segment ids, and {found}, the "
+        f"{direction} is {' or '.join(plan.other_engines)}",
     ]

@@ -132,19 +132,19 @@ def _tips_on_our_kernels(request: Request, answer: Plan, usage: Usage) -> Iterat
         return
     text, unmasked = "Each call widens the whole FP8 cache.", _without_dense_forms(request)
     if _widens_cache(choose(unmasked)):
-        yield _in_the_querys_dtype(request)
+        wide = _cast(request, request.operands.query.dtype)
+        yield _Tip(f"{text} Keep key and value in the query's dtype.", wide)
     else:
         yield _Tip(f"{text} Pass lengths in place of a mask or a bias.", unmasked)
 
 
-def _in_the_querys_dtype(request: Request) -> _Tip:
-    text = "Each call widens the whole FP8 cache. Keep key and value in the query's dtype."
-    return _Tip(text, _cast(request, request.operands.query.dtype))
-
-
 def _ours_instead(request: Request, tips: list[_Tip]) -> list[_Tip]:
     """One change that makes all of cuDNN's tips needless, where there is one."""
-    if not tips and request.operands.segment_ids is None:
+    operands, options = request.operands, request.options
+    # For these, cuDNN needs a copy, a second pass, or a call for each row.
+    extras = (operands.segment_ids, operands.cache_factors, options.value_head_size)
+    goes_by_row = operands.page_table is not None and options.reproducible
+    if not (tips or options.return_max_logits or goes_by_row or any(x is not None for x in extras)):
         return []
     freed = _with(request, implementation=None)
     if getattr(choose(freed), "engine", None) in OWN_ENGINES:
@@ -153,24 +153,13 @@ def _ours_instead(request: Request, tips: list[_Tip]) -> list[_Tip]:
 
 
 def _tips_on_cudnn(request: Request, usage: Usage) -> Iterator[_Tip]:
-    operands, options = request.operands, request.options
+    operands = request.operands
     if operands.has_compact_mask and not usage.has_compact_mask:
         yield from _tips_on_split_tokens(request)
     elif _dense_forms(request):
         yield _tip_on_dense_forms(request, usage)
     elif operands.segment_ids is not None and not _skips_by_ids(request):
         yield from _tips_on_dense_ids(request)
-    if options.return_max_logits:
-        text = "XLA computes the logits again. Pass return_max_logits only in steps that use it."
-        yield _Tip(text, _with(request, return_max_logits=False))
-    if operands.page_table is not None and options.reproducible:
-        text = "cuDNN runs a reproducible paged call row by row. Pass reproducible=False."
-        yield _Tip(text, _with(request, reproducible=False))
-    if options.value_head_size is not None:
-        text = "With value_head_size, each call copies all the values. Pass value_pages instead."
-        yield _Tip(text, _with(request, value_head_size=None))
-    if operands.cache_factors is not None:
-        yield _in_the_querys_dtype(request)
 
 
 def _tips_on_split_tokens(request: Request) -> Iterator[_Tip]:

@@ -34,7 +34,7 @@ FP8 = jax.ShapeDtypeStruct(X["key"].shape, jnp.float8_e4m3fn)
         ),
         ("B200", {"mask": MASK}, "a mask, unless it finds causality", CAUSAL),
         ("B200", {"mask": np.arange(256) % 3 > 0}, "a mask", {"mask": np.tri(256) > 0}),
-        ("A100", {"bias": np.ones((256, 256), jnp.bfloat16)}, "a bias. If is_causal", CAUSAL),
+        ("B200", {"bias": np.ones((256, 256), jnp.bfloat16)}, "a bias. If is_causal", CAUSAL),
         ("B200", {"key_ranges": [(0, IDS)]}, "key_ranges. If is_causal", CAUSAL),
         (
             "B200",
@@ -44,7 +44,7 @@ FP8 = jax.ShapeDtypeStruct(X["key"].shape, jnp.float8_e4m3fn)
         ),
         (
             "B200",
-            {"segment_ids": IDS, "reproducible": True},
+            dict.fromkeys(X, FP8) | {"segment_ids": IDS, "reproducible": True},
             "beside reproducible=True",
             {"segment_ids": IDS},
         ),
@@ -54,10 +54,14 @@ FP8 = jax.ShapeDtypeStruct(X["key"].shape, jnp.float8_e4m3fn)
             "Pass lengths",
             {"key": FP8, "value": FP8, "query": MANY_QUERIES},
         ),
-        ("A100", dict.fromkeys(X, FP8) | {"segment_ids": IDS}, "a row of its own", {}),
-        ("A100", {"mask": MASK}, "local_window_size or lengths can", CAUSAL),
-        ("B200", {"return_max_logits": True}, "Pass return_max_logits only", {}),
-        ("B200", {"key": FP8, "value": FP8}, "Keep key and value in the query's dtype", {}),
+        ("A100", {"implementation": "cudnn", "mask": MASK}, "Leave implementation", {"mask": MASK}),
+        (
+            "B200",
+            {"implementation": "cudnn", "return_max_logits": True},
+            "Leave implementation",
+            {},
+        ),
+        ("B200", {"implementation": "cudnn", "key": FP8, "value": FP8}, "Leave implementation", {}),
     ],
 )
 def test_advice_names_an_argument_and_ends_once_it_is_taken(device, slow, words, fast):
@@ -69,7 +73,7 @@ def test_advice_names_an_argument_and_ends_once_it_is_taken(device, slow, words,
 
 def test_no_advice_without_a_gpu_or_beside_the_reason_for_a_fallback():
     assert explain(**abstract(dtype=jnp.float32), implementation="xla").advice == ()
-    found = explain(**abstract(dtype=jnp.float32, size=256), device="H100")
+    found = explain(**abstract(dtype=jnp.float32, size=320), device="H100")
     assert found.advice == () and "Cast query" in found.reasons[0]
 
 
@@ -81,15 +85,18 @@ def test_the_highest_precision():
 
 
 @pytest.mark.parametrize("option", [{"reproducible": True}, {"value_head_size": 64}], ids=str)
-def test_paged_calls_are_slow_off_hopper_only(option):
-    def decode(query, pool):
+def test_paged_calls_are_slow_on_cudnn_only(option):
+    def decode(query, pool, **engine):
         values = None if "value_head_size" in option else pool
         table = np.arange(8).reshape(2, 4)
-        return jax_fattn.paged_attention(query, pool, values, table, [50, 9], **option)
+        return jax_fattn.paged_attention(query, pool, values, table, [50, 9], **option, **engine)
 
     shapes = abstract(tokens=1)["query"], abstract(rows=8, tokens=16)["key"]
-    (on_b200,), (on_h100,) = (explain_calls(decode, *shapes, device=x) for x in ("B200", "H100"))
-    assert next(iter(option)) in on_b200.advice[0] and on_h100.advice == ()
+    (ours,) = explain_calls(decode, *shapes, device="B200")
+    (theirs,) = explain_calls(
+        functools.partial(decode, implementation="cudnn"), *shapes, device="B200"
+    )
+    assert ours.advice == () and "Leave implementation out" in theirs.advice[0]
 
 
 @pytest.mark.parametrize(
@@ -101,8 +108,7 @@ def test_paged_calls_are_slow_off_hopper_only(option):
         ("B200", "all_gather", False, None),
         ("B200", "ring", False, None),
         ("B200", "ring", True, 'strategy="all_to_all"'),
-        # There the whole row's ids would leave the backward to XLA.
-        ("A100", "ring", True, None),
+        ("A100", "ring", True, 'strategy="all_gather"'),
         ("A100", "all_gather", True, None),
         ("B200", "all_to_all", True, None),
     ],
@@ -120,7 +126,6 @@ def test_context_parallelism(device, strategy, is_packed, remedy):
 
 
 def test_a_reason_has_a_remedy_that_the_caller_can_take():
-    (reason,) = explain(**abstract(dtype=jnp.float32, size=192), device="H100").reasons
-    assert "our own kernels, it takes head sizes up to 128 in float32" in reason
-    (reason,) = explain(**abstract(size=256), device="A100").reasons
-    assert 'implementation="portable" takes the call' in reason
+    for device in ("H100", "A100"):
+        reason, *_ = explain(**abstract(dtype=jnp.float32, size=320), device=device).reasons
+        assert "our own kernels, it takes head sizes up to 256" in reason

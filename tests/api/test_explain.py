@@ -62,8 +62,8 @@ def test_without_a_gpu():
     ("changes", "printed"),
     [
         ({}, "forward: hopper, backward: hopper, on H100 (sm90) with cuDNN 9."),
-        ({"device": "sm120"}, "forward: cudnn, backward: cudnn, on a GPU (sm120)"),
-        ({"device": "a100"} | abstract(size=192), "backward: xla, on A100"),
+        ({"device": "sm120"}, "forward: portable, backward: portable, on a GPU (sm120)"),
+        ({"device": "a100"} | abstract(size=320), "backward: xla, on A100"),
         (abstract(size=512), "reason: the backward takes head sizes up to 256, and these are 512"),
         (abstract(size=512) | {"implementation": "cudnn"}, "forward: cudnn, backward: an error"),
         (abstract(dtype=jnp.float8_e4m3fn), "forward: hopper, backward: none"),
@@ -77,7 +77,9 @@ def test_printing(changes, printed):
 
 def test_nothing_runs_even_where_constants_are_evaluated():
     with jax.ensure_compile_time_eval():
-        assert engines(explain(*normal(*[(4, 1, 8)] * 3), device="A100")) == [("cudnn", "cudnn")]
+        assert engines(explain(*normal(*[(4, 1, 8)] * 3), device="A100")) == [
+            ("portable", "portable")
+        ]
 
 
 @pytest.mark.parametrize("device", ["H1000", "sm", "", 90, jax.devices])
@@ -149,22 +151,21 @@ def test_a_constant_mask_is_read(mask, options, is_band, has_branches):
 def test_a_rewrite_names_the_engine_of_a_problem_with_too_little_structure():
     found = explain(**LARGE, segment_ids=_I // 300, device="B200")
     assert found.backward_engine == "cudnn"
-    assert any("backward is xla" in text for text in found.rewrites)
+    assert any("backward is portable" in text for text in found.rewrites)
 
 
 def test_a_bias_that_is_not_trained():
     bias = jax.ShapeDtypeStruct((256, 256), jnp.bfloat16)
-    call = abstract() | {"bias": bias, "reproducible": True}
+    options = {"reproducible": True, "implementation": "cudnn"}
 
     def loss(query, bias):
-        return attention(query, query, query, bias, reproducible=True).sum()
+        return attention(query, query, query, bias, **options).sum()
 
-    for argnums, engine in (((0,), "cudnn"), ((0, 1), "xla")):
-        (found,) = explain_calls(
-            jax.grad(loss, argnums), call["query"], call["bias"], device="B200"
-        )
+    for argnums, engine in (((0,), "cudnn"), ((0, 1), None)):
+        (found,) = explain_calls(jax.grad(loss, argnums), abstract()["query"], bias, device="B200")
         assert found.backward_engine == engine
-        assert found == explain(**call, bias_gradient=1 in argnums, device="B200")
+        call = abstract() | {"bias": bias, "bias_gradient": 1 in argnums}
+        assert found == explain(**call, **options, device="B200")
 
 
 # Under `choice_by_rows`, the forward is Hopper's only where a device has all the rows of X.
@@ -297,6 +298,7 @@ def test_explanations_agree_with_lowered_programs(seed):
         results, pullback = jax.vjp(attend, {name: arrays[name] for name in trained})
         return results, pullback(results)
 
+    data = jax.tree.map(jnp.asarray, data)  # jit would trace a Python number too.
     (found,) = explain_calls(train, arrays, data, device=device)
     with stand_in.active(named_gpu(device)), warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")

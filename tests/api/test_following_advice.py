@@ -1,9 +1,7 @@
 """Whoever does as `explain` says gets a faster route, and no less exact a result."""
 
-import dataclasses
 import itertools
 import re
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +9,6 @@ import numpy as np
 import pytest
 
 import jax_fattn
-from jax_fattn._ffi import hardware
 from tests.support.helpers import abstract
 
 IDS = jax.ShapeDtypeStruct((2, 256), jnp.int32)
@@ -67,25 +64,17 @@ STEPS = {
     "a row of its own": lambda x: without(x, "segment_ids") | {"key_value_seq_lengths": [9, 9]},
     "beside reproducible=True": lambda x: without(x, "reproducible"),
     "beside alibi_slopes": lambda x: without(x, "alibi_slopes"),
-    "Pass return_max_logits only": lambda x: without(x, "return_max_logits"),
-    "Train without reproducible=True": lambda x: without(x, "reproducible"),
-    "Train without logits_soft_cap": lambda x: without(x, "logits_soft_cap"),
     "Pass them as a mask": lambda x: as_mask(x, "segment_ids"),
-    "Pass the window as a mask": lambda x: as_mask(x, "local_window_size"),
-    "Use cuDNN 9.27": lambda x: x | {"cudnn": (9, 27, 0)},
 }
 
 
 def explain(call, device):
-    gpu = hardware.named_gpu(device)
-    gpu = dataclasses.replace(gpu, cudnn=call.get("cudnn", gpu.cudnn))
-    with mock.patch.object(hardware, "named_gpu", lambda _: gpu):
-        return jax_fattn.explain(**without(call, "cudnn"), device=device)
+    return jax_fattn.explain(**call, device=device)
 
 
 def fused(found):
     engines = {"forward": found.forward_engine, "backward": found.backward_engine}
-    return {direction for direction, x in engines.items() if x in ("hopper", "cudnn")}
+    return {direction for direction, x in engines.items() if x not in ("xla", None)}
 
 
 @pytest.mark.parametrize("inputs", INPUTS)
@@ -112,7 +101,6 @@ def test_no_remedy_narrows_a_bias():
         assert not re.search(r"[Cc]ast bias|bias in the dtype", str(found))
 
 
-def test_a_packed_float32_call_is_told_to_narrow_only_where_that_stays_fused():
+def test_a_packed_float32_call_is_told_to_narrow():
     call = INPUTS["float32"] | OPTIONS["packed"]
-    assert explain(call, "A100").advice == ()
-    assert all("to bfloat16" in explain(call, x).advice[0] for x in ("H100", "B200"))
+    assert all("to bfloat16" in explain(call, x).advice[0] for x in ("A100", "H100", "B200"))

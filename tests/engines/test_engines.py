@@ -92,8 +92,8 @@ def test_more_sequences_than_the_queue_holds_go_to_the_portable_backward():
 
 
 REFUSED = {
-    "wide heads": (abstract(size=264), "up to 256 in bfloat16, and these are 264"),
-    "float32": (abstract(size=136, dtype=jnp.float32), "up to 128 in float32"),
+    "wide heads": (abstract(size=264), "up to 256, and these are 264"),
+    "float32": (abstract(size=264, dtype=jnp.float32), "up to 256, and these are 264"),
 }
 
 
@@ -106,16 +106,6 @@ def test_the_hopper_engine_refuses_by_name(name):
         lowered_gradient(x, implementation="hopper", **call)
 
 
-@pytest.mark.parametrize(
-    ("device", "size", "engine"),
-    [("A100", 128, "portable"), ("L4", 96, "portable"), ("L4", 128, "xla")],
-)
-def test_float32_with_a_bias_needs_shared_memory(device, size, engine):
-    call = abstract(size=size, dtype=jnp.float32) | {"bias": np.ones((256, 256), np.float32)}
-    found = jax_fattn.explain(**call, device=device)
-    assert (found.forward_engine, found.backward_engine) == (engine, engine)
-
-
 @pytest.mark.parametrize("device", ["A100", "A10G", "L40S", "rtx 4090", "GH200", "GB200", "sm121"])
 def test_the_portable_engine_is_named_on_every_gpu(device):
     for call in (abstract(dtype=jnp.float32), abstract() | {"implementation": "portable"}):
@@ -126,7 +116,7 @@ def test_the_portable_engine_is_named_on_every_gpu(device):
 @pytest.mark.parametrize(("device", "is_split"), [("L4", False), ("RTX 5090", True)])
 def test_whether_few_queries_fill_the_gpu_depends_on_its_multiprocessors(device, is_split):
     call = abstract(rows=32, tokens=8192, dtype=jnp.float32)
-    call["query"] = abstract(rows=32, tokens=1, dtype=jnp.float32)["query"]
+    call["query"] = abstract(rows=32, tokens=20, dtype=jnp.float32)["query"]
     with stand_in.active(named_gpu(device)):
         text = jax.jit(jax_fattn.attention).lower(**call).as_text()
     assert "portable" in text and ("IS_SPLIT" in text) == is_split

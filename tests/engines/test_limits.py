@@ -249,7 +249,7 @@ def test_an_unknown_gpu_gets_every_workaround_and_no_assumption():
         (Hardware("B200", 100, (9, 14, 0)), "9.14.0 is known.*pip install -U"),
     ],
 )
-def test_errors_and_warnings_name_the_limit_the_gpu_and_the_remedy(hardware, message):
+def test_errors_name_the_limit_the_gpu_and_the_remedy(hardware, message):
     x, bias = normal((1, 8, 1, 128 if hardware.arch == 100 else 192), (8, 8))
 
     def gradient(implementation):
@@ -260,8 +260,8 @@ def test_errors_and_warnings_name_the_limit_the_gpu_and_the_remedy(hardware, mes
     with stand_in.active(hardware):
         with pytest.raises(jax_fattn.UnsupportedError, match=message):
             gradient("cudnn")
-        with pytest.warns(jax_fattn.FallbackWarning, match=message):
-            assert_close(gradient(None), gradient("xla"))
+        assert_close(gradient(None), gradient("xla"))
+        assert len(stand_in.own_calls()) == 2
 
 
 @pytest.mark.parametrize("is_shuffled", [False, True])

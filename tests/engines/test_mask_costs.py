@@ -79,13 +79,11 @@ def test_layers_share_one_pass_that_never_stores_an_expression(route):
 
 def test_another_gpu_spells_out_no_mask_of_many_gibibytes():
     def explained(tokens):
-        options = {"key_ranges": [(0, np.arange(tokens))], "device": "A100"}
+        options = {"key_ranges": [(0, np.arange(tokens))], "device": "B200"}
         return jax_fattn.explain(*shapes(1, tokens), **options)
 
     assert explained(8192).forward_engine == explained(8192).backward_engine == "cudnn"
-    long = explained(65536)
-    assert long.forward_engine == long.backward_engine == "xla"
-    assert "bias of all pairs" in str(long)
+    assert explained(65536).forward_engine == explained(65536).backward_engine == "portable"
 
 
 def under_a_prefix(x, **options):
@@ -93,23 +91,14 @@ def under_a_prefix(x, **options):
     return jax_fattn.attention(x, x, x, mask=(i[None] <= i[:, None]) | (i[None] < 9), **options)
 
 
-@pytest.mark.parametrize("device", ["A100", "B200"])
-def test_nor_does_it_make_such_a_bias_of_a_mask(device):
-    def explained(tokens, **options):
-        train = jax.grad(lambda x: under_a_prefix(x, **options).sum())
-        (found,) = jax_fattn.explain_calls(train, abstract(1, tokens)["query"], device=device)
-        return found, (found.forward_engine, found.backward_engine)
-
-    assert explained(32768)[1] == explained(262144, implementation="cudnn")[1] == ("cudnn", "cudnn")
-    found, engines = explained(262144)
-    assert engines == ("xla", "xla") and "bias of all pairs" in found.reasons[0]
-    assert "if it finds enough, the forward is cudnn" in str(found)
-    with stand_in.active(named_gpu(device)), pytest.warns(jax_fattn.FallbackWarning, match="2 GiB"):
+def test_nor_does_it_make_such_a_bias_of_a_mask():
+    with stand_in.active(named_gpu("B200")):
         text = jax.jit(under_a_prefix).lower(abstract(1, 262144)["query"]).as_text()
+    assert "forward_v" in text and "portable" in text
     assert "262144x262144xbf16" not in text
 
     keys = jax.ShapeDtypeStruct((2, 1, 1, 262144), bool)
-    assert jax_fattn.explain(*shapes(2, 262144), mask=keys, device=device).forward_engine == "cudnn"
+    assert jax_fattn.explain(*shapes(2, 262144), mask=keys, device="B200").forward_engine == "cudnn"
 
 
 @pytest.mark.filterwarnings("ignore::jax_fattn.FallbackWarning")
@@ -161,7 +150,7 @@ def test_the_work_of_the_xla_route_follows_the_visible_tiles(queries, options, m
 
 
 def test_rows_share_the_mask_that_cudnn_gets_for_one_traced_window():
-    options = {"local_window_size": (jax.ShapeDtypeStruct((), jnp.int32), 0), "device": "A100"}
+    options = {"local_window_size": (jax.ShapeDtypeStruct((), jnp.int32), 0), "device": "B200"}
     found = jax_fattn.explain(*shapes(64, 8192), **options)
     assert found.forward_engine == found.backward_engine == "cudnn"
 

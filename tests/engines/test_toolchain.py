@@ -1,6 +1,5 @@
 """A driver, NVRTC or cuDNN that will not do gives one warning, which names the remedy."""
 
-import dataclasses
 import warnings
 from unittest import mock
 
@@ -75,17 +74,12 @@ def test_without_a_toolchain_xla_runs_after_one_warning(gpu, words, dtype):
     [{"cudnn_version": MISSING}, {"cudnn_version": 91002}, {"cudnn_cuda_version": 13000}],
     ids=str,
 )
-def test_without_cudnn_a_hopper_stays_fused_and_others_warn_once(changes):
-    gpu = gpu_with(100, 12, **changes)
-    with stand_in.active(gpu), pytest.warns(jax_fattn.FallbackWarning) as caught:
-        expected = train(jnp.bfloat16)
-    (warning,) = caught
-    assert "pip install -U nvidia-cudnn-cu12." in str(warning.message)
-    with (
-        stand_in.active(dataclasses.replace(gpu, arch=90)),
-        warnings.catch_warnings(action="error"),
-    ):
-        assert_close(train(jnp.bfloat16), expected)
+@pytest.mark.parametrize("arch", [90, 100])
+def test_without_cudnn_our_kernels_run_with_no_warning(arch, changes):
+    with stand_in.active(gpu_with(arch, 12, **changes)), warnings.catch_warnings(action="error"):
+        with pytest.raises(jax_fattn.UnsupportedError, match=r"pip install -U nvidia-cudnn-cu12\."):
+            train(jnp.bfloat16, "cudnn")
+        assert_close(train(jnp.bfloat16), train(jnp.bfloat16, "xla"))
         assert len(stand_in.own_calls()) == 2
 
 

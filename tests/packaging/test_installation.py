@@ -10,7 +10,7 @@ import pytest
 from jax_fattn import _native
 from jax_fattn.__main__ import main
 from jax_fattn._api import explain
-from jax_fattn._check import thorough
+from jax_fattn._check import thorough, timing
 from jax_fattn._check.problems import problems
 from jax_fattn._check.serving import ServingCase
 from jax_fattn._engines.xla import engine as xla
@@ -52,20 +52,33 @@ def test_the_thorough_check_has_about_a_hundred_problems_with_every_option():
 
 
 @on(STAND_IN)
+def test_the_thorough_check_times_each_engine(route, capsys):
+    calls = [x._replace(rows=1, tokens=256, heads=(1, 1), size=8) for x in timing.CALLS[-2:]]
+    with mock.patch.object(explain, "_gpu_for", return_value=stand_in.H100):
+        timing.report("a stand-in", calls=calls)
+    header, _, masked, decoding = (x for x in capsys.readouterr().out.splitlines() if "|" in x)
+    assert header == "| Call | default | hopper | portable | cudnn |"
+    assert len(re.findall(r"\| \d+\.\d+ / \d+\.\d+ ", masked)) == 4
+    assert len(re.findall(r"\| \d+\.\d+ ", decoding)) == 4
+    assert {x for _, x in route.ran()} == {"hopper", "portable", "cudnn"}
+
+
+@on(STAND_IN)
 def test_the_thorough_check_runs_each_engine_on_each_device(route, capsys):
     cases = [case for case in problems() if case.name in ("float16", "key bias", "paged")]
     with mock.patch.object(explain, "_gpu_for", return_value=stand_in.H100):
         checks = thorough.plan_checks(cases, jax.devices("cpu")[:2])
     assert thorough.run_checks(checks, jobs=1)
-    assert capsys.readouterr().out.splitlines()[:6] == [
+    assert capsys.readouterr().out.splitlines()[:7] == [
         "cudnn: 2 of 2 passed",
         "cudnn then cudnn: 4 of 4 passed",
         "hopper: 2 of 2 passed",
         "hopper then hopper: 4 of 4 passed",
+        "portable: 2 of 2 passed",
         "portable then portable: 4 of 4 passed",
         "xla then xla: 2 of 2 passed",
     ]
-    assert route.own_calls() == {"forward": 10, "backward": 8}
+    assert route.own_calls() == {"forward": 12, "backward": 8}
     assert any("pages=" in plan for plan in route.plans())
 
 
