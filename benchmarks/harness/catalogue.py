@@ -11,6 +11,7 @@ from benchmarks.sweeps.cliffs import cliff_races
 from benchmarks.sweeps.few_queries import few_query_races
 from benchmarks.sweeps.forward_engines import forward_engine_races
 from benchmarks.sweeps.mask_costs import mask_cost_races
+from benchmarks.sweeps.portable import portable_races
 
 
 def all_races(rows_module: str, peers: Collection[str], seed: int = 0) -> list[Race]:
@@ -23,6 +24,7 @@ def all_races(rows_module: str, peers: Collection[str], seed: int = 0) -> list[R
         *forward_engine_races(),
         *few_query_races(),
         *mask_cost_races(),
+        *portable_races(),
         *cliff_races(seed),
         FirstCallRace(),
         DecoderRace(),

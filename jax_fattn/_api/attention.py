@@ -143,7 +143,7 @@ def attention(
       dropout_rng: a JAX random key, typed or raw, which is needed if `dropout_rate` is not 0.
         Engines draw different masks from one key.
       reproducible: make gradients equal bit for bit from run to run, at some cost in time.
-        On Hopper and with no mask or ids, a row's output then does not depend on the other rows.
+        In our kernels, with no mask or ids, a row's output then does not depend on other rows.
       descale: for FP8 inputs, the factors by which the stored query, key and value are multiplied.
         An FP8 key and value may go with a 16-bit query, and their factors may then be `[K]`.
       return_max_logits: also return each head's greatest visible logit, float32 `[*B, N]`, as

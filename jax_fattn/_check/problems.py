@@ -9,6 +9,7 @@ import numpy as np
 from jax_fattn._check.case import Arrays, Case, packing
 from jax_fattn._check.drawn import drawn_case
 from jax_fattn._check.serving import ServingCase
+from jax_fattn._problem import FP8_DTYPES
 
 _RANDOM_MIXES = 40
 
@@ -113,6 +114,24 @@ def _serving() -> list[Case]:
         decoding("paged, pages of 48", page_size=48, lengths=(1, 2064), cap=3.0),
         decoding("paged chunks", page_size=16, lengths=(150, 2048), q_lengths=[150, 0, 9]),
         decoding("paged latent", page_size=64, heads=(16, 1), sizes=(576, 512)),
+        decoding(
+            "paged latent in one pool",
+            page_size=64,
+            heads=(16, 1),
+            sizes=(576, 512),
+            shares_pool=True,
+        ),
+        decoding("paged tree", page_size=16, lengths=(5, 2048), has_tree=True),
+        *(
+            decoding(
+                f"paged {jnp.dtype(stored)} under {jnp.dtype(dtype)}",
+                page_size=16,
+                stored=stored,
+                dtype=dtype,
+            )
+            for stored in FP8_DTYPES
+            for dtype in (jnp.bfloat16, jnp.float16)
+        ),
         ServingCase("few queries", lengths=(8, 2048), heads=(8, 2)),
         ServingCase("prefill", lengths=(512, 512), heads=(8, 2), causal=True),
         ServingCase("wide value", lengths=(256, 256), sizes=(128, 256)),

@@ -21,9 +21,19 @@ class ServingCase(Case):
     """A forward with no residual, which takes other kernels than a training step's."""
 
     page_size: int | None = None
+    # These three are for pages.
+    stored: Any = None  # The pool has this kind of FP8.
+    shares_pool: bool = False
+    has_tree: bool = False  # Of the new tokens, each sees only itself and the first.
 
     def inputs(self) -> tuple[Arrays, Arrays, Any]:
         arrays, data, cotangents = super().inputs()
+        if self.stored:
+            arrays |= {
+                x: arrays[x].astype(self.stored).astype(self.dtype) for x in ("key", "value")
+            }
+        if self.shares_pool:
+            arrays["value"] = arrays["key"][..., : self.sizes[1]]
         if self.page_size:
             lengths = data["key_value_seq_lengths"]
             pages = into_pages(arrays["key"], arrays["value"], lengths, self.page_size)
@@ -41,10 +51,29 @@ class ServingCase(Case):
             "implementation": implementation,
         }
         if self.page_size:
-            return {"out": paged_attention(arrays["query"], **data, **options)}
+            options |= {
+                x: data[x].astype(self.stored or self.dtype) for x in ("key_pages", "value_pages")
+            }
+            if self.shares_pool:
+                options |= {"value_pages": None, "value_head_size": self.sizes[1]}
+            if self.has_tree:
+                options["new_token_mask"] = self._tree()
+            return {"out": paged_attention(arrays["query"], **data | options)}
         options["causal_alignment"] = "bottom_right" if self.bottom_right else "top_left"
         options["descale"] = DESCALE if self._is_fp8 else None
         return {"out": attention(**arrays | data | options)}
+
+    def visible(self, data: Arrays) -> Any:
+        visible = super().visible(data)
+        if not self.has_tree:
+            return visible
+        queries, keys = self.lengths
+        new = np.arange(keys) - (data["key_value_seq_lengths"] - queries)[:, None]
+        return visible & (self._tree()[:, new.clip(0, queries - 1)].swapaxes(0, 1))[:, None]
+
+    def _tree(self) -> np.ndarray:
+        token = np.arange(self.lengths[0])
+        return (token[:, None] == token) | (token == 0)
 
     def mismatches(self, step: Step, arrays: Arrays, data: Arrays, cotangents: Any) -> list[str]:
         if not self._is_fp8:

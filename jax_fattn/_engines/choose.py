@@ -20,7 +20,7 @@ from jax_fattn._engines.portable import engine as portable
 from jax_fattn._engines.portable import short
 from jax_fattn._engines.xla import engine as xla
 from jax_fattn._engines.xla import unfused
-from jax_fattn._ffi.hardware import ANY_GPU, named_gpu
+from jax_fattn._ffi.hardware import ANY_GPU, imitating, named_gpu
 from jax_fattn._problem.errors import UnsupportedError, warn_once
 
 
@@ -78,6 +78,8 @@ _ALLOWED: dict[str | None, set[str]] = {
 
 
 def choose(request: Request) -> Answer:
+    if request.hardware and request.tuning.imitates:
+        request = request.replace(hardware=imitating(request.hardware, request.tuning.imitates))
     if request.hardware and request.tuning.engine and request.options.implementation is None:
         request = request.replace(
             options=request.options.replace(implementation=request.tuning.engine)
@@ -105,6 +107,10 @@ def _ask_kernels(request: Request) -> Answer:
         finding = refusal_of_site(request, "hopper" if named == "hopper" else engine)
         return Refusal((finding,)) if finding else plan(ours())
 
+    def cudnn_on(asked: Request) -> Answer:
+        """It is asked about this request, and about the backward that may follow."""
+        return answer_of("cudnn") if asked is request else _KERNELS["cudnn"][1](asked)
+
     def why_not_ours() -> Answer:
         is_portable = named == "portable" or (named is None and not request.is_on_hopper)
         if request.operands.page_table is not None:
@@ -120,11 +126,8 @@ def _ask_kernels(request: Request) -> Answer:
         return why_not_ours() if named in OWN_ENGINES else answer_of(named or "xla")
     answer = answer_of(name)
     assert isinstance(answer, Plan)
-    if named is None and answer.engine == "portable" and other_gpus.is_among_them(request):
-        plan_cudnn = _KERNELS["cudnn"][1]
-        return other_gpus.choose(
-            request, answer, lambda x: answer_of("cudnn") if x is request else plan_cudnn(x)
-        )
+    if named is None and answer.engine == "portable" and other_gpus.is_another_gpu(request):
+        return other_gpus.choose(request, answer, cudnn_on)
     if named or name != "xla" or not isinstance(theirs := answer_of("cudnn"), Refusal):
         return answer
     *findings, (kind, text) = theirs.findings

@@ -3,9 +3,11 @@
 docs/reference/fused.md has this table too, and a test keeps the two alike.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import lax
 
 from jax_fattn._engines.plan import Plan, Planner, Refusal, Request
@@ -15,6 +17,7 @@ from jax_fattn._problem.tiles import classify_tiles
 _MMA_SYNC = (*range(80, 90), *range(120, 130))  # These have no faster product than ours.
 _SPARSE = 0.5  # Under so great a share of the tiles, a mask is worth our slower product.
 _TILE = 64
+_PREFILL = 128  # From so many queries for each sequence, products take longer than the pages.
 
 
 class Rule(NamedTuple):
@@ -33,24 +36,27 @@ def _is_refused(request: Request, cudnn: Planner) -> bool:
 
 def _reads_a_cache(request: Request, _: Planner) -> bool:
     operands = request.operands
-    is_stored = operands.page_table is not None or operands.cache_factors is not None
-    return is_stored or operands.q_len <= FEW_QUERIES
+    if operands.page_table is None:
+        return operands.cache_factors is not None or operands.q_len <= FEW_QUERIES
+    queries = math.prod(operands.query.shape[:-2]) / operands.sequences[0]
+    return queries < _PREFILL or request.options.reproducible
 
 
 def _has_rewritten_score(request: Request, _: Planner) -> bool:
     operands = request.operands
-    has_arrays = operands.scales is not None or operands.slopes is not None
-    return has_arrays or request.options.return_max_logits
+    # A backward is not told of the greatest logits, and must draw its forward's dropout.
+    finds_max = request.options.return_max_logits and operands.seeds is None
+    return finds_max or operands.scales is not None or operands.slopes is not None
 
 
 def _is_trained(request: Request, _: Planner) -> bool:
-    """Dropout must draw one mask, with a gradient or without."""
-    return request.is_trained or request.options.dropout_rate > 0
+    """With dropout or reproducible=True, a forward must be the same whether a backward follows."""
+    return request.is_trained or request.options.dropout_rate > 0 or request.options.reproducible
 
 
 def _is_irregular(request: Request, _: Planner) -> bool:
     operands = request.operands
-    arrays = (operands.bias, operands.segment_ids, operands.spans)
+    arrays = (operands.bias, operands.segment_ids, operands.spans, operands.page_table)
     return operands.has_mask_or_window or operands.has_lengths or any(x is not None for x in arrays)
 
 
@@ -61,7 +67,7 @@ RULES = (
         _is_refused,
     ),
     Rule(
-        "Pages, FP8 caches, and up to 16 queries",
+        "FP8 caches, up to 16 queries, and pages under fewer than 128 queries for each sequence",
         "Memory bounds them. cuDNN copies an FP8 cache, and lets NaN in from unused slots.",
         _reads_a_cache,
     ),
@@ -71,15 +77,15 @@ RULES = (
         _has_rewritten_score,
     ),
     Rule(
-        "Training, and dropout",
-        "cuDNN's gradients can be 30% off. Others timed it there at 0.82 to 1.0 of the speed of "
-        "FlashAttention-2.",
+        "Training, dropout and `reproducible=True`",
+        "cuDNN's gradients can be 30% off, and there it is no faster: others timed it at 0.82 to "
+        "1.0 of the speed of FlashAttention-2.",
         _is_trained,
         is_everywhere=False,
         is_measured=False,
     ),
     Rule(
-        "Masks, segment ids, a bias, lengths and ragged sequences",
+        "Masks, segment ids, a bias, lengths, ragged sequences and all other pages",
         "cuDNN skips no tile of a mask, takes three times as long with a bias, and needs a copy "
         "whose padding is zero.",
         _is_irregular,
@@ -95,7 +101,7 @@ SPARSE_MASKS = Rule(
 )
 
 
-def is_among_them(request: Request) -> bool:
+def is_another_gpu(request: Request) -> bool:
     return request.hardware is not None and request.hardware.arch not in (None, 90)
 
 
@@ -107,13 +113,17 @@ def choose(request: Request, portable: Plan, cudnn: Planner) -> Plan:
         return portable.replace(wants_structure=not has_mma_sync_only)
     theirs = cudnn(request)
     assert isinstance(theirs, Plan)
+    if request.operands.page_table is not None:
+        return _again_after_nan(theirs, portable)
     is_counted = SPARSE_MASKS.applies(request, cudnn)
     return _by_density(request, theirs, portable) if is_counted else theirs
 
 
 def _can_be_counted(request: Request) -> bool:
-    """Each engine draws its own dropout, and cuDNN needs no mask for chunks."""
+    """Each engine has its own dropout and its own last bits. cuDNN needs no mask for chunks."""
     operands = request.operands
+    if request.options.reproducible:
+        return False
     is_masked = operands.has_mask_or_window or operands.segment_ids is not None
     return is_masked and operands.seeds is None and operands.chunk_starts is None
 
@@ -129,3 +139,14 @@ def _by_density(request: Request, dense: Plan, sparse: Plan) -> Plan:
         return lax.cond(own.mean() < _SPARSE * theirs.mean(), sparse.run, dense.run)
 
     return dense.replace(run=run, other_engines=(*dense.other_engines, sparse.engine))
+
+
+def _again_after_nan(fast: Plan, safe: Plan) -> Plan:
+    """NaN in an unused slot of a page can spoil cuDNN's results only by making them NaN."""
+
+    def run() -> object:
+        results = fast.run()
+        return lax.cond(jnp.isnan(results.out).any(), safe.run, lambda: results)
+
+    text = "if cuDNN's output has NaN, the portable engine makes it again"
+    return fast.replace(run=run, rewrites=(*fast.rewrites, text))

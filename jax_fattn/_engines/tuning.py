@@ -13,6 +13,7 @@ class Tuning:
     """Calls that are lowered inside `with use(tuning):` follow it."""
 
     engine: str | None = None  # On a GPU, this stands for `implementation=None`.
+    imitates: str | None = None  # Calls are routed and tiled as for this GPU.
     # Each is a kernel by its name in choose.py, with or without a direction. Or it is "cudnn
     # packing", "owned rows" or "jobs without a mask".
     without: tuple[str, ...] = ()

@@ -16,6 +16,7 @@ from tests.support import stand_in
 from tests.support.helpers import ROOT, abstract
 from tests.support.problems import Case, drawn
 from tests.support.routes import CUDNN, STAND_IN, on
+from tests.support.server_steps import ServerStep
 
 ARCHITECTURES = [f"sm{x}" for x in (80, 86, 87, 89, 100, 103, 120, 121)]
 _IDS = jax.ShapeDtypeStruct((2, 256), jnp.int32)
@@ -47,6 +48,12 @@ def forward_engine(device, call):
         ({"alibi_slopes": np.ones(4)}, "portable portable", "portable portable"),
         (
             {"dropout_rate": 0.1, "dropout_rng": np.uint32([0, 1])},
+            "portable portable",
+            "cudnn cudnn",
+        ),
+        ({"reproducible": True}, "portable portable", "cudnn cudnn"),
+        (
+            {"dropout_rate": 0.1, "dropout_rng": np.uint32([0, 1]), "return_max_logits": True},
             "portable portable",
             "cudnn cudnn",
         ),
@@ -103,6 +110,18 @@ def test_the_device_gives_a_sparse_mask_to_the_portable_engine(kept, engine, rou
     with stand_in.routed_for(dataclasses.replace(hardware.local_gpu(), arch=100)):
         case.compare(lambda x: train(x, data, cotangents, None), arrays, data, cotangents)
     assert route.ran() == set(itertools.product(("forward", "backward"), [engine]))
+
+
+@pytest.mark.parametrize("unseen", [0.0, np.nan])
+@on(STAND_IN, CUDNN)
+def test_a_paged_prefill_on_a_b200_runs_again_if_unused_slots_spoil_it(unseen, route):
+    step = ServerStep("prefill", ((200, 333), (130, 141)), "padded", heads=(2, 1), sinks=True)
+    with stand_in.routed_for(dataclasses.replace(hardware.local_gpu(), arch=100)):
+        assert step.mismatches(None, unseen) == []
+    assert ("forward", "cudnn") in route.ran()
+    # The stand-in for cuDNN reads no unused slot.
+    if route.needs_gpu or unseen == 0:
+        assert bool(route.kernels()["portable_decode"]) == np.isnan(unseen)
 
 
 def test_the_manual_has_the_table_of_rules():

@@ -15,10 +15,9 @@ from jax_fattn._engines.portable import tilings
 from jax_fattn._ffi import hardware
 from tests.kernels.test_hopper_backward import LAYOUTS
 from tests.kernels.variants import config_of
-from tests.support import stand_in
 from tests.support.helpers import abstract, assert_close, normal, with_gradients
 from tests.support.problems import Case
-from tests.support.routes import PORTABLE, PORTABLE_STAND_IN, on
+from tests.support.routes import PORTABLE, PORTABLE_STAND_IN, on, tuned
 
 _ONE_PASS = {"portable_forward", "portable_backward"}
 _TWO_PASSES = {"portable_forward", "portable_dquery", "portable_dkeys"}
@@ -59,10 +58,9 @@ def test_float32_with_large_heads(precision, sizes, layout, route):
 @pytest.mark.parametrize("size", [64, 128, 256])
 @on(PORTABLE)
 def test_the_code_and_tilings_of_another_gpu(size, gpu, route):
-    real = hardware.local_gpu()
-    if hardware.named_gpu(gpu).shared_bytes > real.shared_bytes:
+    if hardware.named_gpu(gpu).shared_bytes > hardware.local_gpu().shared_bytes:
         pytest.skip("this GPU has too little shared memory")
-    with stand_in.routed_for(hardware.imitating(real, gpu)):
+    with tuned(imitates=gpu):
         dataclasses.replace(LAYOUTS[2], sizes=(size, size)).check(route)
         assert "PTX 80" in jax.jit(route.attention).lower(**abstract(size=size)).as_text()
 
@@ -79,11 +77,13 @@ def test_every_byte_of_an_fp8_cache_is_widened_exactly(dtype, stored, route):
     assert set(route.kernels()) == {"portable_decode"}
 
 
+@pytest.mark.parametrize("size", [64, 136])
 @on(PORTABLE)
-def test_a_loss_scale_in_one_row_costs_the_others_no_digits(route):
-    """Each query has its own headroom in float16."""
-    arrays = normal(*[(1, 300, 2, 64)] * 4, dtype=np.float32)
-    arrays[1] /= 64  # So that dquery fits where dS does not.
+def test_float16_gives_dquery_wherever_that_fits(size, route):
+    """Under a loss scale in some rows, large values make their dS overflow."""
+    arrays = normal(*[(1, 300, 2, size)] * 4, dtype=np.float32)
+    arrays[0] *= 256
+    arrays[1] /= 256
     arrays[2] *= 64
     arrays[3][:, ::7] *= 4096
     *arrays, dout = (x.astype(np.float16) for x in arrays)

@@ -87,7 +87,7 @@ def test_peers_refuse_what_they_would_compute_wrongly():
 
     assert takers("sinks", True) == takers("reproducible", True) == {"FA4"}
     assert "jax.nn" in takers("reproducible", False)
-    assert takers("dropout", True) == {"torch"}
+    assert takers("dropout", True) == {"FA2", "torch"}
     assert takers("mixed", False) == {"FA3", "FA3-split", "FA4"}
     assert takers("mla_decode", False) == set()
     assert takers("llama", False) - takers("llama", True) == {"FA3-torch"}

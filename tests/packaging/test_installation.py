@@ -45,7 +45,7 @@ def test_the_self_check_on_a_gpu():
 
 def test_the_thorough_check_has_about_a_hundred_problems_with_every_option():
     cases = problems()
-    assert len({case.name for case in cases}) == len(cases) in range(90, 110)
+    assert len({case.name for case in cases}) == len(cases) in range(90, 120)
     for field in dataclasses.fields(ServingCase):
         values = {str(getattr(case, field.name, field.default)) for case in cases}
         assert len(values) > 1 or field.name == "has_rounded_delta", field.name  # The engine's.

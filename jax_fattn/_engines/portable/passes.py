@@ -48,7 +48,7 @@ def config_of(request: NativeRequest, pass_: str) -> Config:
 def takes_one_pass(request: NativeRequest) -> bool:
     """It makes five products where two passes make seven, but adds to dquery in any order."""
     operands = request.operands
-    if request.is_wide or request.options.reproducible or "one pass" in request.tuning.without:
+    if request.is_wide or request.options.reproducible:
         return False
     # Only a pass that holds queries can sum along their rows.
     sums_rows = request.with_dslopes or operands.has_wide_key_bias

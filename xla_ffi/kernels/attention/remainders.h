@@ -27,9 +27,7 @@ struct alignas(16) QueryScalars {
   float lse;  // It is infinite for a query with no keys.
   float delta;
   float log2_remainder;  // The lse's, times -log2(e).
-  // The portable dquery pass leaves the query's share of ALiBi's gradient here. The portable
-  // backward pass keeps a power of two in its place, by which the query's dS fits float16.
-  float dslope;
+  float dslope;  // The query's share of ALiBi's gradient, if the portable dquery pass made these.
 };
 
 // Where one query's results go.

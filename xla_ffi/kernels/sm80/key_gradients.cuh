@@ -181,24 +181,22 @@ class KeyGradient {
       handed.Read(slab, [&](int i, float prob, bool is_kept) {
         ds[i] = prob * LessDelta(p_.dropout, is_kept, dP[slab][i], deltas[i / 4 * 2 + i % 2]);
       });
-      if (kPass == kBackward && kIsHalf<Element>) ShareShrunk(chunk, tile, slab, ds);
       headroom_[slab].Fit(ds, dkey_.of[slab]);
       Narrow(ds, dS[slab]);
-      if (kPass == kBackward && !kIsHalf<Element>) SharedDS(chunk.number).Write(slab, dS[slab]);
+      if constexpr (kPass == kBackward)
+        headroom_[slab].IsUsed() ? ShareWhole(chunk, slab, ds)
+                                 : SharedDS(chunk.number).Write(slab, dS[slab]);
     }
     dkey_.Add(dS, tile.vectors.head, chunk.number);
   }
 
-  // A key's headroom would not suit a sum over the keys, so each query brings its own.
-  INLINE static void ShareShrunk(const Chunk& chunk, const QueryTile& tile, int slab,
-                                 const Logits& dS) {
-    float factors[kLaneColumns];
-    tile.scalars.Read(tile.scalars.kShrinking, chunk.number, factors);
-    Logits shrunk;
+  // A key's headroom would not suit a sum over the keys.
+  INLINE void ShareWhole(const Chunk& chunk, int slab, Logits& dS) const {
 #pragma unroll
-    for (int i = 0; i < 2 * kLaneColumns; ++i) shrunk[i] = dS[i] * factors[i / 4 * 2 + i % 2];
+    for (int i = 0; i < 2 * kLaneColumns; ++i) dS[i] *= headroom_[slab].Undo(i / 2 % 2, 1);
+    AddHugeElements(p_, scorer_.head(), chunk.column / kChunkTokens, slab, dS);
     NarrowP narrow;
-    Narrow(shrunk, narrow), SharedDS(chunk.number).Write(slab, narrow);
+    Narrow(dS, narrow), SharedDS(chunk.number).Write(slab, narrow);
   }
 
   const Params& p_;

@@ -1,5 +1,5 @@
-// A step's tiles of the bias, the kept keys and the mask's bits. They come with its vectors, since
-// a plain load would wait behind the copies for the next step.
+// A step's tiles of the bias, the kept keys, the mask's bits and the segment ids. They come with
+// its vectors, since a plain load would wait behind the copies for the next step.
 #pragma once
 
 #include "xla_ffi/kernels/sm80/walk.cuh"
@@ -39,12 +39,25 @@ INLINE void CopyBias(const Params& p, int head, Corner at, uint32_t stage) {
   }
 }
 
+INLINE void CopyIds(const Params& p, int head, Corner at, uint32_t stage) {
+  const int32_t* const row = p.ids.data + p.heads.Quotient(head) * p.ids.stride;
+#pragma unroll
+  for (int first = 0; first < kStepKeys + kStepQueries; first += kCopyThreads) {
+    const int i = first + threadIdx.x;
+    const int index = i < kStepKeys ? at.key + i : p.kv_len + at.query + i - kStepKeys;
+    if (i < kStepKeys + kStepQueries)
+      CpAsyncIf<4>(index < p.kv_len + p.q_len, stage + kMemory.ids + 4 * i, row + index);
+  }
+}
+
 INLINE void CopyMatrices(const Params& p, Step step, int head, Corner at, uint32_t stage) {
   if (kPass != kDBias) CopyBias(p, head, at, stage);
   if (kHasKeptKeys)
     CopyTile<1, 2, kAsGiven>(p.score.kept_keys, head, 0, at.key, stage + kMemory.kept_keys.start,
                              0);
-  if (kAsksMask && step.Has(Step::kPartialInBlock) && p.mask.bits.data) {
+  if (!kAsksMask || !step.Has(Step::kPartialInBlock)) return;
+  if (p.ids.data) CopyIds(p, head, at, stage);
+  if (p.mask.bits.data) {
     CopyTile<kStepQueries / kQueriesPerWord, 2, kAsGiven>(
         p.mask.bits, head, at.query / kQueriesPerWord, at.key, stage + kMemory.bits.start,
         kMemory.bits.pitch);
@@ -102,6 +115,20 @@ class LaneMatrices {
       visible[1] &= (pairs >> 1 & 0x55) | (pairs >> 16 & 0xaa);
     } else {
       visible[0] &= words[0] >> shift, visible[1] &= words[0] >> shift >> 16;
+    }
+  }
+
+  INLINE void KeepEqualIds(uint32_t (&visible)[2]) const {
+    const uint32_t keys = stage_ + kMemory.ids + 4 * own_.key;
+    const uint32_t queries = stage_ + kMemory.ids + 4 * (kStepKeys + own_.query);
+    uint32_t held[2], passing[kLaneColumns];
+    Read<2>(kHoldsQueries ? queries : keys, held);
+#pragma unroll
+    for (int j = 0; j < kLaneColumns; j += 4)
+      Read<4>((kHoldsQueries ? keys : queries) + 4 * j, passing + j);
+#pragma unroll
+    for (int i = 0; i < 2 * kLaneColumns; ++i) {
+      if (passing[i / 2] != held[i % 2]) visible[i % 2] &= ~(1u << i / 2);
     }
   }
 

@@ -37,6 +37,7 @@ class Headroom {
       peaks[i / 2 % 2] = fmaxf(peaks[i / 2 % 2], fabsf(dS[i]));
     }
     if (!__any_sync(~0u, fmaxf(peaks[0], peaks[1]) > kLargest)) return;
+    is_used_ = true;
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
       const float peak = MaxOfQuad(peaks[second]);
@@ -50,6 +51,9 @@ class Headroom {
     }
   }
 
+  // Whether any row of the warp has been shrunk.
+  INLINE bool IsUsed() const { return is_used_; }
+
   // What multiplies a row's sums in place of `scale`.
   INLINE float Undo(int second, float scale) const {
     return kIsHalf<Element> ? scale / factors_[second] : scale;
@@ -59,6 +63,7 @@ class Headroom {
   static constexpr float kLargest = 1 << 15;
 
   float factors_[2] = {1, 1};
+  bool is_used_ = false;
 };
 
 }  // namespace jax_fattn::portable

@@ -67,6 +67,7 @@ struct Memory {
   };
   // The bias of a block that makes its gradient is not in a stage.
   Matrix bias, kept_keys, bits;
+  int ids;     // The segment ids of the step's keys, and then of its queries.
   int P, dS;   // Where warps that hold keys hand these on, after the held vectors.
   int ranges;  // What each of a warp's tokens sees. Only partial chunks ask.
   int fixed, stage;
@@ -86,7 +87,7 @@ struct Memory {
     if (IsShort(pass)) {
       const int turned = 2 * PitchOf(tiling.tile, c.turned_bytes());
       const int all = tiling.tile * (pass == kShortForward ? head + both : 2 * both + turned);
-      return {{}, {}, {}, 0, 0, 0, all, 0};
+      return {{}, {}, {}, 0, 0, 0, 0, all, 0};
     }
     const int queries = HoldsKeys(pass) ? tiling.tile : tiling.held();
     const int keys = HoldsKeys(pass) ? tiling.held() : tiling.tile;
@@ -104,7 +105,8 @@ struct Memory {
     const int dS = held + HoldsKeys(pass) * queries * keys * 4;
     const int ranges = pass == kDBias ? bias.end() : dS + (pass == kBackward) * queries * keys * 2;
     const int fixed = ranges + (1 + HoldsKeys(pass)) * tiling.held() * sizeof(Range);
-    return {bias, kept_keys, bits, held, dS, ranges, fixed, bits.end()};
+    const int stage = bits.end() + c.has_bits * (keys + queries) * 4;
+    return {bias, kept_keys, bits, bits.end(), held, dS, ranges, fixed, stage};
   }
 };
 

@@ -102,6 +102,32 @@ INLINE void AddToQuerySum(const Params& p, int head, int first) {
   }
 }
 
+// Adds those elements of a slab's dS that float16 cannot hold, one by one, and zeroes them.
+INLINE void AddHugeElements(const Params& p, int head, int chunk, int slab, Logits& dS) {
+  constexpr float kLargestHalf = 65504;
+  const auto keys = Pair<true>(FixedAddress()).head;
+  const int first_key = Warp() * kWarpTokens + slab * kSlabTokens;
+#pragma unroll
+  for (int i = 0; i < 2 * kLaneColumns; ++i) {
+    const bool is_huge = fabsf(dS[i]) > kLargestHalf && fabsf(dS[i]) < Infinity();
+#pragma unroll 1
+    for (uint32_t lanes = __ballot_sync(~0u, is_huge); lanes; lanes &= lanes - 1) {
+      const int lane = __ffs(lanes) - 1, query = i / 4 * 8 + lane % 4 * 2 + i % 2;
+      const float x = __shfl_sync(~0u, dS[i], lane);
+      const uint32_t key = keys.RowAddress(first_key + i / 2 % 2 * 8 + lane / 4);
+      float* const row =
+          SumOfChunk(p, head, chunk) + query / kSlabTokens * kSlabFloats + query % 8 * 4;
+#pragma unroll 1
+      for (int pair = Lane(); pair < 8 * kUnits; pair += 32) {
+        const float2 features = Unpack<Element>(LoadInteger(key + 4 * pair));
+        float* const to = row + 32 * ElementOf(query / 8 % 2, pair / 4 * 2) + pair % 4;
+        RedAdd(to, x * features.x), RedAdd(to + 32, x * features.y);
+      }
+    }
+    if (is_huge) dS[i] = 0;
+  }
+}
+
 // A block of the kernels before and after the pass has one chunk of one head.
 struct HeadAndChunk {
   INLINE explicit HeadAndChunk(const Params& p) {
@@ -140,15 +166,15 @@ INLINE void FinishQueries(const Params& p) {
   for (int second = 0; second < 2; ++second) {
     const int token =
         at.chunk * kChunkTokens + LineOf<kAsColumns>(slab * kSlabTokens + RowInWarp(second));
-    const QueryScalars own = p.scalars[int64_t{at.head} * p.q_len + min(token, p.q_len - 1)];
-    const bool is_dead = own.lse == Infinity();
+    const bool is_dead =
+        p.scalars[int64_t{at.head} * p.q_len + min(token, p.q_len - 1)].lse == Infinity();
 #pragma unroll
     for (int j = 0; j < 4 * kUnits; ++j) {
       if (is_dead) sums[ElementOf(second, j)] = 0;
     }
     char* const vector = OfQueries<kHeadSize>(p, p.dquery, at.head).At(token);
-    StoreRow<Element>(sums, second, kIsHalf<Element> && !is_dead ? scale / own.dslope : scale,
-                      reinterpret_cast<uint4*>(vector), token < p.q_len, kHeadSize / 8);
+    StoreRow<Element>(sums, second, scale, reinterpret_cast<uint4*>(vector), token < p.q_len,
+                      kHeadSize / 8);
   }
 }
 

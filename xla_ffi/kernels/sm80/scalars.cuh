@@ -5,19 +5,14 @@
 
 namespace jax_fattn::portable {
 
-// A quad's sums over the features of one query's out and dout.
-struct OutputSums {
-  float product;  // In it, dout is rounded as for its product with the values.
-  float reach;    // This is about the most that an entry of dP can be.
-};
-
-INLINE OutputSums SumOutput(const Params& p, int head, int token) {
+// The dot product of out and dout. The second is rounded as for its product with the values.
+INLINE float ProductAt(const Params& p, int head, int token) {
   const char* const vector = OfQueries<kValueSize>(p, p.out, head).At(token);
   const auto* out = reinterpret_cast<const uint4*>(vector);
   const auto* dout = reinterpret_cast<const uint4*>(p.dout + (vector - p.out));
   const auto* remainders = reinterpret_cast<const uint2*>(p.remainders.out + (vector - p.out) / 2);
   constexpr int kWords = kValueSize * kBytesOf<Element> / 16;
-  float product = 0, reach = 0;
+  float product = 0;
 #pragma unroll
   for (int first = 0; first < kWords; first += 4) {
     const int word = first + Lane() % 4;
@@ -33,25 +28,20 @@ INLINE OutputSums SumOutput(const Params& p, int head, int token) {
       Restore<Element>(x, word < kWords ? __ldg(remainders + word) : uint2{}, xs);
       Widen<Element>(y, ys);
 #pragma unroll
-      for (int i = 0; i < 8; ++i)
-        product += xs[i] * ys[i], reach += fmaxf(fabsf(xs[i]), 1) * fabsf(ys[i]);
+      for (int i = 0; i < 8; ++i) product += xs[i] * ys[i];
     }
   }
-  return {SumOfQuad(product), kPass == kBackward && kIsHalf<Element> ? SumOfQuad(reach) : 0};
+  return SumOfQuad(product);
 }
 
 // The four lanes of a quad call this for one query.
 INLINE QueryScalars FindScalars(const Params& p, int head, int token, bool is_live) {
   const auto own = [&](const float* all) { return __ldg(all + int64_t{head} * p.q_len + token); };
   const float lse = own(p.lse), remainder = own(p.remainders.lse), dlse = p.dlse ? own(p.dlse) : 0;
-  const auto [product, reach] = SumOutput(p, head, token);
-  const float delta = own(p.remainders.factor) * product - dlse;
-  // This leaves 64 times the room that the reach asks for.
-  const int exponent = 127 + 9 - (__float_as_int(reach + fabsf(dlse)) >> 23 & 0xff);
-  const float shrinking = kPass == kBackward ? __int_as_float((127 + min(exponent, 0)) << 23) : 0;
+  const float delta = own(p.remainders.factor) * ProductAt(p, head, token) - dlse;
   // With every member given: here NVRTC 13.0 does not zero those that are left out.
   return lse == -Infinity() || !is_live ? QueryScalars{Infinity(), 0, 0, 0}
-                                        : QueryScalars{lse, delta, -remainder * kLog2E, shrinking};
+                                        : QueryScalars{lse, delta, -remainder * kLog2E, 0};
 }
 
 // The scalars of a step's queries in shared memory.
@@ -59,7 +49,7 @@ template <int kTokens>
 class ScalarTile {
  public:
   // These are in the order of QueryScalars.
-  enum Field { kLse, kDelta, kLog2Remainder, kShrinking };
+  enum Field { kLse, kDelta, kLog2Remainder };
 
   INLINE explicit ScalarTile(uint32_t address) : address_(address) {}
 

@@ -104,7 +104,7 @@ class Scorer {
       const Mask& mask = p_.mask;
       if (mask.bits.data) matrices.KeepSetBits(visible);
       if (mask.ranges.data || mask.blocks.data) KeepAllowed(chunk.column, slab, visible);
-      if (p_.ids.data) KeepEqualIds(chunk.column, slab, visible);
+      if (p_.ids.data) matrices.KeepEqualIds(visible);
     }
   }
 
@@ -119,26 +119,14 @@ class Scorer {
         visible[second] &= AllowedKeys<kLaneColumns>(mask, at, before);
       }
     } else {
-#pragma unroll 1
+      // Each lane asks for one of the chunk's queries, about all the slab's keys.
+      at.query = column - FirstColumnOfLane() + Lane(), at.key = Token(slab, 0) - FirstRowOfLane();
+      const uint32_t own = ~AllowedKeys<kSlabTokens>(mask, at, before);
+#pragma unroll
       for (int j = 0; j < kLaneColumns; ++j) {
-        at.query = column + j, at.key = Token(slab, 0);
-        const uint32_t hidden = ~AllowedKeys<2>(mask, at, before);
+        const uint32_t hidden = __shfl_sync(~0u, own, FirstColumnOfLane() + j) >> FirstRowOfLane();
         visible[0] &= ~((hidden & 1) << j), visible[1] &= ~((hidden >> 1 & 1) << j);
       }
-    }
-  }
-
-  INLINE void KeepEqualIds(int column, int slab, uint32_t (&visible)[2]) const {
-    const int32_t* ids = p_.ids.data + p_.heads.Quotient(head_) * p_.ids.stride;
-    const int32_t *held = ids + (kHoldsQueries ? p_.kv_len : 0),
-                  *passing = ids + (kHoldsQueries ? 0 : p_.kv_len);
-    const int first = __ldg(held + min(Token(slab, 0), HeldLength(p_) - 1)),
-              second = __ldg(held + min(Token(slab, 1), HeldLength(p_) - 1));
-#pragma unroll
-    for (int j = 0; j < kLaneColumns; ++j) {
-      const int id = __ldg(passing + min(column + j, PassingLength(p_) - 1));
-      if (id != first) visible[0] &= ~(1u << j);
-      if (id != second) visible[1] &= ~(1u << j);
     }
   }
 

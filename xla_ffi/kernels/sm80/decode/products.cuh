@@ -83,7 +83,11 @@ class Queries {
 #pragma unroll
     for (int i = 0; i < kKeyTile / 2; i += 4)
       StoreWord(at(threadIdx.x, i), reinterpret_cast<uint32_t (&)[4]>(dots[i]));
-    BarSync(1 + threadIdx.x / 32 % kUnitWarps, 32 * kSharers);
+    // A barrier's name must be a constant, or the block would reserve all that there are.
+#pragma unroll
+    for (int warp = 0; warp < kUnitWarps; ++warp) {
+      if (threadIdx.x / 32 % kUnitWarps == warp) BarSync(1 + warp, 32 * kSharers);
+    }
 #pragma unroll
     for (int i = 0; i < kKeyTile / 2; i += 4) {
 #pragma unroll
