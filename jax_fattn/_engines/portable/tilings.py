@@ -113,7 +113,7 @@ def _fitted(config: Config, cut: _Cut, shared_bytes: int) -> Tiling | None:
     warps = cut.warps * _roles(config)
     # With an option, two slabs spill in the registers that one more block would leave them.
     has_options = config.has_mask or bool(config.constants) or config.reads_score_arrays
-    least = max(_least_registers(config, cut.slabs)) + 16 * (has_options and cut.slabs > 1)
+    least = max(_least_registers(config, cut.slabs)) + 24 * (has_options and cut.slabs > 1)
     most = blocks_that_fit(warps, least, 0, shared_bytes)
     for blocks in range(most, 0, -1):
         for steps in _held_steps(config, cut.slabs, registers_for(warps, blocks), blocks == 1):
