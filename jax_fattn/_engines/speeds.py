@@ -50,8 +50,7 @@ def unfused_wins(request: NativeRequest) -> bool:
     # The bits of XLA's forward may depend on the batch.
     if is_reproducible:
         return False
-    # Such tiles leave a multiprocessor room for only a few warps.
-    has_huge_tiles = request.is_wide and widest > 128
+    has_huge_tiles = _has_huge_tiles(request)
     if has_huge_tiles and request.is_trained:
         return is_affordable and is_lopsided
     if (is_affordable or operands.kv_len == 1) and _suits_xla_at_any_batch(request):
@@ -63,6 +62,11 @@ def unfused_wins(request: NativeRequest) -> bool:
     most = _WORTH_PADDING * has_unaligned_heads(operands) + _WORTH_EMPTY_TILES * has_empty_tiles
     most += _WORTH_A_MASK * (request.is_masked and not is_short)
     return elements + _ELEMENTS_OF_A_PAIR * pairs <= most * (2 if operands.q_len == 1 else 1)
+
+
+def _has_huge_tiles(request: NativeRequest) -> bool:
+    """They leave a multiprocessor room for only a few warps of the portable passes."""
+    return request.is_wide and max(x.shape[-1] for x in request.operands[:3]) > 128
 
 
 def _suits_xla_at_any_batch(request: NativeRequest) -> bool:
@@ -127,7 +131,9 @@ def decoding_wins(request: NativeRequest) -> bool:
     if operands.page_table is not None or operands.cache_factors is not None:
         return True
     if operands.q_len <= FEW_QUERIES:
-        if request.is_masked or (operands.group > 1 and share_filled(request) > 1):
+        if request.is_masked or _has_huge_tiles(request):
+            return True
+        if operands.group > 1 and share_filled(request) > 1:
             return True
         saves_reads = operands.group > 1 or request.is_wide
         return operands.kv_len >= (_SHORT_CACHE if saves_reads else LONG_CACHE)

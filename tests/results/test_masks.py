@@ -97,7 +97,7 @@ def test_the_xla_route_skips_no_visible_tile_beside_other_options(seed, route):
 def test_on_a_gpu_the_xla_backward_gathers_tiles_or_walks_them_all(reach, route):
     fields = {"lengths": (1500, 1500), "sizes": (136, 8), "dtype": jnp.float32, "has_tf32": True}
     case = Case("float32", (1,), **fields, window=(reach, reach), traces_window=True)
-    with pytest.warns(jax_fattn.FallbackWarning, match="float32"):
+    with tuned(without=("portable",)), pytest.warns(jax_fattn.FallbackWarning, match="float32"):
         assert case.check_on(jax.devices("cpu")[0], None) == []
 
 

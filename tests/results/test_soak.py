@@ -22,7 +22,9 @@ def test_every_option_is_drawn(kind):
     fields = [field.name for field in dataclasses.fields(kind)]
     constant = {name for name in fields if len({repr(getattr(x, name, None)) for x in drawn}) == 1}
     constant -= {"has_rounded_delta"}  # It follows the engine that runs.
-    assert constant <= {"edit", "page_size" * (kind is ServingCase), "query_size", "has_room"}
+    if kind is ServingCase:  # A ServerStep draws the options of pages.
+        constant -= {"page_size", "stored", "shares_pool", "has_tree"}
+    assert constant <= {"edit", "query_size", "has_room"}
 
 
 @pytest.mark.parametrize("seed", [TRAINING, SERVING])

@@ -5,8 +5,11 @@
 
 namespace jax_fattn::portable {
 
+// A main loop keeps a lane's place in a tile, unless that would make it spill.
 INLINE uint32_t KeptInLoops(uint32_t offset) {
-  return IsShort(kPass) || kPass == kDBias ? offset : Kept(offset);
+  constexpr bool kIsFull =
+      kPass == kForward && kSlabs > 1 && kValueSize / 2 + 4 * kTiling.head_steps > 80;
+  return IsShort(kPass) || kPass == kDBias || kIsFull ? offset : Kept(offset);
 }
 
 // A warp's share of the vectors that the block holds. Their first steps stay in registers.
