@@ -5,7 +5,7 @@ docs/reference/fused.md has this table too, and a test keeps the two alike.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -131,8 +131,10 @@ def _can_be_counted(request: Request) -> bool:
 def _by_density(request: Request, dense: Plan, sparse: Plan) -> Plan:
     """The device runs one plan or the other. The first skips only what a static band hides."""
     given, options = request.operands, request.options
-    forms = ("mask", "mask_bits", "key_ranges", "block_mask", "segment_ids", "kv_segment_ids")
-    unmasked = given._replace(window=None, **dict.fromkeys(forms))
+    forms: dict[str, Any] = dict.fromkeys(
+        ("mask", "mask_bits", "key_ranges", "block_mask", "window")
+    )
+    unmasked = given._replace(segment_ids=None, kv_segment_ids=None, **forms)
 
     def run() -> object:
         own, theirs = (classify_tiles(x, options, _TILE, _TILE).some for x in (given, unmasked))

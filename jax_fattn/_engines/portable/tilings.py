@@ -117,7 +117,7 @@ def _fitted(config: Config, cut: _Cut, shared_bytes: int) -> Tiling | None:
     most = blocks_that_fit(warps, least, 0, shared_bytes)
     for blocks in range(most, 0, -1):
         for steps in _held_steps(config, cut.slabs, registers_for(warps, blocks), blocks == 1):
-            tiling = Tiling(*cut, *steps, blocks)
+            tiling = Tiling(cut.warps, cut.slabs, cut.tile, cut.stages, *steps, blocks)
             size = native.portable_shared_bytes(config.replace(tiling=tiling).source())
             if blocks_that_fit(warps, 1, size, shared_bytes) >= blocks:
                 return tiling
