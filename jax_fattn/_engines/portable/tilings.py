@@ -13,6 +13,7 @@ SLAB_TOKENS, CHUNK_TOKENS = 16, 32
 HOLD_KEYS = ("dkeys", "backward")  # Two warps share each slab in these passes.
 _REGISTERS = 65536  # A multiprocessor has so many, on every GPU.
 _MOST_REGISTERS = 256  # These are of a thread.
+_ALL_STEPS = 32  # No vector has more.
 _MOST_BLOCKS, _MOST_WARPS = 16, 48
 # With so many warps on a multiprocessor, or blocks, a smaller tile would gain nothing.
 _ENOUGH_WARPS, _ENOUGH_BLOCKS = 8, 2
@@ -116,7 +117,7 @@ def _fitted(config: Config, cut: _Cut, shared_bytes: int) -> Tiling | None:
     least = max(_least_registers(config, cut.slabs)) + 24 * (has_options and cut.slabs > 1)
     most = blocks_that_fit(warps, least, 0, shared_bytes)
     for blocks in range(most, 0, -1):
-        for steps in _held_steps(config, cut.slabs, registers_for(warps, blocks), blocks == 1):
+        for steps in _held_steps(config, cut.slabs, _registers_for(warps, blocks), blocks == 1):
             tiling = Tiling(cut.warps, cut.slabs, cut.tile, cut.stages, *steps, blocks)
             size = native.portable_shared_bytes(config.replace(tiling=tiling).source())
             if blocks_that_fit(warps, 1, size, shared_bytes) >= blocks:
@@ -158,7 +159,7 @@ def _itemsize(config: Config) -> int:
     return 4 if config.element == "float32" else 2
 
 
-def registers_for(warps: int, blocks: int) -> int:
+def _registers_for(warps: int, blocks: int) -> int:
     """Each of a multiprocessor's four quarters has its own, and deals them out by eights."""
     return min(_REGISTERS // 4 // 32 // math.ceil(warps * blocks / 4) // 8 * 8, _MOST_REGISTERS)
 
@@ -173,12 +174,10 @@ def short_tiling(config: Config, tile: int) -> Tiling:
     registers += 20 * (config.reads_score_arrays or config.asks_mask)
     registers += tile // 2 * bool(config.constants)
     registers += 64 * (config.element == "float32")
-    warps, holds_fragments = (
-        tile // SLAB_TOKENS,
-        tile > CHUNK_TOKENS and config.element != "float32",
-    )
+    warps, is_held = tile // SLAB_TOKENS, tile > CHUNK_TOKENS and config.element != "float32"
     blocks = _REGISTERS // (32 * warps * min(registers, 256))
-    return Tiling(warps, 1, tile, 1, *[32 * holds_fragments] * 2, min(blocks, _MOST_BLOCKS))
+    steps = _ALL_STEPS * is_held
+    return Tiling(warps, 1, tile, 1, steps, steps, min(blocks, _MOST_BLOCKS))
 
 
 def blocks_that_fit(warps: int, registers: int, size: int, shared_bytes: int) -> int:
