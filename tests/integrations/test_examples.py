@@ -33,7 +33,7 @@ def test_the_decoder_learns_as_with_flax_attention():
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_the_examples_on_a_gpu():
-    engine = "hopper" if hardware.local_gpu().arch == 90 else "cudnn"
+    engine = {90: "hopper", 100: "cudnn", 103: "cudnn"}.get(hardware.local_gpu().arch, "portable")
     assert f"forward: {engine}" in run_python(ROOT / "examples" / "quickstart.py")
     first, last = train("jax_fattn", PYTHONWARNINGS="error:jax_fattn is using")
     assert last < 0.8 * first

@@ -141,7 +141,9 @@ def main(engine, size):
         jax.block_until_ready(with_terms(query, key, lengths))
         # Each block takes several items in turn.
         (many,) = normal((4, 400, 36, size))
-        jax_fattn.attention(many, many, many, is_causal=True).block_until_ready()
+        jax_fattn.attention(
+            many, many, many, is_causal=True, implementation=engine
+        ).block_until_ready()
     print(f"{jax_fattn.plan_cache_info().hits} plans, own calls {_native.count_launches()}")
 
 

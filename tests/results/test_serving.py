@@ -187,7 +187,9 @@ def test_fp8(route, case, dtype):
 def test_fp8_keeps_the_small_terms_of_long_sums(route, tokens, is_causal):
     query, key, value = normal((tokens, 2, 128), *[(tokens, 1, 128)] * 2, dtype=FP8[0])
     value = (value.astype(np.float32) + 1).astype(FP8[0])  # So that the sum keeps growing.
-    out = jax_fattn.attention(query, key, value, is_causal=is_causal, descale=DESCALE)
+    # On a Hopper this is also the default's test. Elsewhere, cuDNN has the default.
+    attend = jax_fattn.attention if route.is_hopper else route.attention
+    out = attend(query, key, value, is_causal=is_causal, descale=DESCALE)
     rows = np.array([0, 1000, tokens // 2, tokens - 1])
     visible = np.arange(tokens) <= rows[:, None] if is_causal else True
     assert fp8_error(out[rows], query[rows], key, value, visible=visible) < 0.4
