@@ -60,6 +60,15 @@ def _is_irregular(request: Request, _: Planner) -> bool:
     return operands.has_mask_or_window or operands.has_lengths or any(x is not None for x in arrays)
 
 
+def _can_be_counted(request: Request, _: Planner) -> bool:
+    """Each engine has its own dropout and its own last bits. cuDNN needs no mask for chunks."""
+    operands = request.operands
+    if request.options.reproducible:
+        return False
+    is_masked = operands.has_mask_or_window or operands.segment_ids is not None
+    return is_masked and operands.seeds is None and operands.chunk_starts is None
+
+
 RULES = (
     Rule(
         "What cuDNN refuses, and the forward of a backward that it refuses",
@@ -96,7 +105,7 @@ SPARSE_MASKS = Rule(
     "A mask in which cuDNN finds no structure, if it shows under half of the tiles",
     "Others timed cuDNN there at four times the speed of `mma.sync`, and a mask costs it most of "
     "that lead. The device counts the tiles.",
-    lambda request, _: _can_be_counted(request),
+    _can_be_counted,
     is_measured=False,
 )
 
@@ -117,15 +126,6 @@ def choose(request: Request, portable: Plan, cudnn: Planner) -> Plan:
         return _again_after_nan(theirs, portable)
     is_counted = SPARSE_MASKS.applies(request, cudnn)
     return _by_density(request, theirs, portable) if is_counted else theirs
-
-
-def _can_be_counted(request: Request) -> bool:
-    """Each engine has its own dropout and its own last bits. cuDNN needs no mask for chunks."""
-    operands = request.operands
-    if request.options.reproducible:
-        return False
-    is_masked = operands.has_mask_or_window or operands.segment_ids is not None
-    return is_masked and operands.seeds is None and operands.chunk_starts is None
 
 
 def _by_density(request: Request, dense: Plan, sparse: Plan) -> Plan:

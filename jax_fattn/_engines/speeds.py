@@ -125,10 +125,14 @@ def _has_many_caches(request: NativeRequest) -> bool:
     return caches >= _MANY_CACHES * request.multiprocessors
 
 
+def _has_pages_or_fp8(request: NativeRequest) -> bool:
+    return request.operands.page_table is not None or request.operands.cache_factors is not None
+
+
 def decoding_wins(request: NativeRequest) -> bool:
     """The forward gives each head a tile of its own, but reads masks and biases faster."""
     operands = request.operands
-    if operands.page_table is not None or operands.cache_factors is not None:
+    if _has_pages_or_fp8(request):
         return True
     if operands.q_len <= FEW_QUERIES:
         if request.is_masked or _has_huge_tiles(request):
@@ -144,11 +148,10 @@ def decoding_wins(request: NativeRequest) -> bool:
 
 def portable_decoding_wins(request: NativeRequest) -> bool:
     """The portable forward splits the keys of many queries itself."""
-    operands = request.operands
     if request.is_on_hopper and request.options.implementation != "portable":
         return False
-    is_stored = operands.page_table is not None or operands.cache_factors is not None
-    return (is_stored or operands.q_len <= FEW_QUERIES) and decoding_wins(request)
+    has_few_queries = request.operands.q_len <= FEW_QUERIES
+    return (_has_pages_or_fp8(request) or has_few_queries) and decoding_wins(request)
 
 
 def needs_splits(request: NativeRequest) -> bool:

@@ -118,9 +118,8 @@ def test_every_sequence_has_room_for_its_splits(dtype, size, route):
 
 @own_routes
 def test_nearly_full_waves(route):
-    with tuned(
-        first="decode" if route.is_hopper else "portable decode"
-    ):  # So many small caches would go to the portable kernels.
+    # So many small caches would go to the portable forward.
+    with tuned(first="decode" if route.is_hopper else "portable decode"):
         check_forward(Case("nearly full waves", (65,), (1, 600), (8, 4)), route)
 
 

@@ -135,9 +135,8 @@ def test_a_row_has_the_same_bits_in_every_seat(route):
 def test_the_forward_keeps_all_remainders_for_another_backward(dtype, route):
     case = Case("longer", lengths=(90, 90), dtype=dtype, edit=offsets(), has_wide_logits=True)
     case.check(route)
-    assert (
-        route.kernels()["portable_short_forward"] and not route.kernels()["portable_short_backward"]
-    )
+    passes = ["dquery", "dkeys"] if dtype == jnp.float32 else ["backward"]
+    assert set(route.kernels()) == {f"portable_{x}" for x in ("short_forward", *passes)}
 
 
 @pytest.mark.filterwarnings("ignore::jax_fattn.FallbackWarning")

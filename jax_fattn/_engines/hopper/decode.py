@@ -63,7 +63,7 @@ def _candidates(config: Config, has_one_unit: bool) -> Iterator[Tiling]:
 
 def _fits(config: Config, tiling: Tiling) -> bool:
     keys = UNIT * tiling.query_stages + tiling.key_tile * tiling.key_stages
-    itemsize = 4 if config.element == "float32" else 2
+    itemsize = config.element_bytes
     total = tile_bytes(itemsize * config.head_size, keys)
     total += tile_bytes(itemsize * config.value_size, tiling.key_tile * tiling.value_stages)
     total += tile_bytes(

@@ -101,6 +101,10 @@ class Config:
         return self.head_size + self.value_size
 
     @property
+    def element_bytes(self) -> int:
+        return jnp.dtype(self.element).itemsize
+
+    @property
     def bias_bytes(self) -> int:
         return 0 if self.bias is None else jnp.dtype(self.bias).itemsize
 

@@ -34,7 +34,7 @@ class Tiling:
 def tiling_for(config: Config, vectors: float, hardware: Hardware) -> Tiling:
     """Small blocks hide each other's starts, and keep the most bytes under way."""
     stored_bytes = jnp.dtype(config.stored).itemsize
-    registers = config.head_size * jnp.dtype(config.element).itemsize // 8 + config.value_size // 2
+    registers = config.head_size * config.element_bytes // 8 + config.value_size // 2
     sharers = 1 if registers <= 128 else 2 if registers <= 256 else 4
     warps = min(1 if vectors <= 16 else 2 if vectors <= 32 else 4, _MOST_WARPS // sharers)
     key_bytes = stored_bytes * (config.head_size + config.value_size * (not config.shares_pool))

@@ -77,7 +77,7 @@ def _best_cut(config: Config, q_len: int, kv_len: int, blocks_in_a_head: float) 
     tokens = kv_len if config.pass_ in HOLD_KEYS else q_len
     slabs = 2 if tokens > 64 and max(_least_registers(config, 2)) <= _MOST_REGISTERS - 16 else 1
     count = math.ceil(tokens / (SLAB_TOKENS * slabs))
-    vector_bytes = config.features * _itemsize(config)
+    vector_bytes = config.features * config.element_bytes
     warps = 8 if vector_bytes > 640 and config.pass_ not in HOLD_KEYS else 4
     while warps > 2 and count / warps < blocks_in_a_head / 2:
         warps //= 2
@@ -133,7 +133,7 @@ def _held_steps(
     if config.pass_ in ("dquery", "dbias"):  # One warp holds both vectors.
         spare = [x // 2 for x in spare]
     sizes = config.head_size, config.value_size if config.pass_ != "forward" else 0
-    whole = [math.ceil(x / 16) * _itemsize(config) // 2 for x in sizes]
+    whole = [math.ceil(x / 16) * config.element_bytes // 2 for x in sizes]
 
     def steps(kept_free: int) -> tuple[int, int]:
         head, value = (
@@ -153,10 +153,6 @@ def _held_steps(
 
 def _roles(config: Config) -> int:
     return 2 if config.pass_ in HOLD_KEYS else 1
-
-
-def _itemsize(config: Config) -> int:
-    return 4 if config.element == "float32" else 2
 
 
 def _registers_for(warps: int, blocks: int) -> int:
