@@ -1,9 +1,11 @@
 """Times, peak memory and kernel profiles of compiled calls."""
 
 import collections
+import functools
 import glob
 import math
 import random
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -16,6 +18,8 @@ Call = Callable[[], Any]
 
 SAMPLE_SECONDS = 0.01
 _WARM_UP_SECONDS = 0.15
+_TURN_SECONDS = 0.001
+_LONGEST_WAIT_SECONDS = 10
 
 
 def seconds(call: Call, repeats: int = 1) -> float:
@@ -46,12 +50,25 @@ def steady_seconds(call: Call, repeats: int) -> float:
     return (end - start) / repeats
 
 
+def tiny_call() -> Call:
+    call = functools.partial(jnp.negative, jnp.zeros(1))
+    seconds(call)  # It compiles.
+    return call
+
+
+def await_idle_gpu(tiny: Call) -> None:
+    """A suspended process's kernels run on, some for seconds. Any call then waits for its turn."""
+    deadline = time.perf_counter() + _LONGEST_WAIT_SECONDS
+    while time.perf_counter() < deadline:
+        if statistics.median(seconds(tiny) for _ in range(9)) < _TURN_SECONDS:
+            return
+
+
 def interleaved_seconds(
     calls: Mapping[str, Call], rounds: int, sample_seconds: float = SAMPLE_SECONDS
 ) -> dict[str, list[float]]:
     """A sample for each round. A loaded GPU throttles, so each round has its own order."""
-    # Raises the clocks, and outlasts the kernels that other processes had already queued.
-    warm_until = time.perf_counter() + _WARM_UP_SECONDS
+    warm_until = time.perf_counter() + _WARM_UP_SECONDS  # It raises the clocks.
     while time.perf_counter() < warm_until:
         seconds(next(iter(calls.values())))
     repeats = {name: math.ceil(sample_seconds / seconds(call)) for name, call in calls.items()}

@@ -66,7 +66,9 @@ class Race:
         programs, records = self._check(conditions)
         calls = {name: program.call for name, program in programs.items()}
         flops = self.flops() if self.flops else None
+        tiny = measure.tiny_call()
         with conditions.exclusive_gpu():
+            measure.await_idle_gpu(tiny)
             samples = measure.interleaved_seconds(calls, conditions.rounds, self.sample_seconds)
             kernels = {n: measure.kernel_seconds(c) for n, c in calls.items() if conditions.profile}
         for name, record in records.items():
@@ -122,6 +124,8 @@ class Race:
             x, y = x.astype(jnp.float32), y.astype(jnp.float32)
             return jnp.sqrt(jnp.square(x - y).sum() / jnp.square(y).sum())
 
+        if isinstance(results, dict):  # A peer may lack a gradient.
+            expected = {name: expected[name] for name in results}
         results = jax.tree.map(lambda x, y: x.reshape(y.shape), results, expected)
         pair = (self.compared(inputs, x) for x in (results, expected))
         errors = jnp.stack(jax.tree.leaves(jax.tree.map(relative, *pair)))
