@@ -1,6 +1,8 @@
 """Masks as rules, from which come both a run-time array and FlexAttention's block mask."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -114,6 +116,27 @@ def blocks(size: int, share: float) -> Mask:
         axes="1NTS",
         grain=size,
     )
+
+
+def neighbourhood(grid: tuple[int, ...], window: tuple[int, ...], box: tuple[int, ...]) -> Mask:
+    """The tokens come box by box. A window that would leave the grid is moved into it."""
+
+    def draw_tables(rng: np.random.Generator, shape: Shape) -> Tables:
+        places = np.indices(grid, np.int32).reshape(len(grid), -1)
+        places = places[:, np.lexsort((places // np.array(box)[:, None])[::-1])]
+        sizes, lengths = np.array(window)[:, None], np.array(grid)[:, None]
+        return {
+            "place": places,
+            "start": (places - sizes // 2).clip(0, lengths - sizes).astype(np.int32),
+        }
+
+    def rule(tables: Tables, b: Any, h: Any, q: Any, k: Any) -> Any:
+        aheads = (tables["place"][i, k] - tables["start"][i, q] for i in range(len(grid)))
+        inside = ((x >= 0) & (x < size) for x, size in zip(aheads, window, strict=True))
+        return functools.reduce(operator.and_, inside)
+
+    sizes = (" x ".join(map(str, x)) for x in (window, grid, box))
+    return Mask("a neighbourhood of {} in {}, in boxes of {}".format(*sizes), rule, draw_tables)
 
 
 def random_keys(share: float) -> Mask:

@@ -100,7 +100,7 @@ def _live_only(x: Inputs, results: dict[str, Array]) -> dict[str, Array]:
         return results
     return results | {
         name: without_padding(results[name], x["query_lengths"])
-        for name in results.keys() - {"bias", "sinks"}
+        for name in results.keys() - {"bias", "sinks", "table"}
     }
 
 

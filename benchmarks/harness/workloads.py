@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.harness.masks import Mask, Shape
+from benchmarks.harness.scores import Score
 
 Inputs = dict[str, Any]
 
-TRAINED = ("query", "key", "value", "bias", "sinks")
+TRAINED = ("query", "key", "value", "bias", "sinks", "table")
 _PIECES = 16
 
 
@@ -33,6 +34,8 @@ class Workload:
     dropout: float = 0.0
     reproducible: bool = False
     mask: Mask | None = None
+    is_mask_mod: bool = False  # We get the mask's rule, and not its array.
+    score: Score | None = None
     dtype: Any = jnp.bfloat16  # An FP8 cache has a bfloat16 query.
     # A cache is attended by each row's newest tokens, causally, and is not trained.
     layout: Literal["full", "packed", "padded", "cache"] = "full"
@@ -134,9 +137,17 @@ class Workload:
             inputs["sinks"] = _normal(len(shapes), (q_heads,), jnp.float32)
         if self.dropout:
             inputs["rng"] = jax.random.key(0)
-        if self.mask:
+        if self.score:
+            inputs["table"] = _normal(
+                len(shapes), self.score.table_shape(self.mask_shape), jnp.float32
+            )
+        if self.mask and self.is_mask_mod:
+            inputs |= {
+                name: jnp.asarray(x) for name, x in self.mask.tables(self.mask_shape).items()
+            }
+        elif self.mask:
             inputs["mask"] = self.mask.array(self.mask_shape)
-        if self.mask and self.mask.grain > 1:
+        if self.mask and self.mask.grain > 1 and not self.is_mask_mod:
             inputs["block_mask"] = self.mask.squares(self.mask_shape)
         if self.layout == "padded":
             inputs["dout"] = without_padding(inputs["dout"], inputs["lengths"])
@@ -216,6 +227,8 @@ class Workload:
             f"dropout {self.dropout}": self.dropout,
             "reproducible": self.reproducible,
             self.mask.description if self.mask else "": self.mask,
+            "as mask_mod": self.is_mask_mod,
+            self.score.description if self.score else " ": self.score,
             dtype: dtype != "bfloat16",
         }
         return {

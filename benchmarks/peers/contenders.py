@@ -1,5 +1,6 @@
 """Each JAX library's best way to compute a workload. `peers` says which workloads it can."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -33,6 +34,10 @@ def _widened(w: Workload, x: Inputs) -> Inputs:
 
 def ours(w: Workload, x: Inputs, **options: Any) -> Array:
     options |= {"logits_soft_cap": w.soft_cap, "sinks": x.get("sinks")}
+    if w.score:
+        options["score_mod"] = functools.partial(w.score.rule, jnp, x["table"])
+    if w.mask and w.is_mask_mod:
+        options["mask_mod"] = functools.partial(w.mask.rule, x)
     if w.page_size:
         return jax_fattn.paged_attention(
             *(x.get(name) for name in (*_ARRAYS, "page_table", "lengths")),  # type: ignore[arg-type]

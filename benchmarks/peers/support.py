@@ -48,6 +48,8 @@ def _features(w: Workload) -> list[str]:
         "soft cap": w.soft_cap,
         "bias": w.bias,
         "mask": w.mask,
+        "mask function": w.is_mask_mod,
+        "score function": w.score,
         "sinks": w.sinks,
         "dropout": w.dropout,
         "reproducible backward": w.reproducible,
@@ -57,9 +59,14 @@ def _features(w: Workload) -> list[str]:
 
 
 _GENERAL = {"padding", "packing", "window", "bias", "mask", "float32"}
+_FUNCTIONS = {"mask function", "score function"}
 _FLASH = {"pages", "cache", "bottom-right alignment", "packing", "window"}
 _FA3 = Peer(("flash_attn3_jax",), contenders.flash_attention_3, _FLASH, head_sizes=[128])
-_FLEX = Peer(("torch.nn.attention.flex_attention",), "flex", {*_GENERAL, "soft cap"})
+_FLEX = Peer(
+    ("torch.nn.attention.flex_attention",),
+    "flex",
+    {*_GENERAL, "soft cap", *_FUNCTIONS},
+)
 
 PEERS = {
     "jax.nn": Peer(("jax",), contenders.jax_nn, {*_GENERAL, "cache"}),
@@ -77,10 +84,10 @@ PEERS = {
     "FA4": Peer(
         ("torch", "flash_attn.cute"),
         "flash_attention_4",
-        {*_FLASH, "padding", "soft cap", "sinks", "reproducible backward", "mask"},
+        {*_FLASH, "padding", "soft cap", "sinks", "reproducible backward", "mask", *_FUNCTIONS},
     ),
-    # It is the slowest to compile, so by default it runs only on masks and biases.
-    "Flex": dataclasses.replace(_FLEX, only_for=["mask", "bias"]),
+    # It is the slowest to compile, so by default it runs only on masks, biases and functions.
+    "Flex": dataclasses.replace(_FLEX, only_for=["mask", "bias", "score function"]),
     "Flex-all": _FLEX,
     # It is the peer of the portable engine.
     "FA2": Peer(("torch",), "flash_attention_2", {"packing", "window", "dropout"}),

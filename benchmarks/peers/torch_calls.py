@@ -30,6 +30,10 @@ def flash_attention_4(w: Workload, x: Tensors) -> Attend:
         "softcap": w.soft_cap or 0.0,
         "deterministic": w.reproducible,
     }
+    if w.score:
+        from benchmarks.peers import fa4_scores
+
+        options |= fa4_scores.options_for(w.score, x["table"])
     if w.mask:
         options |= _block_sparsity(w, x)
     elif w.layout == "packed":
@@ -79,7 +83,8 @@ def _block_sparsity(w: Workload, x: Tensors) -> dict[str, Any]:
             self.tensor = tensor
 
         def __getitem__(self, at: Any) -> Any:
-            scalars = tuple(index[0] for index in (at if isinstance(at, tuple) else (at,)))
+            indices = at if isinstance(at, tuple) else (at,)
+            scalars = tuple(index if isinstance(index, int) else index[0] for index in indices)
             return scalar_to_ssa(self.tensor[scalars], cutlass.Int32)
 
     names = tuple(tables)
@@ -162,18 +167,35 @@ def scaled_dot_product(w: Workload, x: Tensors) -> Attend:
     return attend
 
 
+class _InTurn:
+    """Each lookup reads the next of some equal tables."""
+
+    def __init__(self, tables: list[Tensor]) -> None:
+        self._tables, self._count = tables, 0
+
+    def __getitem__(self, index: Any) -> Tensor:
+        self._count += 1
+        return self._tables[self._count - 1][index]
+
+
 def flex(w: Workload, x: Tensors) -> Attend:
     rule = mask_rule(w, x)
     blocks = block_mask(w, rule, x["query"].device) if rule else None
     compiled = torch.compile(flex_attention.flex_attention, dynamic=False)
     torch.set_float32_matmul_precision("high")  # TF32, which is JAX's default.
     cap = w.soft_cap
+    # With a table at this head size, its default tiles do not fit shared memory.
+    tiles: Any = {"fwd_BLOCK_M": 128, "fwd_BLOCK_N": 64, "fwd_num_stages": 2}
 
     def attend(trained: Tensors) -> Tensor:
         bias = trained.get("bias")
+        # It cannot differentiate a table that is indexed twice.
+        tables = [trained["table"].clone() for _ in range(2)] if w.score else []
 
         def modify(score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
             score = cap * torch.tanh(score / cap) if cap else score
+            if w.score:
+                return w.score.rule(torch, _InTurn(tables), score, b, h, q, k)
             return score if bias is None else score + bias[h, q, k]
 
         query, key, value = (trained[name].transpose(1, 2) for name in _ARRAYS)
@@ -181,7 +203,8 @@ def flex(w: Workload, x: Tensors) -> Attend:
             query,
             key,
             value,
-            score_mod=modify if cap or w.bias else None,
+            score_mod=modify if cap or w.bias or w.score else None,
+            kernel_options=tiles if w.score and w.sizes[0] == 64 else None,
             block_mask=blocks,
             enable_gqa=w.heads[0] != w.heads[1],
         )

@@ -76,8 +76,14 @@ class TorchRunner:
             out = self._attend(trained)
         if not self._is_training:
             return {"out": out}
-        gradients = torch.autograd.grad(out, list(trained.values()), self._inputs["dout"])
-        return {"out": out.detach(), **dict(zip(trained, gradients, strict=True))}
+        # FlashAttention-4 gives a table no gradient.
+        gradients = torch.autograd.grad(
+            out, list(trained.values()), self._inputs["dout"], allow_unused=True
+        )
+        return {
+            "out": out.detach(),
+            **{name: x for name, x in zip(trained, gradients, strict=True) if x is not None},
+        }
 
     def _queue_step(self) -> _Queued:
         self._step()

@@ -12,8 +12,9 @@ from jax import Array, lax
 
 from jax_fattn._api import pitfalls
 from jax_fattn._problem import FP8_DTYPES, Operands, accumulator_dtype
+from jax_fattn._problem.varying import varying_axes
 from jax_fattn._problem.visibility import search_rows
-from jax_fattn._transforms.meshes import spec_of, varying_axes, without_types
+from jax_fattn._transforms.meshes import spec_of, without_types
 
 _INPUT_DTYPES = (*map(jnp.dtype, ("float16", "bfloat16", "float32", "float64")), *FP8_DTYPES)
 _INT32_MAX = 2**31 - 1

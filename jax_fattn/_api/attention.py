@@ -10,7 +10,15 @@ from jax.typing import ArrayLike
 from jax_fattn._api import arguments, masking
 from jax_fattn._api.canonical import canonical
 from jax_fattn._api.constant_masks import absorb_mask
-from jax_fattn._api.keywords import Alignment, AttentionKeywords, Factors, Integers, Window
+from jax_fattn._api.keywords import (
+    Alignment,
+    AttentionKeywords,
+    Factors,
+    Integers,
+    MaskMod,
+    ScoreMod,
+    Window,
+)
 from jax_fattn._engines.plan import Implementation
 from jax_fattn._problem import FP8_DTYPES, Operands, Options
 from jax_fattn._transforms.core import attend
@@ -106,12 +114,14 @@ def attention(
     block_size: int | tuple[int, int] = 128,
     kv_segment_ids: Annotated[Integers, "*B S"] = None,
     alibi_slopes: Annotated[ArrayLike, "*#B N"] | None = None,
+    score_mod: ScoreMod = None,
+    mask_mod: MaskMod = None,
 ) -> Any:
     """Scaled dot-product attention, fused on NVIDIA GPUs.
 
-    The logits `scale * query @ key` are capped, then biased, then masked by every masking option
-    together. Softmax runs in float32, and dropout after it. A query that sees no key gives zeros
-    and no gradient. Padding may hold anything finite.
+    The logits `scale * query @ key` are capped, biased and given to `score_mod`, and then masked by
+    every masking option together. Softmax runs in float32, and dropout after it. A query that sees
+    no key gives zeros and no gradient. Padding may hold anything finite.
 
     Args:
       query: `[*B, T, N, D]`.
@@ -158,6 +168,12 @@ def attention(
       kv_segment_ids: `[*B, S]` integers, the keys' own ids.
       alibi_slopes: `[N]` or `[*B, N]`. Adds `-slope * abs(position - j)` with the bias, where `j`
         is the key's index and the position follows `causal_alignment`.
+      score_mod: a function `(logit, batch, head, query, key)` that gives a new logit, after the
+        bias and ALiBi. It is written with `jax.numpy` on scalars, and may index arrays, which get
+        their gradients. `batch` counts over all of `*B`, `query` is the position by
+        `causal_alignment`, and `key` is the key's index. A result of `-inf` hides the key.
+      mask_mod: a function `(batch, head, query, key)` of the same indices, which gives True to
+        attend. Tiles that it hides are skipped.
 
     Returns:
       The output `[*B, T, N, Dv]` in the query's dtype. With the residual or the max logits, a

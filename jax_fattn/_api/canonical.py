@@ -3,6 +3,7 @@
 from typing import Any, get_args
 
 from jax_fattn._api import arguments
+from jax_fattn._api.mods import with_mods
 from jax_fattn._api.score import checked_score
 from jax_fattn._engines.plan import Engine
 from jax_fattn._problem import Operands, Options
@@ -22,6 +23,10 @@ def canonical(
     reproducible: Any = False,
     return_max_logits: Any = False,
     implementation: Any = None,
+    score_mod: Any = None,
+    mask_mod: Any = None,
+    is_self_attention: bool = False,
+    ranks: int = 1,
     **score_options: Any,
 ) -> tuple[Operands, Options]:
     left, right = band(local_window_size, is_causal)
@@ -54,6 +59,7 @@ def canonical(
             "implementation", implementation, (None, *get_args(Engine))
         ),
     )
+    operands, options = with_mods(operands, options, score_mod, mask_mod, is_self_attention, ranks)
     return operands, simplify_band(operands, options)
 
 

@@ -11,13 +11,14 @@ from jax.typing import ArrayLike
 from jax_fattn._api import arguments
 from jax_fattn._api.attention import prepare
 from jax_fattn._api.canonical import band, simplify_band
-from jax_fattn._api.keywords import Integers, Window
+from jax_fattn._api.keywords import Integers, MaskMod, ScoreMod, Window
 from jax_fattn._engines.plan import Implementation
 from jax_fattn._problem import Operands, Options, Results
+from jax_fattn._problem.varying import vary_alike
 from jax_fattn._transforms.core import attend_locally, attend_on_rank
 from jax_fattn._transforms.debug_checks import checked_as_a_whole
 from jax_fattn._transforms.marks import marked
-from jax_fattn._transforms.meshes import TokenSplit, on_shards, vary_alike
+from jax_fattn._transforms.meshes import TokenSplit, on_shards
 from jax_fattn._transforms.own_heads import attend_own_heads
 from jax_fattn._transforms.ring import ring_attention
 
@@ -40,6 +41,8 @@ def context_parallel_attention(
     sinks: Annotated[ArrayLike, "N"] | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: ArrayLike | None = None,
+    score_mod: ScoreMod = None,
+    mask_mod: MaskMod = None,
 ) -> Array:
     """`attention` inside `jax.shard_map`, with the tokens split over an axis in natural order.
 
@@ -74,7 +77,7 @@ def attend_over_ranks(
     """Also takes flax's `precision` and `shared_dropout`."""
     strategy = arguments.choice("strategy", strategy, get_args(Strategy))
     try:
-        lax.axis_size(axis_name)
+        ranks = lax.axis_size(axis_name)
     except NameError:
         raise ValueError(
             f"axis_name {axis_name!r} is no axis of an enclosing jax.shard_map. Call "
@@ -85,7 +88,7 @@ def attend_over_ranks(
     if strategy != "all_to_all":
         _check_axis_order(axis_name)
     ids = _ids(segment_ids, query, key, axis_name)
-    call = prepare(query, key, value, segment_ids=ids, kv_segment_ids=ids, **options)
+    call = prepare(query, key, value, segment_ids=ids, kv_segment_ids=ids, ranks=ranks, **options)
     if strategy == "ring" and call.operands.seeds is not None:
         raise ValueError(
             'The ring takes no dropout_rate. Use strategy="all_gather" or "all_to_all".'

@@ -1,8 +1,9 @@
 """The types of the public functions' arguments, which their overloads share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypedDict
 
+from jax import Array
 from jax.typing import ArrayLike
 
 from jax_fattn._engines.plan import Implementation
@@ -11,6 +12,8 @@ Alignment = Literal["top_left", "bottom_right"]
 Window = ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | list[Any] | None
 Integers = ArrayLike | Sequence[Any] | None
 Factors = tuple[ArrayLike, ArrayLike, ArrayLike]
+ScoreMod = Callable[[Array, Array, Array, Array, Array], ArrayLike] | None
+MaskMod = Callable[[Array, Array, Array, Array], ArrayLike] | None
 
 
 class _Common(TypedDict, total=False):
@@ -20,6 +23,8 @@ class _Common(TypedDict, total=False):
     logits_soft_cap: float | None
     sinks: ArrayLike | None
     alibi_slopes: ArrayLike | None
+    score_mod: ScoreMod
+    mask_mod: MaskMod
     reproducible: bool
     implementation: Implementation
 

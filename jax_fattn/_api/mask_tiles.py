@@ -1,7 +1,9 @@
 """`mask_tiles`: which tiles of a call the kernels skip, as numbers and as a picture."""
 
 import dataclasses
+import functools
 import inspect
+import math
 from typing import Any
 
 import jax
@@ -10,9 +12,12 @@ import numpy as np
 
 from jax_fattn._api import arguments
 from jax_fattn._api.attention import attention, prepare
-from jax_fattn._problem.tiles import classify_tiles
+from jax_fattn._problem import Operands, Options
+from jax_fattn._problem.mask_forms import index_along
+from jax_fattn._problem.mods.mod import Mod
+from jax_fattn._problem.tiles import Tiles, classify_tiles
 
-_TILE = 64
+_TILE, _TILES_AT_ONCE = 64, 4096
 _EMPTY, _PARTIAL, _FULL = range(3)
 _MARKS = "·▒█"
 
@@ -73,7 +78,7 @@ def mask_tiles(*args: Any, **kwargs: Any) -> MaskTiles:
                 f"mask_tiles needs the values of {name}. Call it outside jit, with arrays."
             )
 
-    def classify(mask: Any) -> jax.Array:
+    def classify(mask: Any) -> Any:
         shapes = {name: x for name, x in given.items() if name in unread and hasattr(x, "dtype")}
         zeros = {name: jnp.zeros(x.shape, x.dtype) for name, x in shapes.items()}
         operands, _, options, _, _ = prepare(**given | zeros | {"mask": mask})
@@ -83,11 +88,43 @@ def mask_tiles(*args: Any, **kwargs: Any) -> MaskTiles:
         counts = -(-operands.q_len // _TILE), -(-operands.kv_len // _TILE)
         shapes_found.append((*operands.batch, operands.q_heads, *counts))
         if operands.is_empty:
-            return jnp.zeros((), jnp.int8)
-        some, full = classify_tiles(operands, options, _TILE, _TILE)
-        return some.astype(jnp.int8) + full
+            return np.int8(_EMPTY), None, np.int8(_EMPTY)
+        lengths_found[:] = operands.q_len, operands.kv_len
+        alone = Operands(*operands[:3], mask_mod=operands.mask_mod), Options(options.scale)
+        others, own = (
+            classify_tiles(*problem, _TILE, _TILE)
+            for problem in ((operands._replace(mask_mod=None), options), alone)
+        )
+        return _kinds_of(others), operands.mask_mod, jnp.where(others.some, _kinds_of(own), 0)
 
     shapes_found: list[tuple[int, ...]] = []
+    lengths_found: list[int] = []
     mask = None if given.get("mask") is None else arguments.as_array("mask", given["mask"])
-    kinds = np.asarray(jax.jit(classify)(mask))
-    return MaskTiles(np.broadcast_to(kinds, shapes_found[0]))
+    kinds, mod, by_bounds = jax.jit(classify)(mask)
+    if mod is not None:
+        kinds = np.minimum(kinds, _looked_at(mod, np.asarray(by_bounds), *lengths_found))
+    return MaskTiles(np.broadcast_to(np.asarray(kinds), shapes_found[0]))
+
+
+def _kinds_of(tiles: Tiles) -> jax.Array:
+    return tiles.some.astype(jnp.int8) + tiles.full
+
+
+def _looked_at(mod: Mod, kinds: np.ndarray, q_len: int, kv_len: int) -> np.ndarray:
+    """Evaluates a mask_mod in the tiles that its bounds leave partial, as the kernels do."""
+
+    def kind_of(mod: Mod, place: jax.Array) -> jax.Array:
+        query, key = (
+            jnp.minimum(place[axis] * _TILE + index_along(axis, _TILE, kinds.ndim), length - 1)
+            for axis, length in ((-2, q_len), (-1, kv_len))
+        )
+        shown = mod.on_pairs(query, key)
+        return _kinds_of(Tiles(shown.any((-2, -1)), shown.all((-2, -1))))
+
+    leading = np.broadcast_shapes(kinds.shape[:-2], *(x.shape[:-2] for x in mod.terms))
+    kinds = np.broadcast_to(kinds, (*leading, *kinds.shape[-2:])).copy()
+    places = np.argwhere((kinds == _PARTIAL).reshape(-1, *kinds.shape[-2:]).any(0)).astype(np.int32)
+    batch = max(_TILES_AT_ONCE // math.prod(leading), 1)
+    found = jax.lax.map(functools.partial(kind_of, mod), places, batch_size=batch)
+    kinds[..., places[:, 0], places[:, 1]] = np.moveaxis(np.asarray(found), 0, -1)
+    return kinds

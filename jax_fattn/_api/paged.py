@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_fattn._api import arguments, pitfalls
 from jax_fattn._api.canonical import canonical
-from jax_fattn._api.keywords import Factors, Integers, PagedKeywords, Window
+from jax_fattn._api.keywords import Factors, Integers, MaskMod, PagedKeywords, ScoreMod, Window
 from jax_fattn._engines.plan import Implementation
 from jax_fattn._problem import FAR, Operands
 from jax_fattn._problem.visibility import aligned_window, clamped_lengths
@@ -73,6 +73,8 @@ def paged_attention(
     new_token_mask: Annotated[ArrayLike, "#B T T"] | None = None,
     reproducible: bool = False,
     alibi_slopes: Annotated[ArrayLike, "#B N"] | None = None,
+    score_mod: ScoreMod = None,
+    mask_mod: MaskMod = None,
 ) -> Any:
     """Attention of each sequence's newest tokens over its pages of a shared pool. Forward only.
 
@@ -143,6 +145,8 @@ def paged_attention(
         causal_alignment="bottom_right",
         logits_soft_cap=logits_soft_cap,
         alibi_slopes=alibi_slopes,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
         implementation=implementation,
         reproducible=reproducible,
     )

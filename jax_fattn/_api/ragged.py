@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from jax_fattn._api import arguments
 from jax_fattn._api.canonical import canonical
-from jax_fattn._api.keywords import Alignment, Integers, RaggedKeywords, Window
+from jax_fattn._api.keywords import Alignment, Integers, MaskMod, RaggedKeywords, ScoreMod, Window
 from jax_fattn._engines.plan import Implementation
 from jax_fattn._problem import Operands
 from jax_fattn._transforms.core import attend
@@ -94,10 +94,13 @@ def ragged_attention(
     return_residual: bool = False,
     return_max_logits: bool = False,
     alibi_slopes: Annotated[ArrayLike, "N"] | None = None,
+    score_mod: ScoreMod = None,
+    mask_mod: MaskMod = None,
 ) -> Any:
     """Attention within each of several sequences that are laid end to end.
 
-    The keyword arguments are those of `attention`, applied within each sequence.
+    The keyword arguments are those of `attention`, applied within each sequence. For
+    `score_mod` and `mask_mod`, `batch` is the sequence, and the tokens count from its start.
 
     Args:
       query: `[total_q, N, D]`.
@@ -133,6 +136,7 @@ def ragged_attention(
         q_bounds, kv_bounds = jnp.repeat(q_bounds, 2), jnp.repeat(kv_bounds, 2)
     spans = jnp.stack([q_bounds[:-1], jnp.diff(q_bounds), kv_bounds[:-1], jnp.diff(kv_bounds)], -1)
 
+    is_self_attention = cu_seqlens_kv is None and query.shape[0] == key.shape[0]
     operands, options = canonical(
         Operands(query, key, value, spans=spans),
         scale=scale,
@@ -141,13 +145,16 @@ def ragged_attention(
         causal_alignment=causal_alignment,
         logits_soft_cap=logits_soft_cap,
         alibi_slopes=alibi_slopes,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
         dropout_rate=dropout_rate,
         dropout_rng=dropout_rng,
         reproducible=reproducible,
         implementation=implementation,
         return_max_logits=return_max_logits,
+        is_self_attention=is_self_attention,
     )
-    if cu_seqlens_kv is None and query.shape[0] == key.shape[0]:
+    if is_self_attention:
         options = options.replace(bottom_right=False)  # Equal lengths: the alignments agree.
     sinks = arguments.sinks(sinks, operands.q_heads)
     return attend(operands, sinks, options, arguments.flag("return_residual", return_residual))

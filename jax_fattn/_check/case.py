@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 
 from jax_fattn._api.attention import attention
 from jax_fattn._api.ragged import ragged_attention
+from jax_fattn._check.functions import Functions, on_all_pairs
 from jax_fattn._check.reference import Reference
 from jax_fattn._engines.plan import Implementation
 
@@ -49,6 +51,7 @@ class Case:
     sinks: bool = False
     alibi: tuple[int, ...] | None = None  # The shape of its slopes.
     trains_alibi: bool = False
+    functions: Functions | None = None
     dropout: float = 0.0
     residual: bool = False  # Whether the residual gets a cotangent too.
     reproducible: bool = False
@@ -115,6 +118,9 @@ class Case:
         if self.alibi is not None:
             slopes = np.exp2(-8 * rng.random(self.alibi, np.float32))
             (arrays if self.trains_alibi else data)["alibi_slopes"] = slopes
+        if self.functions:
+            rows = len(self.ragged[0]) if self.ragged else math.prod(self.batch)
+            arrays |= self.functions.tables(rng, {"B": rows, "N": q_heads, "T": q_len, "S": kv_len})
         if self.traces_scale:
             data["scale"] = np.float32(self.scale or size**-0.5)
         if self.dropout:
@@ -125,11 +131,18 @@ class Case:
     def score(self) -> Arrays:
         return {"logits_soft_cap": self.cap}
 
+    def _apart(self, arrays: Arrays) -> tuple[Arrays, Arrays]:
+        """The call's own arrays, and the functions' tables."""
+        names = self.functions.shapes if self.functions else ()
+        return {n: x for n, x in arrays.items() if n not in names}, {n: arrays[n] for n in names}
+
     def attend(self, arrays: Arrays, data: Arrays, implementation: Implementation) -> Any:
         options: Arrays = {"max_segments": self.max_segments} if self.max_segments else {}
         options |= {} if self.blocks is None else {"block_size": self.block_size}
         options |= {} if self.traces_window else {"local_window_size": self.window}
         options |= {} if self.traces_scale else {"scale": self.scale}
+        arrays, tables = self._apart(arrays)
+        options |= self.functions.arguments(tables) if self.functions else {}
         function: Any = ragged_attention if self.ragged else attention
         return function(
             **data | arrays,
@@ -196,6 +209,18 @@ class Case:
             self._by_sequence(data, self._ahead, int)
         )
 
+    def _indices(self, data: Arrays) -> list[np.ndarray]:
+        """The batch, the head, the query and the key of each pair."""
+        key = self._by_sequence(data, lambda _, keys: np.arange(keys), np.int32)
+        batch = np.arange(math.prod(self.batch), dtype=np.int32).reshape(*self.batch, 1, 1, 1)
+        if self.ragged:
+            ends = data["cu_seqlens_q"][1:-1]
+            batch = np.searchsorted(ends, np.arange(self.lengths[0]), "right").astype(np.int32)[
+                :, None
+            ]
+        head = np.arange(self.heads[0], dtype=np.int32)[:, None, None]
+        return [batch, head, key - self._by_sequence(data, self._ahead, np.int32), key]
+
     def visible(self, data: Arrays) -> np.ndarray:
         (q_len, kv_len), visible = self.lengths, self._by_sequence(data, self._band, bool)
         if "segment_ids" in data:
@@ -233,11 +258,23 @@ class Case:
     def reference(self, step: Step, arrays: Arrays, data: Arrays, cotangents: Any) -> Reference:
         """`step(arrays)` gives what `train` does, and so tells dropout's mask."""
         keep = self._dropout_mask(step, arrays) / (1 - self.dropout) if self.dropout else 1.0
+        (arrays, tables), visible, score_mod = self._apart(arrays), self.visible(data), None
+        if self.functions and self.functions.mask:
+            visible = visible & np.asarray(
+                on_all_pairs(self.functions.mask, tables, *self._indices(data))
+            )
+        if self.functions and (score := self.functions.score):
+
+            def score_mod(tables: Arrays, logits: Any) -> Any:
+                return on_all_pairs(score, tables, logits, *self._indices(data))
+
         return Reference(
             **arrays,
+            score_mod=score_mod,
+            tables=tables,
             dout=cotangents[0],
             dresidual=cotangents[1],
-            visible=self.visible(data),
+            visible=visible,
             keep=keep,
             alibi=self.alibi_terms(data | arrays),
             has_wide_logits=self.has_wide_logits,

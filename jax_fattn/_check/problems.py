@@ -8,10 +8,17 @@ import numpy as np
 
 from jax_fattn._check.case import Arrays, Case, packing
 from jax_fattn._check.drawn import drawn_case
+from jax_fattn._check.functions import Functions
 from jax_fattn._check.serving import ServingCase
 from jax_fattn._problem import FP8_DTYPES
 
 _RANDOM_MIXES = 40
+
+
+_FUNCTIONS = Functions(
+    lambda t, s, b, h, q, k: s * jnp.exp(t["heat"][h] / 4) + t["table"][h, jnp.clip(q - k, 0, 40)],
+    shapes={"heat": ("N",), "table": ("N", 41)},
+)
 
 
 def _lower_logits(arrays: Arrays) -> None:
@@ -71,6 +78,10 @@ def _training() -> list[Case]:
         case("bias and key mask", bias=bias, mask=(2, 1, 1, 256), sizes=(32, 32)),
         case("key bias", bias=(2, 1, 1, 256)),
         case("ALiBi", alibi=(4,), causal=True, trains_alibi=True),
+        case("score_mod", functions=_FUNCTIONS, causal=True),
+        case(
+            "mask_mod", functions=Functions(mask=lambda _, b, h, q, k: abs(q // 16 - k // 16) < 3)
+        ),
         case("any mask", mask=(2, 1, 256, 256)),
         case(
             "ranges and blocks",

@@ -1,8 +1,10 @@
 """Attention and its gradients as the maths reads, for the self-check and the tests."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -13,6 +15,14 @@ _FEW = 256
 
 def _as_tf32(x: Any) -> Any:
     return ((x.view(np.uint32) + 0x1000) & np.uint32(0xFFFFE000)).view(np.float32)
+
+
+def _table_spreads(pullback: Callable[[Any], Any], squares: Any) -> dict[str, Any]:
+    """With random signs, the mean square of a sum is the sum of its terms' squares."""
+    rng, terms = np.random.default_rng(0), np.sqrt(squares).astype(np.float32)
+    signs = (rng.choice(np.array([-1, 1], np.float32), terms.shape) for _ in range(8))
+    sums = [pullback(terms * x)[0] for x in signs]
+    return {f"d{name}": np.square([x[name] for x in sums]).mean(0) for name in sums[0]}
 
 
 @dataclasses.dataclass
@@ -27,6 +37,9 @@ class Reference:
     bias: Any = None
     alibi: Any = 0.0  # Added with the bias.
     alibi_slopes: Any = None  # The slopes that `alibi` was made of, if they are trained.
+    # It takes the tables and the logits, and JAX differentiates it.
+    score_mod: Callable[[Any, Any], Any] | None = None
+    tables: Any = None
     scale: float | None = None
     soft_cap: float | None = None
     sinks: Any = None
@@ -73,6 +86,10 @@ class Reference:
         if self.bias is not None:
             x = x + xp.asarray(self.bias).astype(wide)
         x = xp.where(self.visible, x + xp.asarray(self.alibi, wide), -np.inf)
+        if self.score_mod is not None:
+            before = np.where(self.visible, x, 0).astype(np.float32)
+            after, pullback = jax.vjp(self.score_mod, self.tables, before)
+            x = xp.where(self.visible, xp.asarray(after, wide), -np.inf)
         sink = -np.inf if self.sinks is None else xp.asarray(self.sinks).astype(wide)[:, None, None]
         is_live = xp.any(x > -np.inf, -1, keepdims=True)
         peak = xp.where(is_live, xp.maximum(x.max(-1, keepdims=True), sink), 0)
@@ -93,6 +110,14 @@ class Reference:
         if self.dresidual is not None:
             delta = delta - xp.asarray(self.dresidual).astype(wide).mT[..., None]
         dx = dlogits = store(p * (dp - delta))
+        squares, of_tables = xp.square(p * dp) + xp.square(p * delta), {}
+        of_row = squares.sum(-1, keepdims=True)
+        if self.score_mod is not None:
+            of_tables = _table_spreads(pullback, squares)
+            dtables, dx = jax.tree.map(np.asarray, pullback(dx.astype(np.float32)))
+            results |= {f"d{name}": x for name, x in dtables.items()}
+            dx = dlogits = store(xp.where(p == 0, 0, dx))
+            squares *= xp.where(p == 0, 0, xp.square(pullback(np.ones_like(before))[1]))
         if self.soft_cap is not None:
             dx = store(dx * (1 - (capped / self.soft_cap) ** 2))
 
@@ -105,9 +130,7 @@ class Reference:
             "dkey": sum_group(scale * dot(dx.mT, q)),
             "dvalue": sum_group(dot(store(p * self.keep).mT, dout)),
         }
-        squares = xp.square(p * dp) + xp.square(p * delta)
-        of_row = squares.sum(-1, keepdims=True)
-        spreads = {
+        spreads = of_tables | {
             "dquery": scale**2 * (squares @ xp.square(k)),
             "dkey": scale**2 * group * (squares.mT @ xp.square(q)),
         }

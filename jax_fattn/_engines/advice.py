@@ -19,6 +19,7 @@ _DENSE_ON_CUDNN = {
     "mask_bits": "a mask, unless it finds causality, padding or packing in it",
     "key_ranges": "key_ranges",
     "block_mask": "block_mask",
+    "mask_mod": "mask_mod",
     "kv_segment_ids": "kv_segment_ids",
     "window": "a traced local_window_size",
 }

@@ -17,6 +17,8 @@ def with_structure(request: Request, plan: Planner) -> Answer:
     general = plan(request)
     if isinstance(general, Refusal) or not general.wants_structure:
         return general
+    if request.operands.mask_mod is not None and general.engine == "xla":
+        return general  # That route skips its tiles too, and needs no array of pairs.
     conditions, plans, given = [], [], request.operands
     found = request.replace(has_finite_padding=not given.has_lengths and given.spans is None)
     # Our own kernels skip as much of the problem as it is.

@@ -132,7 +132,7 @@ def _by_density(request: Request, dense: Plan, sparse: Plan) -> Plan:
     """The device runs one plan or the other. The first skips only what a static band hides."""
     given, options = request.operands, request.options
     forms: dict[str, Any] = dict.fromkeys(
-        ("mask", "mask_bits", "key_ranges", "block_mask", "window")
+        ("mask", "mask_bits", "key_ranges", "block_mask", "window", "mask_mod")
     )
     unmasked = given._replace(segment_ids=None, kv_segment_ids=None, **forms)
 

@@ -2,13 +2,14 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 
 from jax_fattn._engines import tuning
 from jax_fattn._problem import Operands
 
 TOO_MANY_PAIRS = "pairs"  # The name of the finding.
-_TERMS = ("bias", "slopes", "scales")
+_TERMS = ("bias", "slopes", "scales", "score_mod")
 
 
 def is_affordable_as_pairs(operands: Operands, mapped_dims: int, devices: int) -> bool:
@@ -16,7 +17,7 @@ def is_affordable_as_pairs(operands: Operands, mapped_dims: int, devices: int) -
     if not operands.has_mask_or_window or not operands.is_static:
         return True
     forms = [x for name, x in operands.shareable().items() if name not in _TERMS and x is not None]
-    shapes = [x.shape[:-2] for x in forms]
+    shapes = [(1,) * len(operands.batch) + (1,), *(x.shape[:-2] for x in jax.tree.leaves(forms))]
     shapes += [] if operands.kv_segment_ids is None else [(*operands.batch, 1)]
     matrices = math.prod(jnp.broadcast_shapes(*shapes)[mapped_dims:])
     is_key_mask = not operands.needs_spelling_out and forms[0].shape[-2] == 1

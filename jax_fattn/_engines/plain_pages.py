@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jax_fattn._problem import Operands, Options
 from jax_fattn._problem.mask_forms import index_along
+from jax_fattn._problem.mods.mod import Mod
 from jax_fattn._problem.visibility import aligned_window, clamped_lengths, search_rows, seen_keys
 
 _MOST_CHUNK_TOKENS, _FIXED_CHUNK_TOKENS = 128, 16
@@ -24,6 +25,7 @@ _BY_ROW = (
     "slopes",
     "scales",
     "position_offsets",
+    "score_mod",
 )
 
 
@@ -61,7 +63,12 @@ class PlainPages:
         return results if self._chunks is None else self._chunks.joined(*results)
 
     def _rows(self) -> dict[str, Any]:
-        return {name: getattr(self.operands, name) for name in _BY_ROW}
+        rows = {name: getattr(self.operands, name) for name in _BY_ROW}
+        if not self._goes_row_by_row:
+            return rows
+        return jax.tree.map(
+            lambda x: jnp.broadcast_to(x, (*self.operands.batch, *x.shape[1:])), rows
+        )
 
 
 class _Chunks:
@@ -105,6 +112,8 @@ class _Chunks:
         names = ["kv_lengths", "page_table", "window", "cache_factors", "new_token_mask"]
         names += ["slopes", "scales"]
         own = jax.tree.map(lambda x: x[owner], {x: getattr(by_sequence, x) for x in names})
+        if given.score_mod is not None:
+            own["score_mod"] = _of_chunks(given.score_mod, owner, row, token)
         first_new = own["kv_lengths"] - q_lengths[owner]
         later = jnp.maximum(left - size, 0)
         if is_causal:  # The chunk's last query becomes the newest.
@@ -133,6 +142,18 @@ class _Chunks:
         if residual is not None:
             residual = jnp.where(is_live[..., None], residual[chunk, :, place], -jnp.inf).mT
         return out, residual
+
+
+def _of_chunks(mod: Mod, owner: Array, row: Array, token: Array) -> Mod:
+    """Beside pages, a query's position is always a term."""
+
+    def of_owner(x: Array) -> Array:
+        return x if x.shape[0] == 1 else x[owner]
+
+    def of_queries(x: Array) -> Array:
+        return x.swapaxes(1, 2).at[row[:, None], token].get(mode="clip").swapaxes(1, 2)
+
+    return mod.by_side(query=of_queries, key=of_owner, head=of_owner)
 
 
 def _chunk_tokens(operands: Operands, options: Options) -> int:

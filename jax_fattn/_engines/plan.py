@@ -59,6 +59,7 @@ class Request:
     with_remainders: bool = False  # A backward follows. It comes with the residual.
     with_dbias: bool = False
     with_dslopes: bool = False
+    trained_terms: tuple[int, ...] = ()  # These terms of the score_mod get a gradient.
     has_finite_padding: bool = False  # Its lengths were found in a mask.
     mapped_dims: int = 0  # How many batch dimensions come from vmap.
     # The GPU is not yet known. If it turns out to be a Hopper, our backward is the better.

@@ -20,6 +20,7 @@ class Tuning:
     first: str | None = None  # This kernel runs whatever it takes, even where another is faster.
     tilings: tuple[Any, ...] = ()  # Each family takes those of its own type.
     most_cells: int = 4096  # A longer strip of a mask gets wider cells, to keep memory linear.
+    bits_over_inputs: float = 1  # So large may the bits of a mask_mod be. Else kernels evaluate it.
     most_pairs: int = 2**30  # A device spells out so many of a mask. cuDNN gets two bytes for each.
     most_ragged_elements: int = 2**31  # cuDNN's ragged offsets have 32 bits.
 

@@ -1,5 +1,6 @@
 """Shows a problem's arrays to a handler, so that XLA can split them by row and by head."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -81,6 +82,24 @@ class Layouts:
         # An uneven split pads shards with garbage, which must not be summed with the rest.
         sizes = zip(shown, (*self.batch, self.kv_heads), strict=True)
         return *(size if size % self.devices else n for n, size in sizes), group
+
+    def like_terms(self, x: Array) -> Shown:
+        """Shows [*B, N, .], which has all the rows or one, and all the heads or one."""
+        rank = len(self.batch)
+        if not self.is_paged and any(n != 1 for n in x.shape[:rank]):
+            x = jnp.broadcast_to(x, (*self.batch, *x.shape[rank:]))
+        if not self.is_paged:
+            return self.like_logits(x[..., None, :])[0][..., 0, :], self.order(0, 3)
+        heads = (self.copies(self.kv_heads), 1) if x.shape[-2] == 1 else (self.kv_heads, self.group)
+        x = x.reshape(x.shape[0], -1, heads[1], x.shape[-1])
+        return jnp.broadcast_to(x, (x.shape[0], *heads, x.shape[-1])), self.order(0, 3)
+
+    def leading_of_term_gradient(self, x: Array) -> tuple[int, ...]:
+        """As for a bias, but it has all the rows or one."""
+        *rows, kv_heads, group = self.leading_of_gradient(x)
+        if self.devices > 1:
+            return *self.batch, kv_heads, self.group if kv_heads == self.kv_heads else group
+        return *(rows if math.prod(rows) == 1 else self.batch), kv_heads, group
 
     def like_all_pairs(self) -> Layout:
         operands = self.operands

@@ -14,7 +14,11 @@ STORED = FORWARD_V1, BACKWARD_V1, PAGED_V1, FORWARD_V2
 HOPPER_FORWARD, HOPPER_BACKWARD = "hopper_forward", "hopper_backward"
 HOPPER_DECODE, HOPPER_DBIAS = "hopper_decode", "hopper_dbias"
 PORTABLE, PORTABLE_DECODE = "portable", "portable_decode"
-OWN = HOPPER_FORWARD, HOPPER_BACKWARD, HOPPER_DECODE, HOPPER_DBIAS, PORTABLE, PORTABLE_DECODE
+MASK_CELLS = "mask_cells"
+OWN = (
+    *(HOPPER_FORWARD, HOPPER_BACKWARD, HOPPER_DECODE, HOPPER_DBIAS),
+    *(PORTABLE, PORTABLE_DECODE, MASK_CELLS),
+)
 
 
 def target_name(target: str, is_recordable: bool = False) -> str:

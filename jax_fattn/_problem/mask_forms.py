@@ -91,12 +91,14 @@ def spelled_out(operands: Operands, options: Options) -> tuple[Operands, Options
     if operands.block_mask is not None and options.block_size is not None:
         query = jnp.arange(operands.q_len, dtype=jnp.int32)
         masks.append(in_blocks(operands.block_mask, options.block_size, query, key))
+    if operands.mask_mod is not None:
+        shown = operands.mask_mod.on_pairs(index_along(-2, operands.q_len, key.ndim), key)
+        masks.append(jnp.broadcast_to(shown, (*shown.shape[:-1], operands.kv_len)))
     if operands.kv_segment_ids is not None and operands.segment_ids is not None:
         ids = operands.segment_ids[..., None, :, None]
         masks.append((ids == operands.kv_segment_ids[..., None, None, :]) & (ids >= 0))
         operands = operands._replace(segment_ids=None, kv_segment_ids=None)
     mask = functools.reduce(jnp.logical_and, masks)
-    operands = operands._replace(
-        mask=mask, chunk_starts=None, mask_form=None, key_ranges=None, block_mask=None, window=None
-    )
+    operands = operands._replace(mask=mask, chunk_starts=None, mask_form=None, mask_mod=None)
+    operands = operands._replace(key_ranges=None, block_mask=None, window=None)
     return operands, options.replace(block_size=None)

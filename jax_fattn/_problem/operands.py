@@ -1,11 +1,14 @@
 """The arrays of a problem, and of its gradients."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from jax_fattn._problem.mods.mod import Mod
 
 # A query is masked if its bias is below this for every key that it sees. The native code has the
 # same constant.
@@ -15,7 +18,10 @@ FP8_DTYPES = (jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2))
 
 FAR = 2**29  # A side of a traced window that hides nothing. The native code has the same constant.
 
-SHAREABLE = ("bias", "mask", "mask_bits", "key_ranges", "block_mask", "window", "slopes", "scales")
+SHAREABLE = (
+    *("bias", "mask", "mask_bits", "key_ranges", "block_mask", "window", "slopes", "scales"),
+    *("score_mod", "mask_mod"),
+)
 
 
 @jax.tree_util.register_static
@@ -61,6 +67,8 @@ class Operands(NamedTuple):
     position_offsets: Array | None = None  # int32 [*B], for ALiBi in rows that were cut from one.
     # int32 [*B, chunks]. A hint: `key_ranges` are those of equal causal chunks that start here.
     chunk_starts: Array | None = None
+    score_mod: Mod | None = None
+    mask_mod: Mod | None = None  # It never stands beside spans or pages.
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -114,7 +122,8 @@ class Operands(NamedTuple):
     @property
     def has_compact_mask(self) -> bool:
         """Whether it has a mask that would be far larger as an array of pairs."""
-        return any(x is not None for x in (self.key_ranges, self.block_mask, self.kv_segment_ids))
+        forms = (self.key_ranges, self.block_mask, self.kv_segment_ids, self.mask_mod)
+        return any(x is not None for x in forms)
 
     @property
     def needs_spelling_out(self) -> bool:
@@ -132,7 +141,8 @@ class Operands(NamedTuple):
     @property
     def changes_weights(self) -> bool:
         """Whether an array changes single logits or weights."""
-        return any(x is not None for x in (self.bias, self.slopes, self.scales, self.seeds))
+        changes = (self.bias, self.slopes, self.scales, self.seeds, self.score_mod)
+        return any(x is not None for x in changes)
 
     @property
     def has_wide_key_bias(self) -> bool:
@@ -142,6 +152,12 @@ class Operands(NamedTuple):
     @property
     def key_ids(self) -> Array | None:
         return self.segment_ids if self.kv_segment_ids is None else self.kv_segment_ids
+
+    def with_mods(self, change: Callable[[Mod], Mod]) -> "Operands":
+        return self._replace(
+            score_mod=self.score_mod and change(self.score_mod),
+            mask_mod=self.mask_mod and change(self.mask_mod),
+        )
 
     def shareable(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in SHAREABLE}
@@ -183,6 +199,7 @@ class Gradients(NamedTuple):
     bias: Array | None = None
     slopes: Array | None = None
     sinks: Array | None = None  # [*B, N, T]: each query's term, if there are sink weights.
+    score_mod: Mod | None = None  # It has None for each term that is not trained.
 
 
 def accumulator_dtype(dtype: Any) -> jnp.dtype:

@@ -11,6 +11,11 @@ def take_row_terms(operands: Operands) -> tuple[Operands, Array | None]:
     shift, wide = None, accumulator_dtype(operands.query.dtype)
     if (bias := operands.bias) is not None and bias.shape[-1] == 1:
         operands, shift = operands._replace(bias=None), bias[..., 0].astype(wide)
+        if operands.score_mod is not None:  # It sees the bias, which then only masks.
+            operands = operands._replace(
+                score_mod=operands.score_mod.after_adding(shift[..., None])
+            )
+            shift = jnp.where(shift < MASKING_BIAS, -jnp.inf, jnp.zeros((), wide))
     if (mask := operands.mask) is not None and mask.shape[-1] == 1:
         kept = jnp.zeros((), wide) if shift is None else shift
         operands, shift = operands._replace(mask=None), jnp.where(mask[..., 0], kept, -jnp.inf)

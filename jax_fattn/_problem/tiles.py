@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jax_fattn._problem import Operands, Options
 from jax_fattn._problem.mask_forms import QUERIES_PER_WORD, index_along, with_mask_as_bits
+from jax_fattn._problem.mods.intervals import over_tiles
 from jax_fattn._problem.visibility import visible_keys
 
 _INT32_MAX = 2**31 - 1
@@ -50,6 +51,10 @@ def _by_each_option(
         yield _resampled(tiles, -1, options.block_size[1], columns, operands.kv_len)
     if operands.segment_ids is not None and operands.key_ids is not None:
         yield _by_ids(operands.segment_ids, operands.key_ids, rows, columns)
+    if operands.mask_mod is not None:
+        lengths = operands.q_len, operands.kv_len
+        surely, maybe = over_tiles(operands.mask_mod, operands.query.ndim, lengths, (rows, columns))
+        yield Tiles(maybe, surely)
 
 
 def _in_groups(x: Array, size: int, axis: int, neutral: int) -> Array:

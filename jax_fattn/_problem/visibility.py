@@ -115,8 +115,13 @@ def search_rows(ascending: Array, values: Array, side: str) -> Array:
     return jnp.vectorize(search, signature="(r),(t)->(t)")(ascending, values).astype(jnp.int32)
 
 
+def sequence_of_each(starts: Array, tokens: Array) -> Array:
+    """Padding counts to the sequence before it."""
+    return jnp.maximum(search_rows(starts, tokens, "right") - 1, 0)
+
+
 def _span_of_each_query(spans: Array, position: Array) -> tuple[Array, ...]:
-    index = jnp.maximum(search_rows(spans[..., 0], position, "right") - 1, 0)
+    index = sequence_of_each(spans[..., 0], position)
     return tuple(jnp.take_along_axis(spans[..., field], index, axis=-1) for field in range(4))
 
 

@@ -65,7 +65,10 @@ class InPlace:
         return (lax.axis_index(self.axis) * self.tokens)[None]
 
     def positions(self) -> Array:
-        return lax.axis_index(self.axis) * self.tokens + jnp.arange(self.tokens, dtype=jnp.int32)
+        return self.positions_on(lax.axis_index(self.axis))
+
+    def positions_on(self, rank: Array) -> Array:
+        return rank * self.tokens + jnp.arange(self.tokens, dtype=jnp.int32)
 
 
 class Zigzag(InPlace):
@@ -106,15 +109,14 @@ class Zigzag(InPlace):
         return self.chunk - (rank + is_late) % 2 if self.tokens % 2 else None
 
     def starts(self) -> Array | None:
-        return None if self.tokens % 2 else self._numbers() * self.chunk
+        return None if self.tokens % 2 else self._numbers(lax.axis_index(self.axis)) * self.chunk
 
-    def positions(self) -> Array:
-        owner, half = jnp.divmod(self._numbers()[:, None], 2)
+    def positions_on(self, rank: Array) -> Array:
+        owner, half = jnp.divmod(self._numbers(rank)[:, None], 2)
         place = half * self.chunk + jnp.arange(self.chunk, dtype=jnp.int32)[None]
         return jnp.where(place < self.tokens, owner * self.tokens + place, -1).ravel()
 
-    def _numbers(self) -> Array:
-        rank = lax.axis_index(self.axis)
+    def _numbers(self, rank: Array) -> Array:
         return jnp.stack([rank, 2 * lax.axis_size(self.axis) - 1 - rank])
 
     def _swap_on_odd_ranks(self, a: Any, b: Any) -> tuple[Any, Any]:
@@ -151,11 +153,11 @@ class Stripes(InPlace):
     def starts(self) -> None:
         return None
 
-    def positions(self) -> Array:
+    def positions_on(self, rank: Array) -> Array:
         index = jnp.arange(self.padded, dtype=jnp.int32)
         owner, inside = jnp.divmod(index, self._rounds * self._chunk)
         turn, in_chunk = jnp.divmod(inside, self._chunk)
-        place = self._start_of(turn, lax.axis_index(self.axis)) + in_chunk
+        place = self._start_of(turn, rank) + in_chunk
         return jnp.where(place < self.tokens, owner * self.tokens + place, -1)
 
     def count_before(self, rank: Array, position: Array) -> Array:

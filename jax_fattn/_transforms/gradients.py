@@ -78,10 +78,13 @@ def _attend_forward(
     options: Options, with_residual: bool, mapped_dims: int, operands: Any, sinks: Any
 ) -> tuple[Results, Any]:
     # An empty tuple or None: the one way to pass a static flag to the backward.
-    wants = [
+    wants: list[Any] = [
         () if x is not None and x.perturbed else None for x in (operands.bias, operands.slopes)
     ]
+    marked = operands.score_mod
     operands, sinks = custom_vjp_primal_tree_values((operands, sinks))
+    floats = operands.score_mod.float_terms if marked else ()
+    wants.append({i: () for i in floats if marked.terms[i].perturbed})
     out, keys_residual, max_logits, remainders = primitives.forward(
         _with_sinks(operands, sinks), options, True, mapped_dims, with_remainders=True
     )
@@ -99,9 +102,9 @@ def _attend_backward(
     dout = jnp.zeros_like(out) if dout is None else dout
     cotangents = past_sinks(Cotangents(out, residual, dout, dresidual, remainders), sinks)
     options = options.replace(return_max_logits=False)
-    with_dbias, with_dslopes = (x is not None for x in wants)
+    with_dbias, with_dslopes = (x is not None for x in wants[:2])
     grads = primitives.backward(
-        operands, cotangents, options, with_dbias, with_dslopes, mapped_dims
+        operands, cotangents, options, with_dbias, with_dslopes, mapped_dims, tuple(wants[2])
     )
     return Operands(**grads._replace(sinks=None)._asdict()), summed_for_sinks(grads.sinks, sinks)
 

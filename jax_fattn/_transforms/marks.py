@@ -30,7 +30,7 @@ def marked(
     if marking.value is None:
         return operands, sinks, options
     options = options.replace(origin=caller())
-    trained = operands.query, operands.key, operands.value, operands.bias, sinks
+    trained = operands.query, operands.key, operands.value, operands.bias, sinks, operands.score_mod
     arrays, tree = jax.tree.flatten(trained)
     bind = functools.partial(
         mark_p.bind,
@@ -39,8 +39,9 @@ def marked(
         obstacle=obstacle(operands, options),
         usage=Usage(operands.has_compact_mask, is_ring and operands.segment_ids is not None),
     )
-    query, key, value, bias, sinks = jax.tree.unflatten(tree, bind(*arrays))
-    return operands._replace(query=query, key=key, value=value, bias=bias), sinks, options
+    query, key, value, bias, sinks, mod = jax.tree.unflatten(tree, bind(*arrays))
+    operands = operands._replace(query=query, key=key, value=value, bias=bias, score_mod=mod)
+    return operands, sinks, options
 
 
 def _differentiate(arrays: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:

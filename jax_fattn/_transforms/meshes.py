@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, P, lax
+from jax import Array, P
 
 from jax_fattn._problem import SHAREABLE, Operands, Results
+from jax_fattn._problem.mods.mod import Mod
+from jax_fattn._problem.varying import vary_alike
 
 Attend = Callable[[Operands, Array | None], Results]
 
@@ -25,30 +27,6 @@ class TokenSplit(NamedTuple):
         axis, mesh = _names(spec_of(operands.query)[-3]), jax.typeof(operands.query).sharding.mesh
         ranks = math.prod(mesh.shape[name] for name in axis)
         return cls(axis, ranks, _names(spec_of(operands.key)[-3]) == axis) if ranks > 1 else None
-
-
-def varying_axes(*arrays: Any) -> frozenset[Any]:
-    """The axes of an enclosing `shard_map` along which any of the arrays differs."""
-    types = [jax.typeof(x) for x in jax.tree.leaves(arrays)]
-    return frozenset().union(*(aval.manual_axis_type.varying for aval in types))
-
-
-def vary_alike(tree: Any) -> Any:
-    """Makes all arrays vary alike. Transposed, this sums the gradients of shared ones."""
-    axes = varying_axes(tree)
-
-    def cast(x: Array) -> Array:
-        missing = tuple(sorted(axes - varying_axes(x), key=str))
-        if not missing:
-            return x
-        # XLA's CPU compiler aborts on a 16-bit sum over some of a mesh's axes.
-        is_narrow = (
-            x.dtype.itemsize == 2 and not jax.sharding.get_abstract_mesh().are_all_axes_manual
-        )
-        wide = x.astype(jnp.float32) if is_narrow else x
-        return lax.pcast(wide, missing, to="varying").astype(x.dtype)
-
-    return jax.tree.map(cast, tree)
 
 
 def _names(entry: Any) -> tuple[Any, ...]:
@@ -135,7 +113,12 @@ def _specs(operands: Operands, batch: list[Any], heads: Any, split: TokenSplit |
     queries = split.axis if split else None
     keys = queries if split and split.has_keys else None
 
+    def shared(shape: tuple[int, ...], entries: tuple[Any, ...]) -> P:
+        return P(*(None if n == 1 else entry for n, entry in zip(shape, entries, strict=False)))
+
     def spec(name: str, x: Any) -> Any:
+        if isinstance(x, Mod):  # Its terms are small, and each shard takes those of its tokens.
+            return jax.tree.map(lambda term: shared(term.shape, (*batch, heads)), x)
         if not isinstance(x, Array):
             return x
         if name in ("key", "value"):
@@ -143,8 +126,7 @@ def _specs(operands: Operands, batch: list[Any], heads: Any, split: TokenSplit |
         if name == "query":
             return P(*batch, queries, heads)
         if name in SHAREABLE:
-            entries = zip(x.shape, (*batch, heads, queries), strict=False)
-            return P(*(None if n == 1 else entry for n, entry in entries))
+            return shared(x.shape, (*batch, heads, queries))
         if name == "segment_ids":
             return P(*batch, queries)
         return P(*batch, heads) if name in ("seeds", "cache_factors") else P(*batch)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -70,6 +71,11 @@ def attend_own_heads(
         x = lax.dynamic_slice_in_dim(heads.of_queries(x), lax.axis_index(axis), 1, x.ndim - 1)
         return lax.collapse(x, -4, -1)
 
+    def own_term(x: Array) -> Array:
+        if x.shape[-3] == 1:
+            return x
+        return own(lax.collapse(x, -2)).reshape(*x.shape[:-3], -1, *x.shape[-2:])
+
     if (ids := operands.segment_ids) is not None:
         ids = lax.all_gather(ids, axis, axis=tokens_axis, tiled=True)
     whole = Operands(
@@ -79,6 +85,8 @@ def attend_own_heads(
         segment_ids=ids,
         scales=operands.scales,
         seeds=None if operands.seeds is None else own(operands.seeds),
+        score_mod=jax.tree.map(own_term, operands.score_mod),
+        mask_mod=jax.tree.map(own_term, operands.mask_mod),
     )
     out = attend(whole, None if sinks is None else own(sinks[:, None])[:, 0])
     out = lax.all_to_all(heads.of_own(out), axis, tokens_axis, tokens_axis + 2, tiled=True)

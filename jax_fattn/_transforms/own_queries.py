@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jax_fattn._problem import Operands, Options, Results, accumulator_dtype
 from jax_fattn._problem.mask_forms import ranges_within
+from jax_fattn._problem.varying import vary_alike
 from jax_fattn._problem.visibility import is_banded, visible_keys
 from jax_fattn._transforms.dealing import (
     InPlace,
@@ -19,7 +20,7 @@ from jax_fattn._transforms.dealing import (
     ids_to_deal,
     is_even_in_place,
 )
-from jax_fattn._transforms.meshes import TokenSplit, vary_alike
+from jax_fattn._transforms.meshes import TokenSplit
 
 
 def obstacle(operands: Operands, options: Options) -> str | None:
@@ -91,7 +92,8 @@ def _dealing(operands: Operands, options: Options, axis: Any) -> InPlace:
     # An array of pairs would cost more to move than it saves, and padding must stay at the end.
     is_bound = any(x is not None and x.shape[-2] > 1 for x in matrices)
     is_bound |= operands.q_lengths is not None or lax.axis_size(axis) == 1 or tokens == 1
-    may_be_causal = operands.window is not None or operands.key_ranges is not None
+    forms = (operands.window, operands.key_ranges, operands.mask_mod)
+    may_be_causal = any(x is not None for x in forms)
     if is_bound or is_even_in_place(options, has_ids or may_be_causal, tokens):
         return InPlace(axis, tokens)
     is_causal = options.right == 0 and not has_ids and not may_be_causal
@@ -110,10 +112,12 @@ def _by_position(operands: Operands, options: Options, dealing: InPlace) -> Oper
         start, end = (x[..., None, :, None].clip(0, operands.kv_len) for x in (first, last + 1))
         ranges = ranges_within(ranges, start, end)
     placed = operands._replace(key_ranges=ranges, window=None)
+    placed = placed.with_mods(lambda x: x.at_tokens(operands.query.ndim, dealing.positions(), None))
     if operands.q_lengths is not None:
         own = operands.q_lengths.clip(0, ranks * tokens) - lax.axis_index(dealing.axis) * tokens
         placed = placed._replace(q_lengths=own)
     is_plain = len(jax.tree.leaves(operands._replace(scales=None))) == 3
+    is_plain &= operands.score_mod is None and operands.mask_mod is None
     is_plain &= ranks * tokens <= operands.kv_len
     if is_plain and options.right == 0 and not options.bottom_right:
         starts = jax.tree.map(

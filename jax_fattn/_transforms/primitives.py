@@ -1,7 +1,7 @@
 """The forward and the backward primitive: their types, batching and lowering."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -86,10 +86,12 @@ def backward(
     with_dbias: bool = False,
     with_dslopes: bool = False,
     mapped_dims: int = 0,
+    trained_terms: tuple[int, ...] = (),
 ) -> Gradients:
     cotangents = cotangents._replace(dout=lowered_for_its_device(cotangents.dout))
     arrays, tree = jax.tree.flatten((operands, cotangents))
-    wanted = {"with_dbias": with_dbias, "with_dslopes": with_dslopes}
+    wanted: dict[str, Any] = {"with_dbias": with_dbias, "with_dslopes": with_dslopes}
+    wanted["trained_terms"] = trained_terms
     bind = functools.partial(
         backward_p.bind, tree=tree, options=options, mapped_dims=mapped_dims, **wanted
     )
@@ -98,11 +100,16 @@ def backward(
 
 
 def _trained(
-    operands: Operands, cotangents: Cotangents, with_dbias: bool, with_dslopes: bool
+    operands: Operands,
+    cotangents: Cotangents,
+    with_dbias: bool,
+    with_dslopes: bool,
+    trained_terms: tuple[int, ...],
 ) -> Gradients:
     """The operands that get a gradient."""
     bias, slopes = operands.bias if with_dbias else None, operands.slopes if with_dslopes else None
-    return Gradients(*operands[:3], bias, slopes, cotangents.sink_weights)
+    mod = operands.score_mod.trained(trained_terms) if operands.score_mod else None
+    return Gradients(*operands[:3], bias, slopes, cotangents.sink_weights, mod)
 
 
 def refuse_forward_mode(*_: Any, **__: Any) -> NoReturn:
@@ -122,10 +129,10 @@ def _forward_types(*avals: Any, tree: Any, mapped_dims: int, **wanted: Any) -> l
 
 @backward_p.def_abstract_eval
 def _backward_types(
-    *avals: Any, tree: Any, with_dbias: bool, with_dslopes: bool, **_: Any
+    *avals: Any, tree: Any, options: Options, mapped_dims: int, **wanted: Any
 ) -> list[Any]:
     operands, cotangents = tree.unflatten(avals)
-    trained = _trained(operands, cotangents, with_dbias, with_dslopes)
+    trained = _trained(operands, cotangents, **wanted)
     return [like(avals[0], x.shape, x.dtype) for x in jax.tree.leaves(trained)]
 
 
@@ -169,12 +176,22 @@ def _merge_paged(operands: Operands, size: int) -> Operands:
     """A paged call has one batch dimension and one pool, so mapped ones are laid end to end."""
     pools = max(operands.key.shape[0], operands.value.shape[0])
     key, value = _fill((operands.key, operands.value), pools)
+    mod, rows = operands.score_mod, operands.query.shape[1]
     operands = _fill(operands, size)._replace(key=key, value=value)
     assert operands.page_table is not None
     first_page = jnp.arange(pools, dtype=jnp.int32)[:, None, None] * key.shape[1]
     table = operands.page_table.clip(0, key.shape[1] - 1)
     operands = operands._replace(page_table=table + first_page)
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), operands)
+    if mod is not None:
+
+        def for_each(count: int) -> Callable[[Array], Array]:
+            return lambda x: (
+                x if x.shape[:2] == (1, 1) else jnp.broadcast_to(x, (size, count, *x.shape[2:]))
+            )
+
+        by_sequence = for_each(table.shape[1])
+        mod = mod.by_side(query=for_each(rows), key=by_sequence, head=by_sequence)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), operands._replace(score_mod=mod))
 
 
 def _batch_backward(
@@ -185,6 +202,7 @@ def _batch_backward(
     options: Options,
     with_dbias: bool,
     with_dslopes: bool,
+    trained_terms: tuple[int, ...],
     mapped_dims: int,
 ) -> tuple[list[Array], list[int]]:
     size, arrays = _map_in_front(arrays, axes)
@@ -192,8 +210,13 @@ def _batch_backward(
     # Each mapped element has gradients of its own, which have the shapes of the operands.
     filled, trained = _fill(operands, size), {"bias": with_dbias, "slopes": with_dslopes}
     shared = {name: x for name, x in operands.shareable().items() if not trained.get(name)}
+    if mod := shared["score_mod"]:
+        terms = (_fill(x, size) if i in trained_terms else x for i, x in enumerate(mod.terms))
+        shared["score_mod"] = mod.with_terms(terms)
     operands, cotangents = filled._replace(**shared), _fill(cotangents, size)
-    grads = backward(operands, cotangents, options, with_dbias, with_dslopes, mapped_dims + 1)
+    grads = backward(
+        operands, cotangents, options, with_dbias, with_dslopes, mapped_dims + 1, trained_terms
+    )
     results = jax.tree.leaves(grads)
     return results, [0] * len(results)
 

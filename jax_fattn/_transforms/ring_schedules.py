@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jax_fattn._problem import FAR, Options
 from jax_fattn._transforms.dealing import (
+    InPlace,
     Stripes,
     Zigzag,
     is_even_in_place,
@@ -40,11 +41,21 @@ class Limits(NamedTuple):
     options: Options
     kv_length: Array | None = None
     ranges: Array | None = None  # [T, 2]
+    # These are of its queries and its keys in the whole sequence, if the pass asks for them.
+    positions: tuple[Array | None, Array | None] = None, None
+
+
+class Kept(NamedTuple):
+    """A part of the queries' total that has no tokens, and stays on its rank."""
+
+    tree: Any
 
 
 class Pass(NamedTuple):
     block: Callable[[Share, Share, Limits], Totals]  # It takes queries and keys.
     combine: Callable[[Any, Any], Any]  # Joins two totals of the queries. Those of keys add up.
+    asks_positions: bool = False
+    hides_by_position: bool = False
 
 
 def sweep(direction: Pass, queries: Share, keys: Share, options: Options, axis: Any) -> Totals:
@@ -59,9 +70,9 @@ def sweep(direction: Pass, queries: Share, keys: Share, options: Options, axis: 
     options = options.replace(left=left, right=right)
     if ranks == 1:
         return direction.block(queries, keys, Limits(options))
-    if not options.has_band and not has_ids:
+    if not options.has_band and not has_ids and not direction.hides_by_position:
         return _all_blocks(direction, queries, keys, options, axis)
-    if tokens != _length(keys) or min(left or 0, right or 0) < 0:
+    if direction.asks_positions or tokens != _length(keys) or min(left or 0, right or 0) < 0:
         return _striped(direction, queries, keys, options, axis)
     if has_ids and not is_even_in_place(options, has_ids, tokens):
         return _striped(direction, queries, keys, options, axis)
@@ -124,11 +135,17 @@ def _go_round(
 
 
 def _all_blocks(direction: Pass, queries: Any, keys: Any, options: Options, axis: Any) -> Totals:
-    def visit(total: Any, keys: Any, _: Array) -> Totals:
-        part, key_part = direction.block(queries, keys, Limits(options))
+    of_queries, of_keys = (InPlace(axis, _length(x)) for x in (queries, keys))
+
+    def block(keys: Any, source: Array) -> Totals:
+        positions = of_queries.positions(), of_keys.positions_on(source)
+        return direction.block(queries, keys, Limits(options, positions=positions))
+
+    def visit(total: Any, keys: Any, source: Array) -> Totals:
+        part, key_part = block(keys, source)
         return direction.combine(total, part), key_part
 
-    return _go_round(visit, keys, direction.block(queries, keys, Limits(options)), axis)
+    return _go_round(visit, keys, block(keys, lax.axis_index(axis)), axis)
 
 
 def _causal(direction: Pass, queries: Any, keys: Any, options: Options, axis: Any) -> Totals:
@@ -221,9 +238,11 @@ def _striped(direction: Pass, queries: Share, keys: Share, options: Options, axi
     def block(arrays: Any, source: Array) -> Totals:
         keys = Share(arrays, None if all_ids is None else all_ids[source])
         ranges = of_keys.count_before(source, bounds) if options.has_band else None
-        return direction.block(
-            queries, keys, Limits(options.replace(left=None, right=None), ranges=ranges)
+        unbanded, positions = (
+            options.replace(left=None, right=None),
+            (position, of_keys.positions_on(source)),
         )
+        return direction.block(queries, keys, Limits(unbanded, None, ranges, positions))
 
     def visit(total: Any, arrays: Any, source: Array) -> Totals:
         part, key_part = block(arrays, source)
@@ -231,4 +250,9 @@ def _striped(direction: Pass, queries: Share, keys: Share, options: Options, axi
 
     own = block(keys.arrays, lax.axis_index(axis))
     query_total, key_total = _go_round(visit, keys.arrays, own, axis)
-    return of_queries.collect(query_total), of_keys.collect(key_total)
+    query_total = jax.tree.map(
+        lambda x: x if isinstance(x, Kept) else of_queries.collect(x),
+        query_total,
+        is_leaf=lambda x: isinstance(x, Kept),
+    )
+    return query_total, of_keys.collect(key_total)

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jax_fattn._api import arguments
 from jax_fattn._api.attention import attention, prepare, run
 from jax_fattn._api.context_parallel import Strategy
+from jax_fattn._api.keywords import MaskMod, ScoreMod
 from jax_fattn.flax._context_parallel import attend_in_parallel
 
 _SET_BY_FLAX = {"query", "key", "value", "dropout_rate", "dropout_rng", "return_residual"}
@@ -73,6 +74,8 @@ def make_attention_fn(
         key_ranges: Any = None,
         block_mask: Array | None = None,
         block_size: int | tuple[int, int] | None = None,
+        score_mod: ScoreMod = None,
+        mask_mod: MaskMod = None,
         _may_be_decoding: bool = True,  # Our own modules know when they are not.
     ) -> Array:
         """`jax_fattn.attention`, with the arguments of flax's `dot_product_attention`."""
@@ -92,8 +95,9 @@ def make_attention_fn(
         dtype = canonicalize_dtype(query, key, value) if dtype is None else dtype
         query, key, value = (jnp.asarray(x, compute_dtype or dtype) for x in (query, key, value))
         options = dict(attention_options)
+        _add_once(options, score_mod=score_mod, mask_mod=mask_mod)
         if mask is not None and query.shape[-3] == 1 < key.shape[-3]:
-            _place_decoded_token(options, mask)
+            _place_decoded_token(options, mask, _may_be_decoding)
             # Before flax 0.12.11, nnx passes it on while decoding. It would leave key 0 alone.
             is_causal = arguments.flag("is_causal", is_causal) and not _may_be_decoding
         _add_call_options(options, bias, mask, is_causal)
@@ -152,10 +156,15 @@ def _add_once(options: dict[str, Any], **of_the_call: Any) -> None:
             options[name] = x
 
 
-def _place_decoded_token(options: dict[str, Any], mask: Array) -> None:
+def _place_decoded_token(options: dict[str, Any], mask: Array, may_be_decoding: bool) -> None:
     """flax decodes over the whole cache, and only the mask says where the new token is."""
     options.pop("is_causal", None)
-    if options.get("local_window_size") is not None:
+    by_position = ["local_window_size"] + [
+        "alibi_slopes",
+        "score_mod",
+        "mask_mod",
+    ] * may_be_decoding
+    if any(options.get(name) is not None for name in by_position):
         mask = jnp.asarray(mask, bool).reshape((1,) * max(0, 3 - mask.ndim) + mask.shape)
         ends = jax.lax.broadcasted_iota(jnp.int32, mask.shape, mask.ndim - 1) + 1
         options.setdefault("key_value_seq_lengths", jnp.where(mask, ends, 0).max((-3, -2, -1)))

@@ -9,6 +9,7 @@ from jax import Array, P
 
 from jax_fattn._api import arguments
 from jax_fattn._api.context_parallel import attend_over_ranks, context_parallel_attention
+from jax_fattn._api.mods import read_function
 
 _OPTIONS = {
     *inspect.signature(context_parallel_attention).parameters,
@@ -38,6 +39,11 @@ def attend_in_parallel(
     shared: dict[str, Any] = {
         name: options.pop(name) for name in ("sinks", "dropout_rng") if name in options
     }
+
+    # On an explicit mesh, what runs in a shard_map may not close over arrays.
+    for name in sorted({"score_mod", "mask_mod"} & set(options)):
+        function = read_function(name, options.pop(name))
+        shared[name] = jax.sharding.reshard(function, P()) if mesh.explicit_axes else function
 
     def on_rank(by_token: dict[str, Any], shared: dict[str, Any]) -> Array:
         return attend_over_ranks(**by_token, **shared, axis_name=axis, **options)

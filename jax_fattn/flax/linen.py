@@ -6,6 +6,7 @@ from typing import Any
 from flax import linen
 from jax import Array
 
+from jax_fattn._api.keywords import MaskMod, ScoreMod
 from jax_fattn.flax import _attention_fn
 from jax_fattn.flax._call_options import with_call_options
 
@@ -27,6 +28,8 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
         key_ranges: Any = None,
         block_mask: Array | None = None,
         block_size: int | tuple[int, int] | None = None,
+        score_mod: ScoreMod = None,
+        mask_mod: MaskMod = None,
         **kwargs: Any,
     ) -> Array:
         """This is flax's, with the named arguments as in `jax_fattn.attention`."""
@@ -42,6 +45,8 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
             key_ranges=key_ranges,
             block_mask=block_mask,
             block_size=block_size,
+            score_mod=score_mod,
+            mask_mod=mask_mod,
         )
         try:
             return super().__call__(*args, **kwargs)

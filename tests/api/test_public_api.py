@@ -12,20 +12,24 @@ SIGNATURES = {
     "implementation=None, return_residual=False, causal_alignment='top_left', segment_ids=None, "
     "max_segments=None, logits_soft_cap=None, sinks=None, dropout_rate=0.0, dropout_rng=None, "
     "reproducible=False, descale=None, return_max_logits=False, key_ranges=None, "
-    "block_mask=None, block_size=128, kv_segment_ids=None, alibi_slopes=None",
+    "block_mask=None, block_size=128, kv_segment_ids=None, alibi_slopes=None, "
+    "score_mod=None, mask_mod=None",
     "mask_tiles": "*args, **kwargs",
     "ragged_attention": "query, key, value, cu_seqlens_q, cu_seqlens_kv=None, *, scale=None, "
     "is_causal=False, local_window_size=None, causal_alignment='top_left', logits_soft_cap=None, "
     "sinks=None, dropout_rate=0.0, dropout_rng=None, reproducible=False, implementation=None, "
-    "return_residual=False, return_max_logits=False, alibi_slopes=None",
+    "return_residual=False, return_max_logits=False, alibi_slopes=None, "
+    "score_mod=None, mask_mod=None",
     "paged_attention": "query, key_pages, value_pages, page_table, key_value_seq_lengths, *, "
     "is_causal=True, query_seq_lengths=None, scale=None, local_window_size=None, "
     "logits_soft_cap=None, sinks=None, implementation=None, return_residual=False, "
     "cu_seqlens_q=None, descale=None, value_head_size=None, new_token_mask=None, "
-    "reproducible=False, alibi_slopes=None",
+    "reproducible=False, alibi_slopes=None, "
+    "score_mod=None, mask_mod=None",
     "context_parallel_attention": "query, key, value, *, axis_name, strategy='ring', scale=None, "
     "is_causal=False, local_window_size=None, logits_soft_cap=None, implementation=None, "
-    "segment_ids=None, sinks=None, dropout_rate=0.0, dropout_rng=None",
+    "segment_ids=None, sinks=None, dropout_rate=0.0, dropout_rng=None, "
+    "score_mod=None, mask_mod=None",
     "merge": "*parts",
     "explain": "*args, device=None, bias_gradient=True, **kwargs",
     "explain_calls": "function, /, *args, device=None, **kwargs",

@@ -133,9 +133,9 @@ def test_the_work_of_the_xla_route_follows_the_visible_tiles(queries, options, m
     counts, logits = [], BlockLoop.logits
 
     def counting(loop, block, keys):
-        x, *others = logits(loop, block, keys)
-        jax.debug.callback(lambda: counts.append(x.size))
-        return x, *others
+        found = logits(loop, block, keys)
+        jax.debug.callback(lambda: counts.append(found.masked.size))
+        return found
 
     @jax.jit
     def train(query, key):

@@ -14,6 +14,8 @@ MASK_FORMS = [
     ({"key_ranges": [(0, np.maximum(9, _KEY + 1))]}, (_KEY <= _QUERY) | (_KEY < 9)),
     ({"block_mask": np.tri(3, dtype=bool), "block_size": 8}, _KEY // 8 <= _QUERY // 8),
     ({"segment_ids": _KEY % 2, "kv_segment_ids": _KEY // 12}, _QUERY % 2 == _KEY // 12),
+    ({"mask_mod": lambda b, h, q, k: k // 5 <= q // 5}, _KEY // 5 <= _QUERY // 5),
+    ({"score_mod": lambda s, b, h, q, k: jnp.where(k > q, -jnp.inf, s)}, _KEY <= _QUERY),
 ]
 
 

@@ -77,7 +77,13 @@ def decode_linen(module, variables, **options):
 
 @pytest.mark.parametrize(
     "options",
-    [{"is_causal": True}, {"local_window_size": (5, 0), "causal_alignment": "bottom_right"}],
+    [
+        {"is_causal": True},
+        {"local_window_size": (5, 0), "causal_alignment": "bottom_right"},
+        {"is_causal": True, "alibi_slopes": np.float32([1, 0.5, 0.25, 0.125])},
+        {"is_causal": True, "score_mod": lambda s, b, h, q, k: s * jnp.cos(q - 2 * k + h)},
+        {"mask_mod": lambda b, h, q, k: (k <= q) & ((q - k) % 3 == 0)},
+    ],
 )
 def test_decoding_with_bound_options_equals_the_whole_sequence(options):
     mine, _, variables = linen_pair(ours.make_attention_fn(**options))

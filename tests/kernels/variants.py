@@ -1,11 +1,18 @@
 """A covering set of our kernels' variants, by a label that outlives a change to the code."""
 
+import jax
+import numpy as np
+
+from jax_fattn._api.attention import prepare
+from jax_fattn._check.functions import Functions
 from jax_fattn._engines.hopper import dbias, decode, forward_tilings
 from jax_fattn._engines.native.config import Config
+from jax_fattn._engines.native.mod_source import mask_source, score_source
 from jax_fattn._engines.portable import decode as portable_decode
 from jax_fattn._engines.portable import tilings as portable_tilings
 from jax_fattn._ffi.hardware import named_gpu
 from jax_fattn._problem.score import Score
+from tests.support.mod_cases import MASKS, SCORES
 
 _CAP = {"constants": tuple(Score(logits_soft_cap=1).constants(1))}
 _ALIBI = {"has_slopes": True, "has_scales": True}
@@ -206,6 +213,41 @@ _PORTABLES = {
 _CROWDED = [f"bfloat16 {sizes} {{}} mask" for sizes in ("96", "192/128", "256")]
 
 
+def _with_mods():
+    """Each way to sum a term's gradient, in each family."""
+    x, tables = (
+        jax.ShapeDtypeStruct((2, 256, 2, 8), "bfloat16"),
+        {"B": 2, "N": 2, "T": 256, "S": 256},
+    )
+
+    def mod_of(name, functions):
+        given = functions.tables(np.random.default_rng(0), tables)
+        return jax.eval_shape(
+            lambda x, given: getattr(prepare(x, x, x, **functions.arguments(given)).operands, name),
+            x,
+            given,
+        )
+
+    for name, size in (("relative", 64), ("forgetting", 128), ("temperature", 128), ("grid", 128)):
+        mod, plain = mod_of("score_mod", SCORES[name]), config_of(f"bfloat16 {size} plain")
+        forward = plain.replace(score_mod=score_source(mod, None))
+        backward = plain.replace(score_mod=score_source(mod, mod.float_terms))
+        tiling = next(forward_tilings.tilings(forward))
+        yield f"backward {name} {size}", on_hopper("backward", backward)
+        if name != "grid":
+            yield f"forward {name} {size}", on_hopper("forward", forward.replace(tiling=tiling))
+    exact = backward.replace(pass_="dquery", has_exact_sums=True)
+    exact = exact.replace(tiling=portable_tilings.tiling_for(exact, 1024, 1024, 99 << 10))
+    yield "portable grid sm89 dquery", ("xla_ffi/kernels/sm80/kernels.cu", "sm_89", exact.source())
+    mask = mask_source(mod_of("mask_mod", Functions(mask=MASKS["neighbours"])))
+    for arch in (80, 90, 120):
+        source = Config("float32", 0, 0, mask_mod=mask).source()
+        yield (
+            f"mask cells sm{arch}",
+            ("xla_ffi/kernels/mask_cells/kernels.cu", f"sm_{arch}", source),
+        )
+
+
 def _all():
     for label in _FORWARDS:
         tile, variant = next(_forwards(label))
@@ -226,6 +268,7 @@ def _all():
             on_hopper("backward", config_of(f"{addends} ordered dbias")),
         )
         yield f"dbias {addends} crowded", _dbias(addends)
+    yield from _with_mods()
     small = {
         "around forward": "sm90/forward/prepare",
         "around decode": "decoding/around",

@@ -112,14 +112,15 @@ class Backward {
     return p_.score.bias.lines > 1 || p_.dquery ? p_.q_len : p_.config["WARPS"];
   }
 
-  // Calls `visit(pair, P, dS)`, where dS stops before the score's derivative.
+  // Calls `visit(pair, P, dS)`, where dS stops before the cap's derivative.
   template <typename Visit>
   void ForEachKey(const Query& query, const QueryScalars& own, const Visit& visit) const {
     const Floats dout = query.DOut();
     for (const auto& pair : query.pairs) {
       const float prob = std::exp(pair.logit - own.lse) * std::exp2(own.log2_remainder);
-      if (prob != 0)
-        visit(pair, prob, prob * (Dot(dout, query.Value(pair)) * pair.kept - own.delta));
+      if (prob == 0) continue;
+      const float ds = prob * (Dot(dout, query.Value(pair)) * pair.kept - own.delta);
+      query.AddToTerms(pair, ds), visit(pair, prob, ds * pair.mod_derivative);
     }
   }
 
@@ -175,6 +176,30 @@ class Backward {
   std::vector<Floats> dkeys_, dvalues_;  // [row, split, key, head]
 };
 
+// The bits of an empty cell may be anything, so they are set.
+void FindCells(const Problem& problem) {
+  const mask_cells::Params& p = problem.mask_cells;
+  const HostMods& mods = *HostModsOf(problem.config);
+  const int lines = CeilDiv<int>(problem.q_len, 16), width = CeilDiv<int>(problem.kv_len, 8) * 8;
+  const int64_t matrices = p.cells / (p.counts[0] * p.counts[1]);
+  if (p.bits) std::fill_n(p.bits, matrices * lines * width, 0xffff);
+  std::vector<uint8_t> has_shown(p.cells), has_hidden(p.cells);
+  for (int64_t i = 0; i < matrices * problem.q_len * problem.kv_len; ++i) {
+    const int key = i % problem.kv_len, query = i / problem.kv_len % problem.q_len;
+    const int matrix = i / problem.kv_len / problem.q_len;
+    const int cell =
+        (matrix * p.counts[0] + (query >> p.shifts[0])) * p.counts[1] + (key >> p.shifts[1]);
+    if (p.known[cell] == mask_cells::kEmpty) continue;
+    const HostPair pair{p.has_rows * matrix / p.heads, p.has_heads * matrix % p.heads, query, key};
+    const bool is_shown =
+        p.known[cell] == mask_cells::kFull || mods.is_shown(problem.mask.mod, pair);
+    (is_shown ? has_shown : has_hidden)[cell] = true;
+    if (p.bits && !is_shown) p.bits[(matrix * lines + query / 16) * width + key] ^= 1 << query % 16;
+  }
+  for (int cell = 0; cell < p.cells; ++cell)
+    p.found[cell] = has_shown[cell] * (2 - has_hidden[cell]);
+}
+
 // It uses the words of cudnn::Describe.
 std::string Describe(const Problem& p) {
   using std::to_string;
@@ -195,6 +220,8 @@ std::string Describe(const Problem& p) {
       {p.score.bias.data, "bias"},
       {p.score.kept_keys.data, "kept_keys"},
       {p.score.slopes, "alibi"},
+      {!p.config.Text("SCORE_MOD").empty(), "score_mod"},
+      {!p.config.Text("MASK_MOD").empty(), "mask_mod"},
       {p.dropout.seeds, "dropout"},
       {p.score.scales.data, "traced_scale"},
       {p.page_table.data, "pages=" + to_string(p.page_size)}};
@@ -223,6 +250,7 @@ std::string launches;
 }  // namespace
 
 void NoteLaunch(const std::string& kernel, const Problem& p) {
+  if (p.mask_cells.known) return FindCells(p);
   CheckConfig(p);
   if (p.dout) Backward(p, kernel == "hopper_backward" ? kKeySide : kQuerySide).Run();
   for (int64_t i = 0; !p.dout && i < p.rows * p.heads() * p.q_len; ++i)

@@ -4,16 +4,18 @@
 #include <algorithm>
 
 #include "tests/native/host_floats.h"
+#include "tests/native/host_mod.h"
 #include "xla_ffi/launch/problem.h"
 
 namespace jax_fattn {
 
 // As the kernels decide it: an empty cell hides a pair and a full one shows it, whatever else says.
 // `held` is the side that is cut into strips.
-inline bool IsUnmasked(const Mask& mask, Side held, int head, int query, int key, bool ids_agree) {
+// `is_allowed` is what the ids and the mask_mod say.
+inline bool IsUnmasked(const Mask& mask, Side held, int head, int query, int key, bool is_allowed) {
   const auto line = [&](const auto& all, int i) { return all.Line(all.IndexOf(head), i); };
   const bool has_bit = !mask.bits.data || line(mask.bits, query / 16)[key] >> query % 16 & 1;
-  if (!mask.cells.data) return has_bit && ids_agree;
+  if (!mask.cells.data) return has_bit && is_allowed;
   const int strip = (held == kQuerySide ? query : key) / kStripTokens;
   const int cell = (held == kQuerySide ? key : query) >> mask.cell_shift;
   const CellWord word = line(mask.cells, strip)[cell / 32];
@@ -27,7 +29,7 @@ inline bool IsUnmasked(const Mask& mask, Side held, int head, int query, int key
   bool is_in_range = !mask.ranges.data;
   for (int i = 0; mask.ranges.data && i < mask.ranges.width; i += 2)
     is_in_range |= line(mask.ranges, query)[i] <= key && key < line(mask.ranges, query)[i + 1];
-  return is_in_range && ids_agree;
+  return is_in_range && is_allowed;
 }
 
 class Query {
@@ -36,6 +38,7 @@ class Query {
     int64_t key, vector;  // The second is in the arrays of keys and values.
     float logit, derivative, kept;
     int distance;
+    float unmodded = 0, mod_derivative = 1;
   };
 
   // `head` is counted over all rows. The mask's strips are of the side that is `held`.
@@ -62,8 +65,9 @@ class Query {
       const int64_t key = keys.start + j;
       if (IsHiddenDraft(position, j - (keys.length - queries.length))) continue;
       // The decoding kernel then asks only about the group's first query.
-      if (!(p.is_key_mask ? IsUnmasked(p.mask, held, head - head % p.group, 0, key, true)
-                          : IsUnmasked(p.mask, held, head, token, key, DoIdsAgree(key))))
+      if (!(p.is_key_mask
+                ? IsUnmasked(p.mask, held, head - head % p.group, 0, key, true)
+                : IsUnmasked(p.mask, held, head, token, key, DoIdsAgree(key) && IsShownByMod(key))))
         continue;
       Add(key, std::abs(token + p.score.Shift(queries, keys) - key));
     }
@@ -77,6 +81,10 @@ class Query {
   }
   Floats DOut() const {
     return LoadVector(p_.dout, vector * p_.value_size, p_.value_size, p_.type);
+  }
+  // `ds` is the gradient of the pair's logit.
+  void AddToTerms(const Pair& pair, float ds) const {
+    if (mods_) mods_->add_to_gradients(p_.score, At(pair.key), pair.unmodded, ds, has_exact_sums_);
   }
   const Floats& query() const { return query_; }
   float scale() const { return scale_; }
@@ -100,6 +108,13 @@ class Query {
     return p_.drafts && draft >= 0 && std::max(draft, position) < p_.draft_tokens &&
            !p_.drafts[sequence_ * p_.drafts_stride + position * p_.draft_tokens + draft];
   }
+
+  HostPair At(int64_t key) const {
+    return {int(sequence_ + p_.score.first_head / p_.heads()), int(head_ % p_.heads()), int(token_),
+            int(key)};
+  }
+
+  bool IsShownByMod(int64_t key) const { return !mods_ || mods_->is_shown(p_.mask.mod, At(key)); }
 
   bool DoIdsAgree(int64_t key) const {
     const int32_t* ids = p_.ids.data + row_ * p_.ids.stride;
@@ -137,6 +152,8 @@ class Query {
     const float slope =
         p_.score.slopes ? p_.score.slopes[sequence_ * p_.heads() + head_ % p_.heads()] : 0;
     pair.logit += bias - slope * distance, is_shown |= !(bias < kMaskingBias);
+    pair.unmodded = pair.logit;
+    if (mods_) pair.logit = mods_->score(p_.score, At(key), pair.logit, pair.mod_derivative);
     if (const Dropout& dropout = p_.dropout; dropout.seeds) {
       const Seeds seeds = dropout.seeds[head_];
       pair.kept = dropout.kept_factor * dropout.Keeps(DropoutWord(seeds, kQuerySide, token_),
@@ -152,6 +169,8 @@ class Query {
   const float cap_ =
       p_.config.Text("SOFT_CAP").empty() ? 0 : p_.score.constants[p_.config["SOFT_CAP"]];
   const Type bias_type_ = BiasType();
+  const HostMods* const mods_ = HostModsOf(p_.config);
+  const bool has_exact_sums_ = p_.config["HAS_EXACT_SUMS"];
 };
 
 }  // namespace jax_fattn

@@ -27,6 +27,30 @@ def train(implementation, query, key, bounds, lengths):
     return with_gradients(ragged)(query[0], key[0], key[0]), dense
 
 
+@jax.jit
+def with_functions(query, key, lengths):
+    """Every kind of term, with outlying indices, and tiles that hang over the rows' ends."""
+    tables = [jnp.asarray(x) for x in normal((8, 9), (3, query.shape[1]), dtype=np.float32)]
+
+    def attend(query, key, table, gate):
+        def score(s, b, h, q, k):
+            return (
+                s * table[h, 0] + table[h, k - q] + table[q % 99, k * 77] + gate[b, q] - gate[b, k]
+            )
+
+        options = {"score_mod": score, "mask_mod": lambda b, h, q, k: gate[b, k] < gate[b, q]}
+        options |= {"key_value_seq_lengths": lengths, "causal_alignment": "bottom_right"}
+        return jax_fattn.attention(query, key, key, **options, implementation=own_engine())
+
+    def add(query, key, table, gate):
+        score = lambda s, b, h, q, k: s + table[h, k - q] + gate[b, q] - gate[b, k]  # noqa: E731
+        return jax_fattn.attention(query, key, key, score_mod=score, implementation=own_engine())
+
+    return [with_gradients(f)(query, key, *tables) for f in (attend, add)], attend(
+        query[:, :2], key, *tables
+    )
+
+
 def paged(engine, lengths):
     query, pool = normal((3, 5, 4, 64), (7, 16, 2, 64))
     table = np.int32([[-1, 99], [6, 7], [2**31 - 1, 0]])
@@ -139,6 +163,7 @@ def main(engine, size):
         jax.block_until_ready(wide_heads(query, key, lengths))
         jax.block_until_ready(masked(query, key, lengths))
         jax.block_until_ready(with_terms(query, key, lengths))
+        jax.block_until_ready(with_functions(query, key, lengths))
         # Each block takes several items in turn.
         (many,) = normal((4, 400, 36, size))
         jax_fattn.attention(

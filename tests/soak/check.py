@@ -42,6 +42,8 @@ def _errors_on_device(arrays, results, static, dtype):
 
 
 def _errors(reference, results, dtype):
+    if reference.score_mod:  # It is evaluated on the host.
+        return reference.errors(jax.device_get(results), dtype)
     fields = vars(dataclasses.replace(reference, xp=jnp))
     static = tuple((name, fields.pop(name)) for name in _STATIC)
     with jax.enable_x64(True), jax.default_matmul_precision("highest"):

@@ -1,11 +1,14 @@
 """The soak's programs: training steps, a server's steps, and FP8 calls."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 
 from jax_fattn._check.drawn import Dice, Scope, drawn_case
 from jax_fattn._check.serving import ServingCase
 from tests.support.hard_inputs import hardened
+from tests.support.mod_cases import MASKS, SCORES, mixed
 from tests.support.server_steps import ServerStep
 
 _FP8 = jnp.float8_e4m3fn, jnp.float8_e5m2
@@ -20,10 +23,20 @@ _SCOPE = Scope(
 def problem(program, number):
     static, traced = Dice(program, 0, 2), Dice(program, number + 1)
     if draw := static.pick(*[None] * 19, *[_server_step] * 5, _fp8):
-        return draw(f"program {program}, problem {number}", static, traced)
-    case = drawn_case(program, _SCOPE, number)
-    # cuDNN's delta comes from the rounded output.
-    return case if implementation_of(program) == "cudnn" else hardened(case, program + number)
+        case = draw(f"program {program}, problem {number}", static, traced)
+        return case if draw is _fp8 else _with_functions(case, program)
+    case = _with_functions(drawn_case(program, _SCOPE, number), program)
+    # cuDNN's delta comes from the rounded output, and a function's reference is in float32.
+    is_mild = implementation_of(program) == "cudnn" or case.functions
+    return case if is_mild else hardened(case, program + number)
+
+
+def _with_functions(case, program):
+    dice = Dice(program, 0, 3)
+    if not dice.chance(0.12):
+        return case
+    functions = mixed(dice.pick(*SCORES), dice.pick(*MASKS, *[None] * len(MASKS)))
+    return dataclasses.replace(case, functions=functions)
 
 
 def implementation_of(program):

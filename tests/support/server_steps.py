@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fattn
+from jax_fattn._check.functions import on_all_pairs
 from jax_fattn._check.reference import Reference
 
 
@@ -29,6 +30,7 @@ class ServerStep:
     cap: float | None = None
     sinks: bool = False
     alibi: bool = False
+    functions: Any = None
     drafts: int = 0  # The size of new_token_mask.
     reproducible: bool = False
     query_size: float = 1.0  # The query is so much larger, and the scale smaller.
@@ -68,6 +70,10 @@ class ServerStep:
             "drafts": rng.random((rows, self.drafts, self.drafts)) < 0.6 if self.drafts else None,
         }
         drawn["alibi_slopes"] = np.exp2(-8 * rng.random((rows, heads))) if self.alibi else None
+        if self.functions:
+            drawn["tables"] = self.functions.tables(
+                rng, {"B": rows, "N": heads, "T": keys, "S": keys}
+            )
         if self.stored:
             signs = np.resize([1, -1], kv_heads)
             drawn["descale"] = (0.5, *np.float32(signs * rng.uniform(1, 3, (2, kv_heads))))
@@ -101,7 +107,23 @@ class ServerStep:
             queries, keys, token, index = self._places(drawn)
             distance = abs(token + keys - queries - index)[:, None]
             options["alibi"] = -drawn["alibi_slopes"][..., None, None] * distance
-        return Reference(query, key, value, dout, visible[:, None], **options)
+        visible = visible[:, None]
+        if self.functions:
+            queries, keys, token, index = (
+                np.int32(x)[..., None, :, :] for x in self._places(drawn)
+            )
+            row, head = (np.int32(x) for x in np.ogrid[: len(queries), : self.heads[0], :1, :1][:2])
+            indices, (score, mask, _) = (
+                (row, head, token + keys - queries, index),
+                vars(self.functions).values(),
+            )
+            if mask:
+                visible = visible & np.asarray(on_all_pairs(mask, drawn["tables"], *indices))
+            options |= {
+                "tables": drawn["tables"],
+                "score_mod": lambda t, x: on_all_pairs(score, t, x, *indices),
+            }
+        return Reference(query, key, value, dout, visible, **options)
 
     def arguments(self, drawn, unseen=np.nan):
         """Those that are traced."""
@@ -114,6 +136,7 @@ class ServerStep:
         query[~is_live] = unseen
         traced = {"query": query, "key_value_seq_lengths": keys, "query_seq_lengths": queries}
         traced |= {name: drawn[name] for name in ("sinks", "descale", "alibi_slopes")}
+        traced |= {"tables": drawn["tables"]} if self.functions else {}
         if self.traces_window:
             traced["local_window_size"] = self.window
         if self.form == "dense":
@@ -145,6 +168,9 @@ class ServerStep:
             "implementation": implementation,
             "return_residual": True,
         }
+        if self.functions:
+            traced = dict(traced)
+            options |= self.functions.arguments(traced.pop("tables"))
         if self.form == "dense":
             return jax_fattn.attention(**options | traced, causal_alignment="bottom_right")
         value_size = self.sizes[1] if self.shares_pool else None

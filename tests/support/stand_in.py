@@ -10,6 +10,7 @@ import fcntl
 import functools
 import hashlib
 import os
+import shlex
 import subprocess
 from unittest import mock
 
@@ -20,6 +21,7 @@ from jax_fattn._ffi import custom_call, hardware
 from jax_fattn._transforms import primitives
 from tests.support.helpers import ROOT
 
+COMPILER = os.environ.get("CXX", "c++")
 SOURCES = [
     *(f"xla_ffi/cudnn/{name}.cc" for name in ("executor", "problem", "slicing")),
     *(f"xla_ffi/handlers/{name}.cc" for name in ("dispatch", "overlap", "decoder", "v1/decoder")),
@@ -27,8 +29,11 @@ SOURCES = [
         f"xla_ffi/launch/{name}.cc"
         for name in ("forward", "backward", "decode", "dbias", "schedule")
     ),
-    *(f"xla_ffi/launch/{name}.cc" for name in ("decoding", "portable", "portable_decode")),
-    *(f"tests/native/host_{name}.cc" for name in ("kernels", "plan", "runtime")),
+    *(
+        f"xla_ffi/launch/{name}.cc"
+        for name in ("decoding", "mask_cells", "portable", "portable_decode")
+    ),
+    *(f"tests/native/host_{name}.cc" for name in ("kernels", "mod_loader", "plan", "runtime")),
 ]
 H100 = dataclasses.replace(hardware.named_gpu("H100"), name="a stand-in H100", cudnn=(9, 19, 0))
 A100 = dataclasses.replace(hardware.named_gpu("A100"), name="a stand-in A100", cudnn=(9, 19, 0))
@@ -43,7 +48,7 @@ def compile_native(name, sources, *flags):
     with open(output.parent / f"{name}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not output.exists():
-            compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-I.", *flags]
+            compiler = [COMPILER, "-std=c++17", "-O2", "-I.", *flags]
             includes = ["-isystem", jax.ffi.include_dir()]
             subprocess.run([*compiler, *includes, *sources, "-o", output], cwd=ROOT, check=True)
     return output
@@ -51,7 +56,18 @@ def compile_native(name, sources, *flags):
 
 @functools.cache
 def library():
-    loaded = ctypes.CDLL(compile_native("stand_in.so", SOURCES, "-shared", "-fPIC"))
+    path = compile_native("stand_in.so", SOURCES, "-shared", "-fPIC")
+    loaded = ctypes.CDLL(path)
+    of_mods = [
+        COMPILER,
+        "-std=c++17",
+        "-shared",
+        "-fPIC",
+        "-fvisibility=hidden",  # Or the constants of one function would stand for all.
+        f"-I{ROOT}",
+        f"{ROOT}/tests/native/host_mod.cc",
+    ]
+    loaded.set_mod_compiler(shlex.join(of_mods).encode(), f"{path}-".encode())
     loaded.describe_plans.restype = loaded.describe_own_launches.restype = ctypes.c_char_p
     loaded.set_build_digest(_native.build_digest().encode())
     for name in _native.handlers():

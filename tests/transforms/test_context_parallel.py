@@ -202,7 +202,7 @@ def pairs_computed(ranks, tokens, left, right):
     """For each rank: the pairs that its blocks leave visible."""
 
     def block(queries, keys, limits):
-        queries, keys, (options, kv_length, _) = queries.arrays, keys.arrays, limits
+        queries, keys, (options, kv_length, *_) = queries.arrays, keys.arrays, limits
         i, j = np.ogrid[: queries.shape[-3], : keys.shape[-3]]
         sides = (np.inf if side is None else side for side in (options.left, options.right))
         visible = (i - j <= next(sides)) & (j - i <= next(sides))

@@ -49,6 +49,52 @@ Sharing DecodeSharing(const ffi::AnyBuffer& dbias, const ffi::AnyBuffer& query) 
   return sharing;
 }
 
+// It is shown as [*batch, kv_heads, group, words], or beside pages with the key/value heads first.
+// It has all the rows and all the heads, or else copies of one.
+Term DecodeTerm(const ffi::AnyBuffer& buffer, const Problem& p) {
+  const int64_t words = FromEnd(buffer, 1);
+  const int64_t heads = FromEnd(buffer, 2) * FromEnd(buffer, p.is_paged ? 4 : 3);
+  const int64_t rows = buffer.element_count() / (heads * words);
+  Require(heads * words >> 32 == 0, "a term is too large");
+  return {static_cast<uint32_t*>(buffer.untyped_data()),
+          uint32_t((p.is_paged ? rows > 1 : rows == p.rows) * heads * words),
+          uint32_t((heads == p.heads()) * words)};
+}
+
+// A function's terms come in their order, and a gradient's name ends in the number of its term.
+bool DecodeTerms(std::string_view name, const ffi::AnyBuffer& buffer, Problem& p) {
+  constexpr std::string_view kGradient = "dterm";
+  if (name.substr(0, kGradient.size()) == kGradient) {
+    const size_t number = std::stoi(std::string(name.substr(kGradient.size())));
+    Require(number < ModParams::kMostTerms, "a function has too many terms");
+    p.score.mod_gradients[number] = DecodeTerm(buffer, p);
+    p.mod_gradient_bytes[number] = buffer.size_bytes();
+    return true;
+  }
+  if (name != "score_term" && name != "mask_term") return false;
+  auto& terms = (name == "score_term" ? p.score.mod : p.mask.mod).terms;
+  Term* const free = std::find_if(terms, std::end(terms), [](const Term& x) { return !x.data; });
+  Require(free != std::end(terms), "a function has too many terms");
+  return *free = DecodeTerm(buffer, p), true;
+}
+
+// Each is shown as [*batch, kv_heads, group, ., .], and shares rows and heads as a term does.
+bool DecodeCells(const Frame& frame, std::string_view name, const ffi::AnyBuffer& buffer,
+                 Problem& p) {
+  mask_cells::Params& to = p.mask_cells;
+  if (name == "found_kinds") return to.found = static_cast<uint8_t*>(buffer.untyped_data()), true;
+  if (name == "found_bits") return to.bits = static_cast<uint16_t*>(buffer.untyped_data()), true;
+  if (name != "known_kinds") return false;
+  to.known = static_cast<const uint8_t*>(buffer.untyped_data()), to.cells = buffer.element_count();
+  to.counts[kQuerySide] = FromEnd(buffer, 2), to.counts[kKeySide] = FromEnd(buffer, 1);
+  to.shifts[kQuerySide] = frame.Attribute<int64_t>("query_shift");
+  to.shifts[kKeySide] = frame.Attribute<int64_t>("key_shift");
+  to.lengths[kQuerySide] = p.q_len, to.lengths[kKeySide] = p.kv_len;
+  to.heads = FromEnd(buffer, 4) * FromEnd(buffer, 3), to.has_heads = to.heads == p.heads();
+  to.has_rows = to.cells == p.rows * to.heads * FromEnd(buffer, 2) * FromEnd(buffer, 1);
+  return true;
+}
+
 float* FloatsIn(const ffi::AnyBuffer& buffer) {
   Require(buffer.element_type() == ffi::DataType::F32, "an array of scalars is not float32");
   return static_cast<float*>(buffer.untyped_data());
@@ -84,6 +130,8 @@ void DecodeAttributes(const Frame& frame, Problem& p) {
 
   p.score.scale = frame.Attribute<double>("scale");
   p.score.counts_from_end = frame.Attribute<bool>("counts_from_end");
+  p.score.mod.main_diagonal = frame.AttributeOr<int64_t>("score_diagonal", 0);
+  p.mask.mod.main_diagonal = frame.AttributeOr<int64_t>("mask_diagonal", 0);
   const auto constants = frame.AttributeOr("constants", ffi::Span<const float>());
   Require(constants.size() <= ScoreParams::kMostConstants, "the score has too many constants");
   std::copy(constants.begin(), constants.end(), p.score.constants);
@@ -184,6 +232,7 @@ Problem DecodeProblem(const Frame& frame) {
   DecodeVectors(frame, p), DecodeAttributes(frame, p);
   const auto decode = [&](std::string_view name, const ffi::AnyBuffer& buffer) {
     Require(DecodeArray(name, buffer, p) || DecodePairs(frame, name, buffer, p) ||
+                DecodeTerms(name, buffer, p) || DecodeCells(frame, name, buffer, p) ||
                 DecodeRows(frame, name, buffer, p),
             "an unknown array");
   };

@@ -22,6 +22,8 @@ const Family* FamilyOf(Target target) {
       return &kHopperBackward;
     case Target::kHopperDecode:
       return &kHopperDecode;
+    case Target::kMaskCells:
+      return &kMaskCells;
     case Target::kHopperDBias:
       return &kHopperDBias;
     case Target::kPortable:

@@ -27,7 +27,8 @@ enum class Target {
   kHopperDecode,
   kHopperDBias,
   kPortable,
-  kPortableDecode
+  kPortableDecode,
+  kMaskCells
 };
 
 inline void Require(bool condition, std::string_view what) {

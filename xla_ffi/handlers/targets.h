@@ -16,7 +16,8 @@
   X(hopper_decode, kHopperDecode)     \
   X(hopper_dbias, kHopperDBias)       \
   X(portable, kPortable)              \
-  X(portable_decode, kPortableDecode)
+  X(portable_decode, kPortableDecode) \
+  X(mask_cells, kMaskCells)
 
 // Each target and each twin must be registered with all four of its stages.
 #define JAX_FATTN_DECLARE_STAGES(symbol)                \

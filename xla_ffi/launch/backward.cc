@@ -60,6 +60,7 @@ Params ParamsOf(const Problem& problem) {
   Params p{};
   p.sequences = problem.sequences, p.ids = problem.ids, p.mask = problem.mask;
   p.score = problem.score, p.dropout = problem.dropout, p.goes_by_rows = problem.GoesByRows();
+  p.first_row = p.score.first_head / problem.heads();
   p.workers = DeviceMultiprocessors(), p.tickets = problem.tickets;
   p.out = problem.out, p.dout = problem.dout, p.remainders = problem.remainders;
   p.lse = problem.lse, p.dlse = problem.dlse, p.has_lse_by_token = problem.has_lse_by_token;
@@ -112,6 +113,7 @@ void Launch(const Problem& problem, Stream stream, const Workspace& workspace) {
   if (dbias.data && (shape.has_mask || shape.has_ids || !problem.sequences.HidesNothing()))
     ZeroBytes(const_cast<char*>(dbias.data), int64_t{dbias.count} * dbias.lines * dbias.width,
               stream);
+  ZeroTermGradients(problem, stream);
   for (int64_t first = 0; first < problem.rows; first += most)
     LaunchRows(RowsOf(problem, first, std::min(most, problem.rows - first)), memory, stream);
 }

@@ -15,9 +15,7 @@ std::vector<Variant> Variants(const Problem& problem, int) {
 }
 
 MainParams WithMaps(const Problem& problem, const Params& p) {
-  const int64_t element_bytes = problem.stored == Type::kF32     ? 4
-                                : problem.stored == problem.type ? 2
-                                                                 : 1;
+  const int64_t element_bytes = problem.config.BytesOf("STORED");
   const int64_t key_bytes = problem.stored_sizes[0] * element_bytes,
                 value_bytes = problem.stored_sizes[1] * element_bytes;
   const bool cuts_pieces = problem.page_table.data && problem.page_size % kPieceKeys;

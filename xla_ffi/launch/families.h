@@ -20,7 +20,7 @@ struct Family {
   void (*launch)(const Problem& problem, Stream stream, const Workspace& workspace);
 };
 extern const Family kHopperForward, kHopperBackward, kHopperDecode, kHopperDBias;
-extern const Family kPortable, kPortableDecode;
+extern const Family kPortable, kPortableDecode, kMaskCells;
 
 // Rows never need more workspace together than apart, so one row's size serves any shard.
 size_t ForwardBytes(const Shape& shape, int slots);
@@ -35,6 +35,7 @@ std::string PortableArchitecture(const Config& config, int device);
 // The Hopper kernel for dbias has the parameters and the work tiles of the portable one.
 portable::Params PortableParams(const Problem& problem, portable::Pass pass, int held, int tile);
 int PortableBlocks(const portable::Params& p, portable::Pass pass);
+void ZeroTermGradients(const Problem& problem, Stream stream);
 void ZeroSpareCopies(const Problem& problem, Stream stream);
 
 inline void RequireCountable(int64_t count) {

@@ -89,7 +89,7 @@ void Launch(const Problem& problem, Stream stream, const Workspace& workspace) {
   if (merges)
     LayOutWorkspace(problem, problem.splits, workspace.Take(PortableBytes(problem, problem.splits)),
                     p);
-  ZeroSpareCopies(problem, stream);
+  ZeroSpareCopies(problem, stream), ZeroTermGradients(problem, stream);
   const Module kernels(Variants(problem, DeviceArchitecture())[0], stream);
   const int64_t chunks = p.rows * problem.heads() * CeilDiv(p.q_len, kChunkTokens);
   if (pass == kBackward) kernels.Launch("portable_prepare", chunks, kPrepareThreads, 0, &p);
@@ -164,6 +164,13 @@ int PortableBlocks(const Params& p, Pass pass) {
   }
   RequireCountable(blocks / 2);
   return blocks;
+}
+
+void ZeroTermGradients(const Problem& problem, Stream stream) {
+  for (int i = 0; i < ModParams::kMostTerms; ++i) {
+    if (const size_t bytes = problem.mod_gradient_bytes[i])
+      ZeroBytes(problem.score.mod_gradients[i].data, bytes, stream);
+  }
 }
 
 // Of a shard's copies of one matrix of dbias, the kernels write only the first.

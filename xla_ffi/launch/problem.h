@@ -4,6 +4,7 @@
 #include "xla_ffi/kernels/attention/dropout.h"
 #include "xla_ffi/kernels/attention/remainders.h"
 #include "xla_ffi/kernels/attention/score.h"
+#include "xla_ffi/kernels/mask_cells/params.h"
 #include "xla_ffi/kernels/sm80/params.h"
 #include "xla_ffi/runtime/config.h"
 #include "xla_ffi/runtime/types.h"
@@ -39,8 +40,10 @@ struct Problem : Shape {
   Mask mask = {};            // The decoding and the short kernels get only its bits.
   bool is_key_mask = false;  // See decoding/params.h.
   Matrices<int32_t> tickets = {};  // See sm90/backward/tickets.cuh.
+  mask_cells::Params mask_cells = {};
 
   ScoreParams score = {};
+  size_t mod_gradient_bytes[ModParams::kMostTerms] = {};
   Dropout dropout;
   const float* sinks = nullptr;  // [row, head]
 

@@ -21,7 +21,7 @@ def plan_by_chunk(plan: Planner, request: Request) -> Answer:
     def run() -> Any:
         first, *rest = zip(*(tuple(x.run()) for x in plans), strict=True)
         if request.is_backward:
-            return Gradients(jnp.concatenate(first, -3), *map(_summed, rest[:2]))
+            return Gradients(jnp.concatenate(first, -3), _summed(rest[0]), _summed(rest[1]))
         residuals = rest[0]
         return jnp.concatenate(first, -3), None if residuals[0] is None else jnp.concatenate(
             residuals, -1

@@ -25,9 +25,9 @@ _SUPPORTED = {
 }
 _TOO_MANY_PAIRS = Finding(
     TOO_MANY_PAIRS,
-    "cuDNN takes a mask, key_ranges, block_mask, kv_segment_ids and a traced window only as a bias "
-    "of all pairs, which would take over 2 GiB. Use is_causal, a static window, lengths or "
-    "segment_ids, or shorter rows.",
+    "cuDNN takes a mask, key_ranges, block_mask, mask_mod, kv_segment_ids and a traced window only "
+    "as a bias of all pairs, which would take over 2 GiB. Use is_causal, a static window, lengths "
+    "or segment_ids, or shorter rows.",
 )
 _BESIDE_PAGES = Finding(
     "pages",

@@ -32,7 +32,10 @@ class HeadsAsRows:
     def backward(self, cotangents: Cotangents, dbias_shape: tuple[int, ...] | None) -> Gradients:
         out, residual, dout = cotangents[:3]
         dealt = Cotangents(self._deal(out, 1), self._deal(residual, 0), self._deal(dout, 1))
-        return Gradients(*(self._collect(x, 1) for x in self.call.backward(dealt, dbias_shape)[:3]))
+        dquery, dkey, dvalue = (
+            self._collect(x, 1) for x in self.call.backward(dealt, dbias_shape)[:3]
+        )
+        return Gradients(dquery, dkey, dvalue)
 
     def _deal(self, x: Array, after_batch: int) -> Array:
         """The heads are `after_batch` places after the batch."""

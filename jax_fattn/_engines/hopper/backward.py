@@ -39,12 +39,35 @@ def _config(request: NativeRequest) -> Config:
     logits = (*operands.batch, operands.q_heads, operands.q_len, operands.kv_len)
     # The kernel has dS in the inputs' dtype, and past the score's derivative.
     is_ds = bias is not None and (bias.shape, bias.dtype) == (logits, operands.query.dtype)
-    stores_dbias = request.with_dbias and is_ds and request.options.score.is_linear
+    is_linear = request.options.score.is_linear and operands.score_mod is None
+    stores_dbias = request.with_dbias and is_ds and is_linear
     has_one_step = operands.q_len <= UNIT and operands.q_heads == operands.kv_heads
     config = Config.of(request, stores_dbias=stores_dbias, has_one_step=has_one_step)
+    if _can_sum_terms(request, summing := config.summing_terms(request)):
+        config = summing
     if _owns_rows(request, config):
         return config.replace(owns_rows=True)
     return config.replace(is_ordered=request.options.reproducible)
+
+
+def _can_sum_terms(request: NativeRequest, config: Config) -> bool:
+    """Else a portable pass makes those gradients, with the weights in float32."""
+    if (mod := config.score_mod) is None or _has_row_pass(request):
+        return False
+    # A key's addend alone may be a cumulative sum, as a bias of one line may.
+    if mod.adds and {x.by for x in mod.sums} == {"Key"}:
+        return False
+    if mod.adds and not config.constants:
+        return True
+    # Beside P times the derivative, a warpgroup with both key gradients keeps one more such tile.
+    has_one_tile = len(mod.sums) == 1 or not mod.weights_need_logit
+    has_places = any(x.place and "logit" in x.place.needs for x in mod.sums)
+    return has_one_tile and not has_places and native.backward_key_tile(shape_of(request)) > UNIT
+
+
+def _has_row_pass(request: NativeRequest) -> bool:
+    """Both take a sum along each row, for which the main kernel has no registers."""
+    return request.with_dslopes or (request.with_dbias and request.operands.has_wide_key_bias)
 
 
 def _owns_rows(request: NativeRequest, config: Config) -> bool:
@@ -79,6 +102,7 @@ def _run(request: NativeRequest) -> Gradients:
     sums_dbias = request.with_dbias and not config.stores_dbias
     if sums_dbias or request.cotangents.sink_weights is not None:
         results["scalars"] = layouts.like_query_scalars()
+    results |= call.term_sums(config)
     workspace = layouts.recordable_workspace(workspace_bytes(request))
     got = call.launch(
         HOPPER_BACKWARD, config, call.saved(), results, workspace, most_runs=spans_in_a_row(request)
@@ -88,11 +112,12 @@ def _run(request: NativeRequest) -> Gradients:
     if config.stores_dbias:
         dbias = resize(got["dbias"], -1, operands.kv_len)
         grads = grads._replace(bias=dbias.reshape(*operands.batch, -1, *dbias.shape[-2:]))
-    if not sums_dbias and not request.with_dslopes:
+    lacks_terms = bool(request.trained_terms) and not call.term_sums(config)
+    if not sums_dbias and not request.with_dslopes and not lacks_terms:
         return grads
     passes = Passes(request, faster_kernel)
-    if request.with_dslopes or operands.has_wide_key_bias:
-        # Both take a sum along each row, for which the main kernel has no registers.
+    if _has_row_pass(request) or lacks_terms:
         got = passes.query_gradient()
-        grads = grads._replace(slopes=passes.slope_gradient(got["scalars"]))
+        slopes = passes.slope_gradient(got["scalars"])
+        grads = grads._replace(slopes=slopes, score_mod=passes.term_gradients(got))
     return grads._replace(bias=passes.bias_gradient(got["scalars"])) if sums_dbias else grads

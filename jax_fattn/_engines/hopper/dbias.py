@@ -24,6 +24,7 @@ def faster_kernel(call: Call, config: Config) -> Kernel | None:
     if not request.is_on_hopper or request.options.implementation == "portable":
         return None
     is_rare = any(name in ("ids", "ranges", "blocks", "scales") for name, _ in call.named)
+    is_rare |= bool(config.score_mod or config.mask_mod)
     if is_rare or request.is_wide or not request.options.score.is_linear:
         return None
     if not config.bias_has_lines or operands.q_len <= UNIT:

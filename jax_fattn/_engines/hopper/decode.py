@@ -53,6 +53,7 @@ def _candidates(config: Config, has_one_unit: bool) -> Iterator[Tiling]:
     # A tile is as wide as the registers allow.
     bias_bytes = config.bias_bytes * (1 if config.has_few_vectors else 2)
     most_keys = 128 if config.value_size <= 128 and not is_wide and bias_bytes <= 2 else 64
+    most_keys = 64 if config.score_mod and config.score_mod.operations > 8 else most_keys
     most_keys = 32 if config.value_size > 128 and (is_wide or bias_bytes >= 4) else most_keys
     for keys in (32,) if is_fp8 and config.head_size > 256 else (most_keys, min(most_keys, 64), 32):
         for key_stages, value_stages, stored_stages in stages:

@@ -79,6 +79,8 @@ def _run(request: NativeRequest) -> Results:
     size, value_size = aligned_sizes(operands, 16)
     has_ids = operands.segment_ids is not None and not operands.has_any_mask
     untiled = Config.of(request, head_size=size, value_size=value_size, has_ids=has_ids)
+    if operands.score_mod is not None:
+        untiled = untiled.replace(has_aligned_keys=not spans)
     config, *others = configs = [untiled.replace(tiling=x) for x in tilings_for(request, untiled)]
     attributes: dict[str, Any] = {"most_runs": spans}
     for other in others:

@@ -82,7 +82,10 @@ def _mask_bytes(keys: int, warpgroups: int, stages: int) -> int:
 def _score_bytes(config: Config, keys: int, stages: int) -> int:
     """One warpgroup needs so many."""
     bias = tile_bytes(config.bias_bytes * keys, UNIT if config.bias_has_lines else 8)
-    kept_keys, units_under_way = 2 * keys + 32, 256 + 64 * config.has_scales
+    kept_keys, units_under_way = (
+        2 * keys + 32,
+        256 + 64 * (config.has_scales or bool(config.score_mod or config.mask_mod)),
+    )
     return stages * (bias + kept_keys) + units_under_way
 
 
@@ -124,7 +127,7 @@ def tilings_for(request: NativeRequest, config: Config) -> list[Tiling]:
         (_evened(request, config, x) for x in candidates), key=lambda x: _time(request, x)
     )
     forms = (operands.mask, operands.mask_bits, operands.block_mask)
-    may_be_blocks = any(x is not None and x.shape[-2] > 1 for x in forms)
+    may_be_blocks = any(x is not None and x.shape[-2] > 1 for x in forms) or operands.mask_mod
     if not may_be_blocks or operands.kv_len < _LEAST_KEYS_FOR_BLOCKS or _is_small(request):
         return [fastest]
     rows, columns = request.options.block_size or (128, 128)

@@ -1,6 +1,7 @@
 """The arguments of a call to one of our own kernels. xla_ffi/handlers/decoder.cc reads them."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -9,13 +10,31 @@ import numpy as np
 from jax import Array, lax
 
 from jax_fattn._engines.native.config import ALIGNMENT, Config, aligned_sizes, has_unaligned_heads
+from jax_fattn._engines.native.mask_cells import keeps_bits, surveyed
 from jax_fattn._engines.native.masks import bits_alone, differs_within_group, mask_arguments
+from jax_fattn._engines.native.mod_source import mask_source
+from jax_fattn._engines.native.mod_terms import (
+    gradient_layouts,
+    main_diagonal,
+    shown_terms,
+    term_gradients,
+)
 from jax_fattn._engines.native.request import NativeRequest
 from jax_fattn._ffi import native
 from jax_fattn._ffi.custom_call import Layout
 from jax_fattn._ffi.layouts import Layouts, Shown, scale_and_band
-from jax_fattn._problem import Gradients, Operands, Remainders, Results, resize, sum_to_shape
+from jax_fattn._ffi.targets import MASK_CELLS
+from jax_fattn._problem import (
+    Gradients,
+    Operands,
+    Options,
+    Remainders,
+    Results,
+    resize,
+    sum_to_shape,
+)
 from jax_fattn._problem.mask_forms import KEY_ALIGNMENT, aligned_keys
+from jax_fattn._problem.mods.mod import Mod
 from jax_fattn._problem.remainders import sink_gradients
 from jax_fattn._problem.visibility import with_band_in_window
 
@@ -80,13 +99,35 @@ class Call:
         self.request, self.operands = request, given._replace(query=query, key=key, value=value)
         self.layouts = layouts = Layouts(self.operands, request.site)
 
+        self._attributes = {
+            **scale_and_band(options, _OPEN_SIDE),
+            "value_size": np.int64(self.value_size),
+            "is_paged": layouts.is_paged,
+            "multiprocessors": np.int64(request.multiprocessors),
+            "counts_from_end": options.counts_from_end,
+            "dropout_rate": np.float64(options.dropout_rate),
+        }
+        for name, mod in (("score_diagonal", given.score_mod), ("mask_diagonal", given.mask_mod)):
+            self._attributes |= {name: np.int64(main_diagonal(mod))} if mod else {}
+        if constants := options.score.constants(options.scale):
+            self._attributes["constants"] = tuple(map(float, constants.values()))
+
+        self.named = list(shown_terms(layouts, "mask_term", given.mask_mod))
+        survey = functools.partial(self._survey, options)
         most_cells = request.tuning.most_cells
         mask = (
-            mask_arguments(layouts, options, most_cells, key_tile, is_ordered)
+            mask_arguments(layouts, options, most_cells, survey, key_tile, is_ordered)
             if has_cells
             else bits_alone(layouts)
         )
-        self.named = layouts.row_values(ids_by_side) + layouts.head_values() + mask.named
+        self._attributes |= mask.attributes
+        self.named = (
+            self.named * (not keeps_bits(request))
+            + layouts.row_values(ids_by_side)
+            + layouts.head_values()
+            + mask.named
+        )
+        self.named += shown_terms(layouts, "score_term", given.score_mod)
         if request.kept_keys is not None:
             self.named.append(("kept_keys", layouts.like_logits(request.kept_keys)))
         if given.bias is not None and (dtype := Config.of(request).bias):
@@ -94,17 +135,17 @@ class Call:
             self.named.append(
                 ("bias", layouts.like_logits(resize(bias, -1, aligned_keys(given.kv_len))))
             )
-        self._attributes = {
-            **scale_and_band(options, _OPEN_SIDE),
-            **mask.attributes,
-            "value_size": np.int64(self.value_size),
-            "is_paged": layouts.is_paged,
-            "multiprocessors": np.int64(request.multiprocessors),
-            "counts_from_end": options.counts_from_end,
-            "dropout_rate": np.float64(options.dropout_rate),
-        }
-        if constants := options.score.constants(options.scale):
-            self._attributes["constants"] = tuple(map(float, constants.values()))
+
+    def _survey(self, options: Options, operands: Operands, tile: tuple[int, int]) -> Any:
+        """It runs while the only named arrays are the mask_mod's terms."""
+        assert operands.mask_mod is not None
+        config = Config(
+            "float32", 0, 0, mask_mod=mask_source(operands.mask_mod), ptx=self.request.ptx
+        )
+        launch = functools.partial(
+            self.launch, MASK_CELLS, config, workspace=self.layouts.workspace_by_row(1)
+        )
+        return surveyed(self.layouts, operands, options, tile, keeps_bits(self.request), launch)
 
     def launch(
         self,
@@ -178,7 +219,17 @@ class Call:
             resize(got[name].reshape(*x.shape[:-1], -1), -1, x.shape[-1])
             for name, x in {"dquery": given.query, "dkey": given.key, "dvalue": given.value}.items()
         )
-        return Gradients(dquery, dkey, dvalue, sinks=sinks)
+        return Gradients(dquery, dkey, dvalue, sinks=sinks, score_mod=self.term_gradients(got))
+
+    def term_sums(self, config: Config) -> dict[str, Layout]:
+        """The results in which a kernel sums the gradients of the score_mod's terms."""
+        if (mod := self.operands.score_mod) is None or config.score_mod is None:
+            return {}
+        return gradient_layouts(self.layouts, mod, config.score_mod.sums, config.has_exact_sums)
+
+    def term_gradients(self, got: dict[str, Array]) -> Mod | None:
+        mod = self.operands.score_mod
+        return mod and term_gradients(mod, self.request.trained_terms, got)
 
     def slope_gradient(self, scalars: Array) -> Array | None:
         operands = self.operands

@@ -5,6 +5,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jax_fattn._engines.native.mask_cells import keeps_bits
+from jax_fattn._engines.native.mod_source import ModSource, mask_source, score_source
 from jax_fattn._engines.native.request import NativeRequest, is_exact
 from jax_fattn._problem import Operands
 
@@ -47,7 +49,11 @@ class Config:
     has_slopes: bool = False
     has_scales: bool = False
     has_dropout: bool = False
+    score_mod: ModSource | None = None
+    has_aligned_keys: bool = False  # Tiles of a forward with a score_mod start at even keys.
+    has_exact_sums: bool = False  # The gradients of its terms do not depend on an order.
 
+    mask_mod: ModSource | None = None
     has_mask: bool = False
     asks_mask: bool = False  # It has no cells, or they alone do not say what is hidden.
     has_ids: bool = False  # A forward with no mask cuts its rows into runs of ids.
@@ -77,6 +83,7 @@ class Config:
     @classmethod
     def of(cls, request: NativeRequest, **own: Any) -> "Config":
         operands, options, bias = request.operands, request.options, request.operands.bias
+        score, mask = operands.score_mod, operands.mask_mod
         return cls(
             operands.query.dtype.name,
             *aligned_sizes(operands),
@@ -87,6 +94,8 @@ class Config:
             has_slopes=operands.slopes is not None,
             has_scales=operands.scales is not None,
             has_dropout=operands.seeds is not None,
+            score_mod=score_source(score, () if request.is_backward else None) if score else None,
+            mask_mod=mask_source(mask) if mask and not keeps_bits(request) else None,
             has_mask=operands.has_any_mask,
             finds_max=options.return_max_logits,
             keeps_remainders=request.with_remainders,
@@ -95,6 +104,13 @@ class Config:
 
     def replace(self, **changes: Any) -> "Config":
         return dataclasses.replace(self, **changes)
+
+    def summing_terms(self, request: NativeRequest) -> "Config":
+        """This kernel is the one that makes the gradients of the score_mod's terms."""
+        if (mod := request.operands.score_mod) is None or not request.trained_terms:
+            return self
+        source = score_source(mod, request.trained_terms)
+        return self.replace(score_mod=source, has_exact_sums=request.options.reproducible)
 
     @property
     def features(self) -> int:
@@ -110,13 +126,15 @@ class Config:
 
     @property
     def reads_score_arrays(self) -> bool:
-        return self.bias is not None or self.has_slopes or self.has_scales or self.has_dropout
+        arrays = (self.bias, self.score_mod, self.mask_mod)
+        return any(arrays) or self.has_slopes or self.has_scales or self.has_dropout
 
     def source(self) -> str:
         """A flag that is not set is left out, so a new option changes no other variant."""
         macros = vars(self) | (vars(self.tiling) if self.tiling else {})
         macros |= {name: index for index, name in enumerate(self.constants)}
-        return "".join(
+        mods = [macros.pop(name) for name in ("score_mod", "mask_mod")]
+        return "".join(x.macros for x in mods if x) + "".join(
             f"#define {name.upper().rstrip('_')} {_WORDS[x] if isinstance(x, str) else int(x)}\n"
             for name, x in macros.items()
             if name not in ("tiling", "constants") and x is not None and x is not False

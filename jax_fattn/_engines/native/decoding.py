@@ -15,8 +15,8 @@ from jax_fattn._ffi import native
 from jax_fattn._ffi.hardware import Hardware
 from jax_fattn._problem import Operands, Results
 
-_ROWS = limits.ROWS | {"cache_factors"}
-_PAGES = limits.ALWAYS | {"cache_factors", "page_table", "spans", "new_token_mask"}
+_ROWS = limits.ROWS | {"cache_factors", "score_mod"}
+_PAGES = limits.ALWAYS | {"cache_factors", "page_table", "spans", "new_token_mask", "score_mod"}
 _LEAST_COPY_BYTES = 4
 # Of a dense cache it takes so many queries in float32, and so many with a mask or a bias.
 _MOST_WIDE_QUERIES, _MOST_PAIRED_QUERIES = 16, 256
@@ -69,6 +69,7 @@ def _limits(request: NativeRequest) -> Iterator[Finding]:
     if (has_pairs or request.is_wide) and not is_paged and operands.q_len > most:
         yield Finding("queries", f"it takes such a call with up to {most} queries.")
     yield from limits.batch_limits(request)
+    yield from limits.mod_limits(request, reads_mask_mod=False)
     if has_pairs and operands.kv_len > _MOST_LISTED_KEYS:
         yield limits.TOO_LARGE
     vectors = max(math.prod(operands.query.shape[:-1]), math.prod(operands.key.shape[:-2]))
@@ -116,7 +117,9 @@ def _is_key_mask(request: NativeRequest) -> bool:
     operands = request.operands
     forms = (operands.mask, operands.block_mask, operands.key_ranges)
     has_lines = any(x is not None and x.shape[-2] > 1 for x in forms)
-    has_lines |= operands.mask_bits is not None or operands.segment_ids is not None
+    has_lines |= any(
+        x is not None for x in (operands.mask_bits, operands.segment_ids, operands.mask_mod)
+    )
     return (operands.q_len == 1 or not has_lines) and not differs_within_group(operands)
 
 

@@ -1,7 +1,11 @@
 """What our own kernels take, and where."""
 
+import math
 from collections.abc import Iterator
 
+import jax
+
+from jax_fattn._engines.native.mod_source import mask_source, score_source
 from jax_fattn._engines.native.request import NativeRequest
 from jax_fattn._engines.plan import Engine, Finding, Request
 from jax_fattn._problem.precision import EXACT, TF32, precision_names
@@ -15,13 +19,14 @@ ALWAYS = {
 # Every family takes these where there are no pages.
 ROWS = ALWAYS | {
     *("segment_ids", "kv_segment_ids", "bias", "return_max_logits"),
-    *("mask", "mask_bits", "key_ranges", "block_mask", "block_size"),
+    *("mask", "mask_bits", "key_ranges", "block_mask", "block_size", "mask_mod"),
 }
 DROPOUT = {"seeds", "dropout_rate", "shared_dropout"}
-DENSE = ROWS | DROPOUT | {"spans"}
+DENSE = ROWS | DROPOUT | {"spans", "score_mod"}
 # The kernels count tokens and vectors in 32 bits.
 MOST_TOKENS, MOST_VECTORS = 2**28, 2**30
 MOST_MASKED_DIMS = 6
+_MOST_TERM_ENTRIES = 2**27  # So their strides fit 32 bits, in an exact gradient too.
 MOST_SHORT_TOKENS = 128  # The short kernels take rows of up to so many.
 TOO_LARGE = Finding("size", "it takes up to 2**30 vectors, in rows of 2**28. Split the call.")
 SITE_FINDINGS = ("device", "export", "architecture", "toolchain")
@@ -64,11 +69,34 @@ def batch_limits(request: NativeRequest, uncounted_dims: int = 0) -> Iterator[Fi
         yield Finding("batch", f"{text}. Merge some.")
 
 
+def mod_limits(request: NativeRequest, reads_mask_mod: bool = True) -> Iterator[Finding]:
+    operands, sources = request.operands, {}
+    if (mod := operands.score_mod) is not None:
+        # With dropout, both directions must get our kernels.
+        trained = request.trained_terms if request.is_backward else None
+        sources["score_mod"] = score_source(
+            mod, mod.float_terms if request.options.dropout_rate else trained
+        )
+    if operands.mask_mod is not None and reads_mask_mod:
+        sources["mask_mod"] = mask_source(operands.mask_mod)
+    for name, source in sources.items():
+        if source.obstacle:
+            remedy = (
+                "For a pair, use elementwise operations and indexing on real numbers of 32 bits"
+            )
+            yield Finding(name, f"it cannot compile {source.obstacle} in {name}. {remedy}.")
+    terms = jax.tree.leaves((operands.score_mod, operands.mask_mod))
+    if operands.is_static and any(math.prod(x.shape[-3:]) > _MOST_TERM_ENTRIES for x in terms):
+        text = f"it takes a function's arrays up to {_MOST_TERM_ENTRIES:,} entries for a row"
+        yield Finding("size", f"{text}. Pass a bias or a mask.")
+
+
 def dense_limits(
     request: NativeRequest, *more_dtypes: str, uncounted_dims: int = 0
 ) -> Iterator[Finding]:
     yield from type_limits(request, *more_dtypes)
     yield from batch_limits(request, uncounted_dims)
+    yield from mod_limits(request)
     operands = request.operands
     sizes = operands.query.shape[-1], operands.value.shape[-1]
     if operands.is_static and max(sizes) > WIDEST:

@@ -1,5 +1,6 @@
 """A mask as our own kernels get it: cells that say what to skip, and what the rest must ask."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax import Array
 from jax_fattn._ffi.layouts import Layouts, Shown
 from jax_fattn._problem import Operands, Options, resize
 from jax_fattn._problem.mask_forms import powers_of_two, with_mask_as_bits
-from jax_fattn._problem.tiles import classify_tiles
+from jax_fattn._problem.tiles import Tiles, classify_tiles
 
 # These are as in xla_ffi/kernels/attention/mask.h.
 _STRIP_SHIFT, _CELLS_PER_WORD = 6, 32
@@ -23,6 +24,7 @@ class Arguments(NamedTuple):
 def differs_within_group(operands: Operands) -> bool:
     forms = (operands.mask, operands.mask_bits, operands.block_mask)
     has_heads = any(x is not None and x.shape[-3] > 1 for x in forms)
+    has_heads |= operands.mask_mod is not None and operands.mask_mod.has_heads
     return has_heads and operands.q_heads > operands.kv_heads
 
 
@@ -35,17 +37,25 @@ def mask_arguments(
     layouts: Layouts,
     options: Options,
     most_cells: int,
+    survey: Callable[[Operands, tuple[int, int]], tuple[Tiles, Array | None]],
     key_tile: int | None = None,
     is_ordered: bool = False,
 ) -> Arguments:
-    """Most kernels hold strips of queries. One that holds keys says how many."""
+    """Most kernels hold strips of queries. One that holds keys says how many.
+
+    `survey` gives the tiles and the bits of a call that has a mask_mod, as they are shown.
+    """
     if not layouts.operands.has_any_mask:
         return Arguments([], {})
     operands, is_backward = with_mask_as_bits(layouts.operands), key_tile is not None
     passing = operands.q_len if is_backward else operands.kv_len
     shift = max(((passing - 1) // most_cells).bit_length(), _STRIP_SHIFT)
-    tile = (1 << _STRIP_SHIFT, 1 << shift)[:: -1 if is_backward else 1]
-    tiles = classify_tiles(operands, options, *tile)
+    tile = (1 << shift, 1 << _STRIP_SHIFT) if is_backward else (1 << _STRIP_SHIFT, 1 << shift)
+    tiles, bits = (
+        survey(operands, tile)
+        if operands.mask_mod
+        else (classify_tiles(operands, options, *tile), None)
+    )
     cells = _as_words([x.mT if is_backward else x for x in tiles])
 
     arrays = {"cells": cells, "bits": operands.mask_bits, "ranges": operands.key_ranges}
@@ -58,7 +68,15 @@ def mask_arguments(
         if any(count > 1 and block % side for count, block, side in sides):
             arrays["blocks"] = blocks
             attributes |= {"block_rows": np.int64(size[0]), "block_columns": np.int64(size[1])}
-    named = [(name, layouts.like_logits(x)) for name, x in arrays.items() if x is not None]
+    arrays |= {} if bits is None else {"bits": bits}
+    named = [
+        (
+            name,
+            layouts.like_logits(x) if x.ndim == operands.query.ndim else (x, tuple(range(x.ndim))),
+        )
+        for name, x in arrays.items()
+        if x is not None
+    ]
     return Arguments(named, attributes)
 
 

@@ -22,7 +22,7 @@ _MOST_QUERIES = 16
 def can_pack(request: NativeRequest) -> bool:
     given = request.operands
     # These count the queries' positions, or their heads.
-    fixed = (given.spans, given.seeds, given.slopes, given.page_table, given.sinks)
+    fixed = (given.spans, given.seeds, given.slopes, given.page_table, given.sinks, given.score_mod)
     if any(x is not None for x in fixed) or not given.is_static:
         return False
     # A band becomes a mask, and a cache may hold NaN where only a band hides it.

@@ -70,7 +70,8 @@ def for_our_kernels(given: Request) -> NativeRequest:
     # A row's runs of ids start anywhere, and have lengths of their own.
     if has_bias or options.counts_from_end:
         operands = operands._replace(kv_segment_ids=operands.key_ids)
-    if not has_bias or not operands.is_static:
+    # A score_mod may show what a bias would hide.
+    if not has_bias or not operands.is_static or operands.score_mod is not None:
         return request.replace(operands=operands)
 
     shown = [x] if (x := _unhidden(request)) is not None else []

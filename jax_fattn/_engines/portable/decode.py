@@ -39,14 +39,18 @@ def tiling_for(config: Config, vectors: float, hardware: Hardware) -> Tiling:
     warps = min(1 if vectors <= 16 else 2 if vectors <= 32 else 4, _MOST_WARPS // sharers)
     key_bytes = stored_bytes * (config.head_size + config.value_size * (not config.shares_pool))
     key_tile = 64 if key_bytes <= 256 * warps and config.bias is None else 32
-    registers = math.ceil(registers / sharers) + key_tile + 80
-    for tiling in (Tiling(warps, sharers, *x) for x in ((key_tile, 2), (32, 2), (32, 1))):
+
+    def fitted(key_tile: int, stages: int) -> Tiling:
+        tiling = Tiling(warps, sharers, key_tile, stages)
         size = native.portable_decode_shared_bytes(config.replace(tiling=tiling).source())
-        if blocks := blocks_that_fit(
-            warps * sharers, registers, size + _ITEM_BYTES, hardware.shared_bytes
-        ):
-            return dataclasses.replace(tiling, blocks=blocks)
-    raise AssertionError("one stage of 32 keys fits every GPU")
+        own = math.ceil(registers / sharers) + key_tile + 80
+        blocks = blocks_that_fit(warps * sharers, own, size + _ITEM_BYTES, hardware.shared_bytes)
+        return dataclasses.replace(tiling, blocks=blocks)
+
+    # Four warps keep the memory busy, but arithmetic bounds FP8 and many vectors.
+    enough = 4 if warps * sharers == 1 and stored_bytes > 1 else 8
+    choices = (fitted(*x) for x in ((key_tile, 2), (32, 2), (32, 1)))
+    return max(choices, key=lambda x: min(x.blocks * warps * sharers, enough))
 
 
 KERNEL = Kernel("portable", PORTABLE_DECODE, tiling_for)

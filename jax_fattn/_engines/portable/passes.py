@@ -42,7 +42,8 @@ def with_ids_as_mask(request: NativeRequest) -> NativeRequest:
 
 def config_of(request: NativeRequest, pass_: str) -> Config:
     asks_mask = request.operands.has_any_mask
-    return Config.of(request, pass_=pass_, asks_mask=asks_mask, ptx=request.ptx)
+    config = Config.of(request, pass_=pass_, asks_mask=asks_mask, ptx=request.ptx)
+    return config.summing_terms(request) if pass_ == "dquery" else config
 
 
 def takes_one_pass(request: NativeRequest) -> bool:
@@ -52,7 +53,7 @@ def takes_one_pass(request: NativeRequest) -> bool:
         return False
     # Only a pass that holds queries can sum along their rows.
     sums_rows = request.with_dslopes or operands.has_wide_key_bias
-    return operands.q_len >= CHUNK_TOKENS and not sums_rows
+    return operands.q_len >= CHUNK_TOKENS and not sums_rows and not request.trained_terms
 
 
 class Passes(Call):
@@ -80,15 +81,15 @@ class Passes(Call):
         return self.gradients(got)._replace(bias=dbias, slopes=self.slope_gradient(got["scalars"]))
 
     def query_gradient(self) -> dict[str, Array]:
-        """It also gives the "scalars" that the other passes need."""
+        """It also gives the "scalars" that the other passes need, and the sums for the terms."""
         (kernel, splits), layouts = self._split_kernel("dquery"), self.layouts
         results = {
             "dquery": self._by_split(layouts.like_gradients()[0], splits),
             "scalars": self._by_split(layouts.like_query_scalars(), splits, axis=2),
-        }
+        } | self.term_sums(kernel.config)
         unused = layouts.workspace_by_row(1)
         got = self.launch(PORTABLE, kernel.config, self.saved(), results, unused, splits=splits)
-        return {
+        return got | {
             "dquery": self._summed(got["dquery"], splits).astype(self.operands.query.dtype),
             "scalars": self._summed(got["scalars"], splits, axis=2),
         }
@@ -187,7 +188,7 @@ class Passes(Call):
         request, operands = self.request, self.operands
         assert request.hardware is not None
         asks_mask = any(name in ("bits", "ranges", "blocks", "ids") for name, _ in self.named)
-        config = config_of(request, pass_).replace(asks_mask=asks_mask)
+        config = config_of(request, pass_).replace(asks_mask=asks_mask or bool(operands.mask_mod))
         room = request.hardware.shared_bytes
         fitting = tiling_for(config, operands.q_len, operands.kv_len, room, blocks_in_a_head)
         assert fitting is not None

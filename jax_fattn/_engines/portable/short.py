@@ -57,7 +57,7 @@ def _vectors(request: NativeRequest) -> int:
 
 def _fits(request: NativeRequest, pass_: str) -> bool:
     operands = request.operands
-    if max(operands.q_len, operands.kv_len) > shared.MOST_SHORT_TOKENS:
+    if max(operands.q_len, operands.kv_len) > shared.MOST_SHORT_TOKENS or operands.score_mod:
         return False
     config, steps = _config(request, pass_), math.ceil(_vectors(request) / tile_of(request))
     most_steps = _MOST_STEPS if config.features <= _MOST_FEATURES_OVER_STEPS else 1
@@ -69,7 +69,7 @@ def _fits(request: NativeRequest, pass_: str) -> bool:
 
 def _config(request: NativeRequest, pass_: str, **own: bool) -> Config:
     masks = {"has_mask": False, "has_kept_keys": False, "asks_mask": request.is_masked}
-    config = Config.of(request, pass_=pass_, ptx=request.ptx, **masks, **own)
+    config = Config.of(request, pass_=pass_, ptx=request.ptx, mask_mod=None, **masks, **own)
     return config.replace(tiling=request.tuning.instead_of(short_tiling(config, tile_of(request))))
 
 

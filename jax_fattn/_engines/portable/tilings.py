@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax_fattn._engines.native.config import Config
+from jax_fattn._engines.native.mod_source import ModSource
 from jax_fattn._ffi import native
 
 SLAB_TOKENS, CHUNK_TOKENS = 16, 32
@@ -99,6 +100,7 @@ def _least_registers(config: Config, slabs: int) -> tuple[int, int]:
     options = 12 * (config.bias is not None) + 6 * config.has_slopes + 8 * config.has_dropout
     options += 2 * config.has_mask + 24 * config.is_exact + 4 * config.finds_max
     options += 8 * bool(config.constants and config.pass_ != "forward")
+    options += 8 * bool(config.mask_mod) + _registers_of(config.score_mod, config.pass_)
     head, value = config.head_size // 2, config.value_size // 2
     if config.pass_ == "forward":
         return (40 + slabs * (value + 22 + options),) * 2
@@ -107,6 +109,10 @@ def _least_registers(config: Config, slabs: int) -> tuple[int, int]:
         return 32 + slabs * (value + 16 + options), 32 + slabs * (head + 16 + headroom)
     sums = head if config.pass_ == "dquery" else 32
     return (36 + slabs * (sums + 38 + options),) * 2
+
+
+def _registers_of(mod: ModSource | None, pass_: str | None) -> int:
+    return 0 if mod is None else 8 + 8 * (not mod.adds and pass_ != "forward") + 12 * bool(mod.sums)
 
 
 def _fitted(config: Config, cut: _Cut, shared_bytes: int) -> Tiling | None:

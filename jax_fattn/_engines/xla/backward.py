@@ -18,6 +18,7 @@ from jax_fattn._engines.xla.block_loop import (
     Block,
     BlockLoop,
     Keys,
+    Logits,
     even_share,
     merge_heads,
     tokens_first,
@@ -25,6 +26,7 @@ from jax_fattn._engines.xla.block_loop import (
 from jax_fattn._engines.xla.key_store import KeyStore
 from jax_fattn._engines.xla.visible_tiles import VisibleTiles
 from jax_fattn._problem import Cotangents, Gradients, Operands, Options, sum_to_shape
+from jax_fattn._problem.mods.mod import Mod
 from jax_fattn._problem.remainders import delta_of
 
 _KEYS_PER_PART, _MOST_PARTS = 1024, 4
@@ -54,6 +56,7 @@ def backward(
     options: Options,
     with_dbias: bool,
     with_dslopes: bool = False,
+    trained_terms: tuple[int, ...] = (),
     is_on_gpu: bool = False,
 ) -> Gradients:
     """The output and the residual may cover more keys than these, as on a ring."""
@@ -61,26 +64,33 @@ def backward(
     query, out = lax.optimization_barrier((operands.query, cotangents.out))
     loop = BlockLoop(operands._replace(query=query), options)
     rows = _rows_of(loop, cotangents._replace(out=out), with_dslopes)
-    grads = _gradients(loop, rows, with_dbias, is_on_gpu)
+    dmod = loop.score_mod and jax.tree.map(jnp.zeros_like, loop.score_mod.trained(trained_terms))
+    grads = _gradients(loop, rows, with_dbias, dmod, is_on_gpu)
+    grads = grads._replace(score_mod=jax.tree.map(merge_heads, grads.score_mod))
     if grads.slopes is None or operands.slopes is None:
         return grads
     dslopes = sum_to_shape(merge_heads(grads.slopes), operands.slopes.shape)
     return grads._replace(slopes=dslopes.astype(operands.slopes.dtype))
 
 
-def _gradients(loop: BlockLoop, rows: _Rows, with_dbias: bool, is_on_gpu: bool) -> Gradients:
+def _gradients(
+    loop: BlockLoop, rows: _Rows, with_dbias: bool, dmod: Mod | None, is_on_gpu: bool
+) -> Gradients:
+    """`dmod` has zeros for the trained terms of the score_mod."""
     sums_delta = (with_dbias and loop.operands.has_wide_key_bias) or (is_on_gpu and _is_short(loop))
-    in_parts = functools.partial(_over_parts, loop, rows, with_dbias, sums_delta)
+    in_parts = functools.partial(_over_parts, loop, rows, with_dbias, dmod, sums_delta)
     if with_dbias or not VisibleTiles.pays(loop):
         return in_parts()
     tiles = VisibleTiles(loop)
-    gathered = functools.partial(_over_visible_tiles, loop, rows, tiles)
+    gathered = functools.partial(_over_visible_tiles, loop, rows, dmod, tiles)
     if not is_on_gpu or tiles.is_count_known:
         return gathered()
     return lax.cond(tiles.share() < _GPU_GATHERS_BELOW, gathered, in_parts)
 
 
-def _over_visible_tiles(loop: BlockLoop, rows: _Rows, tiles: VisibleTiles) -> Gradients:
+def _over_visible_tiles(
+    loop: BlockLoop, rows: _Rows, dmod: Mod | None, tiles: VisibleTiles
+) -> Gradients:
     store = KeyStore(loop, rows.block, is_widened=False)
     chunk = tiles.chunk()
 
@@ -93,24 +103,28 @@ def _over_visible_tiles(loop: BlockLoop, rows: _Rows, tiles: VisibleTiles) -> Gr
         def add_chunk(index: Any, sums: Gradients) -> Gradients:
             position = tiles.positions(lax.dynamic_slice_in_dim(order, index * chunk, chunk, -1))
             block, keys = store.at(rows.block, position)
-            own = _tile_gradients(loop, rows._replace(block=block), keys, None)
+            own = _tile_gradients(loop, rows._replace(block=block), keys, sums)
             dkey, dvalue = (
                 _add_at(sums.key, position, own.key),
                 _add_at(sums.value, position, own.value),
             )
-            dslopes = jax.tree.map(jnp.add, sums.slopes, own.slopes)
-            return Gradients(sums.query + own.query, dkey, dvalue, None, dslopes)
+            return Gradients(
+                sums.query + own.query, dkey, dvalue, *jax.tree.map(jnp.add, sums[3:], own[3:])
+            )
 
-        sums = Gradients(jnp.zeros_like(rows.block.query, loop.wide), *totals)
-        sums = sums._replace(slopes=rows.dslopes)
+        sums = Gradients(jnp.zeros_like(rows.block.query, loop.wide), *totals[:2])
+        sums = sums._replace(slopes=rows.dslopes, score_mod=totals[2])
         chunks = 1 if tiles.is_count_known else -(-tiles.count(rows.block) // chunk)
         sums = lax.fori_loop(0, chunks, add_chunk, sums)
-        return sums[1:3], (loop.scaled(sums.query).astype(loop.dtype), sums.slopes)
+        return (*sums[1:3], sums.score_mod), (
+            loop.scaled(sums.query).astype(loop.dtype),
+            sums.slopes,
+        )
 
     totals = tuple(jnp.zeros_like(x.swapaxes(-3, -2), loop.wide) for x in loop.operands[1:3])
-    (dkey, dvalue), (dquery, dslopes) = loop.scan(step, totals, rows)
+    (dkey, dvalue, dmod), (dquery, dslopes) = loop.scan(step, (*totals, dmod), rows)
     dkey, dvalue = (x.swapaxes(-3, -2).astype(loop.dtype) for x in (loop.scaled(dkey), dvalue))
-    return Gradients(tokens_first(dquery), dkey, dvalue, None, dslopes)
+    return Gradients(tokens_first(dquery), dkey, dvalue, None, dslopes, None, dmod)
 
 
 def _add_at(total: Array, position: Array, vectors: Array) -> Array:
@@ -122,20 +136,23 @@ def _add_at(total: Array, position: Array, vectors: Array) -> Array:
     return add(total, jnp.broadcast_to(position, vectors.shape[:-1]), vectors)
 
 
-def _over_parts(loop: BlockLoop, rows: _Rows, with_dbias: bool, sums_delta: bool) -> Gradients:
+def _over_parts(
+    loop: BlockLoop, rows: _Rows, with_dbias: bool, dmod: Mod | None, sums_delta: bool
+) -> Gradients:
     operands, parts = loop.operands, _parts_of(loop, rows.block)
 
     def zeros(arrays: Any) -> Any:
         return jax.tree.map(lambda x: jnp.zeros_like(x, loop.wide), arrays)
 
-    def step(totals: list[Any], rows: _Rows) -> tuple[list[Any], Any]:
+    def step(carry: Any, rows: _Rows) -> tuple[Any, Any]:
+        totals, dmod = carry
         dquery, dslopes, new_totals, dbias = zeros(rows.block.query), rows.dslopes, [], []
         if sums_delta:
             rows = rows._replace(delta=_summed_delta(loop, rows, parts))
         for part, (dkey, dvalue, dshared) in zip(parts, totals, strict=True):
             tile = _tile_of(rows, part)
             bias = tile.block.bias
-            sums = Gradients(dquery, dkey, dvalue, dshared, dslopes)
+            sums = Gradients(dquery, dkey, dvalue, dshared, dslopes, None, dmod)
             if with_dbias and bias is not None:
                 sums = sums._replace(bias=zeros(bias))
             add = functools.partial(_add_tile, loop, tile, part)
@@ -144,21 +161,21 @@ def _over_parts(loop: BlockLoop, rows: _Rows, with_dbias: bool, sums_delta: bool
             if part is not parts[-1]:
                 # This keeps XLA to one tile at a time.
                 sums, rows = lax.optimization_barrier((sums, rows))
-            dquery, dslopes = sums.query, sums.slopes
+            dquery, dslopes, dmod = sums.query, sums.slopes, sums.score_mod
             new_totals.append((sums.key, sums.value, None if dshared is None else sums.bias))
             if bias is not None and sums.bias is not None:
                 dbias.append(sums.bias.astype(bias.dtype))
-        return new_totals, (loop.scaled(dquery).astype(loop.dtype), dbias, dslopes)
+        return (new_totals, dmod), (loop.scaled(dquery).astype(loop.dtype), dbias, dslopes)
 
     def join(sums: Any) -> Array:
         return jnp.concatenate([x.swapaxes(-3, -2).astype(loop.dtype) for x in sums], -3)
 
     totals = zeros([(keys.key, keys.value, keys.bias if with_dbias else None) for _, keys in parts])
     most = QUERIES_PER_BLOCK * max(len(parts), 2) // 2
-    totals, (dquery, dbias, dslopes) = loop.scan(step, totals, rows, most)
+    (totals, dmod), (dquery, dbias, dslopes) = loop.scan(step, (totals, dmod), rows, most)
     dkey, dvalue, dshared = zip(*totals, strict=True)
     grads = Gradients(
-        tokens_first(dquery), join(map(loop.scaled, dkey)), join(dvalue), None, dslopes
+        tokens_first(dquery), join(map(loop.scaled, dkey)), join(dvalue), None, dslopes, None, dmod
     )
     if not with_dbias or operands.bias is None:
         return grads
@@ -241,38 +258,35 @@ def _may_see(loop: BlockLoop, block: Block, span: slice) -> Array | None:
 
 
 def _add_tile(loop: BlockLoop, rows: _Rows, part: _Part, sums: Gradients) -> Gradients:
-    own = _tile_gradients(loop, rows, part.keys, None if sums.bias is None else sums.bias.shape)
-    return jax.tree.map(jnp.add, sums, own)
+    return jax.tree.map(jnp.add, sums, _tile_gradients(loop, rows, part.keys, sums))
 
 
-def _probabilities(loop: BlockLoop, rows: _Rows, keys: Keys) -> tuple[Array, Array, Array | None]:
-    """P, dP and the score's derivative."""
-    x, derivative, _ = loop.logits(rows.block, keys)
+def _probabilities(loop: BlockLoop, rows: _Rows, keys: Keys) -> tuple[Array, Array, Logits]:
+    """P, dP and the logits."""
+    logits = loop.logits(rows.block, keys)
     # The bound keeps them finite where another engine's forward has rounded huge logits otherwise.
-    probs = jnp.exp(jnp.minimum(x - rows.residual, 0) - rows.remainder)
+    probs = jnp.exp(jnp.minimum(logits.masked - rows.residual, 0) - rows.remainder)
     dprobs = loop.dot("...kgtd,...ksd->...kgts", rows.dout, keys.value)
-    return probs, loop.drop(rows.block, keys, dprobs), derivative
+    return probs, loop.drop(rows.block, keys, dprobs), logits
 
 
-def _tile_gradients(
-    loop: BlockLoop, rows: _Rows, keys: Keys, bias_shape: tuple[int, ...] | None
-) -> Gradients:
-    """Those of query and key are not yet scaled."""
-    block, (probs, dprobs, derivative) = rows.block, _probabilities(loop, rows, keys)
+def _tile_gradients(loop: BlockLoop, rows: _Rows, keys: Keys, like: Gradients) -> Gradients:
+    """Those of query and key are not yet scaled. `like` says which others are wanted."""
+    block, (probs, dprobs, logits) = rows.block, _probabilities(loop, rows, keys)
     dvalue = loop.dot("...kgts,...kgtd->...ksd", loop.drop(block, keys, probs), rows.dout)
     dx = jnp.where(probs == 0, 0, probs * (dprobs - rows.delta))  # Padding may have overflowed.
-    dbias = None if bias_shape is None else sum_to_shape(dx, bias_shape)
+    dx, dmod = (dx, None) if like.score_mod is None else logits.past_mod(dx, like.score_mod)
+    dbias = None if like.bias is None else sum_to_shape(dx, like.bias.shape)
     dslopes = None
     if rows.dslopes is not None:
         dslopes = -(dx * loop.distances(block, keys.positions(dx.shape))).sum(-1, keepdims=True)
-    if derivative is not None:
-        dx *= derivative
+    if logits.derivative is not None:
+        dx *= logits.derivative
     headroom = _headroom(rows)
     dquery = loop.dot("...kgts,...ksd->...kgtd", dx / headroom, keys.key) * headroom
     dkey = loop.dot("...kgts,...kgtd->...ksd", dx / headroom, block.query)
-    return Gradients(
-        dquery, dkey if rows.reach is None else dkey * headroom[..., 0], dvalue, dbias, dslopes
-    )
+    dkey = dkey if rows.reach is None else dkey * headroom[..., 0]
+    return Gradients(dquery, dkey, dvalue, dbias, dslopes, None, dmod)
 
 
 def _headroom(rows: _Rows) -> Any:

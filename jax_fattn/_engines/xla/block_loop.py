@@ -24,6 +24,7 @@ from jax_fattn._problem.mask_forms import (
     in_ranges,
     unpacked,
 )
+from jax_fattn._problem.mods.mod import Mod
 from jax_fattn._problem.visibility import own_keys, visible_keys
 
 QUERIES_PER_BLOCK = 256
@@ -67,6 +68,8 @@ class Logits(NamedTuple):
     masked: Array
     derivative: Array | None  # This is the score's, unless that is linear.
     is_shown: Array | None  # With a bias: the key is visible, and the bias does not mask it.
+    # It takes the gradient of the logits through the score_mod, and gives that of its terms too.
+    past_mod: Callable[[Array, Mod], tuple[Array, Mod]]
 
 
 class BlockLoop:
@@ -82,6 +85,8 @@ class BlockLoop:
             None if x is None else self.split_heads(x)
             for x in (operands.bias, mask, operands.key_ranges, operands.block_mask)
         )
+        mods = operands.score_mod, operands.mask_mod
+        self.score_mod, self.mask_mod = jax.tree.map(self.split_heads, mods)
 
     def split_heads(self, x: Array) -> Array:
         """[*B, N or 1, ., .] to [*B, K, G, ., .]."""
@@ -205,6 +210,8 @@ class BlockLoop:
             visible &= in_blocks(self.blocks, size, block.position[:, 0], columns)
         if block.ids is not None:
             visible &= (block.ids == keys.ids) & (block.ids >= 0)
+        if self.mask_mod is not None:
+            visible &= self.mask_mod.on_pairs(*self._indices(block, keys, x.shape))
         derivative, is_shown = None, None
         if not (score := self.options.score).is_linear:
             x = jnp.where(visible, x, 0)  # Padding may have overflowed.
@@ -214,9 +221,34 @@ class BlockLoop:
             x, is_shown = x + bias, visible & ~(bias < MASKING_BIAS)
         if (slopes := self.operands.slopes) is not None:
             x = x - self.split_heads(slopes) * self.distances(block, position)
+        modded = functools.partial(self._modded, self._indices(block, keys, x.shape), visible)
+        past_mod = functools.partial(self._past_mod, modded, x)
+        x = x if self.score_mod is None else modded(x, self.score_mod)
         # XLA drops a select that hides nothing, and would then fuse the last product with the
         # subtraction that follows. Unrounded, a huge logit does not cancel its own maximum.
-        return Logits(jnp.where(visible & (x != -jnp.inf), x, -jnp.inf), derivative, is_shown)
+        masked = jnp.where(visible & (x != -jnp.inf), x, -jnp.inf)
+        return Logits(masked, derivative, is_shown, past_mod)
+
+    def _indices(self, block: Block, keys: Keys, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        query = jnp.expand_dims(block.position.astype(jnp.int32), range(len(shape) - 2))
+        return query, keys.positions((1,) * (len(shape) - 1) + shape[-1:])
+
+    def _modded(self, indices: tuple[Array, Array], visible: Array, x: Array, mod: Mod) -> Array:
+        logit = jnp.where(visible, x, 0).astype(jnp.float32)  # Padding may have overflowed.
+        # A pair that it hides passes no gradient on, even if its derivative there is NaN.
+        counts = visible & (lax.stop_gradient(mod.on_pairs(*indices, logit)) != -jnp.inf)
+        logit = jnp.where(counts, logit, lax.stop_gradient(logit))
+        result = mod.on_pairs(*indices, logit, counts, self.options.reproducible)
+        return jnp.where(visible, result.astype(x.dtype), x)
+
+    def _past_mod(
+        self, modded: Callable[[Array, Mod], Array], x: Array, dx: Array, trained: Mod
+    ) -> tuple[Array, Mod]:
+        def of_trained(x: Array, own: Mod) -> Array:
+            return modded(x, self.score_mod.with_trained(own))
+
+        numbers = [i for i, term in enumerate(trained.terms) if term is not None]
+        return jax.vjp(of_trained, x, self.score_mod.trained(numbers))[1](dx)
 
     def distances(self, block: Block, position: Array) -> Array:
         """ALiBi's."""

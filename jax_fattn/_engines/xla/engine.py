@@ -21,6 +21,7 @@ _SUPPORTED = {
     *("dropout_rate", "shared_dropout", "reproducible", "precision"),
     *("mask_bits", "key_ranges", "block_mask", "block_size", "kv_segment_ids", "window"),
     *("cache_factors", "new_token_mask", "slopes", "counts_from_end", "position_offsets"),
+    *("score_mod", "mask_mod"),
 }
 
 
@@ -46,7 +47,7 @@ def _run(request: Request) -> object:
         return forward_with_remainders(operands, options, multiplied)
     operands, cotangents = with_zero_padding(operands, cotangents)
     assert cotangents is not None
-    wanted = request.with_dbias, request.with_dslopes
+    wanted = request.with_dbias, request.with_dslopes, request.trained_terms
     return backward(operands, cotangents, options, *wanted, is_on_gpu=bool(request.hardware))
 
 

@@ -48,7 +48,7 @@ def softmax_terms(
     loop: BlockLoop, block: Block, keys: Keys, with_residual: bool = True
 ) -> tuple[Array, Array, Array, Array]:
     """The weights, the logit that they are relative to, their sum, and whether there is no key."""
-    x, _, is_shown = loop.logits(block, keys)
+    x, _, is_shown, _ = loop.logits(block, keys)
     # The floor keeps a query with no keys finite. Before the reduction it costs no kernel, but
     # XLA then no longer knows the softmax.
     fixed, floor = lax.stop_gradient(x), jnp.finfo(x.dtype).min

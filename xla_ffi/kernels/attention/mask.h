@@ -1,7 +1,7 @@
 // What hides pairs of query and key, beside lengths, ids and the band. For the host and the device.
 #pragma once
 
-#include "xla_ffi/kernels/common/numbers.h"
+#include "xla_ffi/kernels/attention/mods.h"
 
 namespace jax_fattn {
 
@@ -55,6 +55,7 @@ struct Mask {
   Matrices<int32_t> ranges;  // [query, {start, end} of each range]
   Matrices<uint8_t> blocks;  // [query / block_rows, key / block_columns]
   int32_t block_rows, block_columns;
+  ModParams mod;
 };
 
 }  // namespace jax_fattn

@@ -1,11 +1,12 @@
 // The one place where a dot product becomes a logit, in every family and direction:
 //
-//   logit = transform(scale * dot) + bias - slope * |distance|
+//   logit = score_mod(transform(scale * dot) + bias - slope * |distance|)
 //
-// A family supplies the bias and the distances, and chooses its fast paths by the traits below.
+// A family supplies the bias, the distances and the pairs, and chooses its fast paths by the traits
+// below.
 #pragma once
 
-#include "xla_ffi/kernels/attention/config.cuh"
+#include "xla_ffi/kernels/attention/mods.cuh"
 #include "xla_ffi/kernels/attention/score.h"
 
 namespace jax_fattn {
@@ -19,11 +20,12 @@ inline constexpr bool kHasBias = kBytesOf<Bias> > 0, kBiasHasLines = IS_SET(BIAS
 inline constexpr bool kHasKeptKeys = IS_SET(HAS_KEPT_KEYS), kHasSlopes = IS_SET(HAS_SLOPES);
 inline constexpr bool kHasScales = IS_SET(HAS_SCALES);
 // With an addend, the softmax gets the logits themselves. Without one, it applies the last factor.
-inline constexpr bool kHasAddend = kHasBias || kHasSlopes;
+inline constexpr bool kHasAddend = kHasBias || kHasSlopes || kHasScoreMod;
 
 struct Logit {
   float value;       // Times Score::scale(), this is the logit.
-  float derivative;  // This is the transform's. It multiplies dS on its way to dQ and dK.
+  float derivative;  // This multiplies dS on its way to dQ and dK.
+  mod::Modded modded;
 };
 
 // A transform is Outer() * Of(Inner() * dot), where a traced scale multiplies Inner().
@@ -45,7 +47,7 @@ struct Transform {
   INLINE static Logit Of(float x) { return {x, 1}; }
 };
 #endif
-inline constexpr bool kIsLinear = Transform::kIsLinear;
+inline constexpr bool kIsLinear = Transform::kIsLinear && kModAdds;
 
 INLINE float TracedScale(const ScoreParams& p, int sequence) {
   return kHasScales ? __int_as_float(__ldg(p.scales.data + sequence * p.scales.stride)) : 1;
@@ -68,8 +70,24 @@ class Score {
   INLINE float scale() const { return kHasAddend ? 1 : last_factor(); }
 
   INLINE Logit Of(float dot, float bias, float slope, float distance) const {
-    Logit logit = kIsLinear ? Logit{dot, 1} : Transform::Of(dot * inner_);
+    Logit logit = Transform::kIsLinear ? Logit{dot, 1} : Transform::Of(dot * inner_);
     if (kHasAddend) logit.value = fmaf(logit.value, last_factor(), Addend(bias, slope, distance));
+    return logit;
+  }
+
+  // Only a family that gives the pair can take a score_mod.
+  template <typename Pair>
+  INLINE Logit Of(float dot, float bias, float slope, float distance, const Pair& at) const {
+    Logit logit = Of(dot, bias, slope, distance);
+    const float unscaled = Transform::kIsLinear ? dot : Transform::Of(dot * inner_).value;
+    if constexpr (kHasScoreMod && kModAdds) {
+      logit.modded = mod::ScoreAt(at, Addend(bias, slope, distance));
+      logit.value = fmaf(unscaled, last_factor(), logit.modded.value);
+    } else if constexpr (kHasScoreMod) {
+      logit.modded = kHasBias || kHasSlopes ? mod::ScoreAt(at, logit.value)
+                                            : mod::ScoreAt(at, unscaled, last_factor());
+      logit.value = logit.modded.value, logit.derivative *= logit.modded.derivative;
+    }
     return logit;
   }
 
@@ -79,11 +97,11 @@ class Score {
   }
 
   INLINE static float Addend(float bias, float slope, float distance) {
-    if (!kHasSlopes) return bias;
+    if (!kHasSlopes) return kHasBias ? bias : -0.f;  // The compiler drops an addition of this zero.
     return kHasBias ? fmaf(fabsf(distance), -slope, bias) : __fmul_rn(fabsf(distance), -slope);
   }
 
-  INLINE float last_factor() const { return kIsLinear ? inner_ : outer_; }
+  INLINE float last_factor() const { return Transform::kIsLinear ? inner_ : outer_; }
 
   float dot_scale_, inner_, outer_;
 };

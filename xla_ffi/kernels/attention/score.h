@@ -25,6 +25,9 @@ struct ScoreParams {
   const float* slopes = nullptr;  // [sequence, head]
   bool counts_from_end = false;   // ALiBi's positions are aligned bottom right.
 
+  ModParams mod;
+  Term mod_gradients[ModParams::kMostTerms];  // They are floats, or with HAS_EXACT_SUMS integers.
+
   // A query's index plus this is the index of the key at its position.
   int Shift(const Extent& queries, const Extent& keys) const {
     return keys.start - queries.start + (counts_from_end ? keys.length - queries.length : 0);

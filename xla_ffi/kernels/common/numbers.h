@@ -9,9 +9,11 @@ using uint32_t = unsigned;
 using int64_t = long;
 using uint64_t = unsigned long;
 #define NOT_UNROLLED _Pragma("unroll 1")
+#define UNROLLED _Pragma("unroll")
 #else
 #include <cstdint>
 #define NOT_UNROLLED
+#define UNROLLED
 #endif
 
 #define INLINE __device__ __forceinline__

@@ -7,7 +7,7 @@ namespace jax_fattn {
 
 struct CopyBack {
   static constexpr const char* kName = "copy_back";
-  static constexpr int kMaxCopies = 8, kThreads = 1024;
+  static constexpr int kMaxCopies = 20, kThreads = 1024;  // Twelve may be gradients of terms.
 
   struct Copy {
     char* to;

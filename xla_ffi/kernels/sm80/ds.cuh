@@ -2,6 +2,7 @@
 #pragma once
 
 #include "xla_ffi/kernels/attention/softmax.cuh"
+#include "xla_ffi/kernels/attention/term_sums.cuh"
 #include "xla_ffi/kernels/sm80/narrowing.cuh"
 #include "xla_ffi/kernels/sm80/products.cuh"
 #include "xla_ffi/kernels/sm80/scalars.cuh"
@@ -44,7 +45,9 @@ struct Differentiated {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       Logits derivatives;
-      scorer.Finish(chunk, slab, P[slab], derivatives);
+      Logits of_result;  // This is the gradient of the score_mod's result.
+      mod::Modded modded[2 * kLaneColumns];
+      scorer.Finish(chunk, slab, P[slab], derivatives, nullptr, modded);
       if (chunk.is_partial()) Clean(P[slab], dS[slab], derivatives);
 #pragma unroll
       for (int i = 0; i < 2 * kLaneColumns; ++i) {
@@ -56,10 +59,15 @@ struct Differentiated {
             !kHasDropout || p.dropout.Keeps(scorer.DropoutWordsOf(slab)[second], words[j]);
         ds = prob * LessDelta(p.dropout, is_kept, ds, delta);
         if (kSumsDelta) products[slab][second] += fmaf(prob, delta, ds);
+        of_result[i] = ds;
+        const float of_addend = kModAdds || ds == 0 ? ds : ds * modded[i].derivative;
         if (kHasSlopes && kPass == kDQuery)
-          dslopes[slab][second] -= ds * fabsf(scorer.Distance(chunk, slab, second) - j);
-        if (!kIsLinear && kPass != kDBias) ds *= derivatives[i];
+          dslopes[slab][second] -= of_addend * fabsf(scorer.Distance(chunk, slab, second) - j);
+        ds = kPass == kDBias ? of_addend : kIsLinear ? ds : ds * derivatives[i];
       }
+      AddToTermGradients<kLaneColumns>(
+          p.score, scorer.PlaceOf(chunk, slab), [&](int i) { return of_result[i]; },
+          [&](int i) { return modded[i]; });
     }
   }
 

@@ -14,9 +14,9 @@ class HandedP {
  public:
   INLINE explicit HandedP(int chunk) : chunk_(chunk) {}
 
-  // All warps of the block come here for every chunk. So the last step's dS has been read too.
-  INLINE void Publish() const { BarArrive(1 + chunk_, kThreads); }
-  INLINE void Await() const { BarSync(1 + chunk_, kThreads); }
+  // All warps of the block come here for every chunk. So the last step's dS has been read too. For
+  // the first warps only to arrive is no faster, and makes racecheck report hazards that are none.
+  INLINE void HandOver() const { BarSync(1 + chunk_, kThreads); }
 
   // This takes four elements, from `first` on.
   INLINE void Write(int slab, int first, const uint32_t (&words)[4]) const {
@@ -60,7 +60,7 @@ class ValueGradient {
         [&](const Chunk& chunk, const QueryTile& tile) {
           IsUsual(chunk, tile) ? Add<true>(chunk.AsWhole(), tile) : Add<false>(chunk, tile);
         },
-        [](int number) { HandedP(number).Publish(); }, Nothing());
+        [](int number) { HandedP(number).HandOver(); }, Nothing());
     walk_.Store<kValueSize>(scorer_, dvalue_, p_.dvalue,
                             [&](int, int) { return KeptFactor(p_.dropout); });
   }
@@ -120,7 +120,7 @@ class ValueGradient {
       }
       Narrow(logits[slab], P[slab]);
     }
-    handed.Publish();
+    handed.HandOver();
     dvalue_.Add(P, tile.vectors.value, chunk.number);
   }
 
@@ -154,7 +154,7 @@ class KeyGradient {
 
  private:
   INLINE static void Skip(int number) {
-    HandedP(number).Await();
+    HandedP(number).HandOver();
 #pragma unroll
     for (int slab = 0; slab < kSlabs * (kPass == kBackward); ++slab)
       SharedDS(number).Write(slab, {});
@@ -166,7 +166,7 @@ class KeyGradient {
     float deltas[kLaneColumns];
     tile.scalars.Read(tile.scalars.kDelta, chunk.number, deltas);
     const HandedP handed(chunk.number);
-    handed.Await();
+    handed.HandOver();
     // What is hidden may have overflowed, and zero times that is NaN.
     if (chunk.is_partial()) {
 #pragma unroll

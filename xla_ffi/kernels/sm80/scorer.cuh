@@ -56,9 +56,16 @@ class Scorer {
     return ahead + (kHoldsQueries ? shift : -shift);
   }
 
-  // Only a forward asks which rows are `shown`.
+  INLINE LanePlace<DenseLayout<kHeld>> PlaceOf(const Chunk& chunk, int slab) const {
+    const int own = Token(slab, 0);
+    return {p_.heads.Quotient(head_), p_.heads.Remainder(head_), kHoldsQueries ? own : chunk.column,
+            kHoldsQueries ? chunk.column : own};
+  }
+
+  // Only a forward asks which rows are `shown`. `modded` has room for each element's.
   INLINE void Finish(const Chunk& chunk, int slab, Logits& logits, Logits& derivatives,
-                     ShownQueries* shown = nullptr) const {
+                     ShownQueries* shown = nullptr, mod::Modded* modded = nullptr) const {
+    const auto place = PlaceOf(chunk, slab);
     const LaneMatrices matrices(chunk.stage, slab, chunk.number);
     Logits bias = {};
     if (kHasBias) matrices.ReadBias(bias);
@@ -68,8 +75,10 @@ class Scorer {
 #pragma unroll
       for (int j = 0; j < kLaneColumns; ++j) {
         const int i = ElementOf(second, j);
-        const Logit logit = score_.Of(logits[i], bias[i], slope_, distance - j);
+        const Logit logit =
+            score_.Of(logits[i], bias[i], slope_, distance - j, place.At(p_.score.mod, second, j));
         logits[i] = logit.value, derivatives[i] = logit.derivative;
+        if (kHasScoreMod && modded) modded[i] = logit.modded;
       }
     }
     uint32_t visible[] = {~0u, ~0u};
@@ -104,6 +113,7 @@ class Scorer {
       const Mask& mask = p_.mask;
       if (mask.bits.data) matrices.KeepSetBits(visible);
       if (mask.ranges.data || mask.blocks.data) KeepAllowed(chunk.column, slab, visible);
+      if (kHasMaskMod) PlaceOf(chunk, slab).KeepShown<kLaneColumns>(mask.mod, visible);
       if (p_.ids.data) matrices.KeepEqualIds(visible);
     }
   }

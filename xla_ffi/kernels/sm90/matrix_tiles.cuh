@@ -48,13 +48,16 @@ INLINE void ReadBias(const BiasTile& tile, uint32_t kept_keys, const Visit& visi
   }
 }
 
-// Makes logits of dot products. `distance` is ALiBi's for the lane's first query and key.
-template <typename BiasTile, int kCount>
+// Makes logits of dot products. `distance` is ALiBi's for the lane's first query and key, and
+// `pair(second, j)` gives a score_mod its pairs.
+template <typename BiasTile, int kCount, typename... PairOf>
 INLINE void MakeLogits(float (&dots)[kCount], const Score& score, const BiasTile& tile,
-                       uint32_t kept_keys, float slope, float distance) {
+                       uint32_t kept_keys, float slope, float distance, const PairOf&... pair) {
   ReadBias<kCount>(tile, kept_keys, [&](int i, float bias) {
     const int nearer = i / 4 * 8 + i % 2 - i / 2 % 2 * 8;
-    dots[i] = score.Of(dots[i], bias, slope, distance - nearer).value;
+    dots[i] =
+        score.Of(dots[i], bias, slope, distance - nearer, pair(i / 2 % 2, i / 4 * 2 + i % 2)...)
+            .value;
   });
 }
 

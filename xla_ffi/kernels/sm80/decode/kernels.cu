@@ -23,7 +23,7 @@ class Attention {
         visibility_(p, item, 0),
         pairs_(p, item, 0),
         scores_(p, item) {
-    if (kHasSlopes) alibi_ = Alibi(p, item, 0);
+    if (Positions::kAreNeeded) positions_ = Positions(p, item, 0);
 #pragma unroll
     for (int i = 0; i < 2 * kWidens; ++i)
       scores_.of[i].Undo(key_factor_ == 0 ? 1 : fabsf(key_factor_));
@@ -38,7 +38,7 @@ class Attention {
     Logits logits;
     queries_.Dot(tile, logits);
     if (kHasBias) pairs_.FindShown(visible, shown_);
-    scores_.MakeLogits(logits, pairs_, alibi_, number * kKeyTile);
+    scores_.MakeLogits(p_, logits, pairs_, positions_, number * kKeyTile);
     pairs_.MoveTo(number + 1);
     if (is_partial) HideOtherColumns(logits, visible);
     NarrowP P;
@@ -71,7 +71,7 @@ class Attention {
   const Visibility visibility_;
   Pairs pairs_;
   Scores scores_;
-  Alibi alibi_ = {};
+  Positions positions_ = {};
   ShownQueries shown_;
   Softmax softmax_;
   Sums out_;

@@ -16,6 +16,7 @@ class KeyGradients {
   // Where a step's two warpgroups meet, if one has dvalue and the other dkey.
   static constexpr int kFirstBarrier = 1, kBothThreads = 256;
   static constexpr bool kKeepsChainedP = !kIsLinear || kHasDropout;  // It differs from P.
+  static_assert(!kSumsTerms || kIsLinear || kDivision != kAllApart, "weighted P is not handed on");
 
  public:
   INLINE KeyGradients(const Params& p, Shared& shared, int half)
@@ -80,12 +81,12 @@ class KeyGradients {
   INLINE void RunStep(int coverage, DKey& dkey, DValue& dvalue) {
     Logits logits, dP;
     StartLogits(logits), StartDP(dP);
-    Fragments P, chained_P, dS;
-    const Visible visible = MakeP</*kPending=*/1>(coverage, logits, P, chained_P);
+    Fragments P, chained_P, weighted_P, dS;
+    const Visible visible = MakeP</*kPending=*/1>(coverage, logits, P, chained_P, weighted_P);
     WgmmaWait<0>(dP);
     Drop(&P, &dP);
-    kIsLinear ? Differentiate(logits, dP, visible, found_, dS)
-              : Differentiate(chained_P, dP, visible, found_, dS);
+    kIsLinear ? MakeDS(logits, logits, dP, visible, dS)
+              : MakeDS(chained_P, weighted_P, dP, visible, dS);
     states_.dS.WaitUntilEmpty();
     PutInStage(dS);
     WgmmaFence(), AddProduct(dvalue, P, DOut()), AddProduct(dkey, dS, Queries());
@@ -97,8 +98,8 @@ class KeyGradients {
   INLINE void RunNarrowStep(int coverage, DKey& dkey, DValue& dvalue) {
     Logits logits, dP;
     StartLogits(logits);
-    Fragments P, chained_P, dS;
-    const Visible visible = MakeP(coverage, logits, P, chained_P);
+    Fragments P, chained_P, weighted_P, dS;
+    const Visible visible = MakeP(coverage, logits, P, chained_P, weighted_P);
     Drop(&P, nullptr);
     if constexpr (kKeepsChainedP) {  // Chained P takes the registers that dP needs.
       WgmmaFence(), AddProduct(dvalue, P, DOut());
@@ -109,7 +110,7 @@ class KeyGradients {
     }
     WgmmaWait<!kKeepsChainedP>(dP);
     Drop(nullptr, &dP);
-    Differentiate(chained_P, dP, visible, found_, dS);
+    MakeDS(chained_P, kIsLinear ? chained_P : weighted_P, dP, visible, dS);
     states_.dS.WaitUntilEmpty();
     AddToDKey(dS, dkey);
     WgmmaWait<0>(dkey, dvalue);
@@ -119,8 +120,8 @@ class KeyGradients {
   INLINE void RunValueStep(int coverage, DValue& dvalue) {
     Logits logits;
     StartLogits(logits);
-    Fragments P, chained_P;
-    MakeP(coverage, logits, P, chained_P);
+    Fragments P, chained_P, unused;
+    MakeP(coverage, logits, P, chained_P, unused);
     Drop(&P, nullptr);
     WgmmaFence(), AddProduct(dvalue, P, DOut());
     states_.dS.WaitUntilEmpty();
@@ -138,14 +139,15 @@ class KeyGradients {
     BarSync(kFirstBarrier + states_.dS.stage(), kBothThreads);
     Fragments chained_P, dS;
     Hold(chained_P, shared_.dS[states_.dS.stage()]);
-    Differentiate(chained_P, dP, visible, found_, dS);
+    MakeDS(chained_P, chained_P, dP, visible, dS);
     AddToDKey(dS, dkey);
     WgmmaWait<0>(dkey);
   }
 
   // The logits are still being multiplied, and so many products after them.
   template <int kPending = 0>
-  INLINE Visible MakeP(int coverage, Logits& logits, Fragments& P, Fragments& chained_P) {
+  INLINE Visible MakeP(int coverage, Logits& logits, Fragments& P, Fragments& chained_P,
+                       Fragments& weighted_P) {
     const StepScore score(p_, shared_, states_, item_score_);
     const float scale = item_score_.score.scale();
     if constexpr (!kIsLinear) {
@@ -154,12 +156,13 @@ class KeyGradients {
       WgmmaWait<kPending>(logits);
       if (found_.has_huge_lses) {
         const ByQuery remainders(p_, p_.lse_remainders, states_.step());
-        ExponentiateChained<true>(score, scale, logits, lses, remainders, P, chained_P);
+        ExponentiateChained<true>(score, scale, logits, lses, remainders, P, chained_P, weighted_P);
       } else {
-        ExponentiateChained<false>(score, scale, logits, lses, lses, P, chained_P);
+        ExponentiateChained<false>(score, scale, logits, lses, lses, P, chained_P, weighted_P);
       }
       if (kHasBias) FinishLoads(), states_.bias.Release();
       visible.ZeroOthers(P, chained_P);
+      if (kSumsTerms) visible.ZeroOthers(weighted_P, weighted_P);
       return visible;
     } else {
       const Visible visible(p_, shared_, states_, coverage);
@@ -172,6 +175,14 @@ class KeyGradients {
       memcpy(chained_P, P, sizeof(P));
       return visible;
     }
+  }
+
+  template <typename P>
+  INLINE void MakeDS(const P& chained_P, const P& weighted_P, Logits& dP, const Visible& visible,
+                     Fragments& dS) const {
+    visible.HideOthers(dP, 0);  // They can be infinite, and zero times that is NaN.
+    if (kSumsTerms) SumForTerms(p_, PlaceOfLane(p_, shared_, states_), weighted_P, dP);
+    Differentiate(chained_P, dP, found_, dS);
   }
 
   INLINE void Drop(Fragments* P, Logits* dP) const {

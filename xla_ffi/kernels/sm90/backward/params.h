@@ -65,6 +65,7 @@ struct Params {
   RowValues ids;  // [row, {keys, queries}, token]. Within a sequence, only equal ones attend.
   const int32_t* is_mixed;  // [row, span], beside ids: the span has several.
   int32_t rows, kv_heads, group, q_len, kv_len;
+  int32_t first_row;    // A call may take several launches.
   int32_t workers;      // The blocks of the main kernel.
   int32_t pass_blocks;  // A multiple of 16.
   int32_t most_slots;

@@ -2,6 +2,7 @@
 // gradient of the logits.
 #pragma once
 
+#include "xla_ffi/kernels/attention/term_sums.cuh"
 #include "xla_ffi/kernels/sm90/backward/findings.cuh"
 #include "xla_ffi/kernels/sm90/backward/step_score.cuh"
 
@@ -54,11 +55,18 @@ INLINE void Exponentiate(Logits& logits, float log2_scale, Fragments& P) {
   }
 }
 
-// Chained P is P times the transform's derivative. Only a huge lse's remainder shows.
+#if WEIGHTS_NEED_LOGIT
+using Weighted = BFloat16;  // A weight may be large.
+#else
+using Weighted = Element;
+#endif
+
+// Chained P is P times the score's derivative. Weighted P is for the gradients of a score_mod's
+// terms, and has their weight in it if that needs the logit. Only a huge lse's remainder shows.
 template <bool kHasHugeLses>
 INLINE void ExponentiateChained(const StepScore& score, float scale, const Logits& dots,
                                 const ByQuery& lses, const ByQuery& remainders, Fragments& P,
-                                Fragments& chained_P) {
+                                Fragments& chained_P, Fragments& weighted_P) {
   Logit logits[8];
 #pragma unroll
   for (int first = 0; first < kQueryTile / 2; first += 4) {
@@ -82,18 +90,40 @@ INLINE void ExponentiateChained(const StepScore& score, float scale, const Logit
       WordOf(P, first + i) = Pack<Element>(probs[i], probs[i + 1]);
       WordOf(chained_P, first + i) =
           Pack<Element>(probs[i] * own[0].derivative, probs[i + 1] * own[1].derivative);
+      const auto weighted = [&](int odd) {
+        const float prob = probs[i + odd];
+        // A bias or a term of minus infinity may make a weight infinite.
+        return kWeightsNeedLogit && prob != 0 ? prob * own[odd].modded.weights[0] : prob;
+      };
+      if (kSumsTerms) WordOf(weighted_P, first + i) = Pack<Weighted>(weighted(0), weighted(1));
     }
   }
 }
 
-INLINE float2 PairOf(const Logits& x, int i) { return {x[i], x[i + 1]}; }
-INLINE float2 PairOf(const Fragments& x, int i) { return Unpack<Element>(x[i / 8][i / 2 % 4]); }
+template <typename T = Element>
+INLINE float2 PairOf(const Logits& x, int i) {
+  return {x[i], x[i + 1]};
+}
+template <typename T = Element>
+INLINE float2 PairOf(const Fragments& x, int i) {
+  return Unpack<T>(x[i / 8][i / 2 % 4]);
+}
 
-// `dP` have had delta subtracted.
+// `dP` have had delta subtracted, and are zero where they are hidden.
+template <typename WeightedP>
+INLINE void SumForTerms(const Params& p, const Place& place, const WeightedP& P, const Logits& dP) {
+  AddToTermGradients<kQueryTile / 4, kWeightsNeedLogit>(
+      p.score, place,
+      [&](int i) {
+        const float2 pair = PairOf<Weighted>(P, i & ~1);
+        return (i % 2 ? pair.y : pair.x) * dP[i];
+      },
+      [&](int i) { return mod::ScoreAt(place.At(p.score.mod, i / 2 % 2, i / 4 * 2 + i % 2), 0); });
+}
+
+// So are these `dP`.
 template <typename ChainedP>
-INLINE void Differentiate(const ChainedP& chained_P, Logits& dP, const Visible& visible,
-                          Findings found, Fragments& dS) {
-  visible.HideOthers(dP, 0);  // They can be infinite, and zero times that is NaN.
+INLINE void Differentiate(const ChainedP& chained_P, Logits& dP, Findings found, Fragments& dS) {
   if (found.quarterings) {
 #pragma unroll
     for (float& dp : dP) dp *= found.Shrinking();

@@ -41,7 +41,8 @@ class StepScore {
   // It is the score in the current step.
   INLINE StepScore(const Params& p, const Shared& shared, const PipelineStates& states,
                    const ItemScore& item)
-      : item_(item) {
+      : p_(p), item_(item) {
+    if (kHasScoreMod) place_ = PlaceOfLane(p, shared, states);
 #ifdef BIAS
     const BiasTile tile = shared.bias[states.bias.stage()];
     if constexpr (kIsWide<Bias>) {
@@ -76,8 +77,8 @@ class StepScore {
         const float2 pair = Unpack<Bias>(WithKeptKeys(words[i / 2], item_.kept[second]));
         bias = odd ? pair.y : pair.x;
       }
-      logits[i] =
-          item_.score.Of(dots[8 * step + i], bias, slope_, distance_ + (query - 8 * second));
+      logits[i] = item_.score.Of(dots[8 * step + i], bias, slope_, distance_ + (query - 8 * second),
+                                 place_.At(p_.score.mod, second, 4 * step + i / 4 * 2 + odd));
     }
   }
 
@@ -92,7 +93,9 @@ class StepScore {
   }
 
  private:
+  const Params& p_;
   const ItemScore& item_;
+  Place place_;
   uint32_t address_;
   float slope_ = 0, distance_ = 0;  // The second is of the lane's first query and key.
 };

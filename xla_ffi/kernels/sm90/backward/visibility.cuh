@@ -18,6 +18,17 @@ INLINE uint32_t& WordOf(Fragments& x, int element) { return x[element / 8][eleme
 INLINE int FirstKeyOfWarp() { return threadIdx.x / 32 % (kKeyTile / 16) * 16; }
 INLINE int KeyOfLane(int second) { return FirstKeyOfWarp() + RowInWarp(second); }
 
+using Place = LanePlace<WgmmaLayout<kKeySide>>;
+
+// It is that of the current step. The rows are counted over all launches of a call.
+INLINE Place PlaceOfLane(const Params& p, const Shared& shared, const PipelineStates& states) {
+  const ItemHeader& item = shared.items[kStages.keys > 1 ? states.keys.stage() : 0];
+  const int row = ReadAsWarp(item.row);
+  return {p.first_row + row, ReadAsWarp(states.step().head),
+          ReadAsWarp(states.step().first_query) - row * p.q_len + ColumnOfLane(0),
+          ReadAsWarp(item.first_key) + KeyOfLane(0)};
+}
+
 INLINE uint32_t InsideBounds(const TileBounds& bounds) {
   uint32_t visible = 0;
 #pragma unroll
@@ -121,6 +132,11 @@ class Visible {
       if (mask.ranges.data || mask.blocks.data) {
         const auto place = READ_FIELD(MaskedStep, place, address);
         visible &= WithAllowedKeys(mask, place);
+      }
+      if constexpr (kHasMaskMod) {
+        uint32_t columns[] = {0xffff, 0xffff};
+        PlaceOfLane(p, shared, states).KeepShown<kQueryTile / 4>(mask.mod, columns);
+        visible &= columns[0] | columns[1] << 16;
       }
       if (!p.ids.data) return visible;
     }

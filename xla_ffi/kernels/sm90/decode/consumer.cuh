@@ -47,7 +47,7 @@ class Consumer {
     if (kIsWide<Element>) has_vectors_ = Uniform(VectorOfLane(unit, 0)) < ReadAsWarp(item.vectors);
     shown_.Restart();
     const Scores scores = TakeQueries(item);
-    if (kHasSlopes) alibi_ = Alibi(p_, item, unit);
+    if (Positions::kAreNeeded) positions_ = Positions(p_, item, unit);
     Softmax softmax;
     softmax.SetScales(scores.of[0].scale(), scores.of[1].scale());
     softmax.Restart();
@@ -155,7 +155,7 @@ class Consumer {
     if (!kSharesPool) states_.keys.Release();
     if (tile == tiles - 1) states_.queries.ReleaseAsLane();
     if (kHasBias) pairs.FindShown(visible, shown_);
-    scores.MakeLogits(logits, pairs, alibi_, tile * kKeyTile);
+    scores.MakeLogits(p_, logits, pairs, positions_, tile * kKeyTile);
     pairs.MoveTo(tile + 1);
     if (is_partial) HideOtherColumns(logits, visible);
   }
@@ -188,7 +188,7 @@ class Consumer {
   Shared& shared_;
   const int warpgroup_;
   PipelineStates states_;
-  Alibi alibi_ = {};
+  Positions positions_ = {};
   ShownQueries shown_;
   bool has_vectors_ = true;  // This warp has some.
 };

@@ -32,7 +32,8 @@ class Consumer {
     softmax_.SetScales(Score(p_.score).scale(), Score(p_.score).scale());
     softmax_.Restart();
     for (bool is_first = true, goes_on = true; goes_on;) {
-      StepScore score(p_);
+      if (kHasScoreMod && is_first) terms_.Read(p_, ScoreAddress());
+      StepScore score(p_, terms_);
       const bool is_last = FinishLogits(logits, score);
       const float scale = score.scale();
       if (kHasScales) softmax_.SetScales(scale, scale);
@@ -75,6 +76,11 @@ class Consumer {
   INLINE uint32_t DestinationAddress(uint32_t item) const {
     return SharedAddress(shared_.destinations,
                          item % kDestinationStages * kWarpgroups + warpgroup_);
+  }
+
+  INLINE uint32_t ScoreAddress() const {
+    return SharedAddress(shared_.scores,
+                         (states_.items - 1) % kItemStages * kWarpgroups + warpgroup_);
   }
 
   INLINE auto QueryTile() const {
@@ -126,11 +132,10 @@ class Consumer {
 #else
     if (is_partial) visible.Read(p_, flags, step);
 #endif
-    if (kHasSlopes || kHasDropout || kHasScales) {
-      score.Read(SharedAddress(shared_.scores,
-                               (states_.items - 1) % kItemStages * kWarpgroups + warpgroup_),
-                 step);
-    }
+    const uint32_t unit = ScoreAddress();
+    if (kHasMaskMod && flags & kAsksMask)
+      visible.KeepShown(p_, PlaceOfLane(unit, READ_FIELD(Step, offset, step)));
+    if (kHasSlopes || kHasDropout || kHasScales || kHasScoreMod) score.Read(unit, step);
     if constexpr (kHasBias) {
       const uint32_t columns[] = {is_partial ? visible.Of(0) : ~0u,
                                   is_partial ? visible.Of(1) : ~0u};
@@ -180,6 +185,7 @@ class Consumer {
   PipelineStates states_;
   Softmax softmax_;
   ShownQueries shown_;
+  UnitTerms terms_;
   uint32_t query_[kHeadSize / 16][4];
 };
 

@@ -46,8 +46,8 @@ INLINE Unit UnitOf(const Params& p, const Queued& sequence, const Strip& strip, 
   const Edges edges = p.sequences.EdgesOf(row, sequence.queries, sequence.keys).From(position, 0);
   int begin = min(__reduce_min_sync(~0u, exists ? max(edges.lowest, from) : kFar), sequence.keys);
   // Steps then cut cells only where they cut every lane's columns alike, and the TMA can read a
-  // bias.
-  if (kHasMask || kHasBias) begin &= ~15;
+  // bias, and a lane its keys' terms.
+  if (kHasMask || kHasBias || kHasScoreMod) begin &= ~15;
   const int end =
       min(__reduce_max_sync(~0u, exists ? edges.highest + queries : 0), min(to, sequence.keys));
 
@@ -75,6 +75,11 @@ INLINE Unit UnitOf(const Params& p, const Queued& sequence, const Strip& strip, 
                       kHasKeptKeys ? all.kept_keys.IndexOf(strip.head) : 0};
 #if HAS_SCALES
     scores[Lane()].scale = TracedScale(all, row);
+#endif
+#if defined(SCORE_MOD) || defined(MASK_MOD)
+    // An idle unit reads terms too.
+    if (!exists) scores[Lane()].query = 0;
+    scores[Lane()].row = exists ? row : 0, scores[Lane()].head = exists ? unit.head : 0;
 #endif
   }
   return unit;

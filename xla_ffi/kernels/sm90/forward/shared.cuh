@@ -69,7 +69,7 @@ struct Tokens {
 inline constexpr int kItemStages = kHasMask && kKeepsRemainders ? 6 : 8;
 static_assert(kTiling.query_stages + 3 <= kItemStages);
 
-inline constexpr bool kHasUnitScore = kHasAddend || kHasDropout || kHasScales;
+inline constexpr bool kHasUnitScore = kHasAddend || kHasDropout || kHasScales || kHasMaskMod;
 
 struct UnitScore {
   int32_t query, key;  // The first ones, in their row.
@@ -80,7 +80,23 @@ struct UnitScore {
 #if HAS_SCALES
   float scale;
 #endif
+#if defined(SCORE_MOD) || defined(MASK_MOD)
+  int32_t row, head;
+#endif
 };
+
+using Place = LanePlace<WgmmaLayout<kQuerySide, 1 + (kHasMask || IS_SET(HAS_ALIGNED_KEYS))>>;
+
+// `unit` is the address of a UnitScore, and `offset` that of a Step.
+INLINE Place PlaceOfLane(uint32_t unit, int offset) {
+#if defined(SCORE_MOD) || defined(MASK_MOD)
+  return {READ_FIELD(UnitScore, row, unit), READ_FIELD(UnitScore, head, unit),
+          READ_FIELD(UnitScore, query, unit) + QueryOfLane(0),
+          READ_FIELD(UnitScore, key, unit) + offset + ColumnOfLane(0)};
+#else
+  return {};
+#endif
+}
 
 #if HAS_MASK
 

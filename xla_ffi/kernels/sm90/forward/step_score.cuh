@@ -5,9 +5,20 @@
 
 namespace jax_fattn::hopper::forward {
 
+// Where a score_mod's terms are, for the first step of a unit.
+struct UnitTerms {
+  // `unit` is the address of a UnitScore.
+  INLINE void Read(const Params& p, uint32_t unit) {
+    place = PlaceOfLane(unit, 0), terms = {p.score.mod, place.row, place.head};
+  }
+
+  Place place;
+  mod::HeadTerms terms = {};
+};
+
 class StepScore {
  public:
-  INLINE explicit StepScore(const Params& p) : p_(p), score_(p.score) {}
+  INLINE StepScore(const Params& p, const UnitTerms& unit) : p_(p), score_(p.score), unit_(unit) {}
 
   // `unit` is the address of a UnitScore, and `step` that of a Step.
   INLINE void Read(uint32_t unit, uint32_t step) {
@@ -17,6 +28,7 @@ class StepScore {
       distance_ = READ_FIELD(UnitScore, position, unit) + QueryOfLane(0) - key - ColumnOfLane(0);
       slope_ = READ_FIELD(UnitScore, slope, unit);
     }
+    if (kHasScoreMod) unit_.place.key += READ_FIELD(Step, offset, step);
     if (kHasDropout) words_.Find(READ_FIELD(UnitScore, seeds, unit), query, key);
 #if HAS_SCALES
     score_ = Score(p_.score, READ_FIELD(UnitScore, scale, unit));
@@ -33,11 +45,12 @@ class StepScore {
 
   // `index` is that of the step's stage for this unit.
   INLINE void Apply(Logits& logits, const Shared& shared, int index) const {
+    const auto pair = [&](int second, int j) { return unit_.place.At(unit_.terms, second, j); };
 #ifdef BIAS
     MakeLogits(logits, score_, shared.bias[index], SharedAddress(shared.kept_keys, index), slope_,
-               distance_);
+               distance_, pair);
 #else
-    MakeLogits(logits, score_, Tile<8, kKeyTile>(0), 0, slope_, distance_);
+    MakeLogits(logits, score_, Tile<8, kKeyTile>(0), 0, slope_, distance_, pair);
 #endif
   }
 
@@ -59,6 +72,7 @@ class StepScore {
  private:
   const Params& p_;
   Score score_;
+  UnitTerms unit_;
   float slope_ = 0, distance_ = 0;  // The second is of the lane's first query and key.
   DropoutWords<kKeyTile> words_;
 };

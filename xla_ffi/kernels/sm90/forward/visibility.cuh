@@ -52,6 +52,10 @@ class Visible {
   }
 #endif
 
+  INLINE void KeepShown(const Params& p, const Place& place) {
+    place.KeepShown<kLaneKeys>(p.mask.mod, bits_);
+  }
+
   INLINE void HideOthers(Logits& logits) const { HideOtherColumns(logits, bits_); }
   INLINE uint32_t Of(int second) const { return bits_[second]; }
 
