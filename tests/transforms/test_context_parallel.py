@@ -12,6 +12,7 @@ import jax_fattn
 from benchmarks.suites.ranks import STRATEGIES, documents
 from jax_fattn._problem import Options
 from jax_fattn._transforms import dealing, ring_schedules
+from tests.support.context_parallel import check_over_ranks
 from tests.support.helpers import (
     assert_close,
     count_ops,
@@ -81,38 +82,6 @@ QWEN = Case(
 )
 
 
-def check(case, strategy, route, over_ranks):
-    """`over_ranks(f)(by_token, shared)` calls `f` on each rank's share of `by_token`."""
-    arrays, data, (dout, _) = case.inputs()
-
-    def on_rank(by_token, shared):
-        return jax_fattn.context_parallel_attention(
-            **by_token,
-            **shared,
-            axis_name="tokens",
-            strategy=strategy,
-            scale=case.scale,
-            is_causal=case.causal,
-            local_window_size=case.window,
-            logits_soft_cap=case.cap,
-            dropout_rate=case.dropout,
-            implementation=route.implementation,
-        )
-
-    def attend(arrays):
-        by_token = arrays | data
-        shared = {name: by_token.pop(name) for name in ("sinks", "dropout_rng") if name in by_token}
-        return over_ranks(on_rank)(by_token, shared)
-
-    @jax.jit
-    def step(arrays):
-        out, pullback = jax.vjp(attend, arrays)
-        return {"out": out, **{f"d{name}": x for name, x in pullback(dout)[0].items()}}
-
-    case.compare(step, arrays, data, (dout, None))
-    route.assert_ran("forward", "backward")
-
-
 def shard_mapped(function, spec=P(None, "tokens"), **options):  # noqa: B008
     return jax.shard_map(function, in_specs=(spec, P()), out_specs=spec, **options)
 
@@ -120,20 +89,20 @@ def shard_mapped(function, spec=P(None, "tokens"), **options):  # noqa: B008
 @pytest.mark.parametrize(("strategy", "case"), EVERY_CASE, ids=str)
 @stand_ins
 def test_equals_plain_attention(route, strategy, case):
-    check(case, strategy, route, functools.partial(shard_mapped, mesh=mesh_of(tokens=4)))
+    check_over_ranks(case, strategy, route, functools.partial(shard_mapped, mesh=mesh_of(tokens=4)))
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @on(PLAIN, BLOCKWISE, HOPPER_STAND_IN)
 def test_packed_documents_with_28_heads_on_8_ranks(route, strategy):
-    check(QWEN, strategy, route, functools.partial(shard_mapped, mesh=mesh_of(tokens=8)))
+    check_over_ranks(QWEN, strategy, route, functools.partial(shard_mapped, mesh=mesh_of(tokens=8)))
 
 
 @pytest.mark.parametrize(("ranks", "case"), [(2, RING[1]), (3, RING[1]), (8, RING[5])], ids=str)
 @on(PLAIN, BLOCKWISE)
 def test_other_rings_and_routes(route, ranks, case):
     over_ranks = functools.partial(shard_mapped, mesh=mesh_of(tokens=ranks), check_vma=ranks != 3)
-    check(case, "ring", route, over_ranks)
+    check_over_ranks(case, "ring", route, over_ranks)
 
 
 @pytest.mark.parametrize(("strategy", "case"), EVERY_CASE, ids=str)
@@ -147,7 +116,7 @@ def test_ranks_as_a_mapped_axis(route, strategy, case):
 
         return call
 
-    check(case, strategy, route, over_ranks)
+    check_over_ranks(case, strategy, route, over_ranks)
 
 
 @pytest.mark.parametrize(
@@ -243,7 +212,9 @@ def test_stripes_even_out_packed_documents(kind):
 
 @on(STAND_IN)
 def test_cudnn_gets_no_mask_for_gathered_causal_keys(route):
-    check(RING[1], "all_gather", route, functools.partial(shard_mapped, mesh=mesh_of(tokens=4)))
+    check_over_ranks(
+        RING[1], "all_gather", route, functools.partial(shard_mapped, mesh=mesh_of(tokens=4))
+    )
     assert all("queries=12 " in plan and "bias" not in plan for plan in route.plans())
 
 

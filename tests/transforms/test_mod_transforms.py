@@ -12,6 +12,7 @@ from jax.sharding import AxisType
 import jax_fattn
 import jax_fattn.flax
 from benchmarks.suites.ranks import STRATEGIES
+from tests.support.context_parallel import check_over_ranks
 from tests.support.helpers import assert_close, count_ops, mesh_of, normal, with_gradients
 from tests.support.mod_cases import SCORES, mixed
 from tests.support.problems import Case, packing
@@ -104,30 +105,11 @@ IDS = packing([30, 1, 90], [140], [9, 9], [70, 70], tokens=140)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @on(HOPPER_STAND_IN)
 def test_context_parallelism_changes_no_index(route, strategy, case):
-    arrays, data, (dout, _) = case.inputs()
-
-    def on_rank(by_token, tables):
-        return jax_fattn.context_parallel_attention(
-            **by_token | case.functions.arguments(tables),
-            axis_name="tokens",
-            strategy=strategy,
-            is_causal=case.causal,
-            implementation=route.implementation,
-        )
-
-    def attend(arrays):
-        by_token, spec = arrays | data, P(None, "tokens")
-        tables = {name: by_token.pop(name) for name in case.functions.shapes}
-        split = jax.shard_map(on_rank, mesh=mesh_of(tokens=4), in_specs=(spec, P()), out_specs=spec)
-        return split(by_token, tables)
-
-    @jax.jit
-    def step(arrays):
-        out, pullback = jax.vjp(attend, arrays)
-        return {"out": out, **{f"d{name}": x for name, x in pullback(dout)[0].items()}}
-
-    case.compare(step, arrays, data, (dout, None))
-    route.assert_ran("forward", "backward")
+    spec = P(None, "tokens")
+    split = functools.partial(
+        jax.shard_map, mesh=mesh_of(tokens=4), in_specs=(spec, P()), out_specs=spec
+    )
+    check_over_ranks(case, strategy, route, split)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
