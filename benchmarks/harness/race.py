@@ -124,8 +124,8 @@ class Race:
             x, y = x.astype(jnp.float32), y.astype(jnp.float32)
             return jnp.sqrt(jnp.square(x - y).sum() / jnp.square(y).sum())
 
-        if isinstance(results, dict):  # A peer may lack a gradient.
-            expected = {name: expected[name] for name in results}
+        if isinstance(results, dict) and "table" not in results:  # FlashAttention-4 gives none.
+            expected = {name: x for name, x in expected.items() if name != "table"}
         results = jax.tree.map(lambda x, y: x.reshape(y.shape), results, expected)
         pair = (self.compared(inputs, x) for x in (results, expected))
         errors = jnp.stack(jax.tree.leaves(jax.tree.map(relative, *pair)))
