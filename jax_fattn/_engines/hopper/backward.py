@@ -102,7 +102,7 @@ def _run(request: NativeRequest) -> Gradients:
     sums_dbias = request.with_dbias and not config.stores_dbias
     if sums_dbias or request.cotangents.sink_weights is not None:
         results["scalars"] = layouts.like_query_scalars()
-    results |= call.term_sums(config)
+    results |= (term_sums := call.term_sums(config))
     workspace = layouts.recordable_workspace(workspace_bytes(request))
     got = call.launch(
         HOPPER_BACKWARD, config, call.saved(), results, workspace, most_runs=spans_in_a_row(request)
@@ -112,7 +112,7 @@ def _run(request: NativeRequest) -> Gradients:
     if config.stores_dbias:
         dbias = resize(got["dbias"], -1, operands.kv_len)
         grads = grads._replace(bias=dbias.reshape(*operands.batch, -1, *dbias.shape[-2:]))
-    lacks_terms = bool(request.trained_terms) and not call.term_sums(config)
+    lacks_terms = bool(request.trained_terms) and not term_sums
     if not sums_dbias and not request.with_dslopes and not lacks_terms:
         return grads
     passes = Passes(request, faster_kernel)

@@ -24,6 +24,7 @@ _MOST_LISTED_KEYS = 2**26
 # A schedule seldom wants more split items than these for each block.
 _SPLITS_OF_A_SEQUENCE, _MOST_SPLITS = 3, 16
 _MOST_SLOT_BYTES = 32 << 20
+_LEAST_SPLIT_KEYS = 256  # This is kLeastKeys in xla_ffi/kernels/decoding/schedule.cuh.
 
 
 class Kernel(NamedTuple):
@@ -102,14 +103,21 @@ def _slots_of_a_row(call: Call, tiling: Any) -> int:
     """A slot holds the results of one vector in one split."""
     operands, layouts = call.operands, call.layouts
     per_item = min(operands.q_len * layouts.group, tiling.item_vectors)
-    workers = call.request.multiprocessors * tiling.blocks
-    items = workers * min(_SPLITS_OF_A_SEQUENCE * math.prod(operands.sequences), _MOST_SPLITS)
-    wanted = min(items * per_item, _MOST_SLOT_BYTES // (4 * call.value_size))
+    one_wave = call.request.multiprocessors * tiling.blocks * per_item
+    waves = min(_SPLITS_OF_A_SEQUENCE * math.prod(operands.sequences), _MOST_SPLITS)
     copies = layouts.copies(layouts.kv_heads)
     shards = copies if layouts.is_paged else layouts.devices
-    # A small call may get two splits for each tile. A sequence that found no slots would get one.
-    possible = operands.q_len * operands.q_heads * 2 * math.ceil(operands.kv_len / tiling.key_tile)
-    return min(math.ceil(wanted * shards / (math.prod(operands.batch) * copies)), wanted, possible)
+
+    def share_of(slots: int) -> int:
+        slots = min(slots, _MOST_SLOT_BYTES // (4 * call.value_size))
+        return min(math.ceil(slots * shards / (math.prod(operands.batch) * copies)), slots)
+
+    def for_splits_of(keys: int) -> int:
+        return operands.q_len * operands.q_heads * math.ceil(operands.kv_len / keys)
+
+    # Splits get shorter than the least only to fill one wave, and then a tile may have two.
+    possible = max(for_splits_of(_LEAST_SPLIT_KEYS), share_of(one_wave))
+    return min(share_of(waves * one_wave), possible, 2 * for_splits_of(tiling.key_tile))
 
 
 def _is_key_mask(request: NativeRequest) -> bool:

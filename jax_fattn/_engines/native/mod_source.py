@@ -79,9 +79,10 @@ def _score_source(
 ) -> ModSource:
     outputs, sums, adds = {"out.value =": graph}, [], _adds(graph)
     if trained is not None:
-        if obstacle := next(_obstacles_to_derivatives(graph, trained), None):
+        moving = _moving(graph, trained)
+        if obstacle := next(_obstacles_to_derivatives(moving), None):
             return ModSource("", obstacle)
-        weights = _weights(graph, trained)
+        weights = _weights(graph, moving)
         sums = [_sum(x, weight, sides) for x, weight in weights.items() if x != LOGIT]
         if not adds:
             outputs["out.derivative ="] = _guarded(
@@ -130,8 +131,8 @@ def _moving(graph: Node, trained: tuple[int, ...]) -> list[Node]:
     return list(moving)
 
 
-def _obstacles_to_derivatives(graph: Node, trained: tuple[int, ...]) -> Iterator[str]:
-    for node in _moving(graph, trained):
+def _obstacles_to_derivatives(moving: list[Node]) -> Iterator[str]:
+    for node in moving:
         if node.op == "custom_vjp_call":  # Its rule need not be linear in the cotangent.
             yield "the derivative of a jax.custom_vjp function"
         if node.op not in ("term", "lookup") and any(
@@ -140,10 +141,9 @@ def _obstacles_to_derivatives(graph: Node, trained: tuple[int, ...]) -> Iterator
             yield f"the derivative of the primitive {node.op} on arrays"
 
 
-def _weights(graph: Node, trained: tuple[int, ...]) -> dict[Node, Node]:
+def _weights(graph: Node, moving: list[Node]) -> dict[Node, Node]:
     """Its derivatives by the logit, and by each number that it reads of a trained term."""
-    moving, found = _moving(graph, trained), {}
-    cotangents = {graph: literal(1, np.float32)}
+    cotangents, found = {graph: literal(1, np.float32)}, {}
     for node in reversed(moving):
         if node not in cotangents:
             continue
