@@ -72,7 +72,7 @@ void AddToGradients(const ScoreParams& p, const HostPair& pair, float logit, flo
                           modded.places[i]};
     uint32_t* const sums = p.mod_gradients[mod::kSums[i].term].Of(pair.row, pair.head);
     const int place = places[mod::kSums[i].kind];
-    const float x = ds * modded.weights[i];
+    const float x = ds * modded.weights[i] * modded.weight_factors[i];
     is_exact ? AddExactly(sums, place, BitCast<uint32_t>(x))
              : void(reinterpret_cast<float*>(sums)[place] += x);
   }

@@ -42,6 +42,9 @@ SCORES = {
     "keys alone": score(lambda t, s, b, h, q, k: s + t["c"][b, k], c=("B", "S")),
     "slopes": score(lambda t, s, b, h, q, k: s - t["w"][h] ** 2 / 64 * abs(q - k), w=("N",)),
     "temperature": score(lambda t, s, b, h, q, k: s * jnp.exp(t["w"][h] / 4), w=("N",)),
+    "squashed": score(
+        lambda t, s, b, h, q, k: -5 * jnp.tanh(s * (t["w"][h] / 4 - 1) / 5), w=("N",)
+    ),
     "learned cap": score(
         lambda t, s, b, h, q, k: (3 + t["w"] ** 2) * jnp.tanh(s / (3 + t["w"] ** 2)), w=()
     ),

@@ -42,6 +42,8 @@ _OPEN_SIDE = 2**40  # This is kOpen in xla_ffi/kernels/attention/band.h.
 # These are the places of two fields of `QueryScalars`.
 DELTA, DSLOPE = 1, 3
 
+Named = list[tuple[str, Shown]]
+
 
 def rewrites(operands: Operands, pads_cache: bool = True) -> tuple[str, ...]:
     sizes, texts = (operands.query.shape[-1], operands.value.shape[-1]), []
@@ -112,8 +114,8 @@ class Call:
         if constants := options.score.constants(options.scale):
             self._attributes["constants"] = tuple(map(float, constants.values()))
 
-        self.named = list(shown_terms(layouts, "mask_term", given.mask_mod))
-        survey = functools.partial(self._survey, options)
+        mask_terms = list(shown_terms(layouts, "mask_term", given.mask_mod))
+        survey = functools.partial(self._survey, options, mask_terms)
         most_cells = request.tuning.most_cells
         mask = (
             mask_arguments(layouts, options, most_cells, survey, key_tile, is_ordered)
@@ -122,7 +124,7 @@ class Call:
         )
         self._attributes |= mask.attributes
         self.named = (
-            self.named * (not keeps_bits(request))
+            mask_terms * (not keeps_bits(request))
             + layouts.row_values(ids_by_side)
             + layouts.head_values()
             + mask.named
@@ -136,19 +138,24 @@ class Call:
                 ("bias", layouts.like_logits(resize(bias, -1, aligned_keys(given.kv_len))))
             )
 
-    def _survey(self, options: Options, operands: Operands, tile: tuple[int, int]) -> Any:
-        """It runs while the only named arrays are the mask_mod's terms."""
+    def _survey(
+        self, options: Options, terms: Named, operands: Operands, tile: tuple[int, int]
+    ) -> Any:
         assert operands.mask_mod is not None
         config = Config(
             "float32", 0, 0, mask_mod=mask_source(operands.mask_mod), ptx=self.request.ptx
         )
         launch = functools.partial(
-            self.launch, MASK_CELLS, config, workspace=self.layouts.workspace_by_row(1)
+            self._launch, terms, MASK_CELLS, config, workspace=self.layouts.workspace_by_row(1)
         )
         return surveyed(self.layouts, operands, options, tile, keeps_bits(self.request), launch)
 
-    def launch(
+    def launch(self, *args: Any, **attributes: Any) -> dict[str, Array]:
+        return self._launch(self.named, *args, **attributes)
+
+    def _launch(
         self,
+        named: Named,
         target: str,
         config: Config,
         operands: dict[str, Shown],
@@ -158,7 +165,7 @@ class Call:
     ) -> dict[str, Array]:
         typed = {name: np.int64(x) if type(x) is int else x for name, x in attributes.items()}
         typed |= {"config": config.source(), "results": ",".join(results), **self._attributes}
-        named = [*self.named, *operands.items()]
+        named = [*named, *operands.items()]
         returned = self.layouts.call(target, [], named, [*results.values()], typed, workspace)
         return dict(zip(results, returned, strict=True))
 

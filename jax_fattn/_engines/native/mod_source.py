@@ -91,15 +91,20 @@ def _score_source(
     for number, own in enumerate(sums):
         outputs[f"out.weights[{number}] ="] = own.weight
         outputs |= {f"out.places[{number}] =": own.place} if own.place else {}
-    outputs = dict(
-        zip(outputs, _with_factors_joined(map(_without_rules, outputs.values())), strict=True)
-    )
+    parts = _factored(map(_without_rules, outputs.values()))
+    for name, own_parts in zip(list(outputs), parts, strict=True):
+        outputs[name] = own_parts.whole()
+        if own_parts.factor and name.startswith("out.weights"):
+            outputs[name], outputs[name.replace("weights", "weight_factors")] = own_parts
+        elif own_parts.factor and name == "out.value =" and not adds:
+            outputs["out.core ="], outputs["out.factor ="] = own_parts
     writer = _Writer(sides, outputs, _deciding(outputs["out.value ="]))
     source = ModSource("", writer.obstacle, adds, writer.count, tuple(sums))
     entries = (f"{{kBy{x.by}, {x.term}, {str(_is_tame(x.weight, False)).lower()}}}, " for x in sums)
     macros = {
         "SCORE_MOD": writer.text,
         "SCORE_MOD_ADDS": "1" * adds,
+        "SCORE_MOD_HAS_FACTOR": "1" * ("out.factor =" in outputs),
         "TERM_SUMS": "".join(entries).strip(),
         "WEIGHTS_NEED_LOGIT": "1" * source.weights_need_logit,
     }
@@ -193,28 +198,34 @@ def _without_rules(graph: Node) -> Node:
     return graph
 
 
-def _with_factors_joined(roots: Iterable[Node]) -> list[Node]:
-    """A logit is multiplied once by all the factors in a row that a head's pairs share."""
-    roots, reader = list(roots), Reader()
-    parts: dict[Node, tuple[Node, Node | None]] = {LOGIT: (_UNSCALED, _FACTOR)}
+class _Parts(NamedTuple):
+    core: Node
+    factor: Node | None = None  # All the pairs of a head share it.
 
-    def whole(node: Node) -> Node:
-        core, factor = parts.get(node, (node, None))
-        return core if factor is None else reader.apply(jnp.multiply, core, factor)
+    def whole(self) -> Node:
+        return self.core if self.factor is None else Reader().apply(jnp.multiply, *self)
 
+
+def _factored(roots: Iterable[Node]) -> list[_Parts]:
+    """Moves the factors that a head's pairs share out of each product, which saves a pair steps."""
+    roots, one = list(roots), literal(1, np.float32)
+    parts = {LOGIT: _Parts(_UNSCALED, _FACTOR)}
     for node in (x for x in in_order(*roots) if "logit" in x.needs and x != LOGIT):
         args = node.args[::-1] if node.op == "mul" and not node.args[0].needs else node.args
-        if (
-            node.op in ("mul", "div")
-            and node.dtype == np.float32
-            and not node.shape
-            and not args[1].needs
-        ):
-            core, factor = parts[args[0]]
-            parts[node] = core, node.with_args([factor or literal(1, np.float32), args[1]])
+        first, *others = (parts.get(x, _Parts(x)) for x in args)
+        is_float = node.dtype == np.float32 and not node.shape
+        if is_float and node.op in ("mul", "div") and not args[1].needs:
+            parts[node] = _Parts(first.core, node.with_args([first.factor or one, args[1]]))
+        elif is_float and node.op == "mul" and (first.factor or others[0].factor):
+            factor = node.with_args([first.factor or one, others[0].factor or one])
+            parts[node] = _Parts(node.with_args([first.core, others[0].core]), factor)
+        elif is_float and node.op == "neg":
+            parts[node] = _Parts(first.core, node.with_args([first.factor or one]))
         else:
-            parts[node] = node.with_args([whole(x) for x in node.args]), None
-    return [whole(x) for x in roots]
+            parts[node] = _Parts(
+                node.with_args([parts.get(x, _Parts(x)).whole() for x in node.args])
+            )
+    return [parts.get(x, _Parts(x)) for x in roots]
 
 
 def _deciding(graph: Node) -> set[Node]:

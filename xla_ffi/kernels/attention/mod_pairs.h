@@ -14,7 +14,9 @@ inline constexpr int kSumCount = sizeof(kSums) / sizeof(TermSum) - 1;
 
 struct Modded {
   float value, derivative = 1;
-  float weights[kSumCount + 1];
+  float core, factor;  // With SCORE_MOD_HAS_FACTOR their product is the value.
+  // All the pairs of a head share a factor.
+  float weights[kSumCount + 1], weight_factors[kSumCount + 1];
   int32_t places[kSumCount + 1];
 };
 
@@ -69,6 +71,8 @@ struct Pair {
 template <typename At>
 INLINE Modded ScoreAt(const At& at, float unscaled, float factor = 1) {
   Modded out{unscaled * factor};
+  UNROLLED
+  for (float& x : out.weight_factors) x = 1;
 #ifdef SCORE_MOD
   SCORE_MOD
 #endif

@@ -15,9 +15,10 @@ inline constexpr bool kHasExactSums = IS_SET(HAS_EXACT_SUMS);
 // One head's gradient of a term.
 class TermGradient {
  public:
-  INLINE explicit TermGradient(uint32_t* words) : words_(words) {}
+  INLINE TermGradient(uint32_t* words, float factor) : words_(words), factor_(factor) {}
 
   INLINE void Add(bool speaks, int place, float x) const {
+    x *= factor_;
     if constexpr (kHasExactSums) {
       if (speaks && x != 0) AddExactly(words_, place, __float_as_uint(x));
       __syncwarp();
@@ -30,6 +31,7 @@ class TermGradient {
 
  private:
   uint32_t* words_;
+  float factor_;
 };
 
 // A lane sends one half of its values to its partner, and adds the partner's to the other.
@@ -192,7 +194,8 @@ INLINE void AddToTermGradients(const ScoreParams& p, const LanePlace<Layout>& la
       return kOwn.is_finite || x != 0 ? x * modded(ElementOf(second, j)).weights[kSum] : 0;
     };
     const auto place = [&](int second, int j) { return modded(ElementOf(second, j)).places[kSum]; };
-    const TermGradient to(p.mod_gradients[kOwn.term].Of(lane.row, lane.head));
+    const TermGradient to(p.mod_gradients[kOwn.term].Of(lane.row, lane.head),
+                          modded(0).weight_factors[kSum]);
     const WarpSum<Layout, kColumns, decltype(addend), decltype(place)> sum(to, addend, place);
     constexpr bool kRowsAreQueries = Layout::kRowSide == kQuerySide;
     if constexpr (kOwn.kind == kByQuery || kOwn.kind == kByKey) {

@@ -181,7 +181,8 @@ class KeyGradients {
   INLINE void MakeDS(const P& chained_P, const P& weighted_P, Logits& dP, const Visible& visible,
                      Fragments& dS) const {
     visible.HideOthers(dP, 0);  // They can be infinite, and zero times that is NaN.
-    if (kSumsTerms) SumForTerms(p_, PlaceOfLane(p_, shared_, states_), weighted_P, dP);
+    if (kSumsTerms)
+      SumForTerms(p_, PlaceOfLane(p_, shared_, states_), item_score_.score, weighted_P, dP);
     Differentiate(chained_P, dP, found_, dS);
   }
 

@@ -70,7 +70,9 @@ INLINE void ExponentiateChained(const StepScore& score, float scale, const Logit
   Logit logits[8];
 #pragma unroll
   for (int first = 0; first < kQueryTile / 2; first += 4) {
-    if (kHasHugeLses && first % 8 == 0 && first > 0) EndBasicBlock();
+    // Scheduled as one block, these would spill.
+    if (kHasHugeLses ? first % 8 == 0 && first > 0 : kWeightsNeedLogit && first == 24)
+      EndBasicBlock();
     if (first % 8 == 0) score.Apply(first / 8, dots, logits);
     float probs[4];
 #pragma unroll
@@ -79,9 +81,14 @@ INLINE void ExponentiateChained(const StepScore& score, float scale, const Logit
       const float offset = (kHasHugeLses ? remainders : lses).Of(first + odd, -kLog2E);
 #pragma unroll
       for (int i = odd; i < 4; i += 2) {
-        const float x = logits[first % 8 + i].value;
-        probs[i] = Exp2(kHasHugeLses ? fmaf(LessLse<kHasAddend>(x, scale, lse), kLog2E, offset)
-                                     : fmaf(x, scale * kLog2E, offset));
+        const Logit& own = logits[first % 8 + i];
+        if constexpr (kHasHugeLses) {
+          probs[i] = Exp2(fmaf(LessLse<kHasAddend>(own.value, scale, lse), kLog2E, offset));
+        } else if constexpr (IS_SET(SCORE_MOD_HAS_FACTOR)) {
+          probs[i] = Exp2(fmaf(own.modded.core, own.modded.factor * kLog2E, offset));
+        } else {
+          probs[i] = Exp2(fmaf(own.value, scale * kLog2E, offset));
+        }
       }
     }
 #pragma unroll
@@ -111,14 +118,17 @@ INLINE float2 PairOf(const Fragments& x, int i) {
 
 // `dP` have had delta subtracted, and are zero where they are hidden.
 template <typename WeightedP>
-INLINE void SumForTerms(const Params& p, const Place& place, const WeightedP& P, const Logits& dP) {
+INLINE void SumForTerms(const Params& p, const Place& place, const Score& score, const WeightedP& P,
+                        const Logits& dP) {
   AddToTermGradients<kQueryTile / 4, kWeightsNeedLogit>(
       p.score, place,
       [&](int i) {
         const float2 pair = PairOf<Weighted>(P, i & ~1);
         return (i % 2 ? pair.y : pair.x) * dP[i];
       },
-      [&](int i) { return mod::ScoreAt(place.At(p.score.mod, i / 2 % 2, i / 4 * 2 + i % 2), 0); });
+      [&](int i) {
+        return score.Of(0, 0, 0, 0, place.At(p.score.mod, i / 2 % 2, i / 4 * 2 + i % 2)).modded;
+      });
 }
 
 // So are these `dP`.
