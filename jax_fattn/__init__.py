@@ -16,7 +16,7 @@ from jax_fattn._api.ragged import ragged_attention
 from jax_fattn._ffi import targets as _targets
 from jax_fattn._ffi.targets import export_checks
 from jax_fattn._problem.errors import FallbackWarning, UnsupportedError
-from jax_fattn._transforms.gradients import CHECKPOINT_NAME
+from jax_fattn._transforms.derivatives import CHECKPOINT_NAME
 
 __version__ = "0.2.0"
 

@@ -19,7 +19,7 @@ from jax_fattn._engines import tuning
 from jax_fattn._ffi import hardware
 from jax_fattn._problem import errors
 
-pytest.register_assert_rewrite("tests.support.problems")
+pytest.register_assert_rewrite("tests.support.problems", "tests.support.derivative_checks")
 
 jax.config.update("jax_num_cpu_devices", 8)
 # The library must work for users who forbid this.
@@ -43,8 +43,19 @@ def sample(items):
     return set(firsts.values())
 
 
+def with_routes_together(items):
+    """Tests that differ only in their route then follow each other, and share a reference."""
+    alike = {}
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        others = (id(x) for name, x in params.items() if name != "route")
+        alike.setdefault((item.function, *others), []).append(item)
+    return [item for group in alike.values() for item in group]
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    items[:] = with_routes_together(items)
     sampled = sample(items)
     if config.getoption("sample"):
         items[:] = [item for item in items if item in sampled]

@@ -22,7 +22,7 @@ from jax_fattn._api.keywords import (
 from jax_fattn._engines.plan import Implementation
 from jax_fattn._problem import FP8_DTYPES, Operands, Options
 from jax_fattn._transforms.core import attend
-from jax_fattn._transforms.gradients import without_gradient
+from jax_fattn._transforms.reverse_only import without_gradient
 
 
 @overload
@@ -138,8 +138,8 @@ def attention(
         and may be an array that broadcasts like `mask`.
       implementation: `None` picks the fastest engine. `"hopper"` is our own kernels on a Hopper,
         and `"portable"` those of them that run on any GPU from the A100 on. These and `"cudnn"`
-        raise `UnsupportedError` rather than fall back. `"xla"` is plain JAX, and also has
-        `jax.jvp` and second derivatives.
+        raise `UnsupportedError` rather than fall back. `"xla"` is plain JAX. `"cudnn"` has
+        no forward mode and no second derivatives.
       return_residual: also return the logits' log-sum-exp, float32 `[*B, T, N]`.
       causal_alignment: query `i` has position `i` (`"top_left"`), or `i` plus its row's key
         length less its query length (`"bottom_right"`).

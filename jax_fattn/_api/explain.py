@@ -17,7 +17,7 @@ from jax_fattn._transforms.found_calls import FoundCall, find_calls
 
 _XLA_IS_SLOW = (
     "Where a fused engine takes the call, XLA takes several times as long. Leave implementation "
-    "out, unless you need jax.jvp or second derivatives."
+    "out."
 )
 
 
@@ -35,6 +35,8 @@ class Explanation:
       device: the GPU and its cuDNN.
       file: from `explain_calls`, that of the nearest caller outside jax_fattn, JAX and flax.
       line: that caller's line.
+      tangent_engine: from `explain_calls`, that of forward mode, if the function uses it.
+      second_engine: likewise, that of its second derivatives.
     """
 
     forward_engine: Engine | None
@@ -46,13 +48,18 @@ class Explanation:
     file: str | None = dataclasses.field(default=None, compare=False)
     line: int | None = dataclasses.field(default=None, compare=False)
     advice: tuple[str, ...] = ()
+    tangent_engine: Engine | None = None
+    second_engine: Engine | None = None
+    _derivatives: tuple[str, ...] = dataclasses.field(default=(), repr=False)  # It takes these.
     _has_backward: bool = dataclasses.field(default=True, repr=False)
 
     def __str__(self) -> str:
         forward = self.forward_engine or "an error"
         backward = self.backward_engine or ("an error" if self._has_backward else "none")
         place = "" if self.file is None else f"{self.file}:{self.line}: "
-        lines = [f"{place}forward: {forward}, backward: {backward}, on {self.device}"]
+        later = {"tangent": self.tangent_engine, "second": self.second_engine}
+        others = "".join(f"{name}: {later[name] or 'an error'}, " for name in self._derivatives)
+        lines = [f"{place}forward: {forward}, backward: {backward}, {others}on {self.device}"]
         lines += [f"  reason: {reason}" for reason in self.reasons]
         lines += [f"  advice: {advice}" for advice in self.advice]
         return "\n".join(lines + [f"  rewrite: {rewrite}" for rewrite in self.rewrites])
@@ -145,8 +152,8 @@ def _gpu_for(device: str | None, arrays: list[Any]) -> hardware.Hardware | None:
 def _explanation(call: FoundCall, gpu: hardware.Hardware | None) -> Explanation:
     forward, backward = _slowest(call.forward), _slowest(call.backward)
     reasons, rewrites, advice = [], [], list(call.advice)
-    for direction, answers in (("forward", call.forward), ("backward", call.backward)):
-        for answer in answers:
+    for direction in ("forward", "backward", "tangent", "second"):
+        for answer in getattr(call, direction):
             findings = answer.refusals if isinstance(answer, Plan) else answer.findings
             reasons += [text for _, text in findings]
             rewrites += _rewrites(direction, answer) if isinstance(answer, Plan) else []
@@ -168,6 +175,9 @@ def _explanation(call: FoundCall, gpu: hardware.Hardware | None) -> Explanation:
         file=call.origin.file,
         line=call.origin.line,
         advice=tuple(dict.fromkeys(advice)),
+        tangent_engine=_slowest(call.tangent),
+        second_engine=_slowest(call.second),
+        _derivatives=tuple(x for x in ("tangent", "second") if getattr(call, x)),
         _has_backward=bool(call.backward),
     )
 

@@ -15,8 +15,8 @@ from jax_fattn._engines.plan import Implementation
 from jax_fattn._problem import FAR, Operands
 from jax_fattn._problem.visibility import aligned_window, clamped_lengths
 from jax_fattn._transforms.core import attend
-from jax_fattn._transforms.gradients import without_gradient
 from jax_fattn._transforms.meshes import spec_of
+from jax_fattn._transforms.reverse_only import without_gradient
 
 
 @overload

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from jax_fattn._engines import other_gpus, speeds
+from jax_fattn._engines import derivatives, other_gpus, speeds
 from jax_fattn._engines.branches import with_structure
 from jax_fattn._engines.cudnn import engine as cudnn
 from jax_fattn._engines.extras import with_extras
@@ -84,15 +84,21 @@ def choose(request: Request) -> Answer:
         request = request.replace(
             options=request.options.replace(implementation=request.tuning.engine)
         )
+    if request.moves is not None:
+        return derivatives.plan(_on_the_named_gpu(request), choose)
     return with_wide_inputs(functools.partial(with_structure, plan=_ask_kernels), request)
 
 
+def _on_the_named_gpu(request: Request) -> Request:
+    """Whoever compiles for a GPU that is not there, and names an engine, knows that it will do."""
+    if request.hardware != ANY_GPU or (named := request.options.implementation) not in OWN_ENGINES:
+        return request
+    return request.replace(hardware=named_gpu("H100" if named == "hopper" else "A10G"))
+
+
 def _ask_kernels(request: Request) -> Answer:
-    named = request.options.implementation
+    request, named = _on_the_named_gpu(request), request.options.implementation
     direction = "backward" if request.is_backward else "forward"
-    # Whoever compiles for a GPU that is not there, and names an engine, knows that it will do.
-    if request.hardware == ANY_GPU and named in OWN_ENGINES:
-        request = request.replace(hardware=named_gpu("H100" if named == "hopper" else "A10G"))
     ours = functools.cache(lambda: for_our_kernels(request))
 
     @functools.cache
@@ -154,6 +160,8 @@ def run(request: Request) -> Any:
     answer, hardware = choose(request), request.hardware
     if isinstance(answer, Refusal):
         reasons = " ".join(f"{text[0].upper()}{text[1:]}" for _, text in answer.findings)
+        if request.options.implementation is None:
+            raise UnsupportedError(f"No engine can run this call on {hardware}. {reasons}")
         raise UnsupportedError(
             f'implementation="{request.options.implementation}" cannot run this call on '
             f"{hardware or 'this device'}. {reasons} With implementation=None another engine takes "

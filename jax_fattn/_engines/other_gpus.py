@@ -61,7 +61,7 @@ def _is_irregular(request: Request, _: Planner) -> bool:
 
 
 def _can_be_counted(request: Request, _: Planner) -> bool:
-    """Each engine has its own dropout and its own last bits. cuDNN needs no mask for chunks."""
+    """cuDNN has its own dropout and its own last bits. It needs no mask for chunks."""
     operands = request.operands
     if request.options.reproducible:
         return False

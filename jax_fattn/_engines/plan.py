@@ -10,6 +10,7 @@ from jax_fattn._engines.tuning import Tuning, current
 from jax_fattn._ffi.custom_call import Site
 from jax_fattn._ffi.hardware import Hardware
 from jax_fattn._problem import Cotangents, Operands, Options
+from jax_fattn._problem.tangents import Moves
 
 Engine = Literal["hopper", "portable", "cudnn", "xla"]  # The fastest comes first.
 Implementation = Engine | None
@@ -54,7 +55,8 @@ class Request:
     options: Options
     hardware: Hardware | None  # It is None for a device that is no CUDA GPU.
     site: Site
-    cotangents: Cotangents | None = None  # Given for a backward.
+    cotangents: Cotangents | None = None  # Given for a backward. A tangent gets all but `dout`.
+    moves: Moves | None = None  # Given for a tangent or a second derivative.
     with_residual: bool = False
     with_remainders: bool = False  # A backward follows. It comes with the residual.
     with_dbias: bool = False
@@ -79,6 +81,13 @@ class Request:
             cotangents=Cotangents(out, residual, out),
             with_remainders=False,
             with_dbias=given.bias is not None,
+        )
+
+    def as_forward(self) -> Self:
+        """The request that came before this derivative."""
+        wanted: dict[str, Any] = {"with_dbias": False, "with_dslopes": False, "trained_terms": ()}
+        return self.replace(
+            cotangents=None, moves=None, with_residual=True, with_remainders=True, **wanted
         )
 
     @property

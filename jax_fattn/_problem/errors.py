@@ -6,7 +6,7 @@ from jax_fattn._problem.origin import Origin, caller, user_frame
 
 
 class UnsupportedError(ValueError):
-    """The engine that `implementation` names cannot run this call here."""
+    """No engine that `implementation` allows can run this call here."""
 
 
 class FallbackWarning(UserWarning):

@@ -27,14 +27,20 @@ def split_output(wide: Array, dtype: Any) -> tuple[Array, Array | None]:
     return out, ((apart + (1 << shift - 1)) >> shift).clip(-128, 127).astype(jnp.int8)
 
 
+def joined_output(out: Array, next_bits: Array | None) -> Array:
+    """It undoes `split_output`."""
+    wide = out.astype(accumulator_dtype(out.dtype))
+    if next_bits is None:
+        return wide
+    apart = next_bits.astype(jnp.int32) << _bits_below_a_step(out.dtype)
+    return (wide.view(jnp.int32) + apart).view(wide.dtype)
+
+
 def exact_output(out: Array, residual: Array, remainders: Remainders | None) -> Array:
     """It is wide, and a row of dS that is made from it sums to zero."""
-    wide = out.astype(accumulator_dtype(out.dtype))
     if remainders is None:
-        return wide
-    if remainders.out is not None:
-        apart = remainders.out.astype(jnp.int32) << _bits_below_a_step(out.dtype)
-        wide = (wide.view(jnp.int32) + apart).view(wide.dtype)
+        return joined_output(out, None)
+    wide = joined_output(out, remainders.out)
     return jnp.where(
         (residual == -jnp.inf).mT[..., None], 0, wide * remainders.factor.mT[..., None]
     )

@@ -16,7 +16,8 @@ from jax_fattn._problem.mask_forms import with_mask_as_bits
 from jax_fattn._problem.row_terms import apply_row_terms, take_row_terms
 from jax_fattn._problem.sinks import residual_with_sinks, scaled_for_sinks
 from jax_fattn._transforms.debug_checks import checked_as_a_whole
-from jax_fattn._transforms.gradients import CHECKPOINT_NAME, differentiable
+from jax_fattn._transforms.derivatives import CHECKPOINT_NAME
+from jax_fattn._transforms.gradients import differentiable
 from jax_fattn._transforms.marks import marked
 from jax_fattn._transforms.meshes import TokenSplit, on_shards
 from jax_fattn._transforms.own_queries import attend_own_queries, obstacle, with_all_keys

@@ -9,7 +9,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
+
+from jax_fattn._ffi.custom_call import register_lowering
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -25,6 +30,25 @@ def checked_as_a_whole(jitted: Function) -> Function:
             return jitted(*args, **kwargs)
 
     return call  # type: ignore[return-value]
+
+
+def _check_output(x: Array) -> Array:
+    for kind, option, is_bad in (
+        ("nan", jax.debug_nans, jnp.isnan),
+        ("inf", jax.debug_infs, jnp.isinf),
+    ):
+        if option.value and is_bad(x).any():
+            raise FloatingPointError(f"invalid value ({kind}) encountered in jax_fattn_forward")
+    return x
+
+
+# The identity. JAX does not check inside a `custom_jvp` when it looks for a bad value's origin.
+checked_output_p = Primitive("jax_fattn_checked")
+checked_output_p.def_impl(_check_output)
+checked_output_p.def_abstract_eval(lambda aval: aval)
+register_lowering(checked_output_p, lambda _site, x: [x])
+batching.defvectorized(checked_output_p)
+ad.defjvp(checked_output_p, lambda tangent, _: tangent)
 
 
 def to_bits(tree: Any) -> Any:

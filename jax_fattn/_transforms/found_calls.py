@@ -12,14 +12,15 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from jax_fattn._engines.advice import Usage, advice_on
 from jax_fattn._engines.choose import choose
+from jax_fattn._engines.derivatives import NO_FORWARD_MODE
 from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal
 from jax_fattn._ffi.custom_call import Site
 from jax_fattn._ffi.hardware import Hardware
 from jax_fattn._problem import Options
 from jax_fattn._problem.origin import Origin
-from jax_fattn._transforms.gradients import tangent_p
 from jax_fattn._transforms.marks import mark_p, marking
-from jax_fattn._transforms.primitives import FORWARDS, NO_FORWARD_MODE, backward_p, request_of
+from jax_fattn._transforms.primitives import FORWARDS, backward_p, request_of, tangent_p
+from jax_fattn._transforms.reverse_only import refused_p
 
 _FORWARD_MODE = Refusal((Finding("forward mode", NO_FORWARD_MODE),))
 
@@ -34,6 +35,8 @@ class FoundCall:
     backward: list[Answer]
     advice: list[str]  # What makes it several times slower, and what to do instead.
     usage: Usage
+    tangent: list[Answer] = dataclasses.field(default_factory=list)
+    second: list[Answer] = dataclasses.field(default_factory=list)
 
     @property
     def origin(self) -> Origin:
@@ -50,10 +53,11 @@ def find_calls(
     equations = list(_walk(jaxpr))
     devices = _count_devices([equation for equation, _ in equations], arrays)
     split_sizes = _split_sizes([equation for equation, _ in equations], arrays)
-    backwards = collections.defaultdict(list)
+    derivatives = collections.defaultdict(list)
     for equation, _ in equations:
-        if equation.primitive is backward_p:
-            backwards[_identity(equation)].append(_answer(equation, gpu, devices)[0])
+        if equation.primitive in (backward_p, tangent_p):
+            answer, _ = _answer(equation, gpu, devices)
+            derivatives[equation.params["options"].origin].append((equation, answer))
 
     calls: list[FoundCall] = []
     latest: dict[Origin, FoundCall] = {}
@@ -73,15 +77,26 @@ def find_calls(
             answer, advice = _answer(equation, gpu, devices, call.usage)
             call.forward.append(answer)
             call.advice += advice
-            call.backward += backwards[_identity(equation)] if call.is_differentiated else []
-        elif equation.primitive is tangent_p:
+            for later, answer in derivatives[call.origin] * call.is_differentiated:
+                if _is_of(later, equation):
+                    getattr(call, _kind(later)).append(answer)
+        elif equation.primitive is refused_p:
             latest[equation.params["origin"]].forward.append(_FORWARD_MODE)
     return _as_written(calls)
 
 
-def _identity(equation: Any) -> Any:
-    """What the two directions of a call share. A jit that is called twice has one origin."""
-    return equation.params["options"].origin, equation.invars[0].aval.shape
+def _is_of(derivative: Any, forward: Any) -> bool:
+    """A jit that is called twice has one origin. A Jacobian maps the derivative alone."""
+    own, theirs = (x.invars[0].aval.shape for x in (derivative, forward))
+    added = derivative.params["mapped_dims"] - forward.params["mapped_dims"]
+    return own[max(added, 0) :] == theirs
+
+
+def _kind(derivative: Any) -> str:
+    _, _, moves = derivative.params["tree"].unflatten(derivative.invars)
+    if derivative.primitive is tangent_p:
+        return "tangent" if moves.outer is None else "second"
+    return "backward" if moves is None else "second"
 
 
 def _as_written(calls: list[FoundCall]) -> list[FoundCall]:

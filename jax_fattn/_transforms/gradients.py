@@ -1,38 +1,32 @@
-"""The gradient rule over the two primitives. To the backward, sinks only raise the residual."""
+"""A call's derivatives on one device, by the primitives. To them, sinks only raise the residual."""
 
-import functools
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
-from jax_fattn._ffi.custom_call import register_lowering
-from jax_fattn._problem import Cotangents, Gradients, Operands, Options, Results
-from jax_fattn._problem.remainders import sum_and_remainder
+from jax_fattn._problem import Cotangents, Operands, Options, Results
+from jax_fattn._problem.remainders import joined_output, sum_and_remainder
 from jax_fattn._problem.sinks import residual_with_sinks
+from jax_fattn._problem.tangents import MovedResults, Moves, OutputTangents, Trained
 from jax_fattn._transforms import primitives
 from jax_fattn._transforms.debug_checks import from_bits, to_bits
-
-CHECKPOINT_NAME = "jax_fattn_attention"
-"""Saved by a `jax.checkpoint` policy, it keeps the backward from running the forward again."""
+from jax_fattn._transforms.derivatives import Pair, Saved
+from jax_fattn._transforms.reverse_only import guarded, with_derivatives
 
 
 def differentiable(
     operands: Operands, sinks: Array | None, options: Options, with_residual: bool
 ) -> Results:
-    trained = {name: getattr(operands, name) for name in Gradients._fields}
-    trained, sinks = reverse_mode_only((trained, sinks), options)
-    operands, bias = operands._replace(**trained), operands.bias
-    options = options.traced_here()
+    operands, options = guarded(operands._replace(sinks=sinks), options), options.traced_here()
     # JAX cannot differentiate what takes explicit axes off a primitive.
-    if bias is not None and sinks is None and not jax.sharding.get_abstract_mesh().explicit_axes:
+    is_mappable = sinks is None and not jax.sharding.get_abstract_mesh().explicit_axes
+    if operands.bias is not None and is_mappable:
         return primitives.forward(operands, options, with_residual, primitive=primitives.mappable_p)
-    return _attend(options, with_residual, 0, operands, sinks)
+    return with_derivatives(_Local(options, with_residual, 0), operands, options)
 
 
 def _differentiate_mapped(
@@ -46,12 +40,13 @@ def _differentiate_mapped(
     mapped_dims: int,
 ) -> Any:
     places, _ = tree.unflatten(range(len(arrays)))
-    trained = jax.tree.leaves([getattr(places, name) for name in Gradients._fields])
+    trained = jax.tree.leaves([getattr(places, name) for name in Trained._fields])
     moving = {i: tangents[i] for i in trained if not isinstance(tangents[i], ad.Zero)}
+    rules = _Local(options, with_residual, mapped_dims)
 
     def attend(moved: dict[int, Array]) -> list[Array]:
         operands, _ = tree.unflatten([moved.get(i, x) for i, x in enumerate(arrays)])
-        return jax.tree.leaves(_attend(options, with_residual, mapped_dims, operands, None))
+        return jax.tree.leaves(with_derivatives(rules, operands, options))
 
     return jax.jvp(attend, [{i: arrays[i] for i in moving}], [moving])
 
@@ -59,120 +54,135 @@ def _differentiate_mapped(
 ad.primitive_jvps[primitives.mappable_p] = _differentiate_mapped
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _attend(
-    options: Options, with_residual: bool, mapped_dims: int, operands: Operands, sinks: Array | None
-) -> Results:
-    results = primitives.forward(_with_sinks(operands, sinks), options, with_residual, mapped_dims)
-    if results.residual is None:
-        return results
-    return results._replace(residual=residual_with_sinks(results.residual, sinks))
+@dataclasses.dataclass(frozen=True)
+class _Local:
+    """The operands that it gets have one sink for each head."""
+
+    options: Options
+    with_residual: bool
+    mapped_dims: int
+    axis_names = ()
+
+    def forward(self, operands: Operands) -> Results:
+        results = primitives.forward(
+            _by_row(operands, operands), self.options, self.with_residual, self.mapped_dims
+        )
+        return self._with_sinks(results, operands)
+
+    def forward_and_saved(self, operands: Operands) -> tuple[Results, Saved]:
+        results = primitives.forward(
+            _by_row(operands, operands), self.options, True, self.mapped_dims, with_remainders=True
+        )
+        saved = Saved(results.out, *to_bits((results.residual, results.remainders)))
+        return self._with_sinks(results._replace(remainders=None), operands), saved
+
+    def tangent(self, operands: Operands, saved: Saved, tangents: Trained) -> Pair:
+        found = self._output_tangents(operands, saved, Moves(tangents))
+        return found.out, found.residual
+
+    def second_tangent(self, operands: Operands, tangents: Trained, outer: Trained) -> Pair:
+        found = self._output_tangents(
+            operands, None, Moves(tangents, outer=_by_row(outer, operands))
+        )
+        return found.out, found.residual
+
+    def backward(
+        self, operands: Operands, saved: Saved, cotangents: Pair, wanted: Trained
+    ) -> Trained:
+        given = cotangents_of(saved, operands.sinks, *_with_dout(saved, cotangents))
+        return self._gradients(operands._replace(sinks=None), operands.sinks, given, wanted)
+
+    def second(
+        self,
+        operands: Operands,
+        saved: Saved,
+        cotangents: Pair,
+        tangents: Trained,
+        moved: Pair,
+        wanted: Trained,
+    ) -> Trained:
+        # XLA merges this with the tangent that the same program is likely to have.
+        centres = self._output_tangents(operands, saved, Moves(tangents)).residual
+        out, next_bits, residual = self._output_tangents(
+            operands, saved, Moves(tangents, centres=centres)
+        )
+        given = cotangents_of(saved, operands.sinks, *_with_dout(saved, cotangents))
+        dresidual = cotangents_of(saved, operands.sinks, *moved).dresidual
+        results = MovedResults(joined_output(out, next_bits), residual, moved[0], dresidual)
+        moves = Moves(_by_row(tangents, operands), results)
+        return self._gradients(_by_row(operands, operands), operands.sinks, given, wanted, moves)
+
+    @property
+    def _later_options(self) -> Options:
+        return self.options.replace(return_max_logits=False)
+
+    def _with_sinks(self, results: Results, operands: Operands) -> Results:
+        if results.residual is None or not self.with_residual:
+            return results._replace(residual=None)
+        return results._replace(residual=residual_with_sinks(results.residual, operands.sinks))
+
+    def _output_tangents(
+        self, operands: Operands, saved: Saved | None, moves: Moves
+    ) -> OutputTangents:
+        given = saved and cotangents_of(saved, operands.sinks, None, None)
+        moves = moves._replace(tangents=_by_row(moves.tangents, operands))
+        return primitives.tangent(
+            _by_row(operands, operands), given, moves, self._later_options, self.mapped_dims
+        )
+
+    def _gradients(
+        self,
+        operands: Operands,
+        sinks: Array | None,
+        given: Cotangents,
+        wanted: Trained,
+        moves: Moves | None = None,
+    ) -> Trained:
+        flags = wanted.bias is not None, wanted.slopes is not None
+        grads = primitives.backward(
+            operands, given, self._later_options, *flags, self.mapped_dims, wanted.terms, moves
+        )
+        return Trained(*grads._replace(sinks=summed_for_sinks(grads.sinks, sinks)))
 
 
-def _with_sinks(operands: Operands, sinks: Array | None) -> Operands:
+def _by_row(arrays: Any, operands: Operands) -> Any:
+    """Gives each row its own sinks, or their tangents."""
     shape = (*operands.batch, operands.q_heads)
-    return operands if sinks is None else operands._replace(sinks=jnp.broadcast_to(sinks, shape))
-
-
-def _attend_forward(
-    options: Options, with_residual: bool, mapped_dims: int, operands: Any, sinks: Any
-) -> tuple[Results, Any]:
-    # An empty tuple or None: the one way to pass a static flag to the backward.
-    wants: list[Any] = [
-        () if x is not None and x.perturbed else None for x in (operands.bias, operands.slopes)
-    ]
-    marked = operands.score_mod
-    operands, sinks = custom_vjp_primal_tree_values((operands, sinks))
-    floats = operands.score_mod.float_terms if marked else ()
-    wants.append({i: () for i in floats if marked.terms[i].perturbed})
-    out, keys_residual, max_logits, remainders = primitives.forward(
-        _with_sinks(operands, sinks), options, True, mapped_dims, with_remainders=True
+    return (
+        arrays
+        if arrays.sinks is None
+        else arrays._replace(sinks=jnp.broadcast_to(arrays.sinks, shape))
     )
-    out, bits = checkpoint_name((out, to_bits((keys_residual, remainders))), CHECKPOINT_NAME)
-    residual = residual_with_sinks(from_bits(bits[0]), sinks) if with_residual else None
-    return Results(out, residual, max_logits), (operands, out, (*bits, to_bits(sinks)), wants)
 
 
-def _attend_backward(
-    options: Options, _: bool, mapped_dims: int, saved: Any, cotangents: Any
-) -> tuple[Operands, Array | None]:
-    operands, out, bits, wants = saved
-    residual, remainders, sinks = from_bits(bits)
-    dout, dresidual = (None if isinstance(x, SymbolicZero) else x for x in cotangents[:2])
-    dout = jnp.zeros_like(out) if dout is None else dout
-    cotangents = past_sinks(Cotangents(out, residual, dout, dresidual, remainders), sinks)
-    options = options.replace(return_max_logits=False)
-    with_dbias, with_dslopes = (x is not None for x in wants[:2])
-    grads = primitives.backward(
-        operands, cotangents, options, with_dbias, with_dslopes, mapped_dims, tuple(wants[2])
-    )
-    return Operands(**grads._replace(sinks=None)._asdict()), summed_for_sinks(grads.sinks, sinks)
+def _with_dout(saved: Saved, cotangents: Pair) -> Pair:
+    dout, dresidual = cotangents
+    return jnp.zeros_like(saved.out) if dout is None else dout, dresidual
 
 
-def past_sinks(given: Cotangents, sinks: Array | None) -> Cotangents:
-    """Makes what the backward needs of the cotangents with the keys' own residual."""
-    _, residual, _, dresidual, remainders, _ = given
+def cotangents_of(
+    saved: Saved, sinks: Array | None, dout: Any, dresidual: Array | None
+) -> Cotangents:
+    """Makes what the backward needs. What is saved has the keys' own residual."""
+    residual, remainders = from_bits(saved[1:])
     is_dead = residual == -jnp.inf
     sink = None if sinks is None else sinks.reshape(*[1] * (residual.ndim - 2), -1, 1)
     is_inert = is_dead if sink is None else is_dead | (sink == jnp.inf)
     if dresidual is not None:
         dresidual = jnp.where(is_inert, 0, dresidual)  # Often NaN there, from arithmetic on inf.
     if sink is None:
-        return given._replace(dresidual=dresidual)
+        return Cotangents(saved.out, residual, dout, dresidual, remainders)
 
-    assert remainders is not None
     lead = sink.astype(residual.dtype) - residual
     weight = jnp.where(is_inert, 0, jax.nn.sigmoid(lead - remainders.residual))
     # This far above the keys' own, all their weights are zero, and no kernel meets infinity.
     rise = jnp.minimum(jnp.logaddexp(lead, remainders.residual), abs(residual) + 1e4)
     total, remainder = sum_and_remainder(residual, jnp.where(is_dead, 0, rise))
     remainders = remainders._replace(residual=remainder)
-    return Cotangents(given.out, total, given.dout, dresidual, remainders, weight)
+    return Cotangents(saved.out, total, dout, dresidual, remainders, weight)
 
 
 def summed_for_sinks(terms: Array | None, sinks: Array | None) -> Array | None:
     if terms is None or sinks is None:
         return None
     return terms.sum((*range(terms.ndim - 2), -1)).astype(sinks.dtype)
-
-
-_attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)
-
-
-def reverse_mode_only(arrays: Any, options: Options) -> Any:
-    """The identity. Under forward mode it raises our error before `custom_vjp` raises JAX's."""
-    return jax.tree.map(functools.partial(_guard_p.bind, origin=options.origin), arrays)
-
-
-def _identity(name: str) -> Primitive:
-    primitive = Primitive(name)
-    primitive.def_abstract_eval(lambda aval, **_: aval)
-    return primitive
-
-
-_guard_p = _identity("jax_fattn_guard")
-_guard_p.def_impl(lambda x, **_: x)
-register_lowering(_guard_p, lambda _site, x, **_: [x])
-batching.defvectorized(_guard_p)
-ad.defjvp(_guard_p, lambda tangent, _, origin: tangent_p.bind(tangent, origin=origin))
-
-# Reverse mode transposes this primitive away; only forward mode ever runs it.
-tangent_p: Primitive = _identity("jax_fattn_tangent")
-tangent_p.def_impl(primitives.refuse_forward_mode)
-register_lowering(tangent_p, primitives.refuse_forward_mode)
-batching.primitive_batchers[tangent_p] = primitives.refuse_forward_mode
-ad.deflinear2(tangent_p, lambda cotangent, _x, **_: [cotangent])
-
-
-def without_gradient(arrays: Any, message: str) -> Any:
-    """The identity, which raises `message` if it is differentiated."""
-
-    @jax.custom_jvp
-    def identity(arrays: Any) -> Any:
-        return arrays
-
-    @identity.defjvp
-    def refuse(*_: Any) -> Any:
-        raise TypeError(message)
-
-    return identity(arrays)

@@ -1,4 +1,4 @@
-"""The forward and the backward primitive: their types, batching and lowering."""
+"""The primitives that engines run: their types, batching and lowering."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from jax_fattn._engines import choose
+from jax_fattn._engines.derivatives import NO_FORWARD_MODE
 from jax_fattn._engines.plan import Request
 from jax_fattn._ffi import hardware
 from jax_fattn._ffi.custom_call import Site, like, register_lowering
@@ -23,21 +24,19 @@ from jax_fattn._problem import (
     Results,
     accumulator_dtype,
 )
+from jax_fattn._problem.tangents import Moves, OutputTangents, Trained
 from jax_fattn._transforms.meshes import spec_of, without_types
 from jax_fattn._transforms.mixed_gpus import lowered_for_its_device
 
-# Parameters: fields of `Request`, and `tree`, which makes (operands, cotangents) of arrays.
+# Parameters: fields of `Request`, and `tree`, which sorts the arrays into its other fields.
 forward_p = Primitive("jax_fattn_forward")
-backward_p = Primitive("jax_fattn_backward")
+backward_p = Primitive("jax_fattn_backward")  # With moves, it gives the backward's tangent.
+tangent_p = Primitive("jax_fattn_tangent")
 # The forward again, which gets its gradient rule only after any vmap inside the differentiation.
 # A rule that vmap had mapped would make a gradient of the bias for each mapped element.
 mappable_p = Primitive("jax_fattn_mappable")
 FORWARDS = (forward_p, mappable_p)
-
-NO_FORWARD_MODE = (
-    "jax_fattn's fused route has first derivatives in reverse mode only. For jax.jvp, "
-    'jax.jacfwd or second derivatives, pass implementation="xla".'
-)
+ALL = (*FORWARDS, backward_p, tangent_p)
 
 
 def forward(
@@ -87,9 +86,10 @@ def backward(
     with_dslopes: bool = False,
     mapped_dims: int = 0,
     trained_terms: tuple[int, ...] = (),
+    moves: Moves | None = None,
 ) -> Gradients:
     cotangents = cotangents._replace(dout=lowered_for_its_device(cotangents.dout))
-    arrays, tree = jax.tree.flatten((operands, cotangents))
+    arrays, tree = jax.tree.flatten((operands, cotangents, moves))
     wanted: dict[str, Any] = {"with_dbias": with_dbias, "with_dslopes": with_dslopes}
     wanted["trained_terms"] = trained_terms
     bind = functools.partial(
@@ -112,6 +112,21 @@ def _trained(
     return Gradients(*operands[:3], bias, slopes, cotangents.sink_weights, mod)
 
 
+def tangent(
+    operands: Operands,
+    saved: Cotangents | None,
+    moves: Moves,
+    options: Options,
+    mapped_dims: int = 0,
+) -> OutputTangents:
+    arrays, tree = jax.tree.flatten((operands, saved, moves))
+    bind = functools.partial(tangent_p.bind, tree=tree, options=options, mapped_dims=mapped_dims)
+    *batch, _, heads, _ = spec = spec_of(operands.query)
+    next_bits = spec if moves.has_next_bits(operands.query.dtype) else None
+    specs, structure = jax.tree.flatten(OutputTangents(spec, next_bits, jax.P(*batch, heads)))  # type: ignore[arg-type]
+    return jax.tree.unflatten(structure, without_types(bind, specs)(*arrays))
+
+
 def refuse_forward_mode(*_: Any, **__: Any) -> NoReturn:
     raise TypeError(NO_FORWARD_MODE)
 
@@ -127,11 +142,18 @@ def _forward_types(*avals: Any, tree: Any, mapped_dims: int, **wanted: Any) -> l
     return jax.tree.leaves(_results(query.dtype, out, next_bits, scalars, **wanted))
 
 
+@tangent_p.def_abstract_eval
+def _tangent_types(*avals: Any, **params: Any) -> list[Any]:
+    out, residual = _forward_types(*avals, **params, with_residual=True, with_remainders=False)
+    _, _, moves = params["tree"].unflatten(avals)
+    return [out, *[like(out, out.shape, jnp.int8)] * moves.has_next_bits(out.dtype), residual]
+
+
 @backward_p.def_abstract_eval
 def _backward_types(
     *avals: Any, tree: Any, options: Options, mapped_dims: int, **wanted: Any
 ) -> list[Any]:
-    operands, cotangents = tree.unflatten(avals)
+    operands, cotangents, _ = tree.unflatten(avals)
     trained = _trained(operands, cotangents, **wanted)
     return [like(avals[0], x.shape, x.dtype) for x in jax.tree.leaves(trained)]
 
@@ -206,27 +228,53 @@ def _batch_backward(
     mapped_dims: int,
 ) -> tuple[list[Array], list[int]]:
     size, arrays = _map_in_front(arrays, axes)
-    operands, cotangents = tree.unflatten(arrays)
+    operands, cotangents, moves = tree.unflatten(arrays)
+    wanted = with_dbias, with_dslopes
     # Each mapped element has gradients of its own, which have the shapes of the operands.
-    filled, trained = _fill(operands, size), {"bias": with_dbias, "slopes": with_dslopes}
-    shared = {name: x for name, x in operands.shareable().items() if not trained.get(name)}
-    if mod := shared["score_mod"]:
-        terms = (_fill(x, size) if i in trained_terms else x for i, x in enumerate(mod.terms))
-        shared["score_mod"] = mod.with_terms(terms)
-    operands, cotangents = filled._replace(**shared), _fill(cotangents, size)
+    own = Trained(*_trained(operands, cotangents, *wanted, trained_terms)._replace(sinks=None))
+    operands, moves = _filled(size, _fill(own, size).put_in(operands), moves)
     grads = backward(
-        operands, cotangents, options, with_dbias, with_dslopes, mapped_dims + 1, trained_terms
+        operands, _fill(cotangents, size), options, *wanted, mapped_dims + 1, trained_terms, moves
     )
     results = jax.tree.leaves(grads)
     return results, [0] * len(results)
 
 
+def _batch_tangent(
+    arrays: Sequence[Array], axes: Any, *, tree: Any, options: Options, mapped_dims: int
+) -> tuple[list[Array], list[int]]:
+    size, arrays = _map_in_front(arrays, axes)
+    operands, saved, moves = tree.unflatten(arrays)
+    operands, moves = _filled(size, operands, moves)
+    results = jax.tree.leaves(
+        tangent(operands, _fill(saved, size), moves, options, mapped_dims + 1)
+    )
+    return results, [0] * len(results)
+
+
+def _filled(size: int, operands: Operands, moves: Moves | None) -> tuple[Operands, Any]:
+    """What may be shared stays so, unless a tangent of it is not. Tangents get its shape."""
+    operands = _fill(operands, size)._replace(**operands.shareable())
+    if moves is None:
+        return operands, None
+
+    def broadcast(arrays: Trained, others: Trained) -> Trained:
+        return jax.tree.map(lambda x, y: jnp.broadcast_arrays(x, y)[0], arrays, others)
+
+    given = {name: x for name in ("tangents", "outer") if (x := getattr(moves, name)) is not None}
+    for x in given.values():
+        operands = broadcast(Trained.of(operands).where(x), x).put_in(operands)
+    given = {name: broadcast(x, Trained.of(operands).where(x)) for name, x in given.items()}
+    return operands, _fill(moves._replace(tangents=Trained(), outer=None), size)._replace(**given)
+
+
 def request_of(
     gpu: hardware.Hardware | None, site: Site, *arrays: Array, tree: Any, **fields: Any
 ) -> Request:
-    """What either primitive asks of the engines."""
-    operands, cotangents = tree.unflatten(arrays)
-    return Request(operands, hardware=gpu, site=site, cotangents=cotangents, **fields)
+    """What any primitive asks of the engines."""
+    operands, *later = tree.unflatten(arrays)
+    given = dict(zip(("cotangents", "moves"), later, strict=False))
+    return Request(operands, hardware=gpu, site=site, **given, **fields)
 
 
 def lower_for_gpu(site: Site, *arrays: Array, **params: Any) -> list[Array]:
@@ -255,14 +303,13 @@ def _run_eagerly(primitive: Primitive) -> Any:
     return run
 
 
-for _primitive in (*FORWARDS, backward_p):
+batching.primitive_batchers[backward_p] = _batch_backward
+batching.primitive_batchers[tangent_p] = _batch_tangent
+for _primitive in FORWARDS:
+    batching.primitive_batchers[_primitive] = functools.partial(_batch_forward, _primitive)
+for _primitive in ALL:
     _primitive.multiple_results = True
     _primitive.def_impl(_run_eagerly(_primitive))
-    batching.primitive_batchers[_primitive] = (
-        _batch_backward
-        if _primitive is backward_p
-        else functools.partial(_batch_forward, _primitive)
-    )
     ad.primitive_jvps[_primitive] = refuse_forward_mode
     register_lowering(_primitive, lower_for_gpu, platform="cuda")
     register_lowering(_primitive, lower_for_others)

@@ -319,7 +319,7 @@ def test_explanations_agree_with_lowered_programs(seed):
 
 
 @pytest.mark.parametrize("is_ring", [False, True])
-def test_a_jvp_is_given_the_error_that_it_would_raise(is_ring):
+def test_derivatives_are_given_their_engines_or_their_error(is_ring):
     def attend(x, implementation=None):
         if not is_ring:
             return attention(x, x, x, implementation=implementation)
@@ -329,16 +329,44 @@ def test_a_jvp_is_given_the_error_that_it_would_raise(is_ring):
         tokens = P(None, "x")
         return jax.shard_map(ring, mesh=mesh_of(), in_specs=tokens, out_specs=tokens)(x, x, x)
 
-    def three_calls(x):
+    def loss(x):
+        return jnp.square(attend(x)).sum()
+
+    def five_calls(x):
         _, linear = jax.linearize(attend, x)
         jax.jvp(functools.partial(attend, implementation="xla"), [x], [x])
-        return jax.grad(lambda x: attend(x).sum())(x), linear(x)
+        trained, second = jax.grad(loss)(x), jax.jvp(jax.grad(loss), [x], [x])
+        return linear(x), trained, second, jax.jacfwd(lambda h: attend(h * x))(x[0, 0, 0, 0])
 
-    refused, plain, trained = explain_calls(three_calls, X, device="H100")
-    assert engines(refused, trained) == [(None, None), ("hopper", "hopper")]
-    assert plain.forward_engine == "xla"
-    (found,) = explain_calls(lambda x: jax.jvp(attend, [x], [x]), X, device="H100")
-    assert found == refused and "forward: an error" in str(found)
-    with pytest.raises(TypeError) as raised:
-        jax.jit(lambda x: jax.jvp(attend, [x], [x])).lower(X)
+    tangent, plain, trained, second, mapped = explain_calls(five_calls, X, device="H100")
+    found = [
+        (x.backward_engine, x.tangent_engine, x.second_engine)
+        for x in (tangent, trained, second, mapped)
+    ]
+    assert found == [
+        (None, "hopper", None),
+        ("hopper", None, None),
+        ("hopper",) * 3,
+        (None, "hopper", None),
+    ]
+    assert plain.forward_engine == "xla" and not second.reasons
+    assert "tangent: hopper, second: hopper" in str(second)
+
+    def twice(x, **options):
+        return jax.jvp(lambda x: jax.jvp(functools.partial(attend, **options), [x], [x]), [x], [x])
+
+    (found,) = explain_calls(twice, X, device="A100")
+    assert (found.tangent_engine, found.second_engine) == ("portable", "xla")
+    assert "jvp of a jvp" in found.reasons[0]
+    assert "second: an error" in str(
+        *explain_calls(twice, X, device="H100", implementation="hopper")
+    )
+
+    def refused(x):
+        return jax.jvp(functools.partial(attend, implementation="cudnn"), [x], [x])
+
+    (found,) = explain_calls(refused, X, device="H100")
+    assert "forward: an error" in str(found)
+    with pytest.raises(TypeError, match="leave implementation out") as raised:
+        jax.jit(refused).lower(X)
     assert found.reasons == (str(raised.value),)

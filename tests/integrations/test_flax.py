@@ -251,3 +251,21 @@ def test_a_module_trains_on_the_engine_that_its_attention_fn_names(route):
     mask = nn.make_causal_mask(IDS)
     assert_close(actual, jax.jit(with_gradients(lambda x: stock.apply(variables, x, mask=mask)))(X))
     route.assert_ran("forward", "backward")
+
+
+@own_routes
+def test_linen_has_tangents_and_second_derivatives(route):
+    function = ours.make_attention_fn(implementation=route.implementation)
+    mine, stock, variables = linen_pair(function, precision="highest")
+
+    def results(module):
+        def loss(variables):
+            return jnp.sin(module.apply(variables, X, mask=packed_causal_mask(IDS))).sum()
+
+        (_, tangent), (_, product) = (
+            jax.jvp(f, [variables], [variables]) for f in (loss, jax.grad(loss))
+        )
+        return tangent, product["params"]["query"]["kernel"]
+
+    assert_close(*(jax.jit(functools.partial(results, x))() for x in (mine, stock)))
+    route.assert_ran("forward", "tangent", "second")

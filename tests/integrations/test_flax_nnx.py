@@ -79,3 +79,10 @@ def test_what_cannot_be_honoured_is_refused_by_name():
         nnx_module(ours.nnx.MultiHeadAttention, attention_fn=nnx.dot_product_attention)(
             X, segment_ids=IDS
         )
+
+
+def test_nnx_has_tangents():
+    def tangent(module):
+        return jax.jvp(lambda x: module(x, is_causal=True), [X], [X[:, ::-1]])
+
+    assert_close(tangent(nnx_module(ours.nnx.MultiHeadAttention)), tangent(nnx_module()))

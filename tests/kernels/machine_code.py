@@ -1,5 +1,6 @@
 """Reads a kernel's machine code for faults that a run shows only now and then."""
 
+import collections
 import functools
 import importlib.metadata
 import re
@@ -141,3 +142,33 @@ def registers_touched_in_flight(code):
 
     found = {x for start, product in enumerate(products) if product for x in touching(start)}
     return [instructions[index].text for index in sorted(found)]
+
+
+def held_fragments_overwritten(code):
+    """Each result of arithmetic that reaches a wgmma as a held vector, which is only ever loaded.
+
+    ptxas may take such a fragment for dead after its last use in a loop.
+    """
+    instructions, labels = _parse(code)
+    before = collections.defaultdict(list)
+    for index in range(len(instructions)):
+        for later in _following(instructions, labels, index):
+            before[later].append(index)
+
+    def writers(start, register):
+        seen, ahead = set(), list(before[start])
+        while ahead:
+            if (index := ahead.pop()) not in seen:
+                seen.add(index)
+                writes = register in _written(instructions[index].text)
+                yield from [index] * writes
+                ahead += before[index] * (not writes or instructions[index].is_conditional)
+
+    found = set()
+    for index, instruction in enumerate(instructions):
+        product = _PRODUCT.match(instruction.text)
+        if product and product[3] and "tnspB" not in instruction.text:
+            for register in range(int(product[3]), int(product[3]) + 4):
+                found.update(writers(index, register))
+    texts = (instructions[index].text for index in sorted(found))
+    return [x for x in texts if not re.match(r"LD|MOV|IMAD\.MOV|IMAD\.U32|CS2R|SEL", x)]

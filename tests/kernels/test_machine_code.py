@@ -26,10 +26,11 @@ def test_each_variant_is_as_recorded_and_no_main_loop_spills_or_races(label):
     if "HGMMA" in code:
         assert machine_code.fragments_in_flight_at_arrivals(code) == []
         assert machine_code.registers_touched_in_flight(code) == []
+        assert machine_code.held_fragments_overwritten(code) == []
         assert "crowded" in label or machine_code.spills_among_the_products(code) == []
     elif re.search("^portable .*16 .*(forward|decode)$", label):
         assert not re.findall(r"\b(?:LDL|STL)\b", code[code.index("HMMA") : code.rindex("HMMA")])
-    elif label.startswith("portable"):
+    elif label.startswith(("portable", "tangents")):
         assert "addends" in label or sum(spills.values()) <= 80, spills
     elif not re.search("float32|^short", label):  # Those may spill, as recorded.
         assert set(spills.values()) == {0}, spills

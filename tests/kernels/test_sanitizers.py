@@ -12,6 +12,7 @@ RAN = {
     "cudnn": r"^[1-9]\d* plans, own calls \{{\}}",
     "own": r"^0 plans, own calls (?=.*'{0}_forward')(?=.*'{0}_backward')",
     "short": r"^0 plans, own calls (?=.*'{0}_decode')(?=.*'portable_short_backward')",
+    "tangent": r"^0 plans, own calls (?=.*'{0}_tangent')(?=.*'{0}_tdquery')",
 }
 
 
@@ -41,7 +42,7 @@ def test_no_load_leaves_an_array_at_the_edge_of_memory(route):
     [
         ("memcheck", "cudnn", 64),
         *itertools.product(("memcheck", "racecheck"), ["own"], (64, 128)),
-        *itertools.product(("memcheck", "racecheck"), ["short"], [None]),
+        *itertools.product(("memcheck", "racecheck"), ["short", "tangent"], [None]),
     ],
 )
 @pytest.mark.slow
@@ -51,7 +52,9 @@ def test_compute_sanitizer_finds_nothing(tool, kind, size, tmp_path):
     flags += ["--target-processes", "application-only"]
     flags += ["--kernel-name", "regex=hopper_|portable_|decoding_"] if tool == "racecheck" else []
     # With XLA's pool, an access past a buffer would land in another and go unseen.
-    program = ["tests.programs.small_calls", kind, size] if size else ["tests.programs.short_calls"]
+    program = (
+        ["tests.programs.small_calls", kind, size] if size else [f"tests.programs.{kind}_calls"]
+    )
     command = python_command("-m", *program, XLA_PYTHON_CLIENT_ALLOCATOR="platform")
     command["args"] = ["compute-sanitizer", *flags, *command["args"]]
     # Not a pipe, which a program that outlives the tool would hold open.

@@ -9,6 +9,7 @@ from jax_fattn._engines.hopper import dbias, decode, forward_tilings
 from jax_fattn._engines.native.config import Config
 from jax_fattn._engines.native.mod_source import mask_source, score_source
 from jax_fattn._engines.portable import decode as portable_decode
+from jax_fattn._engines.portable import tangent_tilings
 from jax_fattn._engines.portable import tilings as portable_tilings
 from jax_fattn._ffi.hardware import named_gpu
 from jax_fattn._problem.score import Score
@@ -42,6 +43,7 @@ _FLAGS = {
     "one_step": "has_one_step",
     "bits": "asks_mask",
     "split": "is_split",
+    "centred": "has_centres",
     "steps": "has_steps",
 }
 
@@ -99,6 +101,26 @@ def _portable(label):
         tiling = portable_tilings.tiling_for(config, 1024, 1024, gpu.shared_bytes, 1)
     path = f"xla_ffi/kernels/sm80/{'decode/' * (name == 'decode')}kernels.cu"
     return path, f"sm_{gpu.arch}", config.replace(tiling=tiling).source()
+
+
+def _tangents(label):
+    engine, name = label.split()[3], label.split()[-1]
+    config = config_of(label).replace(pass_=name, uses_wgmma=engine == "hopper")
+    moves = (
+        "query",
+        "key",
+        "value",
+        *["dout"] * (name != "tangent"),
+        *["bias"] * bool(config.bias),
+    )
+    config = config.replace(moves=moves, asks_mask=config.has_mask)
+    gpu = named_gpu("H100" if config.uses_wgmma else engine)
+    config = config.replace(tiling=tangent_tilings.tiling_for(config, 4096, 4096, gpu.shared_bytes))
+    return (
+        "xla_ffi/kernels/sm80/tangents/kernels.cu",
+        f"sm_{gpu.arch}{'a' * config.uses_wgmma}",
+        config.source(),
+    )
 
 
 def _shorts(label):
@@ -209,6 +231,17 @@ _PORTABLES = {
     "float16 80 cap_alibi sm121": "decode",
     "float32 128 addends sm86 mask exact": "dkeys dbias",
 }
+_TANGENTS = {
+    "bfloat16 64 plain hopper": "tangent tdquery",
+    "bfloat16 128 plain hopper": "tangent tdquery tdkeys",
+    "float16 32 bias hopper mask": "tdkeys",
+    "bfloat16 256 plain hopper centred": "tangent",
+    "bfloat16 192/128 cap hopper": "tdvalue",
+    "bfloat16 128 plain sm80": "tangent tdkey",
+    "bfloat16 64 all sm89 mask": "tangent",
+    "float32 32 plain sm100 exact centred": "tangent",
+    "float16 64 dropout sm120": "tdquery",
+}
 # These fill shared memory, and may spill.
 _CROWDED = [f"bfloat16 {sizes} {{}} mask" for sizes in ("96", "192/128", "256")]
 
@@ -259,6 +292,8 @@ def _all():
     yield from ((f"dbias {x}", _dbias(x)) for x in ("bfloat16 32 bias short", "float16 64 bias"))
     for label in (f"{x} {name}" for x, names in _PORTABLES.items() for name in names.split()):
         yield f"portable {label}", _portable(label)
+    for label in (f"{x} {name}" for x, names in _TANGENTS.items() for name in names.split()):
+        yield f"tangents {label}", _tangents(label)
     yield from ((f"short {x} {name}", y) for x in _SHORTS for name, y in _shorts(x))
     for label in _CROWDED:
         everything, addends = label.format("all"), label.format("addends")

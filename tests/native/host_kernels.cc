@@ -2,13 +2,12 @@
 #include <mutex>
 
 #include "tests/native/host_query.h"
+#include "tests/native/host_tangents.h"
 #include "xla_ffi/kernels/sm90/backward/sizes.h"
 #include "xla_ffi/launch/families.h"
 
 namespace jax_fattn {
 namespace {
-
-int RemainderShift(Type type) { return type == Type::kF16 ? 5 : 8; }
 
 void Put(const Problem& p, char* data, int64_t vector, const Floats& x) {
   const bool is_share = p.dout && p.config["IS_SPLIT"] && !(p.dquery_sum && data == p.dquery);
@@ -31,11 +30,7 @@ void Attend(const Problem& p, int64_t head, int64_t token) {
                 query.Value(pair));
   }
   Put(p, p.out, query.vector, out);
-  for (int64_t d = 0, at = query.vector * p.value_size; p.remainders.out && d < p.value_size;
-       ++d, ++at) {
-    const int bits = BitCast<int>(out[d]) - BitCast<int>(Load(p.out, at, p.type));
-    p.remainders.out[at] = Clamp(std::lround(std::ldexp(bits, -RemainderShift(p.type))), -128, 127);
-  }
+  PutRemainders(p, p.out, p.remainders.out, query.vector, out);
   const float lse = peak + std::log(total);
   if (p.lse) p.lse[query.scalar] = lse;
   if (p.max_logits) p.max_logits[query.scalar] = max_logit;
@@ -49,7 +44,7 @@ QueryScalars ScalarsOf(const Problem& p, const Query& query) {
   const float lse =
       query.pairs.empty() ? -INFINITY : p.lse[p.has_lse_by_token ? query.vector : scalar];
   if (lse == -INFINITY) return {INFINITY, 0, 0, 0};
-  const auto& [steps, factor, remainder] = p.remainders;
+  const float *factor = p.remainders.factor, *remainder = p.remainders.lse;
   if (!p.out) {  // A short backward sums delta from its terms.
     float delta = p.dlse ? -p.dlse[scalar] : 0;
     for (const auto& pair : query.pairs) {
@@ -58,11 +53,7 @@ QueryScalars ScalarsOf(const Problem& p, const Query& query) {
     }
     return {lse, delta, -remainder[scalar] * float(M_LOG2E), 0};
   }
-  Floats out = LoadVector(p.out, query.vector * p.value_size, p.value_size, p.type);
-  for (int64_t d = 0; steps && d < p.value_size; ++d) {
-    const int bits = steps[query.vector * p.value_size + d] * (1 << RemainderShift(p.type));
-    out[d] = BitCast<float>(BitCast<int>(out[d]) + bits);
-  }
+  const Floats out = WideOutput(p, query.vector);
   return {lse,
           (factor ? factor[scalar] : 1) * Dot(query.DOut(), out) - (p.dlse ? p.dlse[scalar] : 0),
           remainder ? -remainder[scalar] * float(M_LOG2E) : 0, 0};
@@ -232,10 +223,14 @@ std::string Describe(const Problem& p) {
 // A config that disagrees with the arrays would make a real kernel read the wrong ones.
 void CheckConfig(const Problem& p) {
   const std::pair<const char*, bool> flags[] = {
-      {"HAS_MASK", p.mask.cells.data},  {"HAS_KEPT_KEYS", p.score.kept_keys.data},
-      {"HAS_SLOPES", p.score.slopes},   {"HAS_SCALES", p.score.scales.data},
-      {"HAS_DROPOUT", p.dropout.seeds}, {"BIAS_HAS_LINES", p.score.bias.lines > 1},
-      {"FINDS_MAX", p.max_logits},      {"KEEPS_REMAINDERS", p.remainders.factor && !p.dout}};
+      {"HAS_MASK", p.mask.cells.data},
+      {"HAS_KEPT_KEYS", p.score.kept_keys.data},
+      {"HAS_SLOPES", p.score.slopes},
+      {"HAS_SCALES", p.score.scales.data},
+      {"HAS_DROPOUT", p.dropout.seeds},
+      {"BIAS_HAS_LINES", p.score.bias.lines > 1},
+      {"FINDS_MAX", p.max_logits},
+      {"KEEPS_REMAINDERS", p.remainders.factor && !p.dout && !p.tangents.out}};
   if (!p.mask.cells.data && p.config["ASKS_MASK"] != bool(p.mask.bits.data))
     throw std::runtime_error("the config is wrong about ASKS_MASK");
   for (const auto& [name, is_given] : flags) {
@@ -252,13 +247,17 @@ std::string launches;
 void NoteLaunch(const std::string& kernel, const Problem& p) {
   if (p.mask_cells.known) return FindCells(p);
   CheckConfig(p);
-  if (p.dout) Backward(p, kernel == "hopper_backward" ? kKeySide : kQuerySide).Run();
-  for (int64_t i = 0; !p.dout && i < p.rows * p.heads() * p.q_len; ++i)
+  const bool is_of_tangents = p.tangents.out || p.tangents.scalars;
+  if (is_of_tangents) MakeTangents(p);
+  if (p.dout && !is_of_tangents)
+    Backward(p, kernel == "hopper_backward" ? kKeySide : kQuerySide).Run();
+  for (int64_t i = 0; !p.dout && !is_of_tangents && i < p.rows * p.heads() * p.q_len; ++i)
     Attend(p, i / p.q_len, i % p.q_len);
   const std::lock_guard<std::mutex> lock(mutex);
-  launches += std::string(!p.dout    ? "forward "
-                          : p.dquery ? "backward "
-                                     : "later ") +
+  launches += std::string(is_of_tangents ? "later "
+                          : !p.dout      ? "forward "
+                          : p.dquery     ? "backward "
+                                         : "later ") +
               Describe(p) + " " + kernel + "\n";
 }
 

@@ -78,8 +78,14 @@ void AddToGradients(const ScoreParams& p, const HostPair& pair, float logit, flo
   }
 }
 
+float Tangent(const ScoreParams& p, const HostPair& pair, float logit) {
+  const mod::Modded modded = mod::ScoreAt(PairAt(p.mod, pair), logit);
+  return mod::kSumCount ? modded.weights[0] * modded.weight_factors[0] : 0;
+}
+
 }  // namespace
 
-extern "C" [[gnu::visibility("default")]] const HostMods host_mods{Score, IsShown, AddToGradients};
+extern "C" [[gnu::visibility("default")]] const HostMods host_mods{Score, IsShown, AddToGradients,
+                                                                   Tangent};
 
 }  // namespace jax_fattn

@@ -15,6 +15,7 @@ struct HostMods {
   bool (*is_shown)(const ModParams&, const HostPair&);
   void (*add_to_gradients)(const ScoreParams&, const HostPair&, float logit, float ds,
                            bool is_exact);
+  float (*tangent)(const ScoreParams&, const HostPair&, float logit);  // It is that of the terms.
 };
 
 // It is null if the config has no function.

@@ -32,6 +32,26 @@ inline bool IsUnmasked(const Mask& mask, Side held, int head, int query, int key
   return is_in_range && is_allowed;
 }
 
+inline int RemainderShift(Type type) { return type == Type::kF16 ? 5 : 8; }
+
+// `rounded` has the vector already. `to` may be null.
+inline void PutRemainders(const Problem& p, const char* rounded, signed char* to, int64_t vector,
+                          const Floats& x) {
+  for (int64_t d = 0, at = vector * p.value_size; to && d < p.value_size; ++d, ++at) {
+    const int bits = BitCast<int>(x[d]) - BitCast<int>(Load(rounded, at, p.type));
+    to[at] = Clamp(std::lround(std::ldexp(bits, -RemainderShift(p.type))), -128, 127);
+  }
+}
+
+inline Floats WideOutput(const Problem& p, int64_t vector) {
+  Floats out = LoadVector(p.out, vector * p.value_size, p.value_size, p.type);
+  for (int64_t d = 0; p.remainders.out && d < p.value_size; ++d) {
+    const int bits = p.remainders.out[vector * p.value_size + d] * (1 << RemainderShift(p.type));
+    out[d] = BitCast<float>(BitCast<int>(out[d]) + bits);
+  }
+  return out;
+}
+
 class Query {
  public:
   struct Pair {
@@ -39,6 +59,7 @@ class Query {
     float logit, derivative, kept;
     int distance;
     float unmodded = 0, mod_derivative = 1;
+    float bend = 0;  // The cap's second derivative over its first.
   };
 
   // `head` is counted over all rows. The mask's strips are of the side that is `held`.
@@ -85,6 +106,14 @@ class Query {
   // `ds` is the gradient of the pair's logit.
   void AddToTerms(const Pair& pair, float ds) const {
     if (mods_) mods_->add_to_gradients(p_.score, At(pair.key), pair.unmodded, ds, has_exact_sums_);
+  }
+  // This is the share of the logit's tangent that does not come from the dot product.
+  float TangentOfAddends(const Pair& pair) const {
+    const portable::Tangents& t = p_.tangents;
+    const float bias =
+        t.bias.data ? Load(t.bias.Line(t.bias.IndexOf(head_), token_), pair.key, bias_type_) : 0;
+    return pair.mod_derivative * (bias - (t.slopes ? t.slopes[head_] : 0) * pair.distance) +
+           (mods_ ? mods_->tangent(p_.score, At(pair.key), pair.unmodded) : 0);
   }
   const Floats& query() const { return query_; }
   float scale() const { return scale_; }
@@ -146,7 +175,8 @@ class Query {
     pair.logit = scale_ * Dot(query_, Key(pair));
     if (const double cap = cap_) {
       const double capped = std::tanh(pair.logit / cap);
-      pair.logit = cap * capped, pair.derivative = 1 - capped * capped;
+      pair.logit = cap * capped, pair.derivative = 1 - capped * capped,
+      pair.bend = -2 * capped / cap;
     }
     const float bias = Bias(key);
     const float slope =

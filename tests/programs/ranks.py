@@ -17,6 +17,7 @@ from examples import decoder
 from tests.support import routes
 from tests.support.helpers import assert_close, count_ops, normal
 
+DIRECTIONS = "forward", "backward", "tangent", "second"
 GATHERS = ("all-gather", "all-to-all")
 TOKENS = P(None, "x")
 
@@ -34,6 +35,16 @@ def train(function, is_packed, query, key, value, ids):
     options = {"is_causal": True, "segment_ids": ids if is_packed else None}
     out, pullback = jax.vjp(lambda *x: function(*x, **options), query, key, value)
     return out, *pullback(query)
+
+
+def hessian_product(function, is_packed, query, key, value, ids):
+    """With a score_mod, which must get each token's place in the whole row."""
+
+    def sloped(*arrays, **options):
+        return function(*arrays, score_mod=lambda s, b, h, q, k: s + (k - q) % 3 / 2, **options)
+
+    step = functools.partial(train, sloped, is_packed, ids=ids)
+    return jax.jvp(step, (query, key, value), (query, value, key))
 
 
 def placed(x, mesh, spec):
@@ -79,22 +90,25 @@ def over_ranks(on_rank, *arrays, segment_ids, **options):
     return jax.shard_map(attend, in_specs=TOKENS, out_specs=TOKENS)(arrays, segment_ids)
 
 
-def check_attention(route, ranks):
+def check_attention(route, ranks, job, directions, only=None):
     arrays = inputs(ranks, *((512 * ranks, 64) if route.needs_gpu else (32, 16)))
     plain = functools.partial(jax_fattn.attention, implementation="xla")
-    expected = {
-        is_packed: jax.device_get(jax.jit(functools.partial(train, plain, is_packed))(*arrays))
-        for is_packed in (False, True)
-    }
+
+    @functools.cache
+    def expected(is_packed):
+        return jax.device_get(jax.jit(functools.partial(job, plain, is_packed))(*arrays))
+
     for name, mesh, spec, is_packed, function, unwanted in programs(route, ranks):
-        spread = [placed(x, mesh, spec) for x in arrays]
+        if only and name not in only:
+            continue
+        whole, spread = expected(is_packed), [placed(x, mesh, spec) for x in arrays]
         with route.active(), jax.set_mesh(mesh):
-            step = jax.jit(functools.partial(train, function, is_packed))
+            step = jax.jit(functools.partial(job, function, is_packed))
             compiled = step.lower(*spread).compile()
             assert not any(count_ops(compiled, *unwanted).values()), name
-            assert_close(*own_shards(compiled(*spread), expected[is_packed]))
-            route.assert_ran("forward", "backward")
-        print(name, flush=True)
+            assert_close(*own_shards(compiled(*spread), whole))
+            route.assert_ran(*directions)
+        print(job.__name__, name, flush=True)
 
 
 def check_fsdp(route, ranks):
@@ -142,7 +156,10 @@ def main(port, ranks, rank, route):
         address, int(ranks), int(rank), local_device_ids=[0], coordinator_bind_address=address
     )
     route = getattr(routes, route).on_this_gpu()
-    check_attention(route, int(ranks))
+    check_attention(route, int(ranks), train, DIRECTIONS[:2])
+    if route.is_own:
+        only = "Auto both", "Explicit tokens", "ring, packed"
+        check_attention(route, int(ranks), hessian_product, DIRECTIONS, only)
     with route.as_the_default():  # The example names no implementation.
         check_fsdp(route, int(ranks))
 

@@ -272,3 +272,20 @@ def test_a_custom_vjp_gets_the_true_cotangent(route):
     case.check(route)
     (call,) = jax_fattn.explain_calls(case.train, *case.inputs(), None, device="H100")
     assert (call.forward_engine, call.backward_engine) == ("hopper", "xla")
+
+
+@on(HOPPER_STAND_IN)
+@pytest.mark.filterwarnings("ignore::jax_fattn.FallbackWarning")
+def test_python_floats_keep_their_64_bits_under_x64(route):
+    """In float32, this product would hide other keys."""
+    (x,) = normal((1, 40, 1, 8))
+
+    def mask_mod(b, h, q, k):
+        return k * 1.00000001 > q
+
+    with jax.enable_x64():
+        index = np.arange(40)
+        expected = jax_fattn.attention(
+            x, x, x, mask=mask_mod(0, 0, index[:, None], index), implementation="xla"
+        )
+        assert_close(jax_fattn.attention(x, x, x, mask_mod=mask_mod), expected)

@@ -1,8 +1,11 @@
 """A problem with what the tests expect of its kernels, and its check on a route."""
 
 import dataclasses
+import functools
+import hashlib
 
 import jax
+import numpy as np
 
 from jax_fattn._check import case
 from jax_fattn._check.case import packing
@@ -10,11 +13,34 @@ from jax_fattn._check.drawn import Scope, drawn_case
 
 __all__ = ["Case", "drawn", "drawn_mask", "packing"]
 
+_last = {}
+
+
+def remembered(compute, case, *inputs):
+    """A reference is slow, and the next test often needs the same one for another route."""
+    leaves, tree = jax.tree.flatten(inputs)
+    texts = [f"{case.describe()} {tree} {id(case.functions)}", *(f"{np.shape(x)}" for x in leaves)]
+    key = hashlib.sha256(
+        b"".join([repr(texts).encode(), *(np.asarray(x).tobytes() for x in leaves)])
+    )
+    if _last.get("key") != key.digest():
+        # The case is kept, so that no other functions get the id of its own.
+        _last.update(value=compute(), key=key.digest(), case=case)
+    return _last["value"]
+
 
 @dataclasses.dataclass(frozen=True)
 class Case(case.Case):
     kernel: str = ""  # Words that cuDNN's plans must hold, or must lack if they begin with "-".
     forward_kernel: str = ""  # Words that one of the forward's plans must hold.
+
+    def reference(self, step, *inputs):
+        def compute():
+            made = case.Case.reference(self, step, *inputs)
+            made._results_and_spreads = functools.cache(made._results_and_spreads)
+            return made
+
+        return compute() if self.dropout else remembered(compute, self, *inputs)
 
     def compare(self, step, arrays, data, cotangents):
         assert self.mismatches(step, arrays, data, cotangents) == []

@@ -106,7 +106,7 @@ def run_on(gpu):
 
 
 def _lower_for_cpu(lowering):
-    for primitive in (*primitives.FORWARDS, primitives.backward_p):
+    for primitive in primitives.ALL:
         custom_call.register_lowering(primitive, lowering, platform="cpu")
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jax_fattn._check.drawn import Dice, Scope, drawn_case
 from jax_fattn._check.serving import ServingCase
+from jax_fattn._transforms.marks import marking
 
 Shape = jax.ShapeDtypeStruct
 _USUAL_SIZES = (64, 128) * 40 + (32, 192, 256, 512) * 10
@@ -61,4 +62,6 @@ def jaxpr_of(case, implementation="cudnn", trains_bias=True):
     rows = arrays["query"].shape[:-1]
     dout = Shape((*rows, case.sizes[1]), case.dtype)
     cotangents = dout, None if dresidual is None else Shape(rows, jnp.float32)
-    return jax.make_jaxpr(lambda *x: case.train(*x, implementation))(arrays, data, cotangents).jaxpr
+    with marking(object()):  # The program then shows its backward.
+        train = jax.make_jaxpr(lambda *x: case.train(*x, implementation))
+        return train(arrays, data, cotangents).jaxpr

@@ -12,6 +12,7 @@ import jax_fattn
 from benchmarks.suites.ranks import STRATEGIES, documents
 from jax_fattn._problem import Options
 from jax_fattn._transforms import dealing, ring_schedules
+from jax_fattn._transforms.marks import marking
 from tests.support.context_parallel import check_over_ranks
 from tests.support.helpers import (
     assert_close,
@@ -258,7 +259,8 @@ def test_no_transfer_in_the_loop_waits_for_a_kernel():
                 yield from loops(nested)
 
     train = jax.make_jaxpr(with_gradients(ring), axis_env=[("tokens", 4)])
-    bodies = list(loops(train(jnp.zeros((8, 1, 8))).jaxpr))
+    with marking(object()):  # The program then shows the backward's steps.
+        bodies = list(loops(train(jnp.zeros((8, 1, 8))).jaxpr))
     assert len(bodies) == 2
     for body in bodies:
         names = [equation.primitive.name for equation in body.eqns]

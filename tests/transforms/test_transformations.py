@@ -9,12 +9,9 @@ import jax_fattn
 from tests.support.helpers import assert_close, normal, with_gradients
 from tests.support.problems import packing
 from tests.support.routes import (
-    BLOCKWISE,
-    STAND_IN,
     cudnn_routes,
     every_route,
     fused_routes,
-    on,
     primitive_routes,
 )
 
@@ -201,35 +198,6 @@ def test_float64_is_computed_in_float64():
         weights = np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
         expected = np.einsum("bnts,bsnd->btnd", weights, value.repeat(2, 2))
         np.testing.assert_allclose(jax_fattn.attention(query, key, value), expected, atol=1e-13)
-
-
-def test_the_xla_route_has_forward_mode_and_second_derivatives():
-    (x,) = normal((1, 300, 2, 8), dtype=np.float32)
-
-    def derivatives(attention):
-        def loss(x):
-            return jnp.square(attention(x, x, x, is_causal=True, implementation="xla")).sum()
-
-        second = jax.grad(lambda x: jnp.square(jax.grad(loss)(x)).sum())
-        return jax.jit(lambda x: (jax.jvp(jax.grad(loss), (x,), (x,)), second(x)))(x)
-
-    assert_close(derivatives(jax_fattn.attention), derivatives(jax.nn.dot_product_attention))
-
-
-@pytest.mark.parametrize(
-    "transform",
-    [
-        lambda f: lambda x: jax.jvp(f, (x,), (x,)),
-        lambda f: jax.jit(jax.jacfwd(f)),
-        lambda f: jax.grad(lambda x: jax.grad(f)(x).sum()),
-        jax.hessian,
-    ],
-)
-@on(BLOCKWISE, STAND_IN)
-def test_other_routes_name_the_xla_route_for_those(route, transform):
-    (x,) = normal((4, 1, 8))
-    with pytest.raises(TypeError, match='implementation="xla"'):
-        transform(lambda x: attend(route, {"query": x, "key": x, "value": x}).sum())(x)
 
 
 @every_route

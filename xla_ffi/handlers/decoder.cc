@@ -173,6 +173,32 @@ bool DecodeArray(std::string_view name, const ffi::AnyBuffer& buffer, Problem& p
   return true;
 }
 
+bool DecodeTangents(const Frame& frame, std::string_view name, const ffi::AnyBuffer& buffer,
+                    portable::Tangents& t) {
+  if (char** vectors = Find<char*>(name, {{"tquery", &t.query},
+                                          {"tkey", &t.key},
+                                          {"tvalue", &t.value},
+                                          {"tdout", &t.dout},
+                                          {"tout", &t.out}})) {
+    *vectors = Bytes(buffer);
+  } else if (float** scalars = Find<float*>(name, {{"tslopes", &t.slopes},
+                                                   {"tlse", &t.lse},
+                                                   {"centres", &t.centres},
+                                                   {"sink_weights", &t.sink_weights},
+                                                   {"weighted_sinks", &t.weighted_sinks}})) {
+    *scalars = FloatsIn(buffer);
+  } else if (name == "tout_remainder") {
+    t.out_remainder = static_cast<signed char*>(buffer.untyped_data());
+  } else if (name == "tscalars") {
+    t.scalars = reinterpret_cast<QueryScalars*>(FloatsIn(buffer));
+  } else if (name == "tbias") {
+    DecodeMatrices(buffer, frame.Operand(0), t.bias);
+  } else {
+    return false;
+  }
+  return true;
+}
+
 // These have a matrix for each head, or share one.
 bool DecodePairs(const Frame& frame, std::string_view name, const ffi::AnyBuffer& buffer,
                  Problem& p) {
@@ -233,6 +259,7 @@ Problem DecodeProblem(const Frame& frame) {
   const auto decode = [&](std::string_view name, const ffi::AnyBuffer& buffer) {
     Require(DecodeArray(name, buffer, p) || DecodePairs(frame, name, buffer, p) ||
                 DecodeTerms(name, buffer, p) || DecodeCells(frame, name, buffer, p) ||
+                DecodeTangents(frame, name, buffer, p.tangents) ||
                 DecodeRows(frame, name, buffer, p),
             "an unknown array");
   };

@@ -30,6 +30,10 @@ const Family* FamilyOf(Target target) {
       return &kPortable;
     case Target::kPortableDecode:
       return &kPortableDecode;
+    case Target::kHopperTangents:
+      return &kHopperTangents;
+    case Target::kPortableTangents:
+      return &kPortableTangents;
     default:
       return nullptr;
   }

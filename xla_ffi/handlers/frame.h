@@ -28,6 +28,8 @@ enum class Target {
   kHopperDBias,
   kPortable,
   kPortableDecode,
+  kHopperTangents,
+  kPortableTangents,
   kMaskCells
 };
 

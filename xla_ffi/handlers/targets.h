@@ -6,17 +6,19 @@
 // Exported programs store the v1 and v2 targets that are not recordable: see
 // docs/reference/formats.md. A recordable twin has a workspace as its first result, so XLA can put
 // it in its CUDA graphs.
-#define JAX_FATTN_TARGETS(X)          \
-  X(forward_v1, kForward)             \
-  X(backward_v1, kBackward)           \
-  X(paged_v1, kPaged)                 \
-  X(forward_v2, kForwardV2)           \
-  X(hopper_forward, kHopperForward)   \
-  X(hopper_backward, kHopperBackward) \
-  X(hopper_decode, kHopperDecode)     \
-  X(hopper_dbias, kHopperDBias)       \
-  X(portable, kPortable)              \
-  X(portable_decode, kPortableDecode) \
+#define JAX_FATTN_TARGETS(X)              \
+  X(forward_v1, kForward)                 \
+  X(backward_v1, kBackward)               \
+  X(paged_v1, kPaged)                     \
+  X(forward_v2, kForwardV2)               \
+  X(hopper_forward, kHopperForward)       \
+  X(hopper_backward, kHopperBackward)     \
+  X(hopper_decode, kHopperDecode)         \
+  X(hopper_dbias, kHopperDBias)           \
+  X(portable, kPortable)                  \
+  X(portable_decode, kPortableDecode)     \
+  X(hopper_tangents, kHopperTangents)     \
+  X(portable_tangents, kPortableTangents) \
   X(mask_cells, kMaskCells)
 
 // Each target and each twin must be registered with all four of its stages.

@@ -20,6 +20,7 @@ struct Family {
   void (*launch)(const Problem& problem, Stream stream, const Workspace& workspace);
 };
 extern const Family kHopperForward, kHopperBackward, kHopperDecode, kHopperDBias;
+extern const Family kHopperTangents, kPortableTangents;
 extern const Family kPortable, kPortableDecode, kMaskCells;
 
 // Rows never need more workspace together than apart, so one row's size serves any shard.

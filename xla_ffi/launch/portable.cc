@@ -10,11 +10,17 @@ namespace jax_fattn {
 namespace portable {
 namespace {
 
-constexpr const char* kKernels[] = {
-    "portable_forward", "portable_dquery",        "portable_dkeys",         "portable_backward",
-    "portable_dbias",   "portable_short_forward", "portable_short_backward"};
-
 Pass PassOf(const Config& config) { return PassNamed(config.Text("PASS").data()); }
+
+const char* KernelOf(const Config& config) {
+  static const auto* const names = [] {
+    auto* const all = new std::vector<std::string>;
+    for (int i = 0; i < 2 * (kTDKeys + 1); ++i)
+      all->push_back(std::string(i % 2 ? "hopper_" : "portable_") + NameOf(i / 2));
+    return all;
+  }();
+  return (*names)[2 * PassOf(config) + config["USES_WGMMA"]].c_str();
+}
 
 Tiling TilingOf(const Config& config) {
   return {config["WARPS"],      config["SLABS"],       config["TILE"],  config["STAGES"],
@@ -27,7 +33,7 @@ std::vector<Variant> Variants(const Problem& problem, int architecture) {
       IsShort(pass) ? "xla_ffi/kernels/sm80/short/kernels.cu" : "xla_ffi/kernels/sm80/kernels.cu",
       PortableArchitecture(problem.config, architecture),
       problem.config,
-      {kKernels[pass]}};
+      {KernelOf(problem.config)}};
   if (problem.config["IS_SPLIT"]) variant.kernels.push_back("portable_merge");
   if (pass == kBackward)
     variant.kernels.insert(variant.kernels.end(), {"portable_prepare", "portable_finish"});
@@ -93,7 +99,7 @@ void Launch(const Problem& problem, Stream stream, const Workspace& workspace) {
   const Module kernels(Variants(problem, DeviceArchitecture())[0], stream);
   const int64_t chunks = p.rows * problem.heads() * CeilDiv(p.q_len, kChunkTokens);
   if (pass == kBackward) kernels.Launch("portable_prepare", chunks, kPrepareThreads, 0, &p);
-  kernels.Launch(kKernels[pass], blocks, tiling.threads(pass),
+  kernels.Launch(KernelOf(problem.config), blocks, tiling.threads(pass),
                  PortableSharedBytes(problem.config, StagesOf(p, pass, tiling)), &p);
   if (pass == kBackward) kernels.Launch("portable_finish", chunks, kFinishThreads, 0, &p);
   if (merges) {
@@ -101,7 +107,26 @@ void Launch(const Problem& problem, Stream stream, const Workspace& workspace) {
     kernels.Launch("portable_merge", CeilDiv<int64_t>(queries, kMergeThreads / 32), kMergeThreads,
                    0, &p);
   }
-  NoteLaunch(kKernels[pass], problem);
+  NoteLaunch(KernelOf(problem.config), problem);
+}
+
+std::vector<Variant> TangentVariants(const Problem& problem, int architecture) {
+  const Config& config = problem.config;
+  return {{"xla_ffi/kernels/sm80/tangents/kernels.cu",
+           config["USES_WGMMA"] ? "sm_90a" : PortableArchitecture(config, architecture),
+           config,
+           {KernelOf(config)}}};
+}
+
+void LaunchTangents(const Problem& problem, Stream stream, const Workspace&) {
+  const Pass pass = PassOf(problem.config);
+  const Tiling tiling = TilingOf(problem.config);
+  TangentParams p{PortableParams(problem, pass, tiling.held(), tiling.tile), problem.tangents};
+  OrderBlocks(problem, pass, tiling, p);
+  Module(TangentVariants(problem, DeviceArchitecture())[0], stream)
+      .Launch(KernelOf(problem.config), PortableBlocks(p, pass), tiling.threads(pass),
+              PortableSharedBytes(problem.config, StagesOf(p, pass, tiling)), &p);
+  NoteLaunch(KernelOf(problem.config), problem);
 }
 
 }  // namespace
@@ -110,6 +135,8 @@ void Launch(const Problem& problem, Stream stream, const Workspace& workspace) {
 using namespace portable;
 
 const Family kPortable{false, Variants, Launch};
+const Family kPortableTangents{false, TangentVariants, LaunchTangents};
+const Family kHopperTangents{true, TangentVariants, LaunchTangents};
 
 std::string PortableArchitecture(const Config& config, int device) {
   return config["PTX"] ? "compute_" + std::to_string(config["PTX"])
@@ -122,11 +149,14 @@ size_t PortableBytes(const Shape& shape, int64_t splits) {
 }
 
 int PortableSharedBytes(const Config& config, int stages) {
+  const Moving moving{bool(config["MOVES_QUERY"]), bool(config["MOVES_KEY"]),
+                      bool(config["MOVES_VALUE"]), bool(config["MOVES_DOUT"]),
+                      bool(config["MOVES_BIAS"])};
   const Memory memory = Memory::Of(
       PassOf(config), TilingOf(config),
       {config["HEAD_SIZE"], config["VALUE_SIZE"], config.BytesOf("ELEMENT"), config.BytesOf("BIAS"),
        bool(config["BIAS_HAS_LINES"]), bool(config["HAS_KEPT_KEYS"]), bool(config["ASKS_MASK"]),
-       config.Text("ELEMENT") == "Float16"});
+       config.Text("ELEMENT") == "Float16", moving, bool(config["USES_WGMMA"])});
   return memory.fixed + stages * memory.stage;
 }
 

@@ -5,7 +5,7 @@
 #include "xla_ffi/kernels/attention/remainders.h"
 #include "xla_ffi/kernels/attention/score.h"
 #include "xla_ffi/kernels/mask_cells/params.h"
-#include "xla_ffi/kernels/sm80/params.h"
+#include "xla_ffi/kernels/sm80/tangents/params.h"
 #include "xla_ffi/runtime/config.h"
 #include "xla_ffi/runtime/types.h"
 
@@ -62,6 +62,8 @@ struct Problem : Shape {
   Matrices<char> dbias = {};
   Type dbias_type = Type::kNone;
   portable::Sharing sharing = {};
+
+  portable::Tangents tangents;
 
   // These change a launch, and not its kernel.
   int64_t splits = 1;

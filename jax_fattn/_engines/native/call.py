@@ -132,11 +132,12 @@ class Call:
         self.named += shown_terms(layouts, "score_term", given.score_mod)
         if request.kept_keys is not None:
             self.named.append(("kept_keys", layouts.like_logits(request.kept_keys)))
-        if given.bias is not None and (dtype := Config.of(request).bias):
-            bias = lax.convert_element_type(given.bias, dtype)
-            self.named.append(
-                ("bias", layouts.like_logits(resize(bias, -1, aligned_keys(given.kv_len))))
-            )
+        if given.bias is not None:
+            self.named.append(("bias", self.shown_bias(given.bias)))
+
+    def shown_bias(self, x: Array) -> Shown:
+        x = lax.convert_element_type(x, str(Config.of(self.request).bias))
+        return self.layouts.like_logits(resize(x, -1, aligned_keys(self.operands.kv_len)))
 
     def _survey(
         self, options: Options, terms: Named, operands: Operands, tile: tuple[int, int]
@@ -217,16 +218,21 @@ class Call:
 
     def gradients(self, got: dict[str, Array]) -> Gradients:
         """The gradients of query, key, value and the sinks, from a backward's results."""
-        given, cotangents, sinks = self.request.operands, self.request.cotangents, None
+        cotangents, sinks = self.request.cotangents, None
         if cotangents is not None and cotangents.sink_weights is not None:
             delta = got["scalars"][..., DELTA].reshape(cotangents.residual.shape)
             # In float32, the kernel's delta comes from a cotangent that is rounded to TF32.
             sinks = sink_gradients(cotangents, None if self.request.is_wide else delta)
+        return Gradients(
+            *self.vector_gradients(got), sinks=sinks, score_mod=self.term_gradients(got)
+        )
+
+    def vector_gradients(self, got: dict[str, Array]) -> tuple[Array, Array, Array]:
         dquery, dkey, dvalue = (
             resize(got[name].reshape(*x.shape[:-1], -1), -1, x.shape[-1])
-            for name, x in {"dquery": given.query, "dkey": given.key, "dvalue": given.value}.items()
+            for name, x in zip(("dquery", "dkey", "dvalue"), self.request.operands[:3], strict=True)
         )
-        return Gradients(dquery, dkey, dvalue, sinks=sinks, score_mod=self.term_gradients(got))
+        return dquery, dkey, dvalue
 
     def term_sums(self, config: Config) -> dict[str, Layout]:
         """The results in which a kernel sums the gradients of the score_mod's terms."""

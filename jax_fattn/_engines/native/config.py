@@ -19,7 +19,10 @@ _TYPES = {
     "float8_e4m3fn": "E4M3",
     "float8_e5m2": "E5M2",
 }
-_PASSES = ("forward", "dquery", "dkeys", "backward", "dbias", "short_forward", "short_backward")
+_PASSES = (
+    *("forward", "dquery", "dkeys", "backward", "dbias", "short_forward", "short_backward"),
+    *("tangent", "tdquery", "tdkey", "tdvalue", "tdkeys"),
+)
 _WORDS = _TYPES | {x: x for x in _PASSES}
 
 
@@ -79,6 +82,10 @@ class Config:
     is_split: bool = False
     backward_sums_delta: bool = False  # It is short, so the output needs no remainder.
     has_steps: bool = False  # A short backward's queries take several tiles.
+    # Only the kernels of tangents have these.
+    moves: tuple[str, ...] = ()  # These operands have a tangent. Each gets a macro.
+    has_centres: bool = False
+    uses_wgmma: bool = False
 
     @classmethod
     def of(cls, request: NativeRequest, **own: Any) -> "Config":
@@ -133,9 +140,10 @@ class Config:
         """A flag that is not set is left out, so a new option changes no other variant."""
         macros = vars(self) | (vars(self.tiling) if self.tiling else {})
         macros |= {name: index for index, name in enumerate(self.constants)}
+        macros |= {f"moves_{name}": True for name in self.moves}
         mods = [macros.pop(name) for name in ("score_mod", "mask_mod")]
         return "".join(x.macros for x in mods if x) + "".join(
             f"#define {name.upper().rstrip('_')} {_WORDS[x] if isinstance(x, str) else int(x)}\n"
             for name, x in macros.items()
-            if name not in ("tiling", "constants") and x is not None and x is not False
+            if name not in ("tiling", "constants", "moves") and x is not None and x is not False
         )

@@ -92,12 +92,12 @@ def _score_source(
         outputs[f"out.weights[{number}] ="] = own.weight
         outputs |= {f"out.places[{number}] =": own.place} if own.place else {}
     parts = _factored(map(_without_rules, outputs.values()))
-    for name, own_parts in zip(list(outputs), parts, strict=True):
-        outputs[name] = own_parts.whole()
-        if own_parts.factor and name.startswith("out.weights"):
-            outputs[name], outputs[name.replace("weights", "weight_factors")] = own_parts
-        elif own_parts.factor and name == "out.value =" and not adds:
-            outputs["out.core ="], outputs["out.factor ="] = own_parts
+    for name, (core, factor) in zip(list(outputs), parts, strict=True):
+        outputs[name] = _Parts(core, factor).whole()
+        if factor and name.startswith("out.weights"):
+            outputs[name], outputs[name.replace("weights", "weight_factors")] = core, factor
+        elif factor and name == "out.value =" and not adds:
+            outputs["out.core ="], outputs["out.factor ="] = core, factor
     writer = _Writer(sides, outputs, _deciding(outputs["out.value ="]))
     source = ModSource("", writer.obstacle, adds, writer.count, tuple(sums))
     entries = (f"{{kBy{x.by}, {x.term}, {str(_is_tame(x.weight, False)).lower()}}}, " for x in sums)
@@ -203,7 +203,11 @@ class _Parts(NamedTuple):
     factor: Node | None = None  # All the pairs of a head share it.
 
     def whole(self) -> Node:
-        return self.core if self.factor is None else Reader().apply(jnp.multiply, *self)
+        return (
+            self.core
+            if self.factor is None
+            else Reader().apply(jnp.multiply, self.core, self.factor)
+        )
 
 
 def _factored(roots: Iterable[Node]) -> list[_Parts]:

@@ -123,7 +123,7 @@ def _fitted(config: Config, cut: _Cut, shared_bytes: int) -> Tiling | None:
     least = max(_least_registers(config, cut.slabs)) + 24 * (has_options and cut.slabs > 1)
     most = blocks_that_fit(warps, least, 0, shared_bytes)
     for blocks in range(most, 0, -1):
-        for steps in _held_steps(config, cut.slabs, _registers_for(warps, blocks), blocks == 1):
+        for steps in _held_steps(config, cut.slabs, registers_for(warps, blocks), blocks == 1):
             tiling = Tiling(cut.warps, cut.slabs, cut.tile, cut.stages, *steps, blocks)
             size = native.portable_shared_bytes(config.replace(tiling=tiling).source())
             if blocks_that_fit(warps, 1, size, shared_bytes) >= blocks:
@@ -161,7 +161,7 @@ def _roles(config: Config) -> int:
     return 2 if config.pass_ in HOLD_KEYS else 1
 
 
-def _registers_for(warps: int, blocks: int) -> int:
+def registers_for(warps: int, blocks: int) -> int:
     """Each of a multiprocessor's four quarters has its own, and deals them out by eights."""
     return min(_REGISTERS // 4 // 32 // math.ceil(warps * blocks / 4) // 8 * 8, _MOST_REGISTERS)
 

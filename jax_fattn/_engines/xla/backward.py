@@ -58,12 +58,16 @@ def backward(
     with_dslopes: bool = False,
     trained_terms: tuple[int, ...] = (),
     is_on_gpu: bool = False,
+    delta: Array | None = None,
 ) -> Gradients:
-    """The output and the residual may cover more keys than these, as on a ring."""
+    """The output and the residual may cover more keys than these, as on a ring.
+
+    A caller that differentiates this gives `delta_of(cotangents)` itself, with its tangent.
+    """
     # Else XLA cuts the queries for both directions in one slow kernel, before the forward.
     query, out = lax.optimization_barrier((operands.query, cotangents.out))
     loop = BlockLoop(operands._replace(query=query), options)
-    rows = _rows_of(loop, cotangents._replace(out=out), with_dslopes)
+    rows = _rows_of(loop, cotangents._replace(out=out), with_dslopes, delta)
     dmod = loop.score_mod and jax.tree.map(jnp.zeros_like, loop.score_mod.trained(trained_terms))
     grads = _gradients(loop, rows, with_dbias, dmod, is_on_gpu)
     grads = grads._replace(score_mod=jax.tree.map(merge_heads, grads.score_mod))
@@ -183,15 +187,17 @@ def _over_parts(
     return grads._replace(bias=dbias.astype(operands.bias.dtype))
 
 
-def _rows_of(loop: BlockLoop, cotangents: Cotangents, with_dslopes: bool) -> _Rows:
+def _rows_of(
+    loop: BlockLoop, cotangents: Cotangents, with_dslopes: bool, delta: Array | None
+) -> _Rows:
     out, residual, dout, dresidual, remainders, _ = cotangents
     is_dead, reach = residual == -jnp.inf, None
     dresidual = jnp.zeros_like(residual) if dresidual is None else dresidual
     if loop.dtype == jnp.float16:
         bound = abs(dout).astype(loop.wide) * jnp.maximum(abs(out), 1).astype(loop.wide)
-        reach = jnp.where(is_dead, 0, bound.sum(-1).mT + abs(dresidual))
+        reach = lax.stop_gradient(jnp.where(is_dead, 0, bound.sum(-1).mT + abs(dresidual)))
     scalars = (
-        delta_of(cotangents) - dresidual,
+        (delta_of(cotangents) if delta is None else delta) - dresidual,
         dresidual,
         jnp.where(is_dead, jnp.inf, residual),
         jnp.where(
@@ -261,11 +267,19 @@ def _add_tile(loop: BlockLoop, rows: _Rows, part: _Part, sums: Gradients) -> Gra
     return jax.tree.map(jnp.add, sums, _tile_gradients(loop, rows, part.keys, sums))
 
 
+@jax.custom_jvp
+def _at_most_zero(x: Array) -> Array:
+    """It only undoes rounding: another engine's forward may have rounded huge logits otherwise."""
+    return jnp.minimum(x, 0)
+
+
+_at_most_zero.defjvp(lambda x, dx: (_at_most_zero(*x), dx[0]))
+
+
 def _probabilities(loop: BlockLoop, rows: _Rows, keys: Keys) -> tuple[Array, Array, Logits]:
     """P, dP and the logits."""
     logits = loop.logits(rows.block, keys)
-    # The bound keeps them finite where another engine's forward has rounded huge logits otherwise.
-    probs = jnp.exp(jnp.minimum(logits.masked - rows.residual, 0) - rows.remainder)
+    probs = jnp.exp(_at_most_zero(logits.masked - rows.residual) - rows.remainder)
     dprobs = loop.dot("...kgtd,...ksd->...kgts", rows.dout, keys.value)
     return probs, loop.drop(rows.block, keys, dprobs), logits
 

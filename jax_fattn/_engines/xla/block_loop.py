@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.random import threefry2x32_p
 
 from jax_fattn._problem import (
     MASKING_BIAS,
@@ -28,6 +27,7 @@ from jax_fattn._problem.mods.mod import Mod
 from jax_fattn._problem.visibility import own_keys, visible_keys
 
 QUERIES_PER_BLOCK = 256
+_QUERY_SIDE, _KEY_SIDE = 0, 1
 
 
 class Block(NamedTuple):
@@ -261,16 +261,23 @@ class BlockLoop:
         return jnp.where(self.keeps(block, keys, x.shape), x / (1 - self.options.dropout_rate), 0)
 
     def keeps(self, block: Block, keys: Keys, shape: tuple[int, ...]) -> Array:
-        """Dropout's mask: a function of a head's seed and of positions, not of the blocks."""
+        """Dropout's mask, which is that of our own kernels. So a derivative may run on either."""
         seeds = self.operands.seeds
         assert seeds is not None
         seeds = self.split_heads(seeds[..., None, :])
-        columns = keys.positions(shape).astype(jnp.uint32)
-        words = (seeds[..., :1], seeds[..., 1:], block.position, columns)
-        # Adding zero gives every word the seeds' varying axes, which the primitive insists on.
-        zero = jnp.broadcast_to(seeds[..., :1] * 0, shape)
-        bits, _ = threefry2x32_p.bind(*(lax.add(zero, jnp.broadcast_to(w, shape)) for w in words))
-        return bits >= jnp.uint32(int(self.options.dropout_rate * 2**32))
+        queries, columns = self._indices(block, keys, shape)
+        product = _dropout_words(seeds, _QUERY_SIDE, queries) * _dropout_words(
+            seeds, _KEY_SIDE, columns
+        )
+        return product >= jnp.uint32(int(self.options.dropout_rate * 2**32))
+
+
+def _dropout_words(seeds: Array, side: int, tokens: Array) -> Array:
+    """This is DropoutWord in xla_ffi/kernels/attention/dropout.h."""
+    x = (2 * tokens.astype(jnp.uint32) + side + seeds[..., :1]) * jnp.uint32(0x9E3779B1)
+    x = (x ^ x >> 15 ^ seeds[..., 1:]) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * jnp.uint32(0xC2B2AE35)
+    return (x ^ x >> 16) | 1
 
 
 def even_share(total: int, parts: int) -> int:

@@ -10,12 +10,12 @@ from jax_fattn._engines.plain_pages import PlainPages
 from jax_fattn._engines.plan import Answer, Plan, Refusal, Request
 from jax_fattn._engines.xla.backward import backward
 from jax_fattn._engines.xla.forward import forward, forward_with_remainders
-from jax_fattn._problem import Operands, Options
+from jax_fattn._problem import Cotangents, Gradients, Operands, Options
 from jax_fattn._problem.fp8 import through_bfloat16
 from jax_fattn._problem.precision import TF32, precision_names
 from jax_fattn._problem.remainders import rounded
 
-_SUPPORTED = {
+SUPPORTED = {
     *("query", "key", "value", "bias", "mask", "q_lengths", "kv_lengths", "segment_ids", "spans"),
     *("seeds", "scales", "page_table", "scale", "left", "right", "bottom_right", "score"),
     *("dropout_rate", "shared_dropout", "reproducible", "precision"),
@@ -26,7 +26,7 @@ _SUPPORTED = {
 
 
 def plan(request: Request) -> Answer:
-    if findings := request.beyond(_SUPPORTED):
+    if findings := request.beyond(SUPPORTED):
         return Refusal(tuple(findings))
     # Structure only pays where a fused engine can use it.
     wants_structure = bool(request.hardware) and request.operands.page_table is None
@@ -39,16 +39,27 @@ def _run(request: Request) -> object:
         out, residual = plain_forward(operands, options, request.with_residual)
         return out, residual if request.with_residual else None
 
-    if (multiplied := multiplied_dtype(request)) != operands.query.dtype:
-        # XLA rounds a factor as it likes. Delta must come from the same numbers as dprobs does.
-        operands = operands._replace(value=rounded(operands.value, multiplied))
-        cotangents = cotangents and cotangents._replace(dout=rounded(cotangents.dout, multiplied))
     if cotangents is None:
-        return forward_with_remainders(operands, options, multiplied)
-    operands, cotangents = with_zero_padding(operands, cotangents)
-    assert cotangents is not None
+        rounded_value = operands._replace(value=as_multiplied(request, operands.value))
+        return forward_with_remainders(rounded_value, options, multiplied_dtype(request))
+    return gradients(request, operands, cotangents)
+
+
+def gradients(
+    request: Request, operands: Operands, cotangents: Cotangents, delta: Array | None = None
+) -> Gradients:
+    operands, padded = with_zero_padding(
+        operands._replace(value=as_multiplied(request, operands.value)),
+        cotangents._replace(dout=as_multiplied(request, cotangents.dout)),
+    )
+    assert padded is not None
     wanted = request.with_dbias, request.with_dslopes, request.trained_terms
-    return backward(operands, cotangents, options, *wanted, is_on_gpu=bool(request.hardware))
+    return backward(operands, padded, request.options, *wanted, bool(request.hardware), delta)
+
+
+def as_multiplied(request: Request, x: Array) -> Array:
+    """XLA rounds a factor as it likes. Delta must come from the same numbers as dprobs does."""
+    return x if (multiplied := multiplied_dtype(request)) == x.dtype else rounded(x, multiplied)
 
 
 def multiplied_dtype(request: Request) -> jnp.dtype:

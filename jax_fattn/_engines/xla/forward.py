@@ -63,7 +63,7 @@ def softmax_terms(
 
 
 def forward(
-    operands: Operands, options: Options, with_residual: bool = True
+    operands: Operands, options: Options, with_residual: bool = True, is_wide: bool = False
 ) -> tuple[Array, Array]:
     """The output and the residual [*B, N, T], in plain JAX that can be differentiated any way.
 
@@ -81,7 +81,8 @@ def forward(
             probs = weights / jnp.maximum(total, 0.5)
             out = loop.dot("...kgts,...ksd->...kgtd", loop.drop(block, keys, probs), keys.value)
         out = out if loop.bias is None else jnp.where(is_dead, 0, out)
-        return out.astype(loop.dtype), jnp.where(is_dead, -jnp.inf, peak + jnp.log(total))
+        out = out if is_wide else out.astype(loop.dtype)
+        return out, jnp.where(is_dead, -jnp.inf, peak + jnp.log(total))
 
     out, residual = _over_visible_keys(loop, attend)
     return tokens_first(out), merge_heads(residual)[..., 0]

@@ -86,6 +86,26 @@ class Mod:
         pairs = zip(self.terms, trained.terms, strict=True)
         return self.with_terms(x if new is None else new for x, new in pairs)
 
+    def along(self, tangents: "Mod") -> "Mod":
+        """The same values. Their derivative by its last term, which is zero, is their tangent."""
+        mod, twins = self, {}
+        for number, x in enumerate(tangents.terms):
+            if x is not None:
+                twins[number] = len(mod.terms)
+                mod, _ = mod.with_term(x, self.sides[number])
+        mod, step = mod.with_term(jnp.zeros((1,) * self.terms[0].ndim, jnp.float32), "head")
+        new: dict[Node, Node] = {}
+        for node in self.nodes:
+            new[node] = read = node.with_args([new[x] for x in node.args])
+            term = node.args[0] if node.op == "lookup" else node
+            if term.op == "term" and term.detail in twins and not node.shape:
+                twin = make("term", (), term.shape, term.dtype, twins[term.detail], term.needs)
+                twin = twin if term is node else read.with_args([twin, read.args[1]])
+                new[node] = Reader().apply(
+                    lambda x, t, h: x + h.astype(x.dtype) * t, read, twin, step
+                )
+        return dataclasses.replace(mod, graph=new[self.graph])
+
     def on_pairs(
         self,
         query: Array,

@@ -25,6 +25,7 @@ inline constexpr bool kHasAddend = kHasBias || kHasSlopes || kHasScoreMod;
 struct Logit {
   float value;       // Times Score::scale(), this is the logit.
   float derivative;  // This multiplies dS on its way to dQ and dK.
+  float bend;        // The transform's second derivative by the dot product, over its first.
   mod::Modded modded;
 };
 
@@ -36,7 +37,7 @@ struct Transform {
   INLINE static float Outer(const ScoreParams& p) { return p.constants[SOFT_CAP]; }
   INLINE static Logit Of(float x) {
     x = kIsWide<Element> ? tanhf(x) : Tanh(x);  // The quick one is good for 16 bits only.
-    return {x, fmaf(-x, x, 1)};
+    return {x, fmaf(-x, x, 1), -2 * x};
   }
 };
 #else
@@ -71,6 +72,7 @@ class Score {
 
   INLINE Logit Of(float dot, float bias, float slope, float distance) const {
     Logit logit = Transform::kIsLinear ? Logit{dot, 1} : Transform::Of(dot * inner_);
+    logit.bend *= inner_;
     if (kHasAddend) logit.value = fmaf(logit.value, last_factor(), Addend(bias, slope, distance));
     return logit;
   }

@@ -45,12 +45,6 @@ INLINE void KeepHalf(float* x, bool keeps_upper, int partner) {
   }
 }
 
-INLINE float SumOfWarp(float x) {
-#pragma unroll
-  for (int bit = 1; bit < 32; bit *= 2) x += __shfl_xor_sync(~0u, x, bit);
-  return x;
-}
-
 // `Addend(second, j)` gives the lane's addends, and `Place(second, j)` their entries of a table.
 template <typename Layout, int kColumns, typename Addend, typename Place>
 class WarpSum {

@@ -67,6 +67,12 @@ INLINE float MaxOfQuad(float x) {
   return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
 }
 
+INLINE float SumOfWarp(float x) {
+#pragma unroll
+  for (int bit = 1; bit < 32; bit *= 2) x += __shfl_xor_sync(~0u, x, bit);
+  return x;
+}
+
 // Afterwards lane c of each four has word c of all four, in the order of the lanes.
 INLINE void TransposeInQuad(uint32_t (&words)[4]) {
 #pragma unroll

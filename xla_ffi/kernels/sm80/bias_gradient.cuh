@@ -26,7 +26,7 @@ class BiasGradient {
     const Sequences& all = p_.sequences;
     const bool rows_differ = !kBiasHasLines || kHasScales || all.lengths[0].data ||
                              all.lengths[1].data || all.window.data;
-    CopyBias(p_, p_.sharing.HeadOf(matrix_, 0), {query_, key_}, 0);
+    CopyBias(p_.score.bias, p_.sharing.HeadOf(matrix_, 0), {query_, key_}, 0);
     RunSteps(
         {ShareOf(p_, p_.sharing.members * (kBiasHasLines ? 1 : p_.held_tiles.value), split_)},
         [&](int candidate) {

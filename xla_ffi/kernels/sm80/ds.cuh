@@ -1,7 +1,6 @@
 // What the backward passes share: a chunk's probabilities, and the gradient of its logits.
 #pragma once
 
-#include "xla_ffi/kernels/attention/softmax.cuh"
 #include "xla_ffi/kernels/attention/term_sums.cuh"
 #include "xla_ffi/kernels/sm80/narrowing.cuh"
 #include "xla_ffi/kernels/sm80/products.cuh"
@@ -9,10 +8,6 @@
 #include "xla_ffi/kernels/sm80/scorer.cuh"
 
 namespace jax_fattn::portable {
-
-INLINE float Probability(const Score& score, float logit, float lse, float log2_remainder) {
-  return Exp2(fmaf(LessLse<kHasAddend>(logit, score.scale(), lse), kLog2E, log2_remainder));
-}
 
 // A warp's queries, and their output's cotangents.
 struct HeldPair {

@@ -12,7 +12,7 @@ namespace jax_fattn::portable {
 PORTABLE_KERNEL {
   if constexpr (kPass == kForward) Forward(p).Run();
   if constexpr (kPass == kDQuery) QueryGradient(p).Run();
-  if constexpr (HoldsKeys(kPass)) MakeKeyGradients(p);
+  if constexpr (SharesSlabs(kPass)) MakeKeyGradients(p);
   if constexpr (kPass == kDBias) BiasGradient(p).Run();
 }
 

@@ -28,14 +28,17 @@ INLINE void CopyTile(const Matrices<T>& all, int head, int line, int key, uint32
       (width - key * kKeyBytes) / 16);
 }
 
-INLINE uint32_t BiasAddress(uint32_t stage) {
-  return (kPass == kDBias ? FixedAddress() : stage) + kMemory.bias.start;
+// Its tangent lies before it.
+INLINE uint32_t BiasAddress(uint32_t stage, bool of_tangent) {
+  return (kPass == kDBias ? FixedAddress() : stage) + kMemory.bias.start -
+         of_tangent * kMemory.bias.lines * kMemory.bias.pitch;
 }
 
-INLINE void CopyBias(const Params& p, int head, Corner at, uint32_t stage) {
+template <bool kOfTangent = false>
+INLINE void CopyBias(const Matrices<char>& all, int head, Corner at, uint32_t stage) {
   if constexpr (kHasBias) {
     CopyTile<kMemory.bias.lines, kBytesOf<Bias>, kHoldsQueries ? kAsGiven : kAsColumns>(
-        p.score.bias, head, at.query, at.key, BiasAddress(stage), kMemory.bias.pitch);
+        all, head, at.query, at.key, BiasAddress(stage, kOfTangent), kMemory.bias.pitch);
   }
 }
 
@@ -51,7 +54,7 @@ INLINE void CopyIds(const Params& p, int head, Corner at, uint32_t stage) {
 }
 
 INLINE void CopyMatrices(const Params& p, Step step, int head, Corner at, uint32_t stage) {
-  if (kPass != kDBias) CopyBias(p, head, at, stage);
+  if (kPass != kDBias) CopyBias(p.score.bias, head, at, stage);
   if (kHasKeptKeys)
     CopyTile<1, 2, kAsGiven>(p.score.kept_keys, head, 0, at.key, stage + kMemory.kept_keys.start,
                              0);
@@ -74,11 +77,11 @@ class LaneMatrices {
   }
 
   // Reads the bias in the order of the logits.
-  INLINE void ReadBias(Logits& bias) const {
+  INLINE void ReadBias(Logits& bias, bool of_tangent = false) const {
     constexpr int kPitch = kBiasHasLines * kMemory.bias.pitch, kPairWords = kIsWide<Bias> ? 2 : 1;
-    uint32_t words[kLaneColumns * kPairWords], kept[4] = {};
-    if (kHasKeptKeys) ReadHalves(stage_ + kMemory.kept_keys.start, kept);
-    const uint32_t first = BiasAddress(stage_) + own_.key * kBytesOf<Bias>;
+    uint32_t words[kLaneColumns * kPairWords], kept[4] = {~0u, ~0u, ~0u, ~0u};
+    if (kHasKeptKeys && !of_tangent) ReadHalves(stage_ + kMemory.kept_keys.start, kept);
+    const uint32_t first = BiasAddress(stage_, of_tangent) + own_.key * kBytesOf<Bias>;
     if constexpr (kHoldsQueries) {
 #pragma unroll
       for (int i = 0; i < 2 * kPairWords; ++i)

@@ -4,23 +4,9 @@
 #include "xla_ffi/kernels/attention/dropout.h"
 #include "xla_ffi/kernels/attention/remainders.h"
 #include "xla_ffi/kernels/attention/score.h"
+#include "xla_ffi/kernels/sm80/passes.h"
 
 namespace jax_fattn::portable {
-
-// A kernel for each. That of dquery runs before dkeys, which needs its scalars. That of backward
-// does the work of both. The last two are for rows whose keys fit one tile.
-enum Pass { kForward, kDQuery, kDKeys, kBackward, kDBias, kShortForward, kShortBackward };
-
-constexpr bool IsShort(Pass pass) { return pass >= kShortForward; }
-// Then two warps share each slab: one makes P and dvalue, and the other dS and dkey.
-constexpr bool HoldsKeys(Pass pass) { return pass == kDKeys || pass == kBackward; }
-
-// The name is forward, dquery, dkeys, backward, dbias, short_forward or short_backward.
-constexpr Pass PassNamed(const char* name) {
-  if (name[0] == 's') return name[6] == 'f' ? kShortForward : kShortBackward;
-  if (name[0] != 'd') return name[0] == 'f' ? kForward : kBackward;
-  return name[1] == 'q' ? kDQuery : name[1] == 'k' ? kDKeys : kDBias;
-}
 
 // A block holds some tokens of one side, in slabs, and tiles of the other side pass by in chunks.
 inline constexpr int kSlabTokens = 16, kChunkTokens = 32;
@@ -33,12 +19,13 @@ inline constexpr int kMergeThreads = 128, kPrepareThreads = 4 * kChunkTokens,
 struct Tiling {
   int warps, slabs;  // The second is of one warp.
   int tile, stages;
-  // The first so many steps of the held vectors of each size stay in registers.
+  // The first so many steps of the held vectors of each size stay in registers. A tangent's
+  // steps count after its vector's.
   int head_steps, value_steps;
   int blocks;  // That a multiprocessor's registers must have room for.
 
   constexpr int held() const { return warps * slabs * kSlabTokens; }
-  constexpr int threads(Pass pass) const { return 32 * warps * (1 + HoldsKeys(pass)); }
+  constexpr int threads(Pass pass) const { return 32 * warps * (1 + SharesSlabs(pass)); }
 
   // So many of those steps never enter shared memory. But dquery is made from the keys there.
   constexpr int fetched_steps(Pass pass, bool of_value) const {
@@ -77,9 +64,31 @@ struct Memory {
     int bias_bytes;
     bool bias_has_lines, has_kept_keys, has_bits;
     bool is_half;
+    Moving moving;
+    bool uses_wgmma;  // Vectors then lie in swizzled panels.
 
     // P and dS pass through shared memory in a short backward. float16 would not hold dS.
     constexpr int turned_bytes() const { return is_half ? 4 : bytes; }
+
+    // The rest are for the passes of tangents.
+    constexpr int SizeOf(int vector) const { return vector < kValue ? head_size : value_size; }
+
+    constexpr int StepsInRegisters(const Tiling& tiling, int vector) const {
+      const int steps = StepsOf(SizeOf(vector), bytes);
+      const int left =
+          (vector < kValue ? tiling.head_steps : tiling.value_steps) - vector % 2 * steps;
+      return left < 0 ? 0 : left < steps ? left : steps;
+    }
+
+    constexpr int StartOf(Pass pass, const Tiling& tiling, bool is_held, int vector) const {
+      int pitches = 0;
+      for (int i = 0; i < vector; ++i) {
+        const int pitch = PitchOf(SizeOf(i), bytes, is_held * StepsInRegisters(tiling, i));
+        if (moving.IsRead(pass, is_held, i))
+          pitches += uses_wgmma ? CeilDiv(pitch / kStepBytes, 4) * 4 * kStepBytes : pitch;
+      }
+      return pitches * (is_held ? tiling.held() : tiling.tile);
+    }
   };
 
   static constexpr Memory Of(Pass pass, const Tiling& tiling, const Contents& c) {
@@ -94,19 +103,33 @@ struct Memory {
     int held = PitchOf(c.head_size, c.bytes, tiling.fetched_steps(pass, false));
     if (pass != kForward) held += PitchOf(c.value_size, c.bytes, tiling.fetched_steps(pass, true));
     held *= tiling.held();
-    const int vectors = tiling.tile * both + (pass == kDBias) * held +
-                        (pass >= kDKeys) * queries * sizeof(QueryScalars);
+    int vectors = tiling.tile * both + (pass == kDBias) * held +
+                  (pass >= kDKeys) * queries * sizeof(QueryScalars);
     // The pitches keep the lines that a warp reads together in different banks.
-    const Matrix bias{pass == kDBias ? 0 : vectors,
-                      keys * c.bias_bytes + (HoldsKeys(pass) ? 16 : 32),
-                      c.bias_bytes ? c.bias_has_lines ? queries : 1 : 0};
+    Matrix bias{0, keys * c.bias_bytes + (HoldsKeys(pass) ? 16 : 32),
+                c.bias_bytes ? c.bias_has_lines ? queries : 1 : 0};
+    if (IsOfTangents(pass)) {  // The scalars and the bias come twice, the second time as tangents.
+      held = c.StartOf(pass, tiling, true, kVectors);
+      vectors = c.StartOf(pass, tiling, false, kVectors) + c.moving.bias * bias.end() +
+                HoldsKeys(pass) * 2 * queries * sizeof(QueryScalars);
+    }
+    bias.start = pass == kDBias ? 0 : vectors;
     const Matrix kept_keys{pass == kDBias ? vectors : bias.end(), 2 * keys, c.has_kept_keys};
     const Matrix bits{kept_keys.end(), 2 * keys, c.has_bits * queries / kQueriesPerWord};
-    const int dS = held + HoldsKeys(pass) * queries * keys * 4;
+    const int dS = held + SharesSlabs(pass) * queries * keys * 4;
     const int ranges = pass == kDBias ? bias.end() : dS + (pass == kBackward) * queries * keys * 2;
-    const int fixed = ranges + (1 + HoldsKeys(pass)) * tiling.held() * sizeof(Range);
+    const int fixed = ranges + (1 + SharesSlabs(pass)) * tiling.held() * sizeof(Range);
     const int stage = bits.end() + c.has_bits * (keys + queries) * 4;
-    return {bias, kept_keys, bits, bits.end(), held, dS, ranges, fixed, stage};
+    const int unit = c.uses_wgmma ? 1024 : 1;  // The swizzle repeats after so many bytes.
+    return {bias,
+            kept_keys,
+            bits,
+            bits.end(),
+            held,
+            dS,
+            ranges,
+            CeilDiv(fixed, unit) * unit,
+            CeilDiv(stage, unit) * unit};
   }
 };
 

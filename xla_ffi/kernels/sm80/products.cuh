@@ -13,11 +13,9 @@ INLINE uint32_t KeptInLoops(uint32_t offset) {
 }
 
 // A warp's share of the vectors that the block holds. Their first steps stay in registers.
-template <int kSize, bool kOfValue = false>
-class Held {
-  using All = VectorsOf<kSize, true, kOfValue>;
-  static constexpr int kSteps = StepsOf(kSize, kBytesOf<Element>), kFetched = kSteps - All::kSteps;
-  static constexpr int kInRegisters = kOfValue ? kTiling.value_steps : kTiling.head_steps;
+template <int kSize, int kInRegisters, int kFetched>
+class HeldVectors {
+  using All = Vectors<kSize, true, kFetched>;
 
  public:
   // Loads the steps that never enter shared memory. The last of `count` tokens stands for any
@@ -51,10 +49,11 @@ class Held {
     }
   }
 
+  template <bool kAdds = false>
   INLINE void Dot(const Vectors<kSize, false>& passing, int chunk, Logits (&dots)[kSlabs]) const {
     const uint32_t first = passing.RowAddress(chunk * kChunkTokens) + offset_;
 #pragma unroll
-    for (int i = 0; i < kSlabs * kChunkTokens / 2; ++i) dots[i % kSlabs][i / kSlabs] = 0;
+    for (int i = 0; i < !kAdds * kSlabs * kChunkTokens / 2; ++i) dots[i % kSlabs][i / kSlabs] = 0;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       Factor<4> own[kSlabs];
@@ -79,7 +78,9 @@ class Held {
     }
   }
 
- private:
+ protected:
+  static constexpr int kSteps = StepsOf(kSize, kBytesOf<Element>);
+
   INLINE void Load(int slab, int step, uint32_t (&words)[4]) const {
     Ldmatrix(address_ + slab * kSlabTokens * All::kPitch + (step - kFetched) * kStepBytes, words);
   }
@@ -89,6 +90,11 @@ class Held {
       (Lane() % 8 + Lane() / 16 * 8) * Vectors<kSize, false>::kPitch + (Lane() & 8) * 2);
   uint32_t fragments_[kSlabs][kSteps][4];
 };
+
+template <int kSize, bool kOfValue = false>
+using Held =
+    HeldVectors<kSize, kOfValue ? kTiling.value_steps : kTiling.head_steps,
+                StepsOf(kSize, kBytesOf<Element>) - VectorsOf<kSize, true, kOfValue>::kSteps>;
 
 // Each slab's 16 vectors, which are summed from the same ones with different weights.
 template <int kSize>
@@ -122,6 +128,44 @@ class Sums {
     }
   }
 
+  // Adds a multiple of an output, as it was before it was rounded, to one of the lane's rows.
+  // Gives the lane's share of that output's squared norm.
+  INLINE float AddOutput(int slab, int second, float weight, const char* vector,
+                         const signed char* remainders) {
+    float square = 0;
+    const auto add = [&](int j, uint32_t word) {
+      const float x = __uint_as_float(word);
+      of[slab][ElementOf(second, j)] += weight * x, square += x * x;
+    };
+    const auto* words = reinterpret_cast<const uint4*>(vector);
+    if constexpr (kIsWide<Element>) {
+#pragma unroll
+      for (int j = 0; j < kWidth / 4; j += 4) {
+        const uint4 x = FeatureOf(j) < kSize ? __ldg(words + FeatureOf(j) / 4) : uint4{};
+        add(ColumnOf(j), x.x), add(ColumnOf(j + 1), x.y);
+        add(ColumnOf(j + 2), x.z), add(ColumnOf(j + 3), x.w);
+      }
+    } else {
+#pragma unroll
+      for (int first = 0; first < kWidth / 8; first += 4) {
+        const int word = min(first + Lane() % 4, kSize / 8 - 1);
+        float x[8];
+        Restore<Element>(__ldg(words + word),
+                         __ldg(reinterpret_cast<const uint2*>(remainders) + word), x);
+#pragma unroll
+        for (int odd = 0; odd < 2; ++odd) {
+          uint32_t own[4];
+#pragma unroll
+          for (int i = 0; i < 4; ++i) own[i] = __float_as_uint(x[2 * i + odd]);
+          TransposeInQuad(own);
+#pragma unroll
+          for (int i = 0; i < 4 && first + i < kSize / 8; ++i) add(2 * (first + i) + odd, own[i]);
+        }
+      }
+    }
+    return square;
+  }
+
   // A factor of zero gives zeros, whatever the sums are. A split stores float32.
   template <bool kWithRemainders = false>
   INLINE void Store(int slab, int second, float factor, char* vector, bool exists,
@@ -140,14 +184,11 @@ class Sums {
     } else {
 #pragma unroll
       for (int j = 0; j < kWidth / 4; j += 4) {
-        const int run = j / (2 * kRun) * kRun, inside = j % (2 * kRun);
         uint32_t words[4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int column = 2 * (run + (inside + i) % kRun) + (inside + i) / kRun;
-          words[i] = __float_as_uint(sums[ElementOf(second, column)] * factor);
-        }
-        const int feature = 8 * run + Lane() % 4 * 2 * kRun + inside;
+        for (int i = 0; i < 4; ++i)
+          words[i] = __float_as_uint(sums[ElementOf(second, ColumnOf(j + i))] * factor);
+        const int feature = FeatureOf(j);
         StoreIf(exists && feature < kSize, reinterpret_cast<uint4*>(vector) + feature / 4, words);
       }
     }
@@ -164,6 +205,14 @@ class Sums {
   float of[kSlabs][kWidth / 2] = {};
 
  private:
+  // In float32, the lane's j-th feature is this one of the vector, and in this of its columns.
+  INLINE static int FeatureOf(int j) {
+    return j / (2 * kRun) * 8 * kRun + Lane() % 4 * 2 * kRun + j % (2 * kRun);
+  }
+  static constexpr int ColumnOf(int j) {
+    return 2 * (j / (2 * kRun) * kRun + j % kRun) + j % (2 * kRun) / kRun;
+  }
+
   // Two words for each product.
   INLINE static void LoadRun(uint32_t address, int pitch, uint32_t (&words)[2 * kRun]) {
     if constexpr (kIsWide<Element>) {

@@ -14,6 +14,41 @@ struct QueryTile {
   ScalarTile<kTile> scalars;
 };
 
+// Numbers the steps. The heads take turns at each run of tiles. Under a causal mask all blocks have
+// the last one, so from there they find each other's queries in L2.
+class QuerySteps {
+ public:
+  INLINE QuerySteps(const Params& p, const Place& at, Range seen)
+      : p_(p),
+        at_(at),
+        runs_(RunsOf(seen)),
+        judges_group_(kHasMask && !p.mask.differs_within_group) {}
+
+  INLINE int MemberOf(uint32_t index) const { return p_.group.Remainder(index / kRunTiles); }
+  INLINE int HeadOf(int index) const { return at_.head * p_.group.value + MemberOf(index); }
+  INLINE int FirstOf(uint32_t index) const {
+    return ((runs_.end - 1 - p_.group.Quotient(index / kRunTiles)) * kRunTiles +
+            index % kRunTiles) *
+           kTile;
+  }
+
+  INLINE Candidates All() const {
+    const int count = (runs_.end - runs_.begin) * (judges_group_ ? 1 : p_.group.value);
+    return {ShareOf(p_, count, at_.split), run()};
+  }
+  INLINE Verdict Judge(int i) const {
+    return JudgeByCells(p_, HeadOf(i * run()), at_.first, FirstOf(i * run()));
+  }
+
+ private:
+  INLINE int run() const { return kRunTiles * (judges_group_ ? p_.group.value : 1); }
+
+  const Params& p_;
+  const Place& at_;
+  const Range runs_;
+  const bool judges_group_;
+};
+
 class QueryWalk {
  public:
   INLINE explicit QueryWalk(const Params& p)
@@ -29,44 +64,31 @@ class QueryWalk {
             typename Finish>
   INLINE void Run(Scorer& scorer, const Prepare& prepare, const Start& start, const Visit& visit,
                   const Skip& skip, const Finish& finish) const {
-    const Range runs = RunsOf(seen_);
-    // The heads take turns at each run of tiles. Under a causal mask all blocks have the last one,
-    // so from there they find each other's queries in L2.
-    const auto member_of = [&](uint32_t index) { return p_.group.Remainder(index / kRunTiles); };
-    const auto head_of = [&](int index) { return first_head() + member_of(index); };
-    const auto first_of = [&](uint32_t index) -> int {
-      return ((runs.end - 1 - p_.group.Quotient(index / kRunTiles)) * kRunTiles +
-              index % kRunTiles) *
-             kTile;
-    };
-    const bool judges_group = kHasMask && !p_.mask.differs_within_group;
-    const int run = kRunTiles * (judges_group ? p_.group.value : 1);
-    const int count = (runs.end - runs.begin) * (judges_group ? 1 : p_.group.value);
+    const QuerySteps steps(p_, at_, seen_);
     const auto queries = OfQueries<kHeadSize>(p_, p_.query, first_head()).AsUniform();
     const auto douts = OfQueries<kValueSize>(p_, p_.dout, first_head()).AsUniform();
     RunSteps<kCopies>(
-        {ShareOf(p_, count, at_.split), run},
-        [&](int i) { return JudgeByCells(p_, head_of(i * run), at_.first, first_of(i * run)); },
+        steps.All(), [&](int i) { return steps.Judge(i); },
         [&] { scorer.SetTokens(row(), at_.first), scorer.SetHead(first_head()), prepare(); }, start,
         [&](Step step, uint32_t stage) {
           const QueryTile tile(stage);
-          const int member = member_of(step.index), first = first_of(step.index);
+          const int member = steps.MemberOf(step.index), first = steps.FirstOf(step.index);
           tile.vectors.head.Copy(queries.OfLaterHead(member), first, seen_);
           tile.vectors.value.Copy(douts.OfLaterHead(member), first, seen_);
-          tile.scalars.Copy(p_, head_of(step.index), first, seen_);
-          CopyMatrices(p_, step, head_of(step.index), {first, at_.first}, stage);
+          tile.scalars.Copy(p_, steps.HeadOf(step.index), first, seen_);
+          CopyMatrices(p_, step, steps.HeadOf(step.index), {first, at_.first}, stage);
         },
         [&](Step step, uint32_t stage) {
-          if (head_of(step.index) != scorer.head()) scorer.SetHead(head_of(step.index));
+          if (steps.HeadOf(step.index) != scorer.head()) scorer.SetHead(steps.HeadOf(step.index));
 #pragma unroll 1
           for (int number = 0; number < kChunks; ++number) {
-            const int first = first_of(step.index) + number * kChunkTokens;
+            const int first = steps.FirstOf(step.index) + number * kChunkTokens;
             !step.Has(Step::kSome) || scorer.reach().Misses(first)
                 ? skip(number)
                 : visit(scorer.ChunkAt(first, step, stage, number), QueryTile(stage));
           }
         },
-        [&](Step step) { finish(head_of(step.index), first_of(step.index)); });
+        [&](Step step) { finish(steps.HeadOf(step.index), steps.FirstOf(step.index)); });
   }
 
   // Stores a warp's gradients. `factor_of(slab, second)` multiplies those of a live key.

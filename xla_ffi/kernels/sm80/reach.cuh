@@ -33,10 +33,10 @@ INLINE Reach ReachOf(const Params& p, int row, int token) {
 }
 
 // Gives at least what the block's tokens see, and nothing past a length.
-INLINE Range SeenByBlock(const Params& p, int row, int first) {
+INLINE Range SeenByBlock(const Params& p, int row, int first, int tokens = kHeldTokens) {
   const Reach of_first = ReachOf(p, row, first);
   if (!p.sequences.spans.data && !of_first.is_in_sequence) return {0, 0};
-  return {of_first.seen.begin, ReachOf(p, row, first + kHeldTokens - 1).seen.end};
+  return {of_first.seen.begin, ReachOf(p, row, first + tokens - 1).seen.end};
 }
 
 INLINE Range UniformRange(Range x) { return {Uniform(x.begin), Uniform(x.end)}; }

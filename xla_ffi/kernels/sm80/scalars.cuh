@@ -1,6 +1,7 @@
 // Each query's scalars: how a backward finds them, and their way to the passes after it.
 #pragma once
 
+#include "xla_ffi/kernels/attention/softmax.cuh"
 #include "xla_ffi/kernels/sm80/vectors.cuh"
 
 namespace jax_fattn::portable {
@@ -44,6 +45,10 @@ INLINE QueryScalars FindScalars(const Params& p, int head, int token, bool is_li
                                         : QueryScalars{lse, delta, -remainder * kLog2E, 0};
 }
 
+INLINE float Probability(const Score& score, float logit, float lse, float log2_remainder) {
+  return Exp2(fmaf(LessLse<kHasAddend>(logit, score.scale(), lse), kLog2E, log2_remainder));
+}
+
 // The scalars of a step's queries in shared memory.
 template <int kTokens>
 class ScalarTile {
@@ -54,8 +59,11 @@ class ScalarTile {
   INLINE explicit ScalarTile(uint32_t address) : address_(address) {}
 
   INLINE void Copy(const Params& p, int head, int first, Range wanted) const {
-    const auto* source =
-        reinterpret_cast<const float*>(p.scalars + int64_t{head} * p.q_len + first);
+    Copy(p.scalars + int64_t{head} * p.q_len, first, wanted);
+  }
+
+  INLINE void Copy(const QueryScalars* of_head, int first, Range wanted) const {
+    const auto* source = reinterpret_cast<const float*>(of_head + first);
 #pragma unroll
     for (int round = 0; round < CeilDiv(kScalarFields * kTokens, kCopyThreads); ++round) {
       const int i = round * kCopyThreads + threadIdx.x, token = i / kScalarFields;

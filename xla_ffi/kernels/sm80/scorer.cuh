@@ -65,6 +65,16 @@ class Scorer {
   // Only a forward asks which rows are `shown`. `modded` has room for each element's.
   INLINE void Finish(const Chunk& chunk, int slab, Logits& logits, Logits& derivatives,
                      ShownQueries* shown = nullptr, mod::Modded* modded = nullptr) const {
+    FinishEach(chunk, slab, logits, shown, [&](int i, const Logit& logit, float) {
+      derivatives[i] = logit.derivative;
+      if (kHasScoreMod && modded) modded[i] = logit.modded;
+    });
+  }
+
+  // Calls `visit(element, logit, distance)` before any is hidden.
+  template <typename Visit>
+  INLINE void FinishEach(const Chunk& chunk, int slab, Logits& logits, ShownQueries* shown,
+                         const Visit& visit) const {
     const auto place = PlaceOf(chunk, slab);
     const LaneMatrices matrices(chunk.stage, slab, chunk.number);
     Logits bias = {};
@@ -77,17 +87,16 @@ class Scorer {
         const int i = ElementOf(second, j);
         const Logit logit =
             score_.Of(logits[i], bias[i], slope_, distance - j, place.At(p_.score.mod, second, j));
-        logits[i] = logit.value, derivatives[i] = logit.derivative;
-        if (kHasScoreMod && modded) modded[i] = logit.modded;
+        logits[i] = logit.value, visit(i, logit, distance - j);
       }
     }
     uint32_t visible[] = {~0u, ~0u};
     if (chunk.is_partial())
       FindVisible(chunk, slab, matrices, visible), HideOtherColumns(logits, visible);
     if (!kHasBias || !shown || !shown->MayGrow(visible)) return;
-    shown->Look(visible, [&](auto visit) {
+    shown->Look(visible, [&](auto look) {
 #pragma unroll
-      for (int i = 0; i < 2 * kLaneColumns; ++i) visit(i, bias[i]);
+      for (int i = 0; i < 2 * kLaneColumns; ++i) look(i, bias[i]);
     });
   }
 

@@ -19,9 +19,11 @@ inline constexpr int kCopyThreads = 32 * kTiling.warps;  // The first so many co
 inline constexpr int kWarpTokens = kSlabs * kSlabTokens, kHeldTokens = kTiling.held();
 inline constexpr int kTile = kTiling.tile, kChunks = kTile / kChunkTokens;
 inline constexpr Side kHeld = HoldsKeys(kPass) ? kKeySide : kQuerySide;
-inline constexpr Memory::Contents kContents = {kHeadSize,      kValueSize,      kBytesOf<Element>,
-                                               kBytesOf<Bias>, kBiasHasLines,   kHasKeptKeys,
-                                               kAsksMask,      kIsHalf<Element>};
+inline constexpr Moving kMoving = {IS_SET(MOVES_QUERY), IS_SET(MOVES_KEY), IS_SET(MOVES_VALUE),
+                                   IS_SET(MOVES_DOUT), IS_SET(MOVES_BIAS)};
+inline constexpr Memory::Contents kContents = {
+    kHeadSize,    kValueSize, kBytesOf<Element>, kBytesOf<Bias>, kBiasHasLines,
+    kHasKeptKeys, kAsksMask,  kIsHalf<Element>,  kMoving,        IS_SET(USES_WGMMA)};
 inline constexpr Memory kMemory = Memory::Of(kPass, kTiling, kContents);
 
 // Tokens are shuffled on their way to shared memory, so that a lane's two rows are neighbours, and
@@ -37,13 +39,13 @@ inline constexpr int kLaneColumns = kChunkTokens / 4;
       KERNEL_OF(PASS)(const __grid_constant__ Params p)
 
 INLINE uint32_t FixedAddress() {
-  extern __shared__ __align__(16) char memory[];
+  extern __shared__ __align__(kContents.uses_wgmma ? 1024 : 16) char memory[];
   return SharedAddress(memory);
 }
 
 // Warps that share their slabs have one number.
 INLINE int Warp() {
-  return Uniform(HoldsKeys(kPass) ? threadIdx.x / 32 % kTiling.warps : threadIdx.x / 32);
+  return Uniform(SharesSlabs(kPass) ? threadIdx.x / 32 % kTiling.warps : threadIdx.x / 32);
 }
 INLINE int FirstRowOfLane() { return Lane() / 4 * 2; }
 INLINE int FirstColumnOfLane() { return Lane() % 4 * kLaneColumns; }

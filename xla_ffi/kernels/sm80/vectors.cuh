@@ -106,7 +106,7 @@ INLINE void CopyLines(uint32_t shared, int pitch, const char* source, uint32_t s
 }
 
 // Then vectors are rounded once, where they lie, rather than by every warp that reads them.
-inline constexpr bool kRoundsInPlace = kIsWide<Element> && !kIsExact && !IsShort(kPass);
+inline constexpr bool kRoundsInPlace = kIsWide<Element> && !kIsExact && kPass <= kDBias;
 
 // It lacks the first kSkipped steps of each vector.
 template <int kSize, bool kIsHeld, int kSkipped = 0>

@@ -55,6 +55,15 @@ INLINE void WgmmaWait(Results&... results) {
   (Pin(results), ...);
 }
 
+// Call this after a loop that multiplies a fragment from before it. It is a use that never runs.
+// Without one, ptxas 13.0 may give those registers to a later product in that loop.
+INLINE void UseAfterLoop(const uint32_t (&fragment)[4]) {
+  asm volatile(
+      "{ .reg .pred p; .reg .u32 y; mov.u32 y, %%ctaid.y; setp.ne.u32 p, y, 0;"
+      " @p st.shared.v4.b32 [y], {%0, %1, %2, %3}; }" ::"r"(fragment[0]),
+      "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3]));
+}
+
 // How operands in shared memory are summed over: a times b transposed from Columns, or a transposed
 // times b from Rows. A fragment in registers is never transposed.
 enum Summed { kByColumns, kByRows };
