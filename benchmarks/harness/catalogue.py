@@ -6,6 +6,7 @@ from collections.abc import Collection
 from benchmarks.harness import races
 from benchmarks.harness.race import Race
 from benchmarks.suites.decoder import DecoderRace
+from benchmarks.suites.derivatives import derivative_races
 from benchmarks.suites.first_call import FirstCallRace
 from benchmarks.sweeps.cliffs import cliff_races
 from benchmarks.sweeps.few_queries import few_query_races
@@ -25,6 +26,7 @@ def all_races(rows_module: str, peers: Collection[str], seed: int = 0) -> list[R
         *few_query_races(),
         *mask_cost_races(),
         *portable_races(),
+        *derivative_races(),
         *cliff_races(seed),
         FirstCallRace(),
         DecoderRace(),

@@ -46,14 +46,14 @@ def race_with_peers(w: Workload, peers: Collection[str], training: bool) -> Race
             continue
         modules += peer.modules
         if isinstance(peer.attend, str):
-            outside_jax[name] = functools.partial(_torch_runner, peer.attend, asked, training)
+            outside_jax[name] = functools.partial(torch_runner, peer.attend, asked, training)
         else:
             contenders[name] = peer.attend
     race = race_of(w, contenders, training)
     return dataclasses.replace(race, outside_jax=outside_jax, absent=absent, modules=(*modules,))
 
 
-def _torch_runner(function: str, w: Workload, training: bool) -> Runner:
+def torch_runner(function: str, w: Workload, training: bool) -> Runner:
     from benchmarks.peers.torch_runner import TorchRunner
 
     return TorchRunner(function, w, training, _copies(w, training))

@@ -56,6 +56,24 @@ def flash_attention_4(w: Workload, x: Tensors) -> Attend:
     return attend
 
 
+def jvp_flash_attention(w: Workload, x: Tensors) -> Callable[[Tensors], Tensors]:
+    """It gives the output and its tangent, and gets its arrays with the heads first."""
+    from jvp_flash_attention.jvp_attention import JVPAttn
+    from torch.autograd import forward_ad
+
+    pairs = [[x[n].transpose(1, 2).contiguous() for n in (name, f"t{name}")] for name in _ARRAYS]
+
+    def attend(_: Tensors) -> Tensors:
+        with forward_ad.dual_level():
+            duals = (forward_ad.make_dual(*pair) for pair in pairs)
+            out, tout = forward_ad.unpack_dual(
+                JVPAttn.fwd_dual(*duals, causal=w.causal, warp_specialize=False)
+            )
+        return {"out": out.transpose(1, 2), "tout": tout.transpose(1, 2)}
+
+    return attend
+
+
 def _block_sparsity(w: Workload, x: Tensors) -> dict[str, Any]:
     """FlashAttention-4 takes FlexAttention's lists, and compiles the rule for partial blocks."""
     import cutlass

@@ -75,7 +75,7 @@ class TorchRunner:
         with torch.set_grad_enabled(self._is_training):
             out = self._attend(trained)
         if not self._is_training:
-            return {"out": out}
+            return out if isinstance(out, dict) else {"out": out}
         # FlashAttention-4 gives a table no gradient.
         gradients = torch.autograd.grad(
             out, list(trained.values()), self._inputs["dout"], allow_unused=True

@@ -124,3 +124,17 @@ def test_triangle_attention_from_the_command_line():
     printed = run_python("-m", "examples.triangle_attention", JAX_PLATFORMS="cpu")
     fused, plain = map(float, re.findall(r"loss (\S+), \S+ ms, \S+ MiB", printed))
     assert fused == pytest.approx(plain, rel=0.01)
+
+
+def mean_flow(*arguments, **environment):
+    printed = run_python("-m", "examples.mean_flow", *arguments, **environment)
+    return np.float64(re.findall(r"loss (\S+) -> (\S+),", printed)[0])
+
+
+@pytest.mark.slow
+def test_mean_flow_learns_as_with_jax_nn():
+    ours, stock = (
+        mean_flow("--small", "--attention", x, JAX_PLATFORMS="cpu") for x in ("jax_fattn", "jax.nn")
+    )
+    assert ours[1] < 0.8 * ours[0]
+    np.testing.assert_allclose(ours, stock, rtol=0.02)
