@@ -36,6 +36,7 @@ def main() -> None:
         text = re.sub(r" \(<code>.*?</code>\) –", ":", text)  # noqa: RUF001
         text = re.sub(r"- <code>.*?</code> –", "-", text)  # noqa: RUF001
         text = re.sub(r"\[([^\]]+)\]\(#[\w.]+\)", r"\1", text)
+        text = re.sub(r"^    _\w+=.*,\n", "", text, flags=re.MULTILINE)  # Private fields.
         print("\n" + text.replace("```python", "```py").strip())
 
 
