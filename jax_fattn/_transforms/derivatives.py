@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
@@ -71,12 +71,19 @@ class Rules(Protocol):
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def attend_with(rules: Rules, operands: Operands) -> Results:
-    return rules.forward(operands)
+    return _attached(rules, operands, rules.forward(lax.stop_gradient(operands)), None)[0]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _attend_and_save(rules: Rules, operands: Operands) -> tuple[Results, Saved]:
-    return rules.forward_and_saved(operands)
+    return _attached(rules, operands, *rules.forward_and_saved(lax.stop_gradient(operands)))
+
+
+def _attached(rules: Rules, operands: Operands, results: Results, saved: Saved | None) -> Any:
+    """Before 0.12, JAX drops the rule of a `custom_jvp` in a `scan` that it has differentiated."""
+    arrays, tree = jax.tree.flatten((operands, (results, saved)))
+    attached = linear_call(_Attachment(rules, tree), arrays)
+    return jax.tree.unflatten(jax.tree.structure((results, saved)), attached)
 
 
 def named_for_checkpoints(results: Results, saved: Saved) -> tuple[Results, Saved]:
@@ -178,6 +185,36 @@ class Point(NamedTuple):
 def _spread(results: Sparse, wanted: Wanted) -> Sparse:
     found = iter(results)
     return [next(found) if x else None for x in wanted]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Attachment:
+    """The identity on what a forward gave, with the forward's derivative by the operands."""
+
+    rules: Rules
+    tree: Any
+
+    @property
+    def axis_names(self) -> tuple[Any, ...]:
+        return self.rules.axis_names
+
+    def apply(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        return jax.tree.leaves(self.tree.unflatten(arrays)[1])
+
+    def types(self, avals: Sequence[Any]) -> Sequence[Any]:
+        return self.apply(avals)
+
+    def transposed(self, arrays: Sparse, cotangents: Sparse) -> Sparse:
+        return [*[None] * (len(arrays) - len(cotangents)), *cotangents]
+
+    def derivative(self, arrays: Sequence[Array], tangents: Sparse) -> Sparse:
+        operands, (results, saved) = self.tree.unflatten(arrays)
+        at = Point(self.rules, operands, saved or _attend_and_save(self.rules, operands)[1])
+        moved = trained_leaves(operands, self.tree.unflatten(tangents)[0])
+        out, residual = at.tangent(moved, (True, results.residual is not None))
+        _, (places, _) = self.tree.unflatten(range(len(arrays)))
+        found = {places.out: out, places.residual: residual}
+        return [found.get(i) for i in self.apply(range(len(arrays)))]
 
 
 def _refuse_third_order() -> NoReturn:

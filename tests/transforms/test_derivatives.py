@@ -153,6 +153,34 @@ def test_inside_each_transformation(route, wrapper, order):
     assert_own_kernels(route, "tangent")
 
 
+def ring_of_two(**options):
+    own = layer(jax_fattn.context_parallel_attention, axis_name="x", **options)
+    return jax.shard_map(own, mesh=mesh_of(x=2), in_specs=P(None, "x"), out_specs=P(None, "x"))
+
+
+@on(HOPPER_STAND_IN)
+@pytest.mark.parametrize("outer", [tangent_of, gradient_of])
+@pytest.mark.parametrize("is_ring", [False, True])
+@pytest.mark.parametrize("moves_twice", [False, True])
+def test_scanned_layers_differentiated_twice(route, outer, is_ring, moves_twice):
+    """The inner gradient may be that of a weight alone, which attention never sees."""
+
+    def derivative(attend):
+        def layers(weight, x):
+            def step(carry, _):
+                x, total = carry
+                out = attend(weight * x if moves_twice else x)
+                return (out, total + jnp.sin(weight * out)), None
+
+            return lax.scan(step, (x, jnp.zeros_like(x)), length=2)[0][1].sum()
+
+        return jax.jit(outer(lambda x: jax.grad(layers)(jnp.full_like(x, 0.7), x)))(X)
+
+    ours = ring_of_two(sinks=SINKS) if is_ring else layer(route.attention, sinks=SINKS)
+    assert_alike(derivative(ours), derivative(plain(sinks=SINKS)))
+    assert_own_kernels(route, "tangent" if moves_twice or outer is tangent_of else "backward")
+
+
 @routes
 @pytest.mark.parametrize("name", ["bias", "sinks", "alibi_slopes", "scale", "table"])
 def test_a_mapped_tangent_of_what_the_rows_share(route, name):
