@@ -54,12 +54,16 @@ def delta_of(cotangents: Cotangents) -> Array:
     return jnp.where(residual == -jnp.inf, 0, delta)  # Padding may hold NaN.
 
 
+def less_dresidual(delta: Array, dresidual: Array | None) -> Array:
+    return delta if dresidual is None else delta - dresidual
+
+
 def sink_gradients(cotangents: Cotangents, delta: Array | None = None) -> Array | None:
     """Each query's term. A kernel may supply delta, less the residual's cotangent."""
     if (weights := cotangents.sink_weights) is None:
         return None
     if delta is None:
-        delta = delta_of(cotangents) - (0 if cotangents.dresidual is None else cotangents.dresidual)
+        delta = less_dresidual(delta_of(cotangents), cotangents.dresidual)
     return jnp.where(weights == 0, 0, -weights * delta)  # Padding may hold anything.
 
 

@@ -13,6 +13,12 @@ def residual_with_sinks(residual: Array, sinks: Array | None) -> Array:
     return residual if sinks is None else _share_of_keys(residual, sinks)[1]
 
 
+def results_with_sinks(out: Array, residual: Array, sinks: Array | None) -> tuple[Array, Array]:
+    if sinks is None:
+        return out, residual
+    return scaled_for_sinks(out, residual, sinks), residual_with_sinks(residual, sinks)
+
+
 def _share_of_keys(residual: Array, sinks: Array) -> tuple[Array, Array]:
     """The weight that is left to the keys, and the residual [*B, N, T] with the sink.
 

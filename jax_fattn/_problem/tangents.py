@@ -9,7 +9,7 @@ from jax import Array
 
 from jax_fattn._problem import Cotangents, Operands
 from jax_fattn._problem.mods.mod import Mod
-from jax_fattn._problem.remainders import delta_of, exact_output
+from jax_fattn._problem.remainders import delta_of, exact_output, less_dresidual
 
 
 class Trained(NamedTuple):
@@ -95,16 +95,12 @@ def delta_tangent(cotangents: Cotangents, moved: MovedResults) -> Array:
     return jnp.where(residual == -jnp.inf, 0, terms.sum(-1).mT)  # Padding may hold NaN.
 
 
-def less_dresidual(delta: Array, given: Cotangents | MovedResults) -> Array:
-    return delta if given.dresidual is None else delta - given.dresidual
-
-
 def sink_gradient_tangents(cotangents: Cotangents, moves: Moves) -> Array | None:
     """The tangent of `sink_gradients`."""
     if (weights := cotangents.sink_weights) is None or (moved := moves.results) is None:
         return None
     sinks = moves.tangents.sinks
     lead = -moved.residual if sinks is None else sinks[..., None] - moved.residual
-    terms = lead * less_dresidual(delta_of(cotangents), cotangents)
-    terms += less_dresidual(delta_tangent(cotangents, moved), moved)
+    terms = lead * less_dresidual(delta_of(cotangents), cotangents.dresidual)
+    terms += less_dresidual(delta_tangent(cotangents, moved), moved.dresidual)
     return jnp.where(weights == 0, 0, -weights * terms)

@@ -14,7 +14,7 @@ from jax_fattn._problem import Operands, Options, Results, accumulator_dtype
 from jax_fattn._problem.fp8 import narrowed, widened
 from jax_fattn._problem.mask_forms import with_mask_as_bits
 from jax_fattn._problem.row_terms import apply_row_terms, take_row_terms
-from jax_fattn._problem.sinks import residual_with_sinks, scaled_for_sinks
+from jax_fattn._problem.sinks import results_with_sinks
 from jax_fattn._transforms.debug_checks import checked_as_a_whole
 from jax_fattn._transforms.derivatives import CHECKPOINT_NAME
 from jax_fattn._transforms.gradients import differentiable
@@ -86,8 +86,8 @@ def attend_locally(
         operands = _packed(operands, options)
         results = differentiable(operands, None, options, with_residual or sinks is not None)
     out, residual, peaks, _ = results if shift is None else apply_row_terms(results, shift)
-    if sinks is not None and residual is not None:
-        out, residual = scaled_for_sinks(out, residual, sinks), residual_with_sinks(residual, sinks)
+    if residual is not None:
+        out, residual = results_with_sinks(out, residual, sinks)
     return Results(out, residual if with_residual else None, peaks)
 
 

@@ -11,10 +11,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
 
-from jax_fattn._ffi.custom_call import register_lowering
+from jax_fattn._transforms.identity import identity_primitive
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -43,12 +41,8 @@ def _check_output(x: Array) -> Array:
 
 
 # The identity. JAX does not check inside a `custom_jvp` when it looks for a bad value's origin.
-checked_output_p = Primitive("jax_fattn_checked")
+checked_output_p = identity_primitive("jax_fattn_checked")
 checked_output_p.def_impl(_check_output)
-checked_output_p.def_abstract_eval(lambda aval: aval)
-register_lowering(checked_output_p, lambda _site, x: [x])
-batching.defvectorized(checked_output_p)
-ad.defjvp(checked_output_p, lambda tangent, _: tangent)
 
 
 def to_bits(tree: Any) -> Any:

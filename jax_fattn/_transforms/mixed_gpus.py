@@ -9,11 +9,10 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
 
 from jax_fattn._ffi import hardware
-from jax_fattn._ffi.custom_call import kind_on_mesh, register_lowering
+from jax_fattn._ffi.custom_call import kind_on_mesh
+from jax_fattn._transforms.identity import identity_primitive
 
 
 def lowered_for_its_device(x: Array) -> Array:
@@ -29,9 +28,4 @@ def _callback() -> Any:
     return jax.make_jaxpr(lambda: jax.pure_callback(int, result))()
 
 
-_identity_p = Primitive("jax_fattn_per_device")
-_identity_p.def_impl(lambda x, **_: x)
-_identity_p.def_abstract_eval(lambda aval, **_: aval)
-register_lowering(_identity_p, lambda _site, x, **_: [x])
-batching.defvectorized(_identity_p)
-ad.defjvp(_identity_p, lambda tangent, _x, **_: tangent)
+_identity_p = identity_primitive("jax_fattn_per_device")

@@ -19,6 +19,7 @@ from jax_fattn._transforms.derivatives import (
     trained_leaves,
     trained_structure,
 )
+from jax_fattn._transforms.identity import identity_primitive
 from jax_fattn._transforms.primitives import refuse_forward_mode
 
 
@@ -58,20 +59,12 @@ def _backward(rules: Rules, kept: Any, cotangents: Any) -> tuple[Operands]:
 _in_reverse.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def _identity(name: str) -> Primitive:
-    primitive = Primitive(name)
-    primitive.def_abstract_eval(lambda aval, **_: aval)
-    return primitive
-
-
-_guard_p = _identity("jax_fattn_guard")
-_guard_p.def_impl(lambda x, **_: x)
-register_lowering(_guard_p, lambda _site, x, **_: [x])
-batching.defvectorized(_guard_p)
+_guard_p = identity_primitive("jax_fattn_guard")
 ad.defjvp(_guard_p, lambda tangent, _, origin: refused_p.bind(tangent, origin=origin))
 
 # Reverse mode transposes this primitive away; only forward mode ever runs it.
-refused_p: Primitive = _identity("jax_fattn_refused")
+refused_p: Primitive = Primitive("jax_fattn_refused")
+refused_p.def_abstract_eval(lambda aval, **_: aval)
 refused_p.def_impl(refuse_forward_mode)
 register_lowering(refused_p, refuse_forward_mode)
 batching.primitive_batchers[refused_p] = refuse_forward_mode

@@ -15,7 +15,7 @@ from jax_fattn._problem import Cotangents, Operands, Options, Remainders, Result
 from jax_fattn._problem.merging import merge_wide, merge_with_remainders
 from jax_fattn._problem.mods.mod import Mod
 from jax_fattn._problem.remainders import exact_output, joined_output, sink_gradients, split_output
-from jax_fattn._problem.sinks import residual_with_sinks, scaled_for_sinks
+from jax_fattn._problem.sinks import results_with_sinks
 from jax_fattn._problem.tangents import MovedResults, Moves, Trained, sink_gradient_tangents
 from jax_fattn._problem.varying import vary_alike
 from jax_fattn._transforms import primitives
@@ -184,10 +184,7 @@ def _on_pairs(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _past_sinks(sinks: Array | None, out: Array, by_token: Array) -> tuple[Array, Array]:
-    (residual,) = _by_head(by_token)
-    if sinks is None:
-        return out, residual
-    return scaled_for_sinks(out, residual, sinks), residual_with_sinks(residual, sinks)
+    return results_with_sinks(out, _by_head(by_token)[0], sinks)
 
 
 def _cotangents(operands: Operands, saved: Saved, dout: Array) -> Cotangents:

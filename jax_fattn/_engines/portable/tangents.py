@@ -21,8 +21,8 @@ from jax_fattn._ffi.custom_call import Layout
 from jax_fattn._ffi.layouts import Layouts, Shown
 from jax_fattn._ffi.targets import HOPPER_TANGENTS, PORTABLE_TANGENTS
 from jax_fattn._problem import Cotangents, Gradients, resize
-from jax_fattn._problem.remainders import delta_of, rounded
-from jax_fattn._problem.tangents import MovedResults, OutputTangents, delta_tangent, less_dresidual
+from jax_fattn._problem.remainders import delta_of, less_dresidual, rounded
+from jax_fattn._problem.tangents import MovedResults, OutputTangents, delta_tangent
 
 Own = Literal["hopper", "portable"]
 _MAY_MOVE = ("query", "key", "value", "bias", "slopes", "sinks")
@@ -202,8 +202,8 @@ class _TangentCall(Call):
         log2_remainder = jnp.where(
             is_dead, 0, given.remainders.residual / -np.log(2, dtype=np.float32)
         )
-        delta = less_dresidual(delta_of(given), given)
-        moved_delta = less_dresidual(delta_tangent(given, moved), moved)
+        delta = less_dresidual(delta_of(given), given.dresidual)
+        moved_delta = less_dresidual(delta_tangent(given, moved), moved.dresidual)
         # Else XLA sums inside the kernel that stacks them, which takes ten times as long.
         delta, moved_delta = lax.optimization_barrier((delta, moved_delta))
         return {

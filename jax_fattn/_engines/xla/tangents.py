@@ -13,7 +13,7 @@ from jax_fattn._engines.xla.engine import SUPPORTED, as_multiplied, gradients
 from jax_fattn._engines.xla.forward import forward
 from jax_fattn._problem import Gradients, Operands
 from jax_fattn._problem.remainders import delta_of, split_output
-from jax_fattn._problem.sinks import residual_with_sinks, scaled_for_sinks
+from jax_fattn._problem.sinks import results_with_sinks
 from jax_fattn._problem.tangents import Moves, OutputTangents, Trained, along, delta_tangent
 
 
@@ -29,9 +29,7 @@ def _of_forward(request: Request, moves: Moves) -> OutputTangents:
     def attend(operands: Operands) -> tuple[Array, Array]:
         operands, _ = with_zero_padding(operands, None)
         out, residual = forward(operands, request.options, is_wide=True)
-        if (sinks := operands.sinks) is None:
-            return out, residual
-        return scaled_for_sinks(out, residual, sinks), residual_with_sinks(residual, sinks)
+        return results_with_sinks(out, residual, operands.sinks)
 
     tangent, given = functools.partial(along, attend, tangents=moves.tangents), request.operands
     out, residual = tangent(given) if moves.outer is None else along(tangent, given, moves.outer)
