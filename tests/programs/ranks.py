@@ -90,9 +90,9 @@ def over_ranks(on_rank, *arrays, segment_ids, **options):
     return jax.shard_map(attend, in_specs=TOKENS, out_specs=TOKENS)(arrays, segment_ids)
 
 
-def check_attention(route, ranks, job, directions, only=None):
+def check_attention(route, ranks, job, reference, directions, only=None):
     arrays = inputs(ranks, *((512 * ranks, 64) if route.needs_gpu else (32, 16)))
-    plain = functools.partial(jax_fattn.attention, implementation="xla")
+    plain = functools.partial(jax_fattn.attention, implementation=reference)
 
     @functools.cache
     def expected(is_packed):
@@ -101,7 +101,8 @@ def check_attention(route, ranks, job, directions, only=None):
     for name, mesh, spec, is_packed, function, unwanted in programs(route, ranks):
         if only and name not in only:
             continue
-        whole, spread = expected(is_packed), [placed(x, mesh, spec) for x in arrays]
+        with route.active():
+            whole, spread = expected(is_packed), [placed(x, mesh, spec) for x in arrays]
         with route.active(), jax.set_mesh(mesh):
             step = jax.jit(functools.partial(job, function, is_packed))
             compiled = step.lower(*spread).compile()
@@ -156,10 +157,10 @@ def main(port, ranks, rank, route):
         address, int(ranks), int(rank), local_device_ids=[0], coordinator_bind_address=address
     )
     route = getattr(routes, route).on_this_gpu()
-    check_attention(route, int(ranks), train, DIRECTIONS[:2])
+    check_attention(route, int(ranks), train, "xla", DIRECTIONS[:2])
     if route.is_own:
         only = "Auto both", "Explicit tokens", "ring, packed"
-        check_attention(route, int(ranks), hessian_product, DIRECTIONS, only)
+        check_attention(route, int(ranks), hessian_product, route.implementation, DIRECTIONS, only)
     with route.as_the_default():  # The example names no implementation.
         check_fsdp(route, int(ranks))
 

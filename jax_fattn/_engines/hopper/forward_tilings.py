@@ -82,11 +82,9 @@ def _mask_bytes(keys: int, warpgroups: int, stages: int) -> int:
 def _score_bytes(config: Config, keys: int, stages: int) -> int:
     """One warpgroup needs so many."""
     bias = tile_bytes(config.bias_bytes * keys, UNIT if config.bias_has_lines else 8)
-    kept_keys, units_under_way = (
-        2 * keys + 32,
-        256 + 64 * (config.has_scales or bool(config.score_mod or config.mask_mod)),
-    )
-    return stages * (bias + kept_keys) + units_under_way
+    kept_keys, prefetched = 2 * keys + 32, 256 * bool(config.score_mod)
+    units_under_way = 256 + 64 * (config.has_scales or bool(config.score_mod or config.mask_mod))
+    return stages * (bias + kept_keys) + units_under_way + prefetched
 
 
 def _fills_panels(config: Config, keys: int) -> bool:

@@ -106,10 +106,18 @@ def _score_source(
         "SCORE_MOD_ADDS": "1" * adds,
         "SCORE_MOD_HAS_FACTOR": "1" * ("out.factor =" in outputs),
         "TERM_SUMS": "".join(entries).strip(),
+        "TERM_READS": " ".join(f"{{kBy{by}, {term}}}," for term, by in _reads(graph, sides)),
         "WEIGHTS_NEED_LOGIT": "1" * source.weights_need_logit,
     }
     text = "".join(f"#define {name} {x}\n" for name, x in macros.items() if x)
     return dataclasses.replace(source, macros=text)
+
+
+def _reads(graph: Node, sides: tuple[Side, ...]) -> list[tuple[int, By]]:
+    """The terms of which a tile reads a run of words, which a kernel can prefetch."""
+    nodes = (x for x in in_order(graph) if x.op in ("term", "lookup") and not x.shape)
+    reads = (_sum(x, x, sides) for x in nodes if x.op == "term" or x.args[1].op == "diagonal")
+    return sorted({(x.term, x.by) for x in reads if x.by != "Head"})
 
 
 def _adds(graph: Node) -> bool:

@@ -23,11 +23,17 @@ struct ModParams {
   int32_t main_diagonal;  // Its place in a table of diagonals.
 };
 
-// A term's gradient is the logits' gradient times a weight, summed by one of these.
-enum SumKind { kByQuery, kByKey, kByHead, kByDiagonal, kByEntry };
+// A term is read by one of these. Its gradient is the logits' gradient times a weight, summed by
+// it.
+enum TermIndex { kByQuery, kByKey, kByHead, kByDiagonal, kByEntry };
+
+struct TermRead {
+  TermIndex kind;
+  int term;
+};
 
 struct TermSum {
-  SumKind kind;
+  TermIndex kind;
   int term;
   bool is_finite;  // Its weight is, even for a hidden pair.
 };

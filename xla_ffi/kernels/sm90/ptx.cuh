@@ -129,6 +129,13 @@ INLINE void BulkLoad(uint32_t shared, const void* global, int bytes, Mbarrier do
       : "memory");
 }
 
+INLINE void CpAsyncThroughL1If(bool condition, uint32_t shared, const uint32_t* global) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], 4; }" ::"r"(
+          uint32_t{condition}),
+      "r"(shared), "l"(global));
+}
+
 INLINE void CpAsyncWaitAll() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // A counter that orders the writes of different blocks. The increment lands after every write that

@@ -299,6 +299,11 @@ class Producer {
                       p_.mask.bits.lines > 1 ? token / kQueriesPerWord : 0, indices.bits, full);
       }
     }
+#ifdef SCORE_MOD
+    PrefetchTerms<kByQuery, kQueryTile, kKeyTile>(
+        true, {p_.score.mod, p_.first_row + item.row, head}, token, item.first_key,
+        SharedAddress(shared_.prefetched));
+#endif
     if (kHasBias) LoadBias(item, token, head, full);
     states_.queries.Advance(), ++states_.steps;
   }

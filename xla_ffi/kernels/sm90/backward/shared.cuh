@@ -4,6 +4,7 @@
 #include "xla_ffi/kernels/attention/mask.cuh"
 #include "xla_ffi/kernels/sm90/backward/variant.cuh"
 #include "xla_ffi/kernels/sm90/pipeline.cuh"
+#include "xla_ffi/kernels/sm90/term_prefetch.cuh"
 #include "xla_ffi/kernels/sm90/tile.cuh"
 
 namespace jax_fattn::hopper::backward {
@@ -56,6 +57,7 @@ struct Stages {
     constexpr int kPanelRow = kSizes.panels() * kRowBytes;
     constexpr int kListsAndBarriers = 3584, kOfKeptKeys = 512, kOfLongerSteps = 256;
     constexpr int kRest = kListsAndBarriers + kOfKeptKeys * kHasKeptKeys +
+                          sizeof(PrefetchedWords) * kHasScoreMod +
                           kOfLongerSteps * (IS_SET(STORES_DBIAS) || kOwnsRows);
     constexpr int kOfQueries =
         kQueryTile * (kPanelRow + sizeof(Offsets) + kHasDropout * sizeof(DropRecord)) +
@@ -119,6 +121,9 @@ struct Shared {
   Pipeline<kTicketStages> ticket_pipeline, added_pipeline;
   int64_t ticket_places[kTicketStages];
   MaskedStep masked_steps[kHasMask ? kStages.queries : 1];
+#ifdef SCORE_MOD
+  PrefetchedWords prefetched;
+#endif
 };
 
 // Where one warp is in each pipeline.

@@ -136,6 +136,9 @@ class Consumer {
     if (kHasMaskMod && flags & kAsksMask)
       visible.KeepShown(p_, PlaceOfLane(unit, READ_FIELD(Step, offset, step)));
     if (kHasSlopes || kHasDropout || kHasScales || kHasScoreMod) score.Read(unit, step);
+#ifdef SCORE_MOD
+    score.PrefetchNextTerms(SharedAddress(shared_.prefetched, warpgroup_));
+#endif
     if constexpr (kHasBias) {
       const uint32_t columns[] = {is_partial ? visible.Of(0) : ~0u,
                                   is_partial ? visible.Of(1) : ~0u};

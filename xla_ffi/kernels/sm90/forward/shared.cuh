@@ -6,6 +6,7 @@
 #include "xla_ffi/kernels/sm90/forward/params.h"
 #include "xla_ffi/kernels/sm90/matrix_tiles.cuh"
 #include "xla_ffi/kernels/sm90/pipeline.cuh"
+#include "xla_ffi/kernels/sm90/term_prefetch.cuh"
 
 namespace jax_fattn::hopper::forward {
 
@@ -156,6 +157,9 @@ struct Shared {
   Destination destinations[kDestinationStages * kWarpgroups];
   Step steps[kTiling.key_stages * kWarpgroups];
   UnitScore scores[kHasUnitScore ? kItemStages * kWarpgroups : 1];
+#ifdef SCORE_MOD
+  PrefetchedWords prefetched[kWarpgroups];
+#endif
 #if HAS_MASK
   Pipeline<kListStages> list_pipeline;
   Step lists[kListStages][32];

@@ -35,6 +35,13 @@ class StepScore {
 #endif
   }
 
+  // The first warp does this for its warpgroup. The next step nearly always has the next keys.
+  INLINE void PrefetchNextTerms(uint32_t words_address) const {
+    PrefetchTerms<kByKey, kUnitQueries, kKeyTile>(
+        threadIdx.x / 32 % 4 == 0, unit_.terms, unit_.place.query - RowInWarp(0),
+        unit_.place.key - ColumnOfLane(0) + kKeyTile, words_address);
+  }
+
   INLINE float scale() const { return score_.scale(); }
 
   // ALiBi may rise so much within a tile that most tiles would outgrow the softmax's reference.
