@@ -84,7 +84,7 @@ def jax_nn(w: Workload, x: Inputs) -> Array:
         arguments["mask"] = jnp.broadcast_to(x["mask"], (*x["mask"].shape[:2], w.tokens, w.tokens))
     size, v_size = w.sizes
     arguments["value"] = jnp.pad(x["value"], [(0, 0)] * 3 + [(0, size - v_size)])
-    has_cudnn = w.dtype != jnp.float32 and jax.default_backend() == "gpu"
+    has_cudnn = w.dtype != jnp.float32 and size <= 256 and jax.default_backend() == "gpu"
     out = jax.nn.dot_product_attention(**arguments, implementation="cudnn" if has_cudnn else "xla")
     return out[..., :v_size]
 

@@ -58,6 +58,7 @@ def _features(w: Workload) -> list[str]:
     return [feature for feature, is_needed in features.items() if is_needed]
 
 
+_ANY_SIZE = range(8, 577)
 _GENERAL = {"padding", "packing", "window", "bias", "mask", "float32"}
 _FUNCTIONS = {"mask function", "score function"}
 _FLASH = {"pages", "cache", "bottom-right alignment", "packing", "window"}
@@ -69,7 +70,7 @@ _FLEX = Peer(
 )
 
 PEERS = {
-    "jax.nn": Peer(("jax",), contenders.jax_nn, {*_GENERAL, "cache"}),
+    "jax.nn": Peer(("jax",), contenders.jax_nn, {*_GENERAL, "cache"}, _ANY_SIZE),
     "FA3": _FA3,
     "FA3-split": dataclasses.replace(
         _FA3, attend=functools.partial(contenders.flash_attention_3, splits=16), only_for=["cache"]
@@ -91,6 +92,8 @@ PEERS = {
     "Flex-all": _FLEX,
     # It is the peer of the portable engine.
     "FA2": Peer(("torch",), "flash_attention_2", {"packing", "window", "dropout"}),
-    "torch": Peer(("torch",), "scaled_dot_product", {"bias", "mask", "dropout", "float32"}),
+    "torch": Peer(
+        ("torch",), "scaled_dot_product", {"bias", "mask", "dropout", "float32"}, _ANY_SIZE
+    ),
 }
 DEFAULT_PEERS = [name for name in PEERS if name not in ("Flex-all", "FA2")]

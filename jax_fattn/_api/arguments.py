@@ -151,6 +151,32 @@ def query_key_value(
     return query, key, value
 
 
+def query_key_shared_value(
+    query: Any,
+    key: Any,
+    value: Any,
+    value_head_size: Any,
+    names: tuple[str, str, str] = ("query", "key", "value"),
+    takes_fp8_cache: bool = False,
+) -> tuple[Array, Array, Array, int | None]:
+    """As `query_key_value`. The keys stand in for values that are a part of them."""
+    if (value is None) == (value_head_size is None):
+        raise ValueError(
+            f"Pass either {names[2]}, or None for it and value_head_size: how many of a key's "
+            "first entries are its value."
+        )
+    value = key if value is None else value
+    query, key, value = query_key_value(query, key, value, names, takes_fp8_cache)
+    if value_head_size is None:
+        return query, key, value, None
+    if not 1 <= (size := whole_number("value_head_size", value_head_size)) <= key.shape[-1]:
+        raise ValueError(
+            f"value_head_size is {size}, but must be from 1 to the head size of {names[1]}, "
+            f"{key.shape[-1]}."
+        )
+    return query, key, value, size
+
+
 def _check_dtypes(dtypes: dict[str, Any], takes_fp8_cache: bool) -> None:
     query, key, value = dtypes.values()
     for name, dtype in dtypes.items():

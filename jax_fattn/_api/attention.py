@@ -29,7 +29,7 @@ from jax_fattn._transforms.reverse_only import without_gradient
 def attention(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
@@ -41,7 +41,7 @@ def attention(
 def attention(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
@@ -53,7 +53,7 @@ def attention(
 def attention(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
@@ -65,7 +65,7 @@ def attention(
 def attention(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
@@ -77,7 +77,7 @@ def attention(
 def attention(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
@@ -88,7 +88,7 @@ def attention(
 def attention(
     query: Annotated[ArrayLike, "*B T N D"],
     key: Annotated[ArrayLike, "*B S K D"],
-    value: Annotated[ArrayLike, "*B S K Dv"],
+    value: Annotated[ArrayLike, "*B S K Dv"] | None,
     bias: Annotated[ArrayLike, "*#B #N #T #S"] | None = None,
     mask: Annotated[ArrayLike, "*#B #N #T #S"] | None = None,
     *,
@@ -116,6 +116,7 @@ def attention(
     alibi_slopes: Annotated[ArrayLike, "*#B N"] | None = None,
     score_mod: ScoreMod = None,
     mask_mod: MaskMod = None,
+    value_head_size: int | None = None,
 ) -> Any:
     """Scaled dot-product attention, fused on NVIDIA GPUs.
 
@@ -126,7 +127,7 @@ def attention(
     Args:
       query: `[*B, T, N, D]`.
       key: `[*B, S, K, D]`, where `K` divides `N`.
-      value: `[*B, S, K, Dv]`.
+      value: `[*B, S, K, Dv]`, or None with `value_head_size`.
       bias: added to the logits; broadcasts to `[*B, N, T, S]`.
       mask: boolean, True to attend; broadcasts to `[*B, N, T, S]`.
       scale: a scalar, which may be traced. The default is `D ** -0.5`.
@@ -174,6 +175,8 @@ def attention(
         `causal_alignment`, and `key` is the key's index. A result of `-inf` hides the key.
       mask_mod: a function `(batch, head, query, key)` of the same indices, which gives True to
         attend. Tiles that it hides are skipped.
+      value_head_size: the value is this many of the key's first entries, as in MLA. The key's
+        gradient is then the sum of both.
 
     Returns:
       The output `[*B, T, N, Dv]` in the query's dtype. With the residual or the max logits, a
@@ -220,12 +223,15 @@ def prepare(
     block_mask: Any = None,
     block_size: Any = 128,
     kv_segment_ids: Any = None,
+    value_head_size: Any = None,
     **shared_options: Any,
 ) -> Prepared:
     """Checks a call of `attention` and makes one canonical problem of it."""
-    query, key, value = given = arguments.query_key_value(query, key, value, takes_fp8_cache=True)
+    *given, value_size = arguments.query_key_shared_value(
+        query, key, value, value_head_size, takes_fp8_cache=True
+    )
     # As in jax.nn, missing leading dimensions have size 1.
-    rank = max(3, query.ndim, key.ndim)
+    rank = max(3, given[0].ndim, given[1].ndim)
     query, key, value = (x.reshape((1,) * (rank - x.ndim) + x.shape) for x in given)
     *leading, q_len, heads, _ = query.shape
     batch, kv_len = tuple(leading), key.shape[-3]
@@ -270,4 +276,5 @@ def prepare(
         message = "FP8 attention has no gradient. To train, cast the inputs to bfloat16."
         operands, sinks = without_gradient((operands, sinks), message)
     return_residual = arguments.flag("return_residual", return_residual)
+    options = options.replace(value_head_size=value_size)
     return Prepared(operands, sinks, options, return_residual, rank - given[0].ndim)

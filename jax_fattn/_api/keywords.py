@@ -25,6 +25,7 @@ class _Common(TypedDict, total=False):
     alibi_slopes: ArrayLike | None
     score_mod: ScoreMod
     mask_mod: MaskMod
+    value_head_size: int | None
     reproducible: bool
     implementation: Implementation
 
@@ -53,5 +54,4 @@ class PagedKeywords(_Common, total=False):
     query_seq_lengths: Integers
     cu_seqlens_q: Integers
     descale: Factors | None
-    value_head_size: int | None
     new_token_mask: ArrayLike | None

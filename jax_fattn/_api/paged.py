@@ -162,15 +162,10 @@ def paged_attention(
 def _vectors(
     query: Any, keys: Any, values: Any, value_size: Any, is_flat: bool
 ) -> tuple[Array, Array, Array, int | None]:
-    """Flat queries become one row. The keys stand in for values that are a part of them."""
-    if (values is None) == (value_size is None):
-        raise ValueError(
-            "Pass either value_pages, or None for it and value_head_size: how many of a key's "
-            "first entries are its value."
-        )
+    """Flat queries become one row."""
     names = ("query", "key_pages", "value_pages")
-    query, key, value = arguments.query_key_value(
-        query, keys, keys if values is None else values, names, takes_fp8_cache=True
+    query, key, value, value_size = arguments.query_key_shared_value(
+        query, keys, values, value_size, names, takes_fp8_cache=True
     )
     arguments.refuse_fp8("paged_attention", query)
     if query.ndim != 4 - is_flat or key.ndim != 4:
@@ -179,13 +174,6 @@ def _vectors(
             f"[tokens, heads, head size], and key_pages {key.shape} must be [pages, page size, "
             "heads, head size]."
         )
-    if value_size is not None:
-        value_size = arguments.whole_number("value_head_size", value_size)
-        if not 1 <= value_size <= key.shape[-1]:
-            raise ValueError(
-                f"value_head_size is {value_size}, but must be from 1 to the head size of "
-                f"key_pages, {key.shape[-1]}."
-            )
     return query[None] if is_flat else query, key, value, value_size
 
 

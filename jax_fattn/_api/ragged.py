@@ -18,7 +18,7 @@ from jax_fattn._transforms.core import attend
 def ragged_attention(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     cu_seqlens_q: Integers,
     cu_seqlens_kv: Integers = None,
     *,
@@ -30,7 +30,7 @@ def ragged_attention(
 def ragged_attention(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     cu_seqlens_q: Integers,
     cu_seqlens_kv: Integers = None,
     *,
@@ -42,7 +42,7 @@ def ragged_attention(
 def ragged_attention(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     cu_seqlens_q: Integers,
     cu_seqlens_kv: Integers = None,
     *,
@@ -54,7 +54,7 @@ def ragged_attention(
 def ragged_attention(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     cu_seqlens_q: Integers,
     cu_seqlens_kv: Integers = None,
     *,
@@ -66,7 +66,7 @@ def ragged_attention(
 def ragged_attention(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     cu_seqlens_q: Integers,
     cu_seqlens_kv: Integers = None,
     *,
@@ -77,7 +77,7 @@ def ragged_attention(
 def ragged_attention(
     query: Annotated[ArrayLike, "total_q N D"],
     key: Annotated[ArrayLike, "total_kv K D"],
-    value: Annotated[ArrayLike, "total_kv K Dv"],
+    value: Annotated[ArrayLike, "total_kv K Dv"] | None,
     cu_seqlens_q: Annotated[Integers, "sequences+1"],
     cu_seqlens_kv: Annotated[Integers, "sequences+1"] = None,
     *,
@@ -96,6 +96,7 @@ def ragged_attention(
     alibi_slopes: Annotated[ArrayLike, "N"] | None = None,
     score_mod: ScoreMod = None,
     mask_mod: MaskMod = None,
+    value_head_size: int | None = None,
 ) -> Any:
     """Attention within each of several sequences that are laid end to end.
 
@@ -105,7 +106,7 @@ def ragged_attention(
     Args:
       query: `[total_q, N, D]`.
       key: `[total_kv, K, D]`.
-      value: `[total_kv, K, Dv]`.
+      value: `[total_kv, K, Dv]`, or None with `value_head_size`.
       cu_seqlens_q: `[sequences + 1]` integers that start at 0 and never fall. Sequence `i` has the
         queries from entry `i` up to entry `i + 1`; those after the last entry are padding. Traced
         values cannot be checked: each is clamped to the buffer and raised to the one before it.
@@ -115,7 +116,9 @@ def ragged_attention(
       The output `[total_q, N, Dv]`, then if asked for the float32 residual `[total_q, N]`, and
       the max logits of all sequences together, `[N]`.
     """
-    query, key, value = arguments.query_key_value(query, key, value)
+    query, key, value, value_size = arguments.query_key_shared_value(
+        query, key, value, value_head_size
+    )
     arguments.refuse_fp8("ragged_attention", query)
     if query.ndim != 3 or key.ndim != 3:
         raise ValueError(
@@ -156,5 +159,6 @@ def ragged_attention(
     )
     if is_self_attention:
         options = options.replace(bottom_right=False)  # Equal lengths: the alignments agree.
+    options = options.replace(value_head_size=value_size)
     sinks = arguments.sinks(sinks, operands.q_heads)
     return attend(operands, sinks, options, arguments.flag("return_residual", return_residual))

@@ -25,7 +25,8 @@ def with_wide_cache(plan: Planner, request: Request) -> Answer:
         return plan(request)
     key, value = restored(operands, operands.key, operands.value)
     wide = operands._replace(key=key, value=value, cache_factors=None)
-    if isinstance(answer := plan(request.replace(operands=wide)), Refusal):
+    options = request.options.replace(value_head_size=None)  # Their factors may differ.
+    if isinstance(answer := plan(request.replace(operands=wide, options=options)), Refusal):
         return answer
     text = f"{WIDENED} to {key.dtype}"
     return answer.replace(rewrites=(text, *answer.rewrites))

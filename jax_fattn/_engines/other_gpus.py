@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from jax_fattn._engines.native.limits import unsliced_limits
 from jax_fattn._engines.plan import Plan, Planner, Refusal, Request
 from jax_fattn._engines.speeds import FEW_QUERIES
 from jax_fattn._problem.tiles import classify_tiles
@@ -112,6 +113,19 @@ SPARSE_MASKS = Rule(
 
 def is_another_gpu(request: Request) -> bool:
     return request.hardware is not None and request.hardware.arch not in (None, 90)
+
+
+def suits_mma_sync(request: Request) -> bool:
+    """Above head size 256, XLA's products are so large that a faster instruction makes them win.
+
+    So the portable engine then needs hidden tiles to skip. That was not measured on such a GPU.
+    """
+    operands, hardware = request.operands, request.hardware
+    assert hardware is not None
+    if request.options.implementation or hardware.arch in (90, *_MMA_SYNC):
+        return True
+    is_packed = operands.segment_ids is not None or operands.spans is not None
+    return is_packed or operands.has_mask_or_window or not any(unsliced_limits(request))
 
 
 def choose(request: Request, portable: Plan, cudnn: Planner) -> Plan:

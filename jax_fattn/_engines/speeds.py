@@ -7,7 +7,7 @@ from jax_fattn._engines.hopper.forward_tilings import UNIT, keys_saved_by_splits
 from jax_fattn._engines.native.config import has_unaligned_heads
 from jax_fattn._engines.native.limits import (
     MOST_SHORT_TOKENS,
-    WIDEST,
+    WIDEST_SLICE,
     refusal_of_site,
 )
 from jax_fattn._engines.native.packed_groups import can_pack
@@ -40,7 +40,7 @@ def unfused_wins(request: NativeRequest) -> bool:
     """
     operands, is_reproducible = request.operands, request.options.reproducible
     widest = max(operands.query.shape[-1], operands.value.shape[-1])
-    if not request.is_on_hopper or refusal_of_site(request, "hopper") or widest > WIDEST:
+    if not request.is_on_hopper or refusal_of_site(request, "hopper") or widest > WIDEST_SLICE:
         return False
     elements = sum(x.size for x in operands[:3])
     pairs = math.prod(operands.query.shape[:-1]) * operands.kv_len

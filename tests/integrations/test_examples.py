@@ -1,3 +1,4 @@
+import dataclasses
 import re
 
 import flax.linen as nn
@@ -6,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from examples import gpt2, serve_gpt2
+from examples import decoder, gemma4_layers, gpt2, serve_gpt2
 from jax_fattn._ffi import hardware
 from jax_fattn.flax import make_attention_fn
 from tests.support.helpers import ROOT, run_python
-from tests.support.routes import CUDNN, OWN, on
+from tests.support.routes import BLOCKWISE, CUDNN, OWN, on
 
 
 def test_quickstart():
@@ -138,3 +139,20 @@ def test_mean_flow_learns_as_with_jax_nn():
     )
     assert ours[1] < 0.8 * ours[0]
     np.testing.assert_allclose(ours, stock, rtol=0.02)
+
+
+@pytest.mark.slow
+@on(BLOCKWISE, OWN)
+def test_gemma_4s_layers_match_plain_attention(route):
+    size = dataclasses.replace(gemma4_layers.SMALL, tokens=512 if route.needs_gpu else 64)
+    batch = next(decoder.packed_batches(size, rows=2))
+    models = [
+        gemma4_layers.Model(size, gemma4_layers.ATTENTIONS[x]) for x in ("jax.nn", "jax_fattn")
+    ]
+    with jax.numpy_rank_promotion("allow"):
+        parameters = models[0].lazy_init(jax.random.key(0), jax.eval_shape(lambda: batch))
+        state = parameters, gemma4_layers.OPTIMIZER.init(parameters)
+        step = jax.jit(gemma4_layers.train_step, static_argnums=0)
+        plain, ours = (step(x, state, batch)[1:] for x in models)
+    np.testing.assert_allclose(ours, plain, rtol=0.02)
+    route.assert_ran("forward", "backward")

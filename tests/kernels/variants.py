@@ -6,6 +6,7 @@ import numpy as np
 from jax_fattn._api.attention import prepare
 from jax_fattn._check.functions import Functions
 from jax_fattn._engines.hopper import dbias, decode, forward_tilings
+from jax_fattn._engines.hopper.slices import sliced
 from jax_fattn._engines.native.config import Config
 from jax_fattn._engines.native.mod_source import mask_source, score_source
 from jax_fattn._engines.portable import decode as portable_decode
@@ -60,8 +61,12 @@ def on_hopper(family, config):
     return f"xla_ffi/kernels/sm90/{family}/kernels.cu", "sm_90a", config.source()
 
 
+def hopper_config_of(label):
+    return sliced(config_of(label), "shared" in label)
+
+
 def _forwards(label):
-    config = config_of(label)
+    config = hopper_config_of(label)
     for x in forward_tilings.tilings(config):
         yield f"{x.warpgroups}x{x.key_tile}", on_hopper("forward", config.replace(tiling=x))
 
@@ -155,6 +160,7 @@ _FORWARDS = [
     "float16 96 plain mask",
     "bfloat16 128 plain mask",
     "bfloat16 256 cap mask",
+    "bfloat16 512 plain ids",
 ]
 _SCORED = [
     "bfloat16 64 plain",
@@ -182,6 +188,8 @@ _BACKWARDS = [
     "float16 128 bias mask dbias owned",
     "bfloat16 128 plain one_step",
     "bfloat16 80 plain owned one_step",
+    "bfloat16 512 plain",
+    "float16 576/512 plain mask ordered shared",
 ]
 _DECODES = [
     "bfloat16 64 cap_alibi trained",
@@ -229,6 +237,8 @@ _PORTABLES = {
     "bfloat16 256 plain sm120": "forward backward decode",
     "float16 80 dropout sm121": "forward backward",
     "float16 80 cap_alibi sm121": "decode",
+    "bfloat16 512 plain sm80": "forward dkeys",
+    "bfloat16 328 plain sm89": "dquery",
     "float32 128 addends sm86 mask exact": "dkeys dbias",
 }
 _TANGENTS = {
@@ -287,7 +297,7 @@ def _all():
         yield f"forward {label} {tile}", variant
         yield from ((f"forward {label} trained {x}", y) for x, y in _forwards(f"{label} trained"))
     yield from ((f"forward {x} trained", next(_forwards(f"{x} trained"))[1]) for x in _SCORED)
-    yield from ((f"backward {x}", on_hopper("backward", config_of(x))) for x in _BACKWARDS)
+    yield from ((f"backward {x}", on_hopper("backward", hopper_config_of(x))) for x in _BACKWARDS)
     yield from ((f"decode {x}", _decode(x)) for x in _DECODES)
     yield from ((f"dbias {x}", _dbias(x)) for x in ("bfloat16 32 bias short", "float16 64 bias"))
     for label in (f"{x} {name}" for x, names in _PORTABLES.items() for name in names.split()):

@@ -62,7 +62,7 @@ QueryScalars ScalarsOf(const Problem& p, const Query& query) {
 // A wrong one would hang the Hopper backward, or let its bits vary.
 void CheckTicket(const Problem& p, int64_t head, int query, int key) {
   const auto line = [&](const auto& all, int i) { return all.Line(all.IndexOf(head), i); };
-  const int tile = hopper::backward::Sizes{int(p.head_size), int(p.value_size)}.key_tile();
+  const int tile = hopper::backward::Sizes{{int(p.head_size), int(p.value_size)}}.key_tile();
   const int cell = query >> p.mask.cell_shift;
   const auto has_cell = [&](int first_key) {
     return line(p.mask.cells, first_key / kStripTokens)[cell / 32].some >> cell % 32 & 1;

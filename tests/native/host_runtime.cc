@@ -80,7 +80,7 @@ void LoadKernels(const Variant&) {}
 const std::string& CubinOf(const Variant&) { std::abort(); }
 Module::Module(const Variant&, Stream) {}
 
-void Module::Launch(const char* kernel, unsigned, unsigned, unsigned, const void* params,
+void Module::Launch(const char* kernel, unsigned, Threads, unsigned, const void* params,
                     Start) const {
   static const std::map<std::string, void (*)(const void*)> kernels = {
       Entry<PrepareLaunch, prepare_launch>(),      Entry<ClearDeadTokens, clear_dead_tokens>(),

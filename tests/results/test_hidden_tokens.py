@@ -11,7 +11,18 @@ import pytest
 from tests.support.hard_inputs import offsets
 from tests.support.helpers import assert_close, normal
 from tests.support.problems import Case
-from tests.support.routes import BLOCKWISE, CUDNN, OWN, PLAIN, STAND_IN, every_route, on
+from tests.support.routes import (
+    BLOCKWISE,
+    CUDNN,
+    HOPPER,
+    OWN,
+    PLAIN,
+    PORTABLE,
+    STAND_IN,
+    every_route,
+    on,
+    tuned,
+)
 
 LIVE = 300
 CAUSAL = Case("causal", (1,), (512, 512), (4, 2), (128, 128), causal=True, edit=offsets())
@@ -99,17 +110,25 @@ def test_nan_past_the_lengths_in_training(case, route):
     route.assert_ran("forward", "backward")
 
 
+@on(HOPPER, PORTABLE)
+def test_nan_past_the_lengths_beside_large_heads(route):
+    case = dataclasses.replace(PADDED[0], sizes=(328, 264))
+    assert_nan_past_the_lengths_is_harmless(case, route.implementation)
+    route.assert_ran("forward", "backward")
+
+
 @pytest.mark.filterwarnings("ignore:jax_fattn is using its slower")
 @on(OWN)
 def test_nan_past_the_lengths_where_a_call_leaves_our_kernels(route):
     case = dataclasses.replace(PADDED[0], sizes=(320, 320), mask=np.eye(200, 300) == 0)
-    assert_nan_past_the_lengths_is_harmless(case, None)
-    route.assert_ran()
-    arrays, data, _ = case.inputs()
-    attend = jax.jit(functools.partial(case.attend, implementation=None))
-    clean = attend(arrays, data)[0]
-    arrays["key"][0, 131:] = arrays["value"][0, 131:] = np.nan
-    assert_close(attend(arrays, data)[0], clean)
+    with tuned(without=("hopper", "portable", "decode", "portable decode")):
+        assert_nan_past_the_lengths_is_harmless(case, None)
+        route.assert_ran()
+        arrays, data, _ = case.inputs()
+        attend = jax.jit(functools.partial(case.attend, implementation=None))
+        clean = attend(arrays, data)[0]
+        arrays["key"][0, 131:] = arrays["value"][0, 131:] = np.nan
+        assert_close(attend(arrays, data)[0], clean)
     assert route.ran() == {("forward", "cudnn")}
 
 

@@ -99,30 +99,22 @@ def test_the_remainders_reach_every_handler(case, route):
 
 
 @pytest.mark.parametrize(
-    ("case", "engines"),
-    list(
-        zip(
-            varied(
-                dataclasses.replace(BASE, edit=offsets()),
-                float32={"dtype": jnp.float32},
-                float32_under_a_cap={"dtype": jnp.float32, "cap": 30.0, "edit": sink(11, 200)},
-                long_rows={"lengths": (128, 32768), "causal": False},
-                widest_heads={"sizes": (512, 512), "lengths": (128, 2048), "causal": False},
-                masked_widest_heads={"sizes": (320, 320), "mask": (1024, 1024)},
-                wide_float32={"dtype": jnp.float32, "sizes": (192, 192)},
-            ),
-            [*[("forward", "backward")] * 3, ("forward",), (), ("forward", "backward")],
-            strict=True,
-        )
+    "case",
+    varied(
+        dataclasses.replace(BASE, edit=offsets()),
+        float32={"dtype": jnp.float32},
+        float32_under_a_cap={"dtype": jnp.float32, "cap": 30.0, "edit": sink(11, 200)},
+        long_rows={"lengths": (128, 32768), "causal": False},
+        widest_heads={"sizes": (512, 512), "lengths": (128, 2048), "causal": False},
+        masked_widest_heads={"sizes": (320, 320), "mask": (1024, 1024)},
+        wide_float32={"dtype": jnp.float32, "sizes": (192, 192)},
     ),
     ids=str,
 )
-@pytest.mark.filterwarnings("ignore:jax_fattn is using its slower")
 @on(OWN)
-def test_every_default_route(case, engines, route):
-    """`engines` are the directions that our kernels take. XLA has the others."""
+def test_every_default_route(case, route):
     assert_as_true_as_unfused(case, training(case, None), has_tf32=True)
-    route.assert_ran(*engines)
+    route.assert_ran("forward", "backward")
 
 
 def through(attend):

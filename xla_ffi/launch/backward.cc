@@ -61,7 +61,8 @@ Params ParamsOf(const Problem& problem) {
   p.sequences = problem.sequences, p.ids = problem.ids, p.mask = problem.mask;
   p.score = problem.score, p.dropout = problem.dropout, p.goes_by_rows = problem.GoesByRows();
   p.first_row = p.score.first_head / problem.heads();
-  p.workers = DeviceMultiprocessors(), p.tickets = problem.tickets;
+  p.workers = DeviceMultiprocessors() / WorkspaceShape(problem).sizes.count(),
+  p.tickets = problem.tickets;
   p.out = problem.out, p.dout = problem.dout, p.remainders = problem.remainders;
   p.lse = problem.lse, p.dlse = problem.dlse, p.has_lse_by_token = problem.has_lse_by_token;
   p.dquery = problem.dquery, p.dkey = problem.dkey, p.dvalue = problem.dvalue;
@@ -80,7 +81,7 @@ void LaunchRows(const Problem& problem, void* workspace, Stream stream) {
     p.sequences = CutIntoRuns(problem, runs, stream), p.is_mixed = runs.is_mixed;
   if (shape.owns_rows) p.workers = shape.Workers();
   const bool has_jobs = shape.has_mask && !shape.owns_rows;
-  if (has_jobs) FillQueues(p.mask, {{p.jobs, {}}, 1}, stream);
+  if (has_jobs) FillQueues(p.mask, {{p.jobs, {}}, 1}, p.workers, stream);
   p.has_dead_keys = p.sequences.MayHaveDeadTokens(kKeySide);
 
   const VectorMaps maps{problem, kQueryTile, uint32_t(sizes.key_tile())};
@@ -97,7 +98,8 @@ void LaunchRows(const Problem& problem, void* workspace, Stream stream) {
   const Module kernels(MainVariant(problem.config), stream);
   kernels.Launch("hopper_backward_before", schedulers + p.pass_blocks, kPassThreads, 0, &p,
                  has_jobs ? Start::kEarly : Start::kInTurn);
-  kernels.Launch("hopper_backward_main", p.workers, sizes.main_threads(), kMainSharedBytes, &main);
+  kernels.Launch("hopper_backward_main", p.workers * sizes.count(), sizes.main_threads(),
+                 kMainSharedBytes, &main);
   if (!shape.owns_rows)
     kernels.Launch("hopper_backward_after", p.most_slots + p.pass_blocks, kPassThreads, 0, &p);
   NoteLaunch("hopper_backward", problem);

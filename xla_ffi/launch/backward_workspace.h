@@ -16,9 +16,9 @@ struct WorkspaceShape {
         kv_len(shape.kv_len),
         kv_heads(shape.kv_heads),
         group(shape.group),
-        sizes{int(shape.head_size), int(shape.value_size)},
+        sizes{{int(shape.head_size), int(shape.value_size)}},
         spans(shape.spans),
-        multiprocessors(shape.multiprocessors),
+        most_workers(shape.multiprocessors / sizes.count()),
         has_lengths(shape.has_lengths),
         has_ids(shape.has_ids),
         has_mask(shape.config["HAS_MASK"]),
@@ -28,7 +28,7 @@ struct WorkspaceShape {
 
   int64_t rows, q_len, kv_len, kv_heads, group;
   Sizes sizes;
-  int64_t spans, multiprocessors;
+  int64_t spans, most_workers;
   bool has_lengths, has_ids;
   bool has_mask;  // Then the rows are dense, and ids are a part of the mask.
   bool is_ordered, has_dropout, owns_rows;
@@ -43,7 +43,7 @@ struct WorkspaceShape {
            q_len <= kMostOwnedQueryTiles * kQueryTile && group * kMostOwnedQueryTiles < 1 << 16;
   }
   int64_t Workers() const {
-    return owns_rows ? std::min(multiprocessors, rows * kv_heads) : multiprocessors;
+    return owns_rows ? std::min(most_workers, rows * kv_heads) : most_workers;
   }
 
   WorkspaceShape WithRows(int64_t count) const {
@@ -91,7 +91,7 @@ struct WorkspaceShape {
     const int64_t tiles = rows * kv_len * kv_heads / sizes.key_tile();
     // Enough tiles of known lengths leave only the last wave to split.
     const bool is_plenty =
-        !spans && !has_lengths && !has_mask && tiles >= kItemsPerWorker * multiprocessors;
+        !spans && !has_lengths && !has_mask && tiles >= kItemsPerWorker * most_workers;
     Params p{};
     SpanParams runs{};
     const int64_t spare = rows * q_len * kv_heads * group * (4 * sizes.head + 4) -
@@ -102,7 +102,7 @@ struct WorkspaceShape {
     // More would outweigh the rest of an ungrouped call's workspace.
     const bool is_light = group == 1 && q_len <= kv_len;
     const int64_t per_worker = is_plenty || is_light ? 1 : has_mask ? 2 : kItemsPerWorker;
-    return Clamp(affordable, 0, per_worker * multiprocessors);
+    return Clamp(affordable, 0, per_worker * most_workers);
   }
 
   Jobs JobsOf(const Params& p) const {

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "xla_ffi/kernels/sm90/forward/params.h"
+#include "xla_ffi/kernels/sm90/slices.h"
 #include "xla_ffi/launch/families.h"
 #include "xla_ffi/launch/schedule.h"
 #include "xla_ffi/launch/tensor_maps.h"
@@ -25,6 +26,10 @@ Variant PrepareVariant() {
           {},
           {"hopper_forward_order", "hopper_forward_merge"}};
 }
+
+Slices SlicesOf(const Shape& shape) { return {int(shape.head_size), int(shape.value_size)}; }
+
+int WorkersOf(const Shape& shape) { return DeviceMultiprocessors() / SlicesOf(shape).count(); }
 
 std::vector<const Config*> ConfigsOf(const Shape& shape) {
   if (shape.other_config.text.empty()) return {&shape.config};
@@ -70,7 +75,7 @@ size_t LayOutJobs(const Shape& shape, int slots, void* workspace, Params& p) {
 
 // The lowering cannot know a shard's size, so the launch takes as many as it finds room for.
 int SlotsIn(size_t bytes, const Shape& shape) {
-  const int most = shape.kv_len >= 3 * kLeastSplitKeys ? 2 * DeviceMultiprocessors() : 0;
+  const int most = shape.kv_len >= 3 * kLeastSplitKeys ? 2 * WorkersOf(shape) : 0;
   int slots = 0;
   for (int more = 256; more > 0; more /= 2) {
     if (slots + more <= most && ForwardBytes(shape, slots + more) <= bytes) slots += more;
@@ -97,7 +102,8 @@ void LaunchMain(const Problem& problem, const Config& config, const Params& p, S
   const MainParams main{maps.query(),          maps.key(),
                         maps.value(),          BitsMap(p.mask.bits, BitColumns(keys)),
                         BiasMap(p.score.bias), p};
-  const int blocks = std::min(DeviceMultiprocessors(), p.queue ? kLargestInt : p.items);
+  const int blocks =
+      SlicesOf(problem).count() * std::min(WorkersOf(problem), p.queue ? kLargestInt : p.items);
   Module(MainVariant(config), stream)
       .Launch("hopper_forward_main", blocks, 128 * (config["WARPGROUPS"] + 1), kSharedBytes, &main,
               p.mask.cells.data ? Start::kEarly : Start::kInTurn);
@@ -110,7 +116,7 @@ void LaunchUnmasked(const Problem& problem, Stream stream, const Workspace& work
   if (problem.has_ids) p.sequences = CutIntoRuns(problem, runs, stream), p.is_mixed = runs.is_mixed;
   if (p.order) {
     Module(PrepareVariant(), stream).Launch("hopper_forward_order", 1, kPrepareThreads, 0, &p);
-  } else if (p.items > kWavesWithoutQueue * DeviceMultiprocessors()) {
+  } else if (p.items > kWavesWithoutQueue * WorkersOf(problem)) {
     ZeroBytes(p.queue, sizeof(WorkQueue), stream);
   } else {
     p.queue = nullptr;
@@ -124,7 +130,7 @@ void LaunchMasked(const Problem& problem, Stream stream, const Workspace& worksp
   LayOutJobs(problem, slots, workspace.Take(ForwardBytes(problem, slots)), p);
   for (int way = 0; way < p.lists.count; ++way)
     p.lists.ways[way].step_time = problem.step_times[way];
-  FillQueues(p.mask, p.lists, stream);
+  FillQueues(p.mask, p.lists, WorkersOf(problem), stream);
   for (p.way = 0; p.way < p.lists.count; ++p.way) {
     p.queue = &p.lists.ways[p.way].queue->work;
     LaunchMain(problem, *ConfigsOf(problem)[p.way], p, stream);

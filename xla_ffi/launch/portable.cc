@@ -23,8 +23,8 @@ const char* KernelOf(const Config& config) {
 }
 
 Tiling TilingOf(const Config& config) {
-  return {config["WARPS"],      config["SLABS"],       config["TILE"],  config["STAGES"],
-          config["HEAD_STEPS"], config["VALUE_STEPS"], config["BLOCKS"]};
+  return {config["WARPS"],      config["SLABS"],       config["TILE"],   config["STAGES"],
+          config["HEAD_STEPS"], config["VALUE_STEPS"], config["BLOCKS"], config["SLICES"]};
 }
 
 std::vector<Variant> Variants(const Problem& problem, int architecture) {
@@ -71,7 +71,7 @@ int StagesOf(const Params& p, Pass pass, const Tiling& tiling) {
       pass == kDBias
           ? int64_t{p.sharing.members} * (p.score.bias.lines > 1 ? 1 : p.held_tiles.value)
           : int64_t{p.passing_tiles.value} * (HoldsKeys(pass) ? p.group.value : 1);
-  return p.mask.cells.data ? tiling.stages : Clamp(steps, 1, tiling.stages);
+  return p.mask.cells.data || tiling.slices > 1 ? tiling.stages : Clamp(steps, 1, tiling.stages);
 }
 
 // Where walks differ in length, the last heads have about two waves of blocks.
@@ -99,7 +99,7 @@ void Launch(const Problem& problem, Stream stream, const Workspace& workspace) {
   const Module kernels(Variants(problem, DeviceArchitecture())[0], stream);
   const int64_t chunks = p.rows * problem.heads() * CeilDiv(p.q_len, kChunkTokens);
   if (pass == kBackward) kernels.Launch("portable_prepare", chunks, kPrepareThreads, 0, &p);
-  kernels.Launch(KernelOf(problem.config), blocks, tiling.threads(pass),
+  kernels.Launch(KernelOf(problem.config), blocks, {tiling.threads(pass), tiling.slices},
                  PortableSharedBytes(problem.config, StagesOf(p, pass, tiling)), &p);
   if (pass == kBackward) kernels.Launch("portable_finish", chunks, kFinishThreads, 0, &p);
   if (merges) {
@@ -152,12 +152,14 @@ int PortableSharedBytes(const Config& config, int stages) {
   const Moving moving{bool(config["MOVES_QUERY"]), bool(config["MOVES_KEY"]),
                       bool(config["MOVES_VALUE"]), bool(config["MOVES_DOUT"]),
                       bool(config["MOVES_BIAS"])};
-  const Memory memory = Memory::Of(
-      PassOf(config), TilingOf(config),
-      {config["HEAD_SIZE"], config["VALUE_SIZE"], config.BytesOf("ELEMENT"), config.BytesOf("BIAS"),
-       bool(config["BIAS_HAS_LINES"]), bool(config["HAS_KEPT_KEYS"]), bool(config["ASKS_MASK"]),
-       config.Text("ELEMENT") == "Float16", moving, bool(config["USES_WGMMA"])});
-  return memory.fixed + stages * memory.stage;
+  const Tiling tiling = TilingOf(config);
+  const Memory memory =
+      Memory::Of(PassOf(config), tiling,
+                 {tiling.WidthOf(config["HEAD_SIZE"]), tiling.WidthOf(config["VALUE_SIZE"]),
+                  config.BytesOf("ELEMENT"), config.BytesOf("BIAS"), bool(config["BIAS_HAS_LINES"]),
+                  bool(config["HAS_KEPT_KEYS"]), bool(config["ASKS_MASK"]),
+                  config.Text("ELEMENT") == "Float16", moving, bool(config["USES_WGMMA"])});
+  return tiling.slices * (memory.fixed + stages * memory.stage);
 }
 
 Params PortableParams(const Problem& problem, Pass pass, int held, int tile) {

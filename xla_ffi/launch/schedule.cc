@@ -4,9 +4,9 @@
 
 namespace jax_fattn::hopper {
 
-void FillQueues(const Mask& mask, const JobLists& lists, Stream stream) {
+void FillQueues(const Mask& mask, const JobLists& lists, int workers, Stream stream) {
   const Module kernels(ScheduleVariant(), stream);
-  const JobParams p{mask, lists, DeviceMultiprocessors()};
+  const JobParams p{mask, lists, workers};
   int64_t jobs = 0;
   for (int way = 0; way < lists.count; ++way) jobs += lists.ways[way].Count();
   kernels.Launch("hopper_jobs_survey", CeilDiv<int64_t>(jobs, kSurveyThreads / 32), kSurveyThreads,

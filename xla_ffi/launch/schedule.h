@@ -25,7 +25,7 @@ inline void LayOut(Jobs& jobs, Arena& arena) {
 }
 
 // The next kernel may start early.
-void FillQueues(const Mask& mask, const JobLists& lists, Stream stream);
+void FillQueues(const Mask& mask, const JobLists& lists, int workers, Stream stream);
 
 // Gives `p` room for so many spans in each row.
 inline void LayOut(SpanParams& p, int64_t rows, int64_t tokens, int64_t spans, Arena& arena) {

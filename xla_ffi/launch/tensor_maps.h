@@ -14,7 +14,7 @@ inline TensorMap MapOf(const void* data, int rank, const uint64_t* dims, const u
   return map;
 }
 
-// Maps [token, head, feature] for Tile::LoadClipped, which reads a panel of one head at a time.
+// Maps [token, head, feature] for LoadSlice, which reads a panel of one head at a time.
 // Features past the last read as zeros. The TMA clips only at the end of an axis. So the tokens get
 // three: one that a load overruns by what it does not want, one that says where its tokens end, and
 // one that cancels the first's length by wrapping around 2^64. Moving the base back instead would

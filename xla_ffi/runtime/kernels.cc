@@ -91,7 +91,7 @@ Module::Module(const Variant& variant, Stream stream) : stream_(stream) {
   });
 }
 
-void Module::Launch(const char* kernel, unsigned blocks, unsigned threads, unsigned shared_bytes,
+void Module::Launch(const char* kernel, unsigned blocks, Threads threads, unsigned shared_bytes,
                     const void* params, Start start) const {
   const auto found = functions_->find(kernel);
   if (found == functions_->end()) throw std::logic_error(std::string(kernel) + " was not loaded");
@@ -100,7 +100,7 @@ void Module::Launch(const char* kernel, unsigned blocks, unsigned threads, unsig
   early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   early.value.programmaticStreamSerializationAllowed = 1;
   const CUlaunchConfig config{
-      blocks, 1, 1, threads, 1, 1, shared_bytes, stream_, &early, start == Start::kEarly};
+      blocks, 1, 1, threads.x, threads.y, 1, shared_bytes, stream_, &early, start == Start::kEarly};
   CALL_DRIVER(cuLaunchKernelEx, &config, found->second, arguments, nullptr);
 }
 

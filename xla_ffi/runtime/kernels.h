@@ -30,6 +30,12 @@ void LoadKernels(const Variant& variant);
 // An early kernel starts when the one before lets it, and must itself wait for that one's end.
 enum class Start { kInTurn, kEarly };
 
+struct Threads {
+  Threads(int x, int y = 1) : x(x), y(y) {}
+
+  unsigned x, y;
+};
+
 // A variant's kernels on the current device. They are never unloaded, so neither work in flight nor
 // a CUDA graph can outlive them.
 class Module {
@@ -39,7 +45,7 @@ class Module {
   // Refuses a variant that is not loaded.
   Module(const Variant& variant, Stream stream);
 
-  void Launch(const char* kernel, unsigned blocks, unsigned threads, unsigned shared_bytes,
+  void Launch(const char* kernel, unsigned blocks, Threads threads, unsigned shared_bytes,
               const void* params, Start start = Start::kInTurn) const;
 
  private:

@@ -6,6 +6,7 @@ import math
 from jax_fattn._engines.hopper.dbias import faster_kernel
 from jax_fattn._engines.hopper.forward_tilings import UNIT
 from jax_fattn._engines.hopper.limits import findings_on, spans_in_a_row
+from jax_fattn._engines.hopper.slices import sliced
 from jax_fattn._engines.native.call import Call, rewrites, shape_of
 from jax_fattn._engines.native.config import Config
 from jax_fattn._engines.native.masks import differs_within_group
@@ -43,6 +44,7 @@ def _config(request: NativeRequest) -> Config:
     stores_dbias = request.with_dbias and is_ds and is_linear
     has_one_step = operands.q_len <= UNIT and operands.q_heads == operands.kv_heads
     config = Config.of(request, stores_dbias=stores_dbias, has_one_step=has_one_step)
+    config = sliced(config, request.options.value_head_size is not None)
     if _can_sum_terms(request, summing := config.summing_terms(request)):
         config = summing
     if _owns_rows(request, config):
@@ -94,9 +96,11 @@ def _run(request: NativeRequest) -> Gradients:
     operands, config = request.operands, _config(request)
     assert request.cotangents is not None
     key_tile = native.backward_key_tile(shape_of(request))
-    call = Call(request, key_tile=key_tile, is_ordered=config.is_ordered)
+    call = Call(
+        request, key_tile=key_tile, is_ordered=config.is_ordered, shares_pool=config.shares_pool
+    )
     layouts = call.layouts
-    results = dict(zip(("dquery", "dkey", "dvalue"), layouts.like_gradients(), strict=True))
+    results = call.like_gradients()
     if config.stores_dbias:
         results["dbias"] = layouts.like_all_pairs()
     sums_dbias = request.with_dbias and not config.stores_dbias

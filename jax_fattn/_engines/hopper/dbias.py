@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 from jax_fattn._engines.hopper.forward_tilings import UNIT
+from jax_fattn._engines.hopper.slices import slice_count
 from jax_fattn._engines.native.call import Call
 from jax_fattn._engines.native.config import Config
 from jax_fattn._engines.portable.passes import Kernel
@@ -25,6 +26,7 @@ def faster_kernel(call: Call, config: Config) -> Kernel | None:
         return None
     is_rare = any(name in ("ids", "ranges", "blocks", "scales") for name, _ in call.named)
     is_rare |= bool(config.score_mod or config.mask_mod)
+    is_rare |= slice_count(config.head_size, config.value_size) > 1
     if is_rare or request.is_wide or not request.options.score.is_linear:
         return None
     if not config.bias_has_lines or operands.q_len <= UNIT:

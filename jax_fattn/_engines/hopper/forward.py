@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jax_fattn._engines.hopper.forward_tilings import UNIT, needs_jobs, step_time, tilings_for
 from jax_fattn._engines.hopper.limits import findings_on, spans_in_a_row
+from jax_fattn._engines.hopper.slices import sliced, workers
 from jax_fattn._engines.native.call import Call, rewrites, shape_of
 from jax_fattn._engines.native.config import Config, aligned_sizes
 from jax_fattn._engines.native.limits import MOST_MASKED_DIMS, MOST_TOKENS, MOST_VECTORS, TOO_LARGE
@@ -36,8 +37,8 @@ def _is_too_large(request: NativeRequest) -> bool:
 
 
 def _slots_of_a_row(call: Call) -> int:
-    """Split jobs get two for each multiprocessor, if there can be so many."""
-    operands, most = call.operands, 2 * call.request.multiprocessors
+    """Split jobs get two for each worker, if there can be so many."""
+    operands, most = call.operands, 2 * workers(call.request)
     if not operands.has_any_mask or (splits := operands.kv_len // _LEAST_SPLIT_KEYS) < 3:
         return 0
     shares = math.prod(operands.batch) * call.layouts.copies(operands.kv_heads)
@@ -74,11 +75,14 @@ def _with_jobs(request: NativeRequest) -> NativeRequest:
 def _run(request: NativeRequest) -> Results:
     request = _with_jobs(request)
     operands, spans = request.operands, spans_in_a_row(request)
-    call = Call(request, ids_by_side=operands.has_any_mask)
-    # Heads are multiplied 16 features at a time, and the TMA fills the rest with zeros.
-    size, value_size = aligned_sizes(operands, 16)
     has_ids = operands.segment_ids is not None and not operands.has_any_mask
-    untiled = Config.of(request, head_size=size, value_size=value_size, has_ids=has_ids)
+    untiled = sliced(
+        Config.of(request, has_ids=has_ids), request.options.value_head_size is not None
+    )
+    if not untiled.has_partner:  # Sizes that are multiplied alike then share a kernel.
+        size, value_size = aligned_sizes(operands, 16)
+        untiled = untiled.replace(head_size=size, value_size=value_size)
+    call = Call(request, ids_by_side=operands.has_any_mask, shares_pool=untiled.shares_pool)
     if operands.score_mod is not None:
         untiled = untiled.replace(has_aligned_keys=not spans)
     config, *others = configs = [untiled.replace(tiling=x) for x in tilings_for(request, untiled)]

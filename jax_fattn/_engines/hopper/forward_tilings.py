@@ -5,6 +5,7 @@ import math
 import statistics
 from collections.abc import Iterator
 
+from jax_fattn._engines.hopper.slices import slice_sizes, workers
 from jax_fattn._engines.native.config import Config
 from jax_fattn._engines.native.masks import differs_within_group
 from jax_fattn._engines.native.request import NativeRequest
@@ -44,6 +45,9 @@ class Tiling:
 
 def tilings(config: Config) -> Iterator[Tiling]:
     size, value_size = config.head_size, config.value_size
+    if config.has_partner:
+        yield from (_tiling_of_slices(config, warpgroups) for warpgroups in (2, 1))
+        return
     widest = max(size, value_size)
     # A fourth warpgroup hides more waits, where a bias or a short row has no use for wide tiles.
     takes_four = widest <= 64 and not (config.has_slopes or config.has_dropout or config.has_mask)
@@ -52,21 +56,36 @@ def tilings(config: Config) -> Iterator[Tiling]:
     for warpgroups in range(most_warpgroups if widest <= 128 else 2, 0, -1):
         most = next(keys for limit, keys in _KEYS[warpgroups] if value_size <= limit)
         holds_query = widest <= {4: 0, 3: 0, 2: 80, 1: 128}[warpgroups]
-        fitting = [
+        candidates = (
             Tiling(warpgroups, keys, *stages, holds_query)
             for keys in range(most, 0, -16)
             for stages in _STAGES
-            if tile_bytes(2 * size, UNIT * warpgroups * stages[0] + keys * stages[1])
-            + tile_bytes(2 * value_size, keys * stages[2])
-            + config.has_mask * _mask_bytes(keys, warpgroups, stages[1])
-            + config.reads_score_arrays * warpgroups * _score_bytes(config, keys, stages[1])
-            <= _TILE_BYTES
-            and _fills_panels(config, keys)
-        ]
+        )
+        fitting = [x for x in candidates if _fits(config, x)]
         yield from fitting[:1]
         # Short sequences and small blocks waste less of a narrow tile.
         if (warpgroups == 3 or config.has_mask) and any(x.key_tile > 64 for x in fitting):
             yield next(x for x in fitting if x.key_tile == 64)
+
+
+def _tiling_of_slices(config: Config, warpgroups: int) -> Tiling:
+    """Shared memory bounds a product of under 64 keys, so the stages give way first."""
+    stages = [(3, 3), (2, 2)] + [(2, 1), (1, 1)] * (not config.shares_pool)
+    candidates = (
+        Tiling(warpgroups, keys, 1, *own, holds_query=False) for keys in (64, 32) for own in stages
+    )
+    return next(x for x in candidates if _fits(config, x))
+
+
+def _fits(config: Config, tiling: Tiling) -> bool:
+    size, value_size = slice_sizes(config.head_size, config.value_size)
+    warpgroups, keys, stages = tiling.warpgroups, tiling.key_tile, tiling.key_stages
+    total = tile_bytes(2 * size, UNIT * warpgroups * tiling.query_stages + keys * stages)
+    total += tile_bytes(2 * value_size, keys * tiling.value_stages) * (not config.shares_pool)
+    total += config.has_mask * _mask_bytes(keys, warpgroups, stages)
+    total += config.reads_score_arrays * warpgroups * _score_bytes(config, keys, stages)
+    total += config.has_partner * 4 * UNIT * keys  # The partner's logits arrive there.
+    return total <= _TILE_BYTES and _fills_panels(config, keys)
 
 
 def tile_bytes(row_bytes: int, rows: int) -> int:
@@ -93,10 +112,10 @@ def _fills_panels(config: Config, keys: int) -> bool:
 
 
 def share_filled(request: NativeRequest) -> float:
-    """The call has so many units for each multiprocessor."""
+    """The call has so many units for each worker."""
     operands = request.operands
     units = request.rows_to_fill_with * operands.q_heads * math.ceil(operands.q_len / UNIT)
-    return units / request.multiprocessors
+    return units / workers(request)
 
 
 def keys_saved_by_splits(request: NativeRequest) -> float:
@@ -139,7 +158,7 @@ def tilings_for(request: NativeRequest, config: Config) -> list[Tiling]:
 
 def _is_small(request: NativeRequest) -> bool:
     vectors = request.rows_on_a_device * request.operands.q_len * request.operands.q_heads
-    return vectors < _SMALL_WAVES * request.multiprocessors * UNIT
+    return vectors < _SMALL_WAVES * workers(request) * UNIT
 
 
 def _evened(request: NativeRequest, config: Config, tiling: Tiling) -> Tiling:
@@ -174,7 +193,7 @@ def _time(request: NativeRequest, tiling: Tiling) -> float:
 
     samples = min(items, 31)
     times = [time_of((2 * i + 1) * items // (2 * samples)) for i in range(samples)]
-    mean, waves = statistics.fmean(times), heads * items / request.multiprocessors
+    mean, waves = statistics.fmean(times), heads * items / workers(request)
     if operands.has_any_mask and needs_jobs(request):  # Its jobs are split.
         return waves * mean * _time_of_a_key(request, tiling)
     if mean > 0.8 * max(times):  # There are no short items to fill the last wave with.

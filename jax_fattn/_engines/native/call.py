@@ -91,13 +91,14 @@ class Call:
         ids_by_side: bool = True,
         has_cells: bool = True,
         pads_cache: bool = True,
+        shares_pool: bool = False,
     ):
         given, options = with_band_in_window(request.operands, request.options)
         size, self.value_size = aligned_sizes(given)
         query, key, value = resize(given.query, -1, size), given.key, given.value
         if pads_cache:
             key, value = resize(key, -1, size), resize(value, -1, self.value_size)
-        value = value if options.value_head_size is None else key
+        value = key if shares_pool else value
         self.request, self.operands = request, given._replace(query=query, key=key, value=value)
         self.layouts = layouts = Layouts(self.operands, request.site)
 
@@ -215,6 +216,11 @@ class Call:
             for name, x in vectors.items()
             if x is not None
         } | {name: layouts.like_residual(x) for name, x in scalars.items() if x is not None}
+
+    def like_gradients(self) -> dict[str, Layout]:
+        dquery, dkey, dvalue = self.layouts.like_gradients()
+        dvalue = dataclasses.replace(dvalue, shape=(*dvalue.shape[:-1], self.value_size))
+        return {"dquery": dquery, "dkey": dkey, "dvalue": dvalue}
 
     def gradients(self, got: dict[str, Array]) -> Gradients:
         """The gradients of query, key, value and the sinks, from a backward's results."""

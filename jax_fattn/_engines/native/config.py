@@ -63,9 +63,11 @@ class Config:
     finds_max: bool = False
     keeps_remainders: bool = False
 
+    shares_pool: bool = False  # A value is the start of its key, and is not loaded again.
     stores_dbias: bool = False
     is_exact: bool = False  # A product of float32 takes three of TF32.
 
+    has_partner: bool = False  # Two blocks of a Hopper share each item, by slices of its features.
     # Only the Hopper backward has these.
     is_ordered: bool = False  # Equal calls give equal bits.
     owns_rows: bool = False  # A block takes all the keys of a head.
@@ -74,7 +76,6 @@ class Config:
     stored: str | None = None  # The cache has this dtype, and these sizes.
     stored_head_size: int | None = None
     stored_value_size: int | None = None
-    shares_pool: bool = False  # A value is the start of its key.
     has_few_vectors: bool = False  # A key/value head has at most eight, which halves the softmax.
     # Only the portable kernels have these.
     pass_: str | None = None

@@ -137,7 +137,12 @@ def _run(kernel: Kernel, request: NativeRequest) -> Results:
     has_window = options.left is not None or operands.window is not None
     if request.is_masked or (operands.bias is not None and has_window):
         request = with_band_in_mask(request)
-    call = Call(with_one_mask(request), has_cells=False, pads_cache=not _is_read_in_place(operands))
+    call = Call(
+        with_one_mask(request),
+        has_cells=False,
+        pads_cache=not _is_read_in_place(operands),
+        shares_pool=options.value_head_size is not None,
+    )
     config = _config(kernel, call)
     row, is_fixed = shape_of(request, config, rows=1), options.reproducible
     slots = native.fixed_decode_slots(row) if is_fixed else _slots_of_a_row(call, config.tiling)

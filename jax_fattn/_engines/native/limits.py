@@ -30,7 +30,8 @@ _MOST_TERM_ENTRIES = 2**27  # So their strides fit 32 bits, in an exact gradient
 MOST_SHORT_TOKENS = 128  # The short kernels take rows of up to so many.
 TOO_LARGE = Finding("size", "it takes up to 2**30 vectors, in rows of 2**28. Split the call.")
 SITE_FINDINGS = ("device", "export", "architecture", "toolchain")
-WIDEST = 256
+WIDEST_SLICE = 256  # The features of larger heads are cut into slices.
+WIDEST_KEY, WIDEST_VALUE = 576, 512
 
 
 def refusal_of_site(request: Request, engine: Engine) -> Finding | None:
@@ -97,8 +98,21 @@ def dense_limits(
     yield from type_limits(request, *more_dtypes)
     yield from batch_limits(request, uncounted_dims)
     yield from mod_limits(request)
+    if request.is_wide:
+        for name, text in unsliced_limits(request):
+            yield Finding(name, f"in float32 {text} Cast query, key and value to bfloat16.")
+    else:
+        yield from size_limits(request, WIDEST_KEY, WIDEST_VALUE)
+
+
+def size_limits(request: Request, widest_key: int, widest_value: int) -> Iterator[Finding]:
     operands = request.operands
-    sizes = operands.query.shape[-1], operands.value.shape[-1]
-    if operands.is_static and max(sizes) > WIDEST:
-        text = f"it takes head sizes up to {WIDEST}, and these are {sizes[0]} and {sizes[1]}."
+    size, value_size = operands.query.shape[-1], operands.value.shape[-1]
+    if operands.is_static and (size > widest_key or value_size > widest_value):
+        most = f"{widest_key}" + f" and {widest_value}" * (widest_key != widest_value)
+        text = f"it takes head sizes up to {most}, and these are {size} and {value_size}."
         yield Finding("head size", text)
+
+
+def unsliced_limits(request: Request) -> Iterator[Finding]:
+    return size_limits(request, WIDEST_SLICE, WIDEST_SLICE)

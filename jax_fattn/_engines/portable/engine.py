@@ -7,7 +7,13 @@ from jax_fattn._engines.native import limits as shared
 from jax_fattn._engines.native.call import rewrites
 from jax_fattn._engines.native.request import NativeRequest
 from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal
-from jax_fattn._engines.portable.passes import FasterDBias, Passes, config_of, with_ids_as_mask
+from jax_fattn._engines.portable.passes import (
+    FasterDBias,
+    Passes,
+    config_of,
+    has_one_pass,
+    with_ids_as_mask,
+)
 from jax_fattn._engines.portable.tilings import tiling_for
 
 
@@ -47,7 +53,7 @@ def _fits_shared_memory(request: NativeRequest) -> bool:
         "forward",
         "dquery",
         "dkeys",
-        *["backward"] * (not request.is_wide),
+        *["backward"] * has_one_pass(request),
         *["dbias"] * (operands.bias is not None),
     ]
     configs = (config_of(with_ids_as_mask(request), x) for x in passes)

@@ -10,6 +10,7 @@ from jax import Array
 
 from jax_fattn._engines.native.call import Call, shape_of
 from jax_fattn._engines.native.config import Config
+from jax_fattn._engines.native.limits import unsliced_limits
 from jax_fattn._engines.native.request import NativeRequest
 from jax_fattn._engines.portable.shares import dbias_layout, splits_for, summed_dbias
 from jax_fattn._engines.portable.tilings import CHUNK_TOKENS, HOLD_KEYS, resident_blocks, tiling_for
@@ -46,10 +47,15 @@ def config_of(request: NativeRequest, pass_: str) -> Config:
     return config.summing_terms(request) if pass_ == "dquery" else config
 
 
+def has_one_pass(request: NativeRequest) -> bool:
+    """Above head size 256 a block has so few keys that the additions to dquery would bound it."""
+    return not request.is_wide and not any(unsliced_limits(request))
+
+
 def takes_one_pass(request: NativeRequest) -> bool:
     """It makes five products where two passes make seven, but adds to dquery in any order."""
     operands = request.operands
-    if request.is_wide or request.options.reproducible:
+    if not has_one_pass(request) or request.options.reproducible:
         return False
     # Only a pass that holds queries can sum along their rows.
     sums_rows = request.with_dslopes or operands.has_wide_key_bias

@@ -23,6 +23,7 @@ _TOO_LONG = Finding("length", "its rows are too long for one tile.")
 
 def plan(request: NativeRequest, faster_dbias: FasterDBias) -> Answer:
     findings = request.beyond(shared.ROWS | shared.DROPOUT) or list(limits(request))
+    findings = findings or list(shared.unsliced_limits(request))
     pass_ = "short_backward" if request.is_backward else "short_forward"
     if findings := findings or [_TOO_LONG] * (not _fits(request, pass_)):
         return Refusal(tuple(findings))
@@ -37,7 +38,8 @@ def has_backward(request: NativeRequest) -> bool:
     features, of_narrow_heads = request.operands.features, 96 if has_wgmma(request) else 128
     longest = of_narrow_heads if features <= 64 else 64 if features <= 256 else 32
     is_worth_it = tile_of(request) <= longest and not is_mostly_idle(request)
-    return is_worth_it and _fits(request, "short_backward")
+    is_sliced = any(shared.unsliced_limits(request))
+    return is_worth_it and not is_sliced and _fits(request, "short_backward")
 
 
 def is_mostly_idle(request: NativeRequest) -> bool:

@@ -35,7 +35,7 @@ def _cuts(config: Config, held_tokens: int) -> Iterator[Tiling]:
     """They come in the order of their speed, were all equally many warps resident."""
     if config.uses_wgmma:
         for tile, chunks, stages in ((64, 2, 2), (64, 1, 2), (32, 1, 2), (32, 1, 1)):
-            yield from (Tiling(x, 1, tile, stages, 0, 0, 1, chunks) for x in (4, 8))
+            yield from (Tiling(x, 1, tile, stages, 0, 0, chunks=chunks) for x in (4, 8))
         return
     for stages, slabs, warps in itertools.product((2, 1), (2, 1), (4, 8, 2, 1)):
         if warps * slabs <= 4 or tilings.SLAB_TOKENS * warps * slabs < 2 * held_tokens:

@@ -56,6 +56,7 @@ def plan(given: NativeRequest, engine: Own) -> Answer:
 
 def _limits(request: NativeRequest) -> Iterator[Finding]:
     assert request.moves is not None
+    yield from shared.unsliced_limits(request)
     if request.moves.outer is not None:
         text = "no kernel takes a jvp of a jvp. For second derivatives, take a jvp of a gradient."
         yield Finding("second tangent", text)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax_fattn._engines.native.config import Config
+from jax_fattn._engines.native.limits import WIDEST_SLICE
 from jax_fattn._engines.native.mod_source import ModSource
 from jax_fattn._ffi import native
 
@@ -32,6 +33,7 @@ class Tiling:
     head_steps: int
     value_steps: int
     blocks: int = 1
+    slices: int = 1
 
     @property
     def held(self) -> int:
@@ -45,12 +47,16 @@ class _Cut(NamedTuple):
     slabs: int
     tile: int
     stages: int = 2
+    slices: int = 1
 
 
 def tiling_for(
     config: Config, q_len: int, kv_len: int, shared_bytes: int, blocks_in_a_head: float = 0
 ) -> Tiling | None:
     """Gives None if no tile fits. `blocks_in_a_head` would give each multiprocessor one."""
+    if max(config.head_size, config.value_size) > WIDEST_SLICE:
+        tokens = kv_len if config.pass_ in HOLD_KEYS else q_len
+        return _fastest_of_slices(config, min(math.ceil(tokens / SLAB_TOKENS), 4), shared_bytes)
     best = _best_cut(config, q_len, kv_len, blocks_in_a_head)
     return _fastest(config, best, shared_bytes)
 
@@ -66,6 +72,19 @@ def _fastest(config: Config, best: _Cut, shared_bytes: int) -> Tiling | None:
 
     fitting = (_fitted(config, cut, shared_bytes) for cut in _no_larger_than(best))
     return max(filter(None, fitting), key=rank, default=None)
+
+
+@functools.lru_cache(1024)
+def _fastest_of_slices(config: Config, most_warps: int, shared_bytes: int) -> Tiling | None:
+    """L2 bounds these, so each tile should meet as many held tokens as fit."""
+    cuts = (
+        _Cut(warps, 1, CHUNK_TOKENS, stages, slices)
+        for slices in (2, 4)
+        for warps in range(most_warps, 0, -1)
+        for stages in (2, 1)
+    )
+    fitting = filter(None, (_fitted(config, cut, shared_bytes) for cut in cuts))
+    return max(fitting, key=lambda x: x.held * (x.stages + 1), default=None)
 
 
 def _best_cut(config: Config, q_len: int, kv_len: int, blocks_in_a_head: float) -> _Cut:
@@ -117,18 +136,28 @@ def _registers_of(mod: ModSource | None, pass_: str | None) -> int:
 
 def _fitted(config: Config, cut: _Cut, shared_bytes: int) -> Tiling | None:
     """It runs as many blocks as fit, and the registers that are left hold vectors."""
-    warps = cut.warps * _roles(config)
+    warps, own = cut.warps * _roles(config) * cut.slices, _of_a_slice(config, cut.slices)
     # With an option, two slabs spill in the registers that one more block would leave them.
     has_options = config.has_mask or bool(config.constants) or config.reads_score_arrays
-    least = max(_least_registers(config, cut.slabs)) + 24 * (has_options and cut.slabs > 1)
+    least = max(_least_registers(own, cut.slabs)) + 24 * (has_options and cut.slabs > 1)
     most = blocks_that_fit(warps, least, 0, shared_bytes)
     for blocks in range(most, 0, -1):
-        for steps in _held_steps(config, cut.slabs, registers_for(warps, blocks), blocks == 1):
-            tiling = Tiling(cut.warps, cut.slabs, cut.tile, cut.stages, *steps, blocks)
+        may_spill = blocks == 1 and (cut.slices == 1 or (cut.slices, cut.warps) == (4, 1))
+        for steps in _held_steps(own, cut.slabs, registers_for(warps, blocks), may_spill):
+            tiling = Tiling(cut.warps, cut.slabs, cut.tile, cut.stages, *steps, blocks, cut.slices)
             size = native.portable_shared_bytes(config.replace(tiling=tiling).source())
             if blocks_that_fit(warps, 1, size, shared_bytes) >= blocks:
                 return tiling
     return None
+
+
+def _of_a_slice(config: Config, slices: int) -> Config:
+    if slices == 1:
+        return config
+    size, value_size = (
+        16 * math.ceil(x / 16 / slices) for x in (config.head_size, config.value_size)
+    )
+    return config.replace(head_size=size, value_size=value_size)
 
 
 def _held_steps(

@@ -22,7 +22,7 @@ namespace jax_fattn {
 
 inline constexpr int kLargestInt = 0x7fffffff;
 
-inline int64_t Clamp(int64_t value, int64_t low, int64_t high) {
+constexpr int64_t Clamp(int64_t value, int64_t low, int64_t high) {
   return value < low ? low : value > high ? high : value;
 }
 

@@ -6,7 +6,7 @@
 
 namespace jax_fattn {
 
-INLINE int TakeIndex(WorkQueue* queue, int dealt = gridDim.x) {
+INLINE int TakeIndex(WorkQueue* queue, int dealt) {
   return dealt + Uniform(Lane() == 0 ? atomicAdd(&queue->next, 1) : 0);
 }
 

@@ -5,7 +5,7 @@
 
 namespace jax_fattn {
 
-// Block b starts with item b, and takes later ones with TakeIndex.
+// Worker w starts with item w, and takes later ones with TakeIndex.
 struct WorkQueue {
   int32_t next, count;
   int32_t slots;      // The slots hold the results of items that were split.

@@ -101,7 +101,7 @@ class BiasGradient {
 
   INLINE void Store(int line, int chunk, const float (&x)[kLaneColumns]) const {
     const int key = key_ + chunk * kChunkTokens + FirstColumnOfLane();
-    if (key >= p_.kv_len) return;
+    if (key >= p_.kv_len || Slice() > 0) return;
     StoreToDBias(p_, p_.sharing.HeadOf(matrix_, 0), line, key, x);
   }
 

@@ -60,6 +60,7 @@ struct Differentiated {
           dslopes[slab][second] -= of_addend * fabsf(scorer.Distance(chunk, slab, second) - j);
         ds = kPass == kDBias ? of_addend : kIsLinear ? ds : ds * derivatives[i];
       }
+      if (Slice() > 0) continue;
       AddToTermGradients<kLaneColumns>(
           p.score, scorer.PlaceOf(chunk, slab), [&](int i) { return of_result[i]; },
           [&](int i) { return modded[i]; });

@@ -9,7 +9,7 @@
 namespace jax_fattn::portable {
 
 class Forward {
-  using Softmax = OnlineSoftmax<Element, kChunkTokens, CeilDiv(kValueSize, 16) * 16>;
+  using Softmax = OnlineSoftmax<Element, kChunkTokens, CeilDiv(kWidthOf<kValueSize>, 16) * 16>;
   static constexpr bool kSumsRounded = kKeepsRemainders && !kIsExact;
 
  public:
@@ -79,7 +79,7 @@ class Forward {
         second, softmax_[slab].Finish(second, scorer_.score().scale(), kSumsRounded));
     const float factor = FactorOf(totals, sink) * KeptFactor(p_.dropout);
     const int64_t scalar = int64_t{at_.head} * p_.q_len + token;
-    const bool speaks = exists && Lane() % 4 == 0;
+    const bool speaks = exists && Lane() % 4 == 0 && Slice() == 0;
     if constexpr (kIsSplit) {
       const int64_t slot = scalar * p_.splits.value + at_.split;
       out_.Store(slab, second, factor, reinterpret_cast<char*>(p_.split_out + slot * kValueSize),

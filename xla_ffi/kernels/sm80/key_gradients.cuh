@@ -16,7 +16,7 @@ class HandedP {
 
   // All warps of the block come here for every chunk. So the last step's dS has been read too. For
   // the first warps only to arrive is no faster, and makes racecheck report hazards that are none.
-  INLINE void HandOver() const { BarSync(1 + chunk_, kThreads); }
+  INLINE void HandOver() const { BarSync(1 + chunk_, kThreads * kSlices); }
 
   // This takes four elements, from `first` on.
   INLINE void Write(int slab, int first, const uint32_t (&words)[4]) const {

@@ -23,7 +23,11 @@ struct Tiling {
   // steps count after its vector's.
   int head_steps, value_steps;
   int blocks;  // That a multiprocessor's registers must have room for.
+  int slices;  // See slices.cuh. All the rest is of one slice.
 
+  constexpr int WidthOf(int size) const {
+    return slices > 1 ? CeilDiv(size, 16 * slices) * 16 : size;
+  }
   constexpr int held() const { return warps * slabs * kSlabTokens; }
   constexpr int threads(Pass pass) const { return 32 * warps * (1 + SharesSlabs(pass)); }
 
@@ -58,6 +62,7 @@ struct Memory {
   int P, dS;   // Where warps that hold keys hand these on, after the held vectors.
   int ranges;  // What each of a warp's tokens sees. Only partial chunks ask.
   int fixed, stage;
+  int dots;  // Where each thread shows its dot products to the other slices.
 
   struct Contents {
     int head_size, value_size, bytes;
@@ -96,7 +101,7 @@ struct Memory {
     if (IsShort(pass)) {
       const int turned = 2 * PitchOf(tiling.tile, c.turned_bytes());
       const int all = tiling.tile * (pass == kShortForward ? head + both : 2 * both + turned);
-      return {{}, {}, {}, 0, 0, 0, 0, all, 0};
+      return {{}, {}, {}, 0, 0, 0, 0, all, 0, 0};
     }
     const int queries = HoldsKeys(pass) ? tiling.tile : tiling.held();
     const int keys = HoldsKeys(pass) ? tiling.held() : tiling.tile;
@@ -118,7 +123,9 @@ struct Memory {
     const Matrix bits{kept_keys.end(), 2 * keys, c.has_bits * queries / kQueriesPerWord};
     const int dS = held + SharesSlabs(pass) * queries * keys * 4;
     const int ranges = pass == kDBias ? bias.end() : dS + (pass == kBackward) * queries * keys * 2;
-    const int fixed = ranges + (1 + SharesSlabs(pass)) * tiling.held() * sizeof(Range);
+    const int rows = (1 + SharesSlabs(pass)) * tiling.held();
+    const int dots = ranges + rows * sizeof(Range);
+    const int fixed = dots + (tiling.slices > 1) * rows * kChunkTokens * sizeof(float);
     const int stage = bits.end() + c.has_bits * (keys + queries) * 4;
     const int unit = c.uses_wgmma ? 1024 : 1;  // The swizzle repeats after so many bytes.
     return {bias,
@@ -129,7 +136,8 @@ struct Memory {
             dS,
             ranges,
             CeilDiv(fixed, unit) * unit,
-            CeilDiv(stage, unit) * unit};
+            CeilDiv(stage, unit) * unit,
+            dots};
   }
 };
 

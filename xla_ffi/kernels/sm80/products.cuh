@@ -8,7 +8,7 @@ namespace jax_fattn::portable {
 // A main loop keeps a lane's place in a tile, unless that would make it spill.
 INLINE uint32_t KeptInLoops(uint32_t offset) {
   constexpr bool kIsFull =
-      kPass == kForward && kSlabs > 1 && kValueSize / 2 + 4 * kTiling.head_steps > 80;
+      kPass == kForward && kSlabs > 1 && kWidthOf<kValueSize> / 2 + 4 * kTiling.head_steps > 80;
   return IsShort(kPass) || kPass == kDBias || kIsFull ? offset : Kept(offset);
 }
 
@@ -24,15 +24,15 @@ class HeldVectors {
 #pragma unroll
     for (int slab = 0; slab < kSlabs * (kFetched > 0); ++slab) {
       const int token = first + Warp() * kWarpTokens + slab * kSlabTokens + FirstRowOfLane();
-      const char* const rows[] = {from.At(min(token, count - 1)),
-                                  from.At(min(token + 1, count - 1))};
+      const char* const rows[] = {from.SliceAt(min(token, count - 1)),
+                                  from.SliceAt(min(token + 1, count - 1))};
 #pragma unroll
       for (int step = 0; step < kFetched; ++step) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int byte = step * kStepBytes + i / 2 * 16;
           const auto* word = reinterpret_cast<const uint32_t*>(rows[i % 2] + byte) + Lane() % 4;
-          const uint32_t given = byte < from.kBytes ? __ldg(word) : 0;
+          const uint32_t given = byte < from.SliceBytes() ? __ldg(word) : 0;
           fragments_[slab][step][i] = kRoundsInPlace ? NearestTf32(given) : given;
         }
       }
@@ -76,10 +76,11 @@ class HeldVectors {
         }
       }
     }
+    AddOtherSlices(dots);
   }
 
  protected:
-  static constexpr int kSteps = StepsOf(kSize, kBytesOf<Element>);
+  static constexpr int kSteps = StepsOf(kWidthOf<kSize>, kBytesOf<Element>);
 
   INLINE void Load(int slab, int step, uint32_t (&words)[4]) const {
     Ldmatrix(address_ + slab * kSlabTokens * All::kPitch + (step - kFetched) * kStepBytes, words);
@@ -92,14 +93,15 @@ class HeldVectors {
 };
 
 template <int kSize, bool kOfValue = false>
-using Held =
-    HeldVectors<kSize, kOfValue ? kTiling.value_steps : kTiling.head_steps,
-                StepsOf(kSize, kBytesOf<Element>) - VectorsOf<kSize, true, kOfValue>::kSteps>;
+using Held = HeldVectors<kSize, kOfValue ? kTiling.value_steps : kTiling.head_steps,
+                         StepsOf(kWidthOf<kSize>, kBytesOf<Element>) -
+                             VectorsOf<kSize, true, kOfValue>::kSteps>;
 
 // Each slab's 16 vectors, which are summed from the same ones with different weights.
 template <int kSize>
 class Sums {
-  static constexpr int kWidth = CeilDiv(kSize, 16) * 16, kPitch = Vectors<kSize, false>::kPitch;
+  static constexpr int kWidth = CeilDiv(kWidthOf<kSize>, 16) * 16,
+                       kPitch = Vectors<kSize, false>::kPitch;
   // No instruction transposes float32. So a lane reads a run of features, one for each of so many
   // products, and ends up with twice as many in a row.
   static constexpr int kRun = kIsWide<Element> && kWidth % 32 == 0 ? 4 : 2;
@@ -166,7 +168,8 @@ class Sums {
     return square;
   }
 
-  // A factor of zero gives zeros, whatever the sums are. A split stores float32.
+  // A factor of zero gives zeros, whatever the sums are. A split stores float32. `vector` is the
+  // whole one.
   template <bool kWithRemainders = false>
   INLINE void Store(int slab, int second, float factor, char* vector, bool exists,
                     signed char* remainders = nullptr) {
@@ -175,12 +178,13 @@ class Sums {
     for (int j = 0; j < kWidth / 4; ++j) {
       if (factor == 0) sums[ElementOf(second, j)] = 0;
     }
+    const int first = FirstFeature<kSize>(), words = FeaturesOf<kSize>() / 8;
     if constexpr (!kIsWide<Element> && kIsSplit) {
-      StoreWideRow(sums, second, factor, reinterpret_cast<float*>(vector), exists, kSize / 8);
+      StoreWideRow(sums, second, factor, reinterpret_cast<float*>(vector) + first, exists, words);
     } else if constexpr (!kIsWide<Element>) {
-      StoreOutput<Element, kWithRemainders>(sums, second, factor, reinterpret_cast<uint4*>(vector),
-                                            reinterpret_cast<uint2*>(remainders), exists,
-                                            kSize / 8);
+      StoreOutput<Element, kWithRemainders, /*kMayBeShort=*/(kSlices > 1)>(
+          sums, second, factor, reinterpret_cast<uint4*>(vector) + first / 8,
+          reinterpret_cast<uint2*>(remainders) + first / 8, exists, words);
     } else {
 #pragma unroll
       for (int j = 0; j < kWidth / 4; j += 4) {

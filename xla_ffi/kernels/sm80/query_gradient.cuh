@@ -67,7 +67,7 @@ class QueryGradient {
     dquery_.Store(slab, second,
                   is_dead ? 0 : headroom_[slab].Undo(second, scorer_.score().dot_scale()),
                   dquery.At(token), token < p_.q_len);
-    if (token < p_.q_len && Lane() % 4 == 0)
+    if (token < p_.q_len && Lane() % 4 == 0 && Slice() == 0)
       p_.scalars[int64_t{of_split(at_.head)} * p_.q_len + token] = scalars;
   }
 

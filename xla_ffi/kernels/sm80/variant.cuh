@@ -12,18 +12,27 @@ inline constexpr Pass kPass = PassNamed(VALUE_OF(PASS));
 inline constexpr int kHeadSize = HEAD_SIZE, kValueSize = VALUE_SIZE;  // Both are multiples of 8.
 inline constexpr bool kAsksMask = IS_SET(ASKS_MASK);  // Cells alone do not say what is hidden.
 inline constexpr bool kIsSplit = IS_SET(IS_SPLIT);    // Several blocks share each walk.
-inline constexpr Tiling kTiling = {WARPS, SLABS, TILE, STAGES, HEAD_STEPS, VALUE_STEPS, BLOCKS};
+inline constexpr Tiling kTiling = {WARPS,      SLABS,       TILE,   STAGES,
+                                   HEAD_STEPS, VALUE_STEPS, BLOCKS, SLICES};
 
-inline constexpr int kThreads = kTiling.threads(kPass), kSlabs = kTiling.slabs;
+inline constexpr int kThreads = kTiling.threads(kPass), kSlabs = kTiling.slabs,
+                     kSlices = kTiling.slices;
 inline constexpr int kCopyThreads = 32 * kTiling.warps;  // The first so many copy the tiles.
 inline constexpr int kWarpTokens = kSlabs * kSlabTokens, kHeldTokens = kTiling.held();
 inline constexpr int kTile = kTiling.tile, kChunks = kTile / kChunkTokens;
 inline constexpr Side kHeld = HoldsKeys(kPass) ? kKeySide : kQuerySide;
 inline constexpr Moving kMoving = {IS_SET(MOVES_QUERY), IS_SET(MOVES_KEY), IS_SET(MOVES_VALUE),
                                    IS_SET(MOVES_DOUT), IS_SET(MOVES_BIAS)};
-inline constexpr Memory::Contents kContents = {
-    kHeadSize,    kValueSize, kBytesOf<Element>, kBytesOf<Bias>, kBiasHasLines,
-    kHasKeptKeys, kAsksMask,  kIsHalf<Element>,  kMoving,        IS_SET(USES_WGMMA)};
+inline constexpr Memory::Contents kContents = {kTiling.WidthOf(kHeadSize),
+                                               kTiling.WidthOf(kValueSize),
+                                               kBytesOf<Element>,
+                                               kBytesOf<Bias>,
+                                               kBiasHasLines,
+                                               kHasKeptKeys,
+                                               kAsksMask,
+                                               kIsHalf<Element>,
+                                               kMoving,
+                                               IS_SET(USES_WGMMA)};
 inline constexpr Memory kMemory = Memory::Of(kPass, kTiling, kContents);
 
 // Tokens are shuffled on their way to shared memory, so that a lane's two rows are neighbours, and
@@ -34,13 +43,15 @@ inline constexpr int kLaneColumns = kChunkTokens / 4;
 
 #define JOINED(a, b) a##b
 #define KERNEL_OF(pass) JOINED(portable_, pass)
-#define PORTABLE_KERNEL                                                  \
-  extern "C" __global__ void __launch_bounds__(kThreads, kTiling.blocks) \
+#define PORTABLE_KERNEL                                                           \
+  extern "C" __global__ void __launch_bounds__(kThreads* kSlices, kTiling.blocks) \
       KERNEL_OF(PASS)(const __grid_constant__ Params p)
 
-INLINE uint32_t FixedAddress() {
+INLINE int Slice() { return kSlices > 1 ? threadIdx.y : 0; }
+
+INLINE uint32_t FixedAddress(int slice = Slice()) {
   extern __shared__ __align__(kContents.uses_wgmma ? 1024 : 16) char memory[];
-  return SharedAddress(memory);
+  return SharedAddress(memory) + slice * (kMemory.fixed + kTiling.stages * kMemory.stage);
 }
 
 // Warps that share their slabs have one number.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "xla_ffi/kernels/common/mma.cuh"
-#include "xla_ffi/kernels/sm80/variant.cuh"
+#include "xla_ffi/kernels/sm80/slices.cuh"
 
 namespace jax_fattn::portable {
 
@@ -15,6 +15,8 @@ struct InRow {
       : first(all + (int64_t{row} * tokens * heads + head) * kBytes), stride(heads * kBytes) {}
 
   INLINE Byte* At(int token) const { return first + int64_t{token} * stride; }
+  INLINE Byte* SliceAt(int token) const { return At(token) + FirstFeature<kSize>() * kBytesOf<T>; }
+  INLINE static int SliceBytes() { return FeaturesOf<kSize>() * kBytesOf<T>; }
 
   INLINE InRow OfLaterHead(int heads) const {
     InRow later = *this;
@@ -113,7 +115,7 @@ template <int kSize, bool kIsHeld, int kSkipped = 0>
 class Vectors {
  public:
   static constexpr int kTokens = kIsHeld ? kHeldTokens : kTile;
-  static constexpr int kPitch = PitchOf(kSize, kBytesOf<Element>, kSkipped);
+  static constexpr int kPitch = PitchOf(kWidthOf<kSize>, kBytesOf<Element>, kSkipped);
   static constexpr int kBytes = kTokens * kPitch, kSteps = kPitch / kStepBytes;
 
   INLINE explicit Vectors(uint32_t address) : address_(address) {}
@@ -125,8 +127,8 @@ class Vectors {
   INLINE void Copy(const InRow<const char, kSize>& from, int first, Range wanted) const {
     if constexpr (kSteps > 0) {
       CopyLines<kTokens, 2 * kSteps, kOrder>(
-          address_, kPitch, from.At(first) + kSkipped * kStepBytes, from.stride,
-          {wanted.begin - first, wanted.end - first}, from.kBytes / 16 - 2 * kSkipped);
+          address_, kPitch, from.SliceAt(first) + kSkipped * kStepBytes, from.stride,
+          {wanted.begin - first, wanted.end - first}, from.SliceBytes() / 16 - 2 * kSkipped);
     }
   }
 

@@ -119,7 +119,7 @@ INLINE void RoundStage(uint32_t stage) {
 }
 
 // Warps with different code may meet here.
-INLINE void SyncBlock() { BarSync(0, kThreads); }
+INLINE void SyncBlock() { BarSync(0, kThreads * kSlices); }
 
 struct Nothing {
   template <typename... Arguments>

@@ -27,19 +27,6 @@ class Tile {
     return {RowAddress(row, panel), kPanelBytes};
   }
 
-  template <typename... Policy>
-  INLINE void LoadClipped(const TensorMap& map, int head, int first, int count, Mbarrier done,
-                          Policy... policy) const {
-#pragma unroll
-    for (int i = 0; i < kPanels; ++i)
-      TmaLoadPanel(RowAddress(0, i), map, i * kPanelWidth, head, first, count, done, policy...);
-  }
-
-  INLINE static void PrefetchClipped(const TensorMap& map, int head, int first, int count) {
-#pragma unroll
-    for (int i = 0; i < kPanels; ++i) TmaPrefetchPanel(map, i * kPanelWidth, head, first, count);
-  }
-
   // This lane's address for the `step`-th 16 x 16 fragment of the 16 rows from `row` on.
   INLINE uint32_t FragmentAddress(int row, int step) const {
     const uint32_t first = RowAddress(row + Lane() % 16) + (Lane() / 16 ^ Lane() % 8) * 16;

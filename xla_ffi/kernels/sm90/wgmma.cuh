@@ -8,11 +8,20 @@ namespace jax_fattn {
 
 inline constexpr int kRowBytes = 128;
 
+// In a cluster, an address has its block's rank in its high bits. A descriptor has other fields
+// there.
+INLINE uint32_t WithinBlock(uint32_t address) {
+#if HAS_PARTNER
+  address %= 1 << 18;
+#endif
+  return address;
+}
+
 // A matrix in shared memory, as panels of 128-byte rows with the 128-byte swizzle.
 class SmemDescriptor {
  public:
   INLINE SmemDescriptor(uint32_t address, int panel_bytes)
-      : low_(address >> 4 | panel_bytes >> 4 << 16), panel_bytes_(panel_bytes) {}
+      : low_(WithinBlock(address) >> 4 | panel_bytes >> 4 << 16), panel_bytes_(panel_bytes) {}
 
   // The `step`-th 16 columns, for a product that sums along the rows' length.
   INLINE uint64_t Columns(int step) const { return At(step / 4 * panel_bytes_ + step % 4 * 32); }
@@ -25,7 +34,8 @@ class SmemDescriptor {
   // step shares.
   INLINE uint64_t RowsBeside(int step, uint32_t next) const {
     const uint32_t first = (low_ & 0xffff) << 4;
-    return SmemDescriptor(first, next - first).At(step * 16 * kRowBytes * (1 - (1 << 16)));
+    return SmemDescriptor(first, WithinBlock(next) - first)
+        .At(step * 16 * kRowBytes * (1 - (1 << 16)));
   }
 
  private:
@@ -149,7 +159,8 @@ INLINE void WgmmaByRows(float (&d)[kCount], const uint32_t (&a)[4], const SmemDe
 
 // Of records of eight bfloat16, this sets d[i][j] to twice the dot product of a[i % 8] and b[j].
 INLINE void SetFromRecords(float (&d)[32], uint32_t a, uint32_t b) {
-  Wgmma<BFloat16, kByColumns>(d, uint64_t{a >> 4}, uint64_t{8} << 32 | b >> 4, /*adds=*/false);
+  Wgmma<BFloat16, kByColumns>(d, uint64_t{WithinBlock(a) >> 4},
+                              uint64_t{8} << 32 | WithinBlock(b) >> 4, /*adds=*/false);
 }
 
 }  // namespace jax_fattn

@@ -23,9 +23,13 @@ INLINE void SetUp(Shared& shared) {
     shared.ds_pipeline.Init(kKeyTile / 16, kAdding);
     if (kHasBias) shared.bias_pipeline.Init(1, kKeyTile / 16);
     if (kIsOrdered) shared.ticket_pipeline.Init(1, 1), shared.added_pipeline.Init(kAdding, 1);
+#if HAS_PARTNER
+    shared.dout_pipeline.Init(1, kKeyWarps), shared.exchanges.Init(), shared.mailbox.Init();
+#endif
   }
   if (const int kind = threadIdx.x / 64, term = threadIdx.x % 8; kind <= kNoOffset) {
-    const float weight = kind != kNoOffset && term / kTermsPerOffset == kind ? 0.5f : 0;
+    const bool is_chosen = kind != kNoOffset && term / kTermsPerOffset == kind;
+    const float weight = is_chosen ? 0.5f / kSlices.count() : 0;
     shared.selectors[kind][threadIdx.x / 8 % 8].terms[term] = Pack<BFloat16>(weight, 0);
   }
   FenceProxyAsync();
@@ -55,8 +59,9 @@ KERNEL(kPassThreads, 4) hopper_backward_before(const __grid_constant__ Params p)
 }
 
 // Inside a block, every role counts the steps that the producer announces. Blocks wait for each
-// other only as tickets.cuh describes. So no input can make it hang.
-KERNEL(kSizes.main_threads(), 1) hopper_backward_main(const __grid_constant__ MainParams params) {
+// other only as partners, and as tickets.cuh describes. So no input can make it hang.
+KERNEL(kSizes.main_threads(), 1)
+WITH_PARTNER hopper_backward_main(const __grid_constant__ MainParams params) {
   static_assert(sizeof(Shared) <= kMainSharedBytes);
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
@@ -67,7 +72,7 @@ KERNEL(kSizes.main_threads(), 1) hopper_backward_main(const __grid_constant__ Ma
   // role.
   if (threadIdx.x == 0) shared.findings = found.Bits();
   if (kIsHalf<Element> && blockIdx.x == 0 && threadIdx.x == 0) *p.headroom = found.Headroom();
-  __syncthreads();
+  __syncthreads(), MeetPartner();
 
   const int warp = Uniform(threadIdx.x / 32);
   if (warp < kKeyWarps) {
@@ -79,9 +84,11 @@ KERNEL(kSizes.main_threads(), 1) hopper_backward_main(const __grid_constant__ Ma
     } else {
       KeyGradients<true, false>(p, shared, 0).Run();
     }
+    MeetPartner();
   } else if (warp < kKeyWarps + kQueryWarps) {
     SetMaxNRegDec<kQueryWarps ? kQueryRegisters : kProducerRegisters>();
-    QueryGradients(p, shared).Run();
+    constexpr int kLast = kSlices.count() - 1;
+    Slice() == 0 ? QueryGradients<0>(p, shared).Run() : QueryGradients<kLast>(p, shared).Run();
   } else {
     SetMaxNRegDec<kProducerRegisters>();
     Help(params, shared, warp - kKeyWarps - kQueryWarps);

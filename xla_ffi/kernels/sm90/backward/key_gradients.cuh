@@ -25,6 +25,7 @@ class KeyGradients {
         half_(half),
         found_(Findings::FromBits(ReadAsWarp(shared.findings))),
         states_(shared),
+        exchange_(shared),
         query_gradients_(p, shared, half) {}
 
   INLINE void Run() {
@@ -33,7 +34,7 @@ class KeyGradients {
       const int steps = ReadAsWarp(shared_.items[KeyStage()].steps);
       if (steps < 0) return;
       if constexpr (kHoldsKeys) {
-        Hold(key_, shared_.key[KeyStage()]), Hold(value_, shared_.value[KeyStage()]);
+        Hold(key_, shared_.key[KeyStage()]), Hold(value_, shared_.Values(KeyStage()));
       }
       item_score_.Read(p_, shared_, KeyStage());
       DKey dkey = {};
@@ -46,9 +47,11 @@ class KeyGradients {
       }
       const ItemHeader item = ReadAsWarp(shared_.items[KeyStage()]);
       states_.keys.Release();
-      if (kOwnsDKey)
-        Store<kHeadWords>(dkey, item_score_.score.dot_scale() * found_.Headroom(), kDKey, item);
-      if (kOwnsDValue) Store<kValueWords>(dvalue, KeptFactor(p_.dropout), kDValue, item);
+      if (kOwnsDKey) StoreDKey(dkey, item);
+      if (kOwnsDValue) {
+        const FeatureRun own = Slices(kSlices).OfValue(Slice(), 0);
+        Store<kValueWords>(dvalue, KeptFactor(p_.dropout), kDValue, item, own);
+      }
       // Without this, the compiler takes the loop for divergent and forgoes uniform registers.
       __syncwarp();
     }
@@ -57,7 +60,9 @@ class KeyGradients {
  private:
   INLINE int KeyStage() const { return kStages.keys > 1 ? states_.keys.stage() : 0; }
   INLINE SmemDescriptor Queries() const { return shared_.query[states_.queries.stage()].From(0); }
-  INLINE SmemDescriptor DOut() const { return shared_.dout[states_.queries.stage()].From(0); }
+  INLINE SmemDescriptor DOut() const {
+    return shared_.dout[kIsSliced ? states_.douts.stage() : states_.queries.stage()].From(0);
+  }
 
   INLINE void RunOrSkipStep(DKey& dkey, DValue& dvalue) {
     states_.queries.WaitUntilFull();
@@ -123,18 +128,23 @@ class KeyGradients {
     Fragments P, chained_P, unused;
     MakeP(coverage, logits, P, chained_P, unused);
     Drop(&P, nullptr);
+    if (kIsSliced) states_.douts.WaitUntilFull();
     WgmmaFence(), AddProduct(dvalue, P, DOut());
     states_.dS.WaitUntilEmpty();
     PutInStage(chained_P);
     BarArrive(kFirstBarrier + states_.dS.stage(), kBothThreads);
     WgmmaWait<0>(dvalue);
+    if (kIsSliced) states_.douts.Release();
   }
 
   INLINE void RunKeyStep(int coverage, DKey& dkey) {
     Logits dP;
+    if (kIsSliced) states_.douts.WaitUntilFull();
     StartDP(dP);
     const Visible visible(p_, shared_, states_, coverage);
     WgmmaWait<0>(dP);
+    if (kIsSliced) states_.douts.Release();
+    exchange_.Complete(dP);
     Drop(nullptr, &dP);
     BarSync(kFirstBarrier + states_.dS.stage(), kBothThreads);
     Fragments chained_P, dS;
@@ -153,7 +163,7 @@ class KeyGradients {
     if constexpr (!kIsLinear) {
       const ByQuery lses(p_, p_.lses, states_.step());
       const Visible visible(p_, shared_, states_, coverage);
-      WgmmaWait<kPending>(logits);
+      WgmmaWait<kPending>(logits), exchange_.Complete(logits);
       if (found_.has_huge_lses) {
         const ByQuery remainders(p_, p_.lse_remainders, states_.step());
         ExponentiateChained<true>(score, scale, logits, lses, remainders, P, chained_P, weighted_P);
@@ -166,7 +176,7 @@ class KeyGradients {
       return visible;
     } else {
       const Visible visible(p_, shared_, states_, coverage);
-      WgmmaWait<kPending>(logits);
+      WgmmaWait<kPending>(logits), exchange_.Complete(logits);
       score.Apply(logits);
       if (kHasBias) FinishLoads(), states_.bias.Release();
       if (found_.has_huge_lses) SubtractLses(p_, states_.step(), logits, scale);
@@ -181,7 +191,7 @@ class KeyGradients {
   INLINE void MakeDS(const P& chained_P, const P& weighted_P, Logits& dP, const Visible& visible,
                      Fragments& dS) const {
     visible.HideOthers(dP, 0);  // They can be infinite, and zero times that is NaN.
-    if (kSumsTerms)
+    if (kSumsTerms && Slice() == 0)
       SumForTerms(p_, PlaceOfLane(p_, shared_, states_), item_score_.score, weighted_P, dP);
     Differentiate(chained_P, dP, found_, dS);
   }
@@ -206,7 +216,7 @@ class KeyGradients {
   }
 
   INLINE void StartDP(Logits& dP) const {
-    StartDots<!kHasDropout>(dP, value_, shared_.value[KeyStage()], DOut(), kDelta);
+    StartDots<!kHasDropout>(dP, value_, shared_.Values(KeyStage()), DOut(), kDelta);
   }
 
   // Starts each query's column at its offset, by one more product. That reads the offsets once,
@@ -260,16 +270,31 @@ class KeyGradients {
     if (kDivision != kKeysOnly) HandOn();
   }
 
+  INLINE void StoreDKey(const DKey& dkey, const ItemHeader& item) const {
+    constexpr Slices kOwn = kSlices;
+    constexpr int kLead = kOwn.lead(), kRest = kHeadSize - kLead;
+    const float factor = item_score_.score.dot_scale() * found_.Headroom();
+    Store<kHeadWords>(Part<0, kLead>(dkey), factor, kDKey, item, kOwn.OfHead(Slice(), 0));
+    if constexpr (kRest > 0)
+      Store<kHeadWords>(Part<kLead, kRest>(dkey), factor, kDKey, item, kOwn.OfHead(Slice(), kLead));
+  }
+
+  template <int kFirst, int kFeatures>
+  INLINE static const auto& Part(const DKey& dkey) {
+    return reinterpret_cast<const float (&)[kFeatures ? kFeatures / 2 : 1]>(dkey[kFirst / 2]);
+  }
+
   template <int kWords, int kCount>
   INLINE void Store(const float (&gradient)[kCount], float factor, KeyResult result,
-                    const ItemHeader& item) const {
+                    const ItemHeader& item, FeatureRun run) const {
     const KeyVectors vectors =
         item.slot < 0 ? FinalVectors(p_, result, item) : SlotVectors(p_, result, item.slot);
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
       const int key = KeyOfLane(second);
-      StoreRow<Element, /*kMayBeShort=*/false, /*kIsStreamed=*/kOwnsRows>(
-          gradient, second, factor, vectors.Of(key), key < item.keys, kWords);
+      StoreRow<Element, /*kMayBeShort=*/kIsSliced, /*kIsStreamed=*/kOwnsRows>(
+          gradient, second, factor, vectors.Of(key) + run.first / 8, key < item.keys,
+          kIsSliced ? WordsInside(run, kWords) : kWords);
     }
   }
 
@@ -279,7 +304,8 @@ class KeyGradients {
   const Findings found_;
   ItemScore item_score_ = {};
   PipelineStates states_;
-  QueryGradients query_gradients_;
+  Exchange<2, kQueryTile> exchange_;
+  QueryGradients<0> query_gradients_;
   uint32_t key_[kHeadSize / 16][4], value_[kValueSize / 16][4];
 };
 

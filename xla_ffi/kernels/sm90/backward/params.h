@@ -66,7 +66,7 @@ struct Params {
   const int32_t* is_mixed;  // [row, span], beside ids: the span has several.
   int32_t rows, kv_heads, group, q_len, kv_len;
   int32_t first_row;    // A call may take several launches.
-  int32_t workers;      // The blocks of the main kernel.
+  int32_t workers;      // The blocks of the main kernel, or its pairs of partners.
   int32_t pass_blocks;  // A multiple of 16.
   int32_t most_slots;
   bool has_dead_keys;
@@ -101,7 +101,7 @@ struct Params {
   // The offsets of the sum's chunks that lie in dquery: for a token, and for the one that is eight
   // later.
   bool is_paired;
-  int64_t chunk_offsets[2][8];
+  int64_t chunk_offsets[2][kMostChunksInPlace];
 
   // With a mask, its jobs take the place of `items` and `slots`.
   Mask mask;

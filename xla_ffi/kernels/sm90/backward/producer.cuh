@@ -1,7 +1,6 @@
 // The warp that takes items from the queue and loads their tiles, running ahead of the others.
 #pragma once
 
-#include "xla_ffi/kernels/common/queue.cuh"
 #include "xla_ffi/kernels/sm90/backward/walk.cuh"
 
 namespace jax_fattn::hopper::backward {
@@ -28,13 +27,15 @@ class Producer {
 
  public:
   INLINE Producer(const MainParams& params, Shared& shared)
-      : params_(params), p_(params.p), shared_(shared), states_(shared) {}
+      : params_(params), p_(params.p), shared_(shared), states_(shared), agreement_(shared) {}
 
   INLINE void Run() {
     const int count = Uniform(p_.queue->count);
     // Others may wait for an ordered item, so none is kept for a block that may not be running.
-    const auto next = [&] { return TakeIndex(p_.queue, /*dealt=*/kIsOrdered ? 0 : gridDim.x); };
-    for (int index = kIsOrdered ? next() : blockIdx.x; index < count; index = next())
+    const auto next = [&] {
+      return agreement_.OnNextItem(p_.queue, /*dealt=*/kIsOrdered ? 0 : Workers());
+    };
+    for (int index = kIsOrdered ? next() : Worker(); index < count; index = next())
       kOwnsRows  ? LoadOwned(index)
       : kHasMask ? Load(p_.jobs.ordered[index])
                  : Load(p_.items[index]);
@@ -54,7 +55,8 @@ class Producer {
     // Blocks drift apart on long items, until L2 no longer holds the queries between them. So such
     // an item starts where another block has got to.
     const bool joins = !kIsOrdered && item.joins_others;
-    const int start = joins ? min(Uniform(__ldcg(&p_.queue->front)), tiles - 1) : item.start_tile;
+    const auto front = [&] { return Uniform(__ldcg(&p_.queue->front)); };
+    const int start = joins ? min(agreement_.On(front), tiles - 1) : item.start_tile;
     // The tiles wrap around, so each round of heads starts at the same one.
     for (int first = 0, tile = start; first < (kIsOrdered ? p_.group : 1); first += together) {
       for (int done = 0; done < tiles; ++done) {
@@ -218,18 +220,18 @@ class Producer {
   INLINE void PrefetchKeys(const WorkItem& item) const {
     if (kStages.keys > 1 || !ElectSync()) return;
     const int first = item.row * p_.kv_len + item.first_key;
-    shared_.key[0].PrefetchClipped(params_.key, item.kv_head, first, item.keys);
-    shared_.value[0].PrefetchClipped(params_.value, item.kv_head, first, item.keys);
+    PrefetchSlice<false>(params_.key, item.kv_head, first, item.keys);
+    if (!kKeysAreValues) PrefetchSlice<true>(params_.value, item.kv_head, first, item.keys);
   }
 
   // Owned rows leave L2 to what their block reads again.
-  template <typename To>
+  template <bool kOfValue, typename To>
   INLINE static void LoadTile(const To& tile, const TensorMap& map, int head, int first, int count,
                               Mbarrier full, bool is_last_read) {
     if constexpr (kOwnsRows) {
-      tile.LoadClipped(map, head, first, count, full, CachePolicy(is_last_read));
+      LoadSlice<kOfValue>(tile, map, head, first, count, full, CachePolicy(is_last_read));
     } else {
-      tile.LoadClipped(map, head, first, count, full);
+      LoadSlice<kOfValue>(tile, map, head, first, count, full);
     }
   }
 
@@ -240,9 +242,9 @@ class Producer {
     if (ElectSync()) {
       shared_.items[stage] = {steps, item.row, item.kv_head, item.first_key, item.keys, item.slot};
       Mbarrier full = states_.keys.full();
+      constexpr int kValueBytes = kKeysAreValues ? 0 : Tile<kKeyTile, kValueSize>::kBytes;
       const int kept_bytes = kHasKeptKeys * CeilDiv(item.keys, 8) * 16;
-      full.ArriveExpectTx(steps ? shared_.key.kStageBytes + shared_.value.kStageBytes + kept_bytes
-                                : 0);
+      full.ArriveExpectTx(steps ? shared_.key.kStageBytes + kValueBytes + kept_bytes : 0);
       if (steps) {
         if (kHasKeptKeys && (!kOwnsRows || kept_bytes)) {
           const Matrices<uint16_t>& kept = p_.score.kept_keys;
@@ -251,8 +253,11 @@ class Producer {
                    kept.Line(kept.IndexOf(head), 0) + item.first_key, kept_bytes, full);
         }
         const int first = item.row * p_.kv_len + item.first_key;
-        LoadTile(shared_.key[stage], params_.key, item.kv_head, first, item.keys, full, true);
-        LoadTile(shared_.value[stage], params_.value, item.kv_head, first, item.keys, full, true);
+        LoadTile<false>(shared_.key[stage], params_.key, item.kv_head, first, item.keys, full,
+                        true);
+        if (!kKeysAreValues)
+          LoadTile<true>(shared_.Values(stage), params_.value, item.kv_head, first, item.keys, full,
+                         true);
       }
     }
     states_.keys.Advance();
@@ -279,7 +284,7 @@ class Producer {
       if (asks_mask)
         shared_.masked_steps[stage].place = {token, item.first_key, indices.ranges, indices.blocks};
       // The columns of absent queries get stale offsets, and are masked.
-      full.ArriveExpectTx(shared_.query.kStageBytes + shared_.dout.kStageBytes +
+      full.ArriveExpectTx(shared_.query.kStageBytes + !kIsSliced * shared_.dout.kStageBytes +
                           bounds.queries * (sizeof(Offsets) + kHasDropout * sizeof(DropRecord)) +
                           has_bits * sizeof(MaskedStep::bits) +
                           BiasTile::kPanels * (kBiasHasLines ? kQueryTile : 1) * kRowBytes);
@@ -291,9 +296,11 @@ class Producer {
                  bounds.queries * sizeof(DropRecord), full);
       }
       if (!kIsLinear) BulkPrefetch(p_.lses + (place & ~3), kQueryTile * sizeof(float));
-      LoadTile(shared_.query[stage], params_.query, head, first, bounds.queries, full,
-               visit.is_last);
-      LoadTile(shared_.dout[stage], params_.dout, head, first, bounds.queries, full, visit.is_last);
+      LoadTile<false>(shared_.query[stage], params_.query, head, first, bounds.queries, full,
+                      visit.is_last);
+      if (!kIsSliced)
+        LoadTile<true>(shared_.dout[stage], params_.dout, head, first, bounds.queries, full,
+                       visit.is_last);
       if (has_bits) {
         TmaLoadMatrix(SharedAddress(shared_.masked_steps, stage), params_.bits, item.first_key,
                       p_.mask.bits.lines > 1 ? token / kQueriesPerWord : 0, indices.bits, full);
@@ -305,7 +312,19 @@ class Producer {
         SharedAddress(shared_.prefetched));
 #endif
     if (kHasBias) LoadBias(item, token, head, full);
+    if (kIsSliced) LoadDOut(head, first, bounds.queries);
     states_.queries.Advance(), ++states_.steps;
+  }
+
+  INLINE void LoadDOut(int head, int first, int queries) {
+    Mbarrier full = states_.douts.full();
+    states_.douts.WaitUntilEmpty();
+    if (ElectSync()) {
+      full.ArriveExpectTx(shared_.dout.kStageBytes);
+      LoadSlice<true>(shared_.dout[states_.douts.stage()], params_.dout, head, first, queries,
+                      full);
+    }
+    states_.douts.Advance();
   }
 
   INLINE void LoadBias(const WorkItem& item, int token, int head, Mbarrier full) {
@@ -328,6 +347,7 @@ class Producer {
   const Params& p_;
   Shared& shared_;
   PipelineStates states_;
+  Agreement agreement_;
 };
 
 }  // namespace jax_fattn::hopper::backward

@@ -9,12 +9,15 @@
 
 namespace jax_fattn::hopper::backward {
 
+template <int kSlice>
 class QueryGradients {
   // The features are made in pieces, as wide as the registers allow.
   static constexpr bool kIsWhole =
       kDivision == kQueriesApart && kHeadSize < 128 && kHeadSize / 2 + 32 <= kQueryRegisters;
   static constexpr int kPieceWidth = kIsWhole ? kHeadSize : kPanelWidth;
   static constexpr int kPieces = CeilDiv(kHeadSize, kPieceWidth);
+
+  static constexpr int kRegistersOfTwoPieces = 104;
 
   template <int kIndex>
   struct Piece {
@@ -51,7 +54,8 @@ class QueryGradients {
     [[maybe_unused]] const int halves =
         (ReadAsWarp(step.coverage[0]) != kNothing) + 2 * (ReadAsWarp(step.coverage[1]) != kNothing);
 #if STORES_DBIAS
-    StoreDBias(p_, shared_, states_, kDivision == kKeysOnly ? halves & 1 << sharer_ : halves);
+    if (kSlice == 0)
+      StoreDBias(p_, shared_, states_, kDivision == kKeysOnly ? halves & 1 << sharer_ : halves);
 #endif
 #if OWNS_ROWS
     RunOwnPieces<0>(halves, OwnSum(p_, shared_, step), frees_keys);
@@ -60,12 +64,12 @@ class QueryGradients {
     const int token = ReadAsWarp(step.first_query) + query, head = ReadAsWarp(step.head);
     const Target target{QuerySum(p_, token, head, Lane() % 4),
                         ReadAsWarp(step.bounds.queries) - query};
-    if constexpr (kDivision == kAllApart) {
+    if constexpr (kDivision == kAllApart && kQueryRegisters >= kRegistersOfTwoPieces) {
       Piece<0> first;
       StartProduct<kKeyTile>(first, 0);
       RunOverlapped(first, target, frees_keys);
     } else {
-      RunPieces<0>(halves, target, frees_keys);
+      RunPieces<0>(kDivision == kAllApart ? 3 : halves, target, frees_keys);
     }
 #endif
     ++states_.steps;
@@ -146,13 +150,15 @@ class QueryGradients {
   // Adding from registers beats a bulk reduction, which would pass through shared memory twice.
   template <int kIndex>
   INLINE void Add(const Piece<kIndex>& piece, const Target& target) const {
-    constexpr int kWidth = Piece<kIndex>::kWidth, kFirstChunk = kIndex * kPieceWidth / kChunkWidth;
+    constexpr int kFirstChunk = kSizes.OfHead(kSlice, kIndex * kPieceWidth).first / kChunkWidth;
+    constexpr int kChunks =
+        Clamp(kSizes.chunks() - kFirstChunk, 0, Piece<kIndex>::kWidth / kChunkWidth);
     if (kIsOrdered) states_.tickets.WaitUntilFull();
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
       if (target.queries_left <= 8 * second) break;
 #pragma unroll
-      for (int i = 0; i < kWidth / kChunkWidth; ++i) {
+      for (int i = 0; i < kChunks; ++i) {
         const float* x = &piece.sums[i * 8 + 2 * second];
         RedAdd4(target.sum.Chunk(kFirstChunk + i, second), x[0], x[1], x[4], x[5]);
       }

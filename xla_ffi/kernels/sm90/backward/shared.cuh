@@ -52,21 +52,36 @@ using BiasTile = Tile<kBiasRows, kKeyTile * kBytesOf<Bias> / 2>;
 
 struct Stages {
   int keys, queries, dS, bias;
+  int own_douts;  // Only slices have these. Else dout comes with the queries.
+
+  constexpr int douts() const { return kIsSliced ? own_douts : queries; }
 
   constexpr bool Fit() const {
-    constexpr int kPanelRow = kSizes.panels() * kRowBytes;
+    constexpr int kHeadRow = Tile<1, kHeadSize>::kBytes, kValueRow = Tile<1, kValueSize>::kBytes;
     constexpr int kListsAndBarriers = 3584, kOfKeptKeys = 512, kOfLongerSteps = 256;
     constexpr int kRest = kListsAndBarriers + kOfKeptKeys * kHasKeptKeys +
                           sizeof(PrefetchedWords) * kHasScoreMod +
                           kOfLongerSteps * (IS_SET(STORES_DBIAS) || kOwnsRows);
     constexpr int kOfQueries =
-        kQueryTile * (kPanelRow + sizeof(Offsets) + kHasDropout * sizeof(DropRecord)) +
+        kQueryTile * (kHeadRow + sizeof(Offsets) + kHasDropout * sizeof(DropRecord)) +
         kHasMask * sizeof(MaskedStep);
-    return keys * kKeyTile * kPanelRow + queries * kOfQueries + dS * kKeyTile * kRowBytes +
-               bias * BiasTile::kBytes + kRest + !kHasMask * sizeof(MaskedStep) <=
+    return keys * kKeyTile * (kHeadRow + !kKeysAreValues * kValueRow) + queries * kOfQueries +
+               douts() * kQueryTile * kValueRow + dS * kKeyTile * kRowBytes +
+               bias * BiasTile::kBytes + kIsSliced * kKeyTile * kQueryTile * sizeof(float) + kRest +
+               !kHasMask * sizeof(MaskedStep) <=
            kMainSharedBytes;
   }
 };
+
+// The exchange takes a stage from dout, which a step frees earlier than its queries.
+constexpr Stages MostStagesOfSlices() {
+  constexpr Stages kChoices[] = {
+      {1, 2, 2, 2, 2}, {1, 2, 2, 2, 1}, {1, 2, 2, 1, 1}, {1, 1, 2, 1, 1}};
+  for (const Stages& stages : kChoices) {
+    if (stages.Fit()) return stages;
+  }
+  return {};
+}
 
 // Gives as many stages as fit, by the panels of a key and a value, and fewer where a bias or
 // dropout needs the room.
@@ -91,7 +106,7 @@ constexpr Stages MostStages() {
   }
   return {};
 }
-inline constexpr Stages kStages = MostStages();
+inline constexpr Stages kStages = kIsSliced ? MostStagesOfSlices() : MostStages();
 inline constexpr int kTicketStages = 4;
 // A step is read until its dquery is made, so no barrier of its own guards it.
 inline constexpr int kStepStages = 16;
@@ -99,9 +114,11 @@ static_assert(kStages.queries + kStages.dS < kStepStages);
 
 struct Shared {
   Tiles<kStages.keys, kKeyTile, kHeadSize> key;
+#if !SHARES_POOL
   Tiles<kStages.keys, kKeyTile, kValueSize> value;
+#endif
   Tiles<kStages.queries, kQueryTile, kHeadSize> query;
-  Tiles<kStages.queries, kQueryTile, kValueSize> dout;
+  Tiles<kStages.douts(), kQueryTile, kValueSize> dout;
   Tiles<kStages.dS, kKeyTile, kQueryTile> dS;
 #ifdef BIAS
   Tiles<kStages.bias, kBiasRows, kKeyTile * kBytesOf<Bias> / 2> bias;
@@ -124,6 +141,20 @@ struct Shared {
 #ifdef SCORE_MOD
   PrefetchedWords prefetched;
 #endif
+#if HAS_PARTNER
+  Exchanges<2, kQueryTile> exchanges;
+  Mailbox mailbox;
+  Pipeline<kStages.douts()> dout_pipeline;
+  INLINE auto& DOutPipeline() { return dout_pipeline; }
+#else
+  INLINE auto& DOutPipeline() { return query_pipeline; }
+#endif
+
+#if SHARES_POOL
+  INLINE auto Values(int stage) const { return key[stage]; }
+#else
+  INLINE auto Values(int stage) const { return value[stage]; }
+#endif
 };
 
 // Where one warp is in each pipeline.
@@ -131,6 +162,7 @@ struct PipelineStates {
   INLINE explicit PipelineStates(Shared& shared)
       : keys(shared.key_pipeline),
         queries(shared.query_pipeline),
+        douts(shared.DOutPipeline()),
         dS(shared.ds_pipeline),
         bias(shared.bias_pipeline),
         tickets(shared.ticket_pipeline),
@@ -141,6 +173,7 @@ struct PipelineStates {
 
   PipelineState<kStages.keys> keys;
   PipelineState<kStages.queries> queries;
+  PipelineState<kStages.douts()> douts;  // Only slices use it.
   PipelineState<kStages.dS> dS;
   PipelineState<kStages.bias> bias;
   PipelineState<kTicketStages> tickets, added;

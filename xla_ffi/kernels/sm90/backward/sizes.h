@@ -1,13 +1,14 @@
 // What follows from the two head sizes, for the host and the kernels of the Hopper backward.
 #pragma once
 
-#include "xla_ffi/kernels/sm90/tensor_map.h"
+#include "xla_ffi/kernels/sm90/slices.h"
 
 namespace jax_fattn::hopper::backward {
 
 inline constexpr int kQueryTile = 64;
 inline constexpr int kChunkWidth = 16;  // So many features are multiplied, and summed, together.
 inline constexpr int kChunkBytes = kChunkWidth * sizeof(float), kLineBytes = 2 * kChunkBytes;
+inline constexpr int kMostChunksInPlace = 576 / kChunkWidth / 2;
 inline constexpr int kPassThreads = 256, kPassHeads = 4;
 
 // Which warpgroup makes which gradient. Those of keys and values stay in registers.
@@ -17,15 +18,15 @@ enum Division {
   kAllApart,      // For 64 keys in all, one has dvalue, one dkey and one dquery.
 };
 
-struct Sizes {
-  int head, value;  // Both are multiples of 8.
-
-  static constexpr int Padded(int size) { return CeilDiv(size, kChunkWidth) * kChunkWidth; }
-  constexpr int features() const { return Padded(head) + Padded(value); }
-  constexpr int panels() const { return CeilDiv(head, kPanelWidth) + CeilDiv(value, kPanelWidth); }
+struct Sizes : Slices {
+  // These two are of a slice.
+  constexpr int features() const { return WidthOf(head) + WidthOf(value); }
+  constexpr int panels() const {
+    return CeilDiv(WidthOf(head), kPanelWidth) + CeilDiv(WidthOf(value), kPanelWidth);
+  }
 
   constexpr Division division() const {
-    return panels() > 5 ? kAllApart : features() > 256 ? kKeysOnly : kQueriesApart;
+    return count() > 1 || panels() > 5 ? kAllApart : features() > 256 ? kKeysOnly : kQueriesApart;
   }
   constexpr int key_tile() const { return division() == kAllApart ? 64 : 128; }
   constexpr int main_threads() const { return division() == kKeysOnly ? 384 : 512; }

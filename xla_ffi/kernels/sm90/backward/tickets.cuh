@@ -38,7 +38,7 @@ INLINE void AwaitTickets(const Params& p, Shared& shared) {
         ticket = __ldg(cells + ((token - item.row * p.q_len) >> p.mask.cell_shift));
       }
       const int64_t place = p.PlaceOfQuery(head, token);
-      while (ticket > 0 && Acquire(p.additions + place) < ticket) continue;
+      while (ticket > 0 && Acquire(p.additions + place) < ticket * kSlices.count()) continue;
       announce(place);
     }
   }

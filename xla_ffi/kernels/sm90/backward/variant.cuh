@@ -4,18 +4,16 @@
 #include "xla_ffi/kernels/attention/bias.cuh"
 #include "xla_ffi/kernels/attention/dropout.cuh"
 #include "xla_ffi/kernels/sm90/backward/params.h"
+#include "xla_ffi/kernels/sm90/partners.cuh"
 
 namespace jax_fattn::hopper::backward {
 
-inline constexpr Sizes kSizes = {HEAD_SIZE, VALUE_SIZE};
+inline constexpr Sizes kSizes = {kSlices};
 inline constexpr bool kIsOrdered = IS_SET(IS_ORDERED);  // See tickets.cuh.
 inline constexpr bool kOwnsRows = IS_SET(OWNS_ROWS);    // See own_sum.cuh.
 
-// As they are multiplied. The TMA fills them up with zeros.
-inline constexpr int kHeadSize = Sizes::Padded(kSizes.head);
-inline constexpr int kValueSize = Sizes::Padded(kSizes.value);
-inline constexpr int kHeadWords = kSizes.head / 8,
-                     kValueWords = kSizes.value / 8;  // A word has 16 bytes.
+// A whole vector has so many words of 16 bytes.
+inline constexpr int kHeadWords = kSizes.head / 8, kValueWords = kSizes.value / 8;
 inline constexpr Division kDivision = kSizes.division();
 inline constexpr int kKeyTile = kSizes.key_tile();
 static_assert(!kOwnsRows || (kDivision == kQueriesApart && !kIsOrdered));
@@ -26,8 +24,9 @@ inline constexpr bool kHoldsKeys = kSizes.features() <= 128;
 
 // A wider dquery is made in fewer pieces if the keys' warpgroups leave it room.
 constexpr int KeyRegisters() {
-  if (kDivision != kQueriesApart) return kDivision == kKeysOnly ? 240 : 192;
   const bool is_busy = !kIsLinear || kHasAddend || kHasDropout;
+  if (kDivision == kKeysOnly) return 240;
+  if (kDivision == kAllApart) return kHeadSize > 256 || (kIsSliced && is_busy) ? 208 : 192;
   if (kSizes.features() > (is_busy ? 192 : 224) || kHoldsKeys || kHeadSize <= 64) return 208;
   return kHeadSize <= 96 ? 200 : 192;
 }

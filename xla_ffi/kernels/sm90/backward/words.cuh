@@ -10,11 +10,21 @@ INLINE uint4 Narrow(const float (&x)[8]) {
           Pack<Element>(x[6], x[7])};
 }
 
-// Sums over each kLanes neighbours.
+// Sums over each kLanes neighbours. All the block's threads call this.
 template <int kLanes>
 INLINE float SumOfGroup(float value) {
 #pragma unroll
-  for (int bit = 1; bit < kLanes; bit *= 2) value += __shfl_xor_sync(~0u, value, bit);
+  for (int bit = 1; bit < kLanes && bit < 32; bit *= 2) value += __shfl_xor_sync(~0u, value, bit);
+  if constexpr (kLanes > 32) {
+    __shared__ float of_warps[kPassThreads / 32];
+    __syncthreads();
+    if (Lane() == 0) of_warps[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = 0;
+#pragma unroll
+    for (int i = 0; i < kLanes / 32; ++i)
+      value += of_warps[threadIdx.x / kLanes * (kLanes / 32) + i];
+  }
   return value;
 }
 

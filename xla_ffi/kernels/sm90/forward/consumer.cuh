@@ -17,7 +17,7 @@ class Consumer {
 
  public:
   INLINE Consumer(const Params& p, Shared& shared, int warpgroup)
-      : p_(p), shared_(shared), warpgroup_(warpgroup), states_(shared) {}
+      : p_(p), shared_(shared), warpgroup_(warpgroup), states_(shared), exchange_(shared) {}
 
   INLINE void Run() {
     if (!TakeQueries()) return;
@@ -29,6 +29,7 @@ class Consumer {
     WgmmaFence();
     StartLogits(logits);
     PassTurn();
+    if (kIsSliced) WgmmaWait<0>(logits), exchange_.Send(logits);
     softmax_.SetScales(Score(p_.score).scale(), Score(p_.score).scale());
     softmax_.Restart();
     for (bool is_first = true, goes_on = true; goes_on;) {
@@ -54,18 +55,29 @@ class Consumer {
 
       TakeTurn();
       WgmmaFence();
+      // A slice's logits come first, so that they travel to the partner while the values are added.
+      // The very last logits are of stale keys, and unused.
+      if (kIsSliced) StartLogits(logits);
       out.StartAdding(P, shared_, states_.values.stage(), /*adds=*/!is_first);
-      StartLogits(logits);  // The very last are of stale keys, and unused.
+      if (!kIsSliced) StartLogits(logits);
       PassTurn();
-      out.Wait<1>();
-      states_.values.Release();
+      if (kIsSliced) WgmmaWait<1>(logits), exchange_.Send(logits);
+      out.Wait<!kIsSliced>();
+      kKeysAreValues ? FreeKeys(states_.values) : states_.values.Release();
       if (is_last) Store(out, item, scale), softmax_.Restart(), shown_.Restart();
       is_first = is_last;
     }
     WgmmaWait<0>(logits);
+    if (kIsSliced) exchange_.AddReceived(logits);
   }
 
  private:
+  template <typename State>
+  INLINE static void FreeKeys(State& state) {
+    kHasBias&& kHasKeptKeys ? state.ReleaseAsLane() : state.Release();
+  }
+  INLINE void LeaveKeys() { kKeysAreValues ? states_.keys.Advance() : FreeKeys(states_.keys); }
+
   INLINE void TakeTurn() const {
     if (kWarpgroups > 1) BarSync(1 + warpgroup_, 256);
   }
@@ -145,11 +157,11 @@ class Consumer {
       StepScore::FindShown(columns, shared_, index, shown_);
     }
     WgmmaWait<0>(logits);
-    if (!kHasBias) states_.keys.Release();
+    if (!kHasBias) LeaveKeys();
     if (!kTiling.holds_query && flags & kIsLast) states_.queries.Release();
+    exchange_.AddReceived(logits);
     score.Apply(logits, shared_, index);
-    if (kHasBias)
-      FinishLoads(), kHasKeptKeys ? states_.keys.ReleaseAsLane() : states_.keys.Release();
+    if (kHasBias) FinishLoads(), LeaveKeys();
     if (is_partial) visible.HideOthers(logits);
     return flags & kIsLast;
   }
@@ -159,26 +171,29 @@ class Consumer {
     sums.Read(out);
     const auto to = ReadWordsAsWarp<Destination>(DestinationAddress(item));
     const int words = p_.value_size / 8;
+    const FeatureRun own = Slices(kSlices).OfValue(Slice(), 0);
+    const int own_words = kIsSliced ? WordsInside(own, words) : words;
 #pragma unroll
     for (int second = 0; second < 2; ++second) {
       const int query = QueryOfLane(second), scalar = to.scalar + query;
-      const bool exists = query < to.queries, speaks = exists && Lane() % 4 == 0;
+      const bool exists = query < to.queries, speaks = exists && Lane() % 4 == 0 && Slice() == 0;
       Totals totals = softmax_.Finish(second, scale, kAddsRounded);
       if (kHasOnes) totals.rounded = sums.OfOnes(second);
       totals = shown_.Mask(second, totals);
       const float factor = FactorOf(totals, to.sink) * KeptFactor(p_.dropout);
       if (kHasMask && to.vector < 0) {
-        float* const vector = p_.split_out + int64_t{scalar} * p_.value_size;
-        StoreWideRow(out, second, factor, vector, exists, words);
+        float* const vector = p_.split_out + int64_t{scalar} * p_.value_size + own.first;
+        StoreWideRow(out, second, factor, vector, exists, own_words);
         StoreSplit(speaks, totals, p_.split_totals + scalar);
         continue;
       }
       StoreScalars<Element, kKeepsRemainders>(speaks, totals, p_.lse, p_.remainders, scalar);
       if (kFindsMax) StoreIf(speaks, p_.max_logits + scalar, totals.reference);
-      const uint64_t word = uint64_t{uint32_t(to.vector + query * p_.kv_heads * p_.group)} * words;
-      StoreOutput<Element, kKeepsRemainders>(
+      const uint64_t word =
+          uint64_t{uint32_t(to.vector + query * p_.kv_heads * p_.group)} * words + own.first / 8;
+      StoreOutput<Element, kKeepsRemainders, /*kMayBeShort=*/kIsSliced>(
           out, second, factor, static_cast<uint4*>(p_.out) + word,
-          reinterpret_cast<uint2*>(p_.remainders.out) + word, exists, words);
+          reinterpret_cast<uint2*>(p_.remainders.out) + word, exists, own_words);
     }
   }
 
@@ -186,6 +201,7 @@ class Consumer {
   Shared& shared_;
   const int warpgroup_;
   PipelineStates states_;
+  Exchange<kWarpgroups, kKeyTile> exchange_;
   Softmax softmax_;
   ShownQueries shown_;
   UnitTerms terms_;

@@ -14,9 +14,9 @@ inline constexpr int kConsumerRegisters = kWarpgroups > 2    ? (kWarpgroups == 3
                                                              : 232;
 inline constexpr int kProducerRegisters = kWarpgroups > 2 ? 32 : 504 - 2 * kConsumerRegisters;
 
-// Blocks never wait for each other, and inside one every warpgroup takes a turn for each step that
-// the producer lists. So no input can make it hang.
-extern "C" __global__ void __launch_bounds__(128 * (kWarpgroups + 1), 1)
+// A block waits for none but its partner, which has the same steps. Inside one, every warpgroup
+// takes a turn for each step that the producer lists. So no input can make it hang.
+extern "C" __global__ void WITH_PARTNER __launch_bounds__(128 * (kWarpgroups + 1), 1)
     hopper_forward_main(const __grid_constant__ MainParams params) {
   static_assert(sizeof(Shared) <= kSharedBytes);
   if (kHasMask) GridDepWait(), GridDepLaunchDependents();
@@ -32,15 +32,19 @@ extern "C" __global__ void __launch_bounds__(128 * (kWarpgroups + 1), 1)
 #if HAS_MASK
     shared.list_pipeline.Init(32, kWarpgroups);
 #endif
+#if HAS_PARTNER
+    shared.exchanges.Init(), shared.mailbox.Init();
+#endif
   }
   PutOnes(shared);
   FenceProxyAsync();
-  __syncthreads();
+  __syncthreads(), MeetPartner();
 
   const int warp = Uniform(threadIdx.x / 32), helper = warp - kConsumerWarps;
   if (helper < 0) {
     if constexpr (kWarpgroups > 1) SetMaxNRegInc<kConsumerRegisters>();
     Consumer(params.p, shared, warp / 4).Run();
+    MeetPartner();
   } else {
     if constexpr (kWarpgroups > 1) SetMaxNRegDec<kProducerRegisters>();
     if (helper == 0) {

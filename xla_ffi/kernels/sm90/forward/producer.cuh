@@ -36,7 +36,7 @@ class Producer {
       LoadKeys(unit, visit, keys);
       // Second, because the previous item may hold on to its queries for longer.
       if (is_first) LoadQueries(unit);
-      LoadValues(unit, visit.offset, keys);
+      if (!kKeysAreValues) LoadValues(unit, visit.offset, keys);
       if (visit.flags & kIsLast) return;
     }
   }
@@ -49,8 +49,8 @@ class Producer {
         unit.destination;
     full.ArriveExpectTx(queries < 0 ? 0 : shared_.query.kStageBytes);
     if (queries >= 0) {
-      shared_.query[states_.queries.stage() * kWarpgroups + Lane()].LoadClipped(
-          params_.query, unit.head, unit.first_query, queries, full);
+      LoadSlice<false>(shared_.query[states_.queries.stage() * kWarpgroups + Lane()], params_.query,
+                       unit.head, unit.first_query, queries, full);
     }
     states_.queries.Advance();
   }
@@ -69,8 +69,8 @@ class Producer {
                        panels * (kBiasHasLines ? kUnitQueries : 1) * kRowBytes,
                    full);
     if (Lane() == 0)
-      shared_.key[stage].LoadClipped(params_.key, unit.kv_head, unit.first_key + visit.offset, keys,
-                                     full);
+      LoadSlice<false>(shared_.key[stage], params_.key, unit.kv_head, unit.first_key + visit.offset,
+                       keys, full);
     if (biased) LoadBias(index, score_->key + visit.offset, panels, kept_bytes, full);
     states_.keys.Advance();
   }
@@ -95,9 +95,9 @@ class Producer {
     Mbarrier full = states_.values.full();
     if (Lane() == 0) {
       states_.values.WaitUntilEmpty();
-      full.ArriveExpectTx(shared_.value.kStageBytes);
-      shared_.value[states_.values.stage()].LoadClipped(params_.value, unit.kv_head,
-                                                        unit.first_key + offset, keys, full);
+      full.ArriveExpectTx(Tile<kKeyTile, kValueSize>::kBytes);
+      LoadSlice<true>(shared_.Values(states_.values.stage()), params_.value, unit.kv_head,
+                      unit.first_key + offset, keys, full);
     }
     __syncwarp((1 << kWarpgroups) - 1);
     states_.values.Advance();

@@ -2,7 +2,6 @@
 // come first, so that the blocks finish together, and those that share keys meet in L2.
 #pragma once
 
-#include "xla_ffi/kernels/common/queue.cuh"
 #include "xla_ffi/kernels/sm90/forward/lister.cuh"
 
 namespace jax_fattn::hopper::forward {
@@ -26,8 +25,8 @@ INLINE HeadAndTile Locate(const Params& p, const Queued& sequence, int index, ui
   // Causal tiles differ in length. With a few in the last section for each block, one that finishes
   // a long tile takes a short one. The earlier sections keep their keys and values in L2.
   constexpr uint32_t kCachedBytes = 12 << 20, kLastWaves = 3;
-  constexpr uint32_t kCachedKeys = kCachedBytes / (2 * (kHeadSize + kValueSize));
-  const int last = min(CeilDiv(kLastWaves * gridDim.x, tiles), uint32_t(heads)),
+  constexpr uint32_t kCachedKeys = kCachedBytes / (2 * (kSlices.head + kSlices.value));
+  const int last = min(CeilDiv(kLastWaves * Workers(), tiles), uint32_t(heads)),
             earlier = heads - last;
   if (place < earlier * tiles)
     return AtPlace(place, earlier, tiles, Clamp(kCachedKeys / (sequence.keys + 1), 1, last));
@@ -176,15 +175,16 @@ class Publisher {
 
 // With no queue, the waves run back and forth, so the block with one's longest has the next's
 // shortest.
-INLINE int NextIndex(const Params& p, uint32_t index) {
-  return p.queue ? TakeIndex(p.queue) : index + 2 * (gridDim.x - index % gridDim.x) - 1;
+INLINE int NextIndex(const Params& p, Agreement& agreement, uint32_t index) {
+  return p.queue ? agreement.OnNextItem(p.queue) : index + 2 * (Workers() - index % Workers()) - 1;
 }
 
 INLINE void RunScheduler(const Params& p, Shared& shared) {
   PipelineState<1> at(shared.unit_pipeline);
   Publisher publisher(shared);
+  Agreement agreement(shared);
   const int count = CountItems(p);
-  for (int index = blockIdx.x; index < count; index = NextIndex(p, index)) {
+  for (int index = Worker(); index < count; index = NextIndex(p, agreement, index)) {
     publisher.Publish(p, index, at.full());
     at.Advance();
     at.WaitUntilEmpty();

@@ -5,16 +5,17 @@
 #include "xla_ffi/kernels/attention/mask.cuh"
 #include "xla_ffi/kernels/sm90/forward/params.h"
 #include "xla_ffi/kernels/sm90/matrix_tiles.cuh"
+#include "xla_ffi/kernels/sm90/partners.cuh"
 #include "xla_ffi/kernels/sm90/pipeline.cuh"
 #include "xla_ffi/kernels/sm90/term_prefetch.cuh"
 
 namespace jax_fattn::hopper::forward {
 
-inline constexpr int kHeadSize = HEAD_SIZE, kValueSize = VALUE_SIZE;  // Both are multiples of 16.
 inline constexpr bool kHasIds = IS_SET(HAS_IDS) || kHasMask;
 inline constexpr Tiling kTiling = {WARPGROUPS, KEY_TILE,     QUERY_STAGES,
                                    KEY_STAGES, VALUE_STAGES, IS_SET(HOLDS_QUERY)};
 inline constexpr int kWarpgroups = kTiling.warpgroups, kKeyTile = kTiling.keys;
+static_assert(!kKeysAreValues || kTiling.value_stages == kTiling.key_stages);
 static_assert(kKeyTile <= 128, "a lane's keys must fit the bits of a word");
 
 // Where a unit's results go.
@@ -144,10 +145,16 @@ static_assert(kTiling.query_stages + 2 <= kDestinationStages);
 struct Shared {
   Tiles<kTiling.query_stages * kWarpgroups, kUnitQueries, kHeadSize> query;
   Tiles<kTiling.key_stages, kKeyTile, kHeadSize> key;
+#if !SHARES_POOL
   Tiles<kTiling.value_stages, kKeyTile, kValueSize> value;
+#endif
 #ifdef BIAS
   BiasTiles<kTiling.key_stages * kWarpgroups, kKeyTile> bias;
   uint16_t kept_keys[kTiling.key_stages * kWarpgroups][BitColumns(kKeyTile)];
+#endif
+#if HAS_PARTNER
+  Exchanges<kWarpgroups, kKeyTile> exchanges;
+  Mailbox mailbox;
 #endif
   Pipeline<1> unit_pipeline;
   Pipeline<kTiling.query_stages> query_pipeline;
@@ -166,12 +173,21 @@ struct Shared {
   MaskedUnit masked_units[kItemStages][kWarpgroups];
   StepBits bits[kTiling.key_stages * kWarpgroups];
 #endif
+
+#if SHARES_POOL
+  // A stage of keys is then freed only once it has served as values too.
+  INLINE auto Values(int stage) const { return key[stage]; }
+  INLINE auto& ValuePipeline() { return key_pipeline; }
+#else
+  INLINE auto Values(int stage) const { return value[stage]; }
+  INLINE auto& ValuePipeline() { return value_pipeline; }
+#endif
 };
 
 // Where one warp is in each pipeline of tiles.
 struct PipelineStates {
   INLINE explicit PipelineStates(Shared& shared)
-      : queries(shared.query_pipeline), keys(shared.key_pipeline), values(shared.value_pipeline) {}
+      : queries(shared.query_pipeline), keys(shared.key_pipeline), values(shared.ValuePipeline()) {}
 
   PipelineState<kTiling.query_stages> queries;
   PipelineState<kTiling.key_stages> keys;

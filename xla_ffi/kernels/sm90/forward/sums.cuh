@@ -28,7 +28,7 @@ class Sums {
   using Softmax = OnlineSoftmax<Element, kKeyTile, kValueSize>;
 
   INLINE void StartAdding(const Softmax::NarrowP& P, const Shared& shared, int stage, bool adds) {
-    const SmemDescriptor values = shared.value[stage].From(0);
+    const SmemDescriptor values = shared.Values(stage).From(0);
 #pragma unroll
     for (int i = 0; i < kKeyTile / 16; ++i) {
       const uint64_t first =
