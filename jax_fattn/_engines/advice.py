@@ -143,8 +143,9 @@ def _ours_instead(request: Request, tips: list[_Tip]) -> list[_Tip]:
     """One change that makes all of cuDNN's tips needless, where there is one."""
     operands, options = request.operands, request.options
     # For these, cuDNN needs a copy, a second pass, or a call for each row.
-    extras = (operands.segment_ids, operands.cache_factors, options.value_head_size)
-    goes_by_row = operands.page_table is not None and options.reproducible
+    is_paged = operands.page_table is not None
+    extras = (operands.segment_ids, operands.cache_factors, *[options.value_head_size] * is_paged)
+    goes_by_row = is_paged and options.reproducible
     if not (tips or options.return_max_logits or goes_by_row or any(x is not None for x in extras)):
         return []
     freed = _with(request, implementation=None)

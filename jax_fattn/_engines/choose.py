@@ -134,6 +134,8 @@ def _ask_kernels(request: Request) -> Answer:
     assert isinstance(answer, Plan)
     if named is None and answer.engine == "portable" and other_gpus.is_another_gpu(request):
         return other_gpus.choose(request, answer, cudnn_on)
+    if not named and name == "xla" and isinstance(answer_of("portable"), Plan):
+        return answer.replace(rewrites=(other_gpus.WHY_NOT_MMA_SYNC, *answer.rewrites))
     if named or name != "xla" or not isinstance(theirs := answer_of("cudnn"), Refusal):
         return answer
     *findings, (kind, text) = theirs.findings

@@ -19,6 +19,10 @@ _MMA_SYNC = (*range(80, 90), *range(120, 130))  # These have no faster product t
 _SPARSE = 0.5  # Under so great a share of the tiles, a mask is worth our slower product.
 _TILE = 64
 _PREFILL = 128  # From so many queries for each sequence, products take longer than the pages.
+WHY_NOT_MMA_SYNC = (
+    "above head size 256, XLA's products should be faster than ours on this GPU. To compare, pass "
+    'implementation="portable"'
+)
 
 
 class Rule(NamedTuple):

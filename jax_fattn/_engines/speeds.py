@@ -7,8 +7,8 @@ from jax_fattn._engines.hopper.forward_tilings import UNIT, keys_saved_by_splits
 from jax_fattn._engines.native.config import has_unaligned_heads
 from jax_fattn._engines.native.limits import (
     MOST_SHORT_TOKENS,
-    WIDEST_SLICE,
     refusal_of_site,
+    unsliced_limits,
 )
 from jax_fattn._engines.native.packed_groups import can_pack
 from jax_fattn._engines.native.request import LONG_CACHE, NativeRequest, has_wgmma
@@ -39,8 +39,11 @@ def unfused_wins(request: NativeRequest) -> bool:
     The sizes are those of the whole call, since it may be replicated on every device.
     """
     operands, is_reproducible = request.operands, request.options.reproducible
-    widest = max(operands.query.shape[-1], operands.value.shape[-1])
-    if not request.is_on_hopper or refusal_of_site(request, "hopper") or widest > WIDEST_SLICE:
+    if (
+        not request.is_on_hopper
+        or refusal_of_site(request, "hopper")
+        or any(unsliced_limits(request))
+    ):
         return False
     elements = sum(x.size for x in operands[:3])
     pairs = math.prod(operands.query.shape[:-1]) * operands.kv_len
@@ -111,7 +114,7 @@ def _is_streamed_by_tma(request: NativeRequest) -> bool:
 def portable_decodes_faster(request: NativeRequest) -> bool:
     """An item of the decoding kernel takes some microseconds to start. Small blocks hide that."""
     operands = request.operands
-    if request.is_backward or operands.cache_factors is not None:
+    if request.is_backward or operands.cache_factors is not None or any(unsliced_limits(request)):
         return False
     shares_keys = can_pack(request) or (operands.group == 1 and operands.q_len <= FEW_QUERIES)
     is_small = operands.kv_len * operands.features <= _SMALL_CACHE

@@ -17,7 +17,15 @@ from jax_fattn._api.context_parallel import Strategy
 from jax_fattn._api.keywords import MaskMod, ScoreMod
 from jax_fattn.flax._context_parallel import attend_in_parallel
 
-_SET_BY_FLAX = {"query", "key", "value", "dropout_rate", "dropout_rng", "return_residual"}
+_SET_BY_FLAX = {
+    "query",
+    "key",
+    "value",
+    "value_head_size",
+    "dropout_rate",
+    "dropout_rng",
+    "return_residual",
+}
 _OPTIONS = sorted(set(inspect.signature(attention).parameters) - _SET_BY_FLAX)
 
 

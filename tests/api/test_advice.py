@@ -128,4 +128,4 @@ def test_context_parallelism(device, strategy, is_packed, remedy):
 def test_a_reason_has_a_remedy_that_the_caller_can_take():
     for device in ("H100", "A100"):
         reason, *_ = explain(**abstract(dtype=jnp.float32, size=320), device=device).reasons
-        assert "our own kernels, it takes head sizes up to 256" in reason
+        assert "our own kernels, in float32 it takes head sizes up to 256" in reason

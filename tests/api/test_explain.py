@@ -63,8 +63,10 @@ def test_without_a_gpu():
     [
         ({}, "forward: hopper, backward: hopper, on H100 (sm90) with cuDNN 9."),
         ({"device": "sm120"}, "forward: portable, backward: portable, on a GPU (sm120)"),
-        ({"device": "a100"} | abstract(size=320), "backward: xla, on A100"),
-        (abstract(size=512), "reason: the backward takes head sizes up to 256, and these are 512"),
+        ({"device": "a100"} | abstract(size=320), "backward: portable, on A100"),
+        ({"device": "B200"} | abstract(size=512), "XLA's products should be faster than ours"),
+        (abstract(size=640), "it takes head sizes up to 576 and 512, and these are 640"),
+        (abstract(size=192) | {"value": None, "value_head_size": 128}, "the values are copied"),
         (abstract(size=512) | {"implementation": "cudnn"}, "forward: cudnn, backward: an error"),
         (abstract(dtype=jnp.float8_e4m3fn), "forward: hopper, backward: none"),
         ({"implementation": "xla"}, "forward: xla, backward: xla"),

@@ -13,13 +13,13 @@ SIGNATURES = {
     "max_segments=None, logits_soft_cap=None, sinks=None, dropout_rate=0.0, dropout_rng=None, "
     "reproducible=False, descale=None, return_max_logits=False, key_ranges=None, "
     "block_mask=None, block_size=128, kv_segment_ids=None, alibi_slopes=None, "
-    "score_mod=None, mask_mod=None",
+    "score_mod=None, mask_mod=None, value_head_size=None",
     "mask_tiles": "*args, **kwargs",
     "ragged_attention": "query, key, value, cu_seqlens_q, cu_seqlens_kv=None, *, scale=None, "
     "is_causal=False, local_window_size=None, causal_alignment='top_left', logits_soft_cap=None, "
     "sinks=None, dropout_rate=0.0, dropout_rng=None, reproducible=False, implementation=None, "
     "return_residual=False, return_max_logits=False, alibi_slopes=None, "
-    "score_mod=None, mask_mod=None",
+    "score_mod=None, mask_mod=None, value_head_size=None",
     "paged_attention": "query, key_pages, value_pages, page_table, key_value_seq_lengths, *, "
     "is_causal=True, query_seq_lengths=None, scale=None, local_window_size=None, "
     "logits_soft_cap=None, sinks=None, implementation=None, return_residual=False, "

@@ -9,7 +9,7 @@ import pytest
 
 import jax_fattn
 from tests.support.helpers import assert_close, normal
-from tests.support.routes import STAND_IN, on
+from tests.support.routes import STAND_IN, on, tuned
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -69,7 +69,8 @@ def test_a_fallback_points_at_the_call_though_it_is_lowered_later(route, functio
 @on(STAND_IN)
 def test_a_fallback_of_the_backward_alone_points_at_the_call(route):
     (x,) = normal((1, 6, 2, 512))
-    with pytest.warns(jax_fattn.FallbackWarning, match="up to 256") as warned:
+    only_decoding = tuned(without=("hopper", "portable"))
+    with only_decoding, pytest.warns(jax_fattn.FallbackWarning, match="up to 256") as warned:
         jax.grad(lambda x: dense(x).sum())(x)
     assert_points_at(warned, dense)
 

@@ -92,7 +92,7 @@ def test_more_sequences_than_the_queue_holds_go_to_the_portable_backward():
 
 
 REFUSED = {
-    "wide heads": (abstract(size=264), "up to 256, and these are 264"),
+    "wide heads": (abstract(size=520), "up to 576 and 512, and these are 520"),
     "float32": (abstract(size=264, dtype=jnp.float32), "up to 256, and these are 264"),
 }
 

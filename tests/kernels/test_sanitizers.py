@@ -12,6 +12,7 @@ RAN = {
     "cudnn": r"^[1-9]\d* plans, own calls \{{\}}",
     "own": r"^0 plans, own calls (?=.*'{0}_forward')(?=.*'{0}_backward')",
     "short": r"^0 plans, own calls (?=.*'{0}_decode')(?=.*'portable_short_backward')",
+    "sliced": r"^0 plans, own calls (?=.*'{0}_forward')(?=.*'{0}_(backward|dkeys)')",
     "tangent": r"^0 plans, own calls (?=.*'{0}_tangent')(?=.*'{0}_tdquery')",
 }
 
@@ -42,7 +43,7 @@ def test_no_load_leaves_an_array_at_the_edge_of_memory(route):
     [
         ("memcheck", "cudnn", 64),
         *itertools.product(("memcheck", "racecheck"), ["own"], (64, 128)),
-        *itertools.product(("memcheck", "racecheck"), ["short", "tangent"], [None]),
+        *itertools.product(("memcheck", "racecheck"), ["short", "tangent", "sliced"], [None]),
     ],
 )
 @pytest.mark.slow

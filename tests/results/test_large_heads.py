@@ -175,3 +175,38 @@ def test_one_array_of_fp8_has_a_factor_for_each_use(size, route):
     )
     assert_close(attend(query, key, None, value_head_size=size), attend(query, key, key))
     route.assert_ran("forward")
+
+
+@pytest.mark.parametrize("queries", [2, 300], ids=["decoding", "forward"])
+@pytest.mark.parametrize("is_biased", [False, True])
+@on(HOPPER_STAND_IN, OWN)
+def test_one_array_beside_a_bias_and_a_mask_of_keys(queries, is_biased, route):
+    query, key, bias = normal((1, queries, 4, 576), (1, 400, 1, 576), (queries, 400))
+    options = {"bias": bias, "mask": np.arange(400) % 7 > 0} if is_biased else {}
+    with tuned(without=() if queries == 2 else ("decode",)):
+        shared = route.attention(query, key, None, value_head_size=512, **options)
+        assert_close(shared, route.attention(query, key, key[..., :512], **options))
+    route.assert_ran("forward")
+    assert (route.decoding_kernel in route.kernels()) == (queries == 2)
+
+
+def test_many_short_latent_caches_stay_with_the_decoding_kernel():
+    query, key = (jax.ShapeDtypeStruct((256, *x, 576), jnp.bfloat16) for x in ((1, 16), (112, 1)))
+    found = jax_fattn.explain(query, key, None, value_head_size=512, device="H100")
+    assert found.forward_engine == "hopper"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"value": None}, "None for it and value_head_size"),
+        ({"value": np.zeros((4, 1, 8), np.float32), "value_head_size": 8}, "Pass either value,"),
+        ({"value": None, "value_head_size": 9}, "from 1 to the head size of key, 8"),
+    ],
+)
+def test_a_wrong_value_head_size_is_named(options, message):
+    x = np.zeros((4, 1, 8), np.float32)
+    with pytest.raises(ValueError, match=message):
+        jax_fattn.attention(x, x, **options)
+    with pytest.raises(ValueError, match=message):
+        jax_fattn.ragged_attention(x, x, cu_seqlens_q=[0, 4], **options)

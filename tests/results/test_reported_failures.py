@@ -81,13 +81,12 @@ def test_float32_cross_attention_is_fused(route):
 
 
 @on(HOPPER_STAND_IN, OWN)
-def test_head_size_512_trains_with_a_fused_forward(route):
+def test_head_size_512_trains_fused(route):
     case = Case("512", sizes=(512, 512), causal=True)
     arrays, data, cotangents = case.inputs()
     step = jax.jit(lambda arrays: case.train(arrays, data, cotangents, None))
-    with pytest.warns(jax_fattn.FallbackWarning, match="up to 256"):
-        case.compare(step, arrays, data, cotangents)
-    route.assert_ran("forward")
+    case.compare(step, arrays, data, cotangents)
+    route.assert_ran("forward", "backward")
 
 
 @pytest.mark.parametrize("source", ["batch", "vmap", "segments"])

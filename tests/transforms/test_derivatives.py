@@ -360,7 +360,7 @@ def test_memory_is_linear(route, order):
         x = jax.ShapeDtypeStruct((1, tokens, 2, 64), jnp.bfloat16)
         return jax.jit(f).lower(x).compile().memory_analysis().temp_size_in_bytes
 
-    assert temporaries(32768) < 4.5 * temporaries(8192)
+    assert temporaries(131072) < 4.5 * temporaries(32768)
 
 
 @on(BLOCKWISE)

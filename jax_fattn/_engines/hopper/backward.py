@@ -6,7 +6,7 @@ import math
 from jax_fattn._engines.hopper.dbias import faster_kernel
 from jax_fattn._engines.hopper.forward_tilings import UNIT
 from jax_fattn._engines.hopper.limits import findings_on, spans_in_a_row
-from jax_fattn._engines.hopper.slices import sliced
+from jax_fattn._engines.hopper.slices import sliced_config
 from jax_fattn._engines.native.call import Call, rewrites, shape_of
 from jax_fattn._engines.native.config import Config
 from jax_fattn._engines.native.masks import differs_within_group
@@ -27,7 +27,8 @@ _NO_ROOM = Finding(
 def plan(request: NativeRequest) -> Answer:
     if findings := findings_on(request) or [_NO_ROOM] * (workspace_bytes(request) is None):
         return Refusal(tuple(Finding(name, f"for gradients, {text}") for name, text in findings))
-    return Plan("hopper", functools.partial(_run, request), rewrites(request.operands))
+    texts = rewrites(request, shares_pool=sliced_config(request).shares_pool)
+    return Plan("hopper", functools.partial(_run, request), texts)
 
 
 def workspace_bytes(request: NativeRequest) -> int | None:
@@ -43,8 +44,7 @@ def _config(request: NativeRequest) -> Config:
     is_linear = request.options.score.is_linear and operands.score_mod is None
     stores_dbias = request.with_dbias and is_ds and is_linear
     has_one_step = operands.q_len <= UNIT and operands.q_heads == operands.kv_heads
-    config = Config.of(request, stores_dbias=stores_dbias, has_one_step=has_one_step)
-    config = sliced(config, request.options.value_head_size is not None)
+    config = sliced_config(request).replace(stores_dbias=stores_dbias, has_one_step=has_one_step)
     if _can_sum_terms(request, summing := config.summing_terms(request)):
         config = summing
     if _owns_rows(request, config):

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from jax_fattn._engines.hopper.forward_tilings import UNIT, needs_jobs, step_time, tilings_for
 from jax_fattn._engines.hopper.limits import findings_on, spans_in_a_row
-from jax_fattn._engines.hopper.slices import sliced, workers
+from jax_fattn._engines.hopper.slices import sliced_config, workers
 from jax_fattn._engines.native.call import Call, rewrites, shape_of
-from jax_fattn._engines.native.config import Config, aligned_sizes
+from jax_fattn._engines.native.config import aligned_sizes
 from jax_fattn._engines.native.limits import MOST_MASKED_DIMS, MOST_TOKENS, MOST_VECTORS, TOO_LARGE
 from jax_fattn._engines.native.request import NativeRequest
 from jax_fattn._engines.plan import Answer, Plan, Refusal
@@ -24,7 +24,8 @@ _LEAST_SPLIT_KEYS = 512  # This is kLeastSplitKeys in xla_ffi/launch/forward.cc.
 def plan(request: NativeRequest) -> Answer:
     if findings := findings_on(request) or [TOO_LARGE] * _is_too_large(request):
         return Refusal(tuple(findings))
-    return Plan("hopper", functools.partial(_run, request), rewrites(request.operands))
+    texts = rewrites(request, shares_pool=sliced_config(request).shares_pool)
+    return Plan("hopper", functools.partial(_run, request), texts)
 
 
 def _is_too_large(request: NativeRequest) -> bool:
@@ -76,9 +77,7 @@ def _run(request: NativeRequest) -> Results:
     request = _with_jobs(request)
     operands, spans = request.operands, spans_in_a_row(request)
     has_ids = operands.segment_ids is not None and not operands.has_any_mask
-    untiled = sliced(
-        Config.of(request, has_ids=has_ids), request.options.value_head_size is not None
-    )
+    untiled = sliced_config(request).replace(has_ids=has_ids)
     if not untiled.has_partner:  # Sizes that are multiplied alike then share a kernel.
         size, value_size = aligned_sizes(operands, 16)
         untiled = untiled.replace(head_size=size, value_size=value_size)

@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Iterator
 
-from jax_fattn._engines.hopper.slices import slice_sizes, workers
+from jax_fattn._engines.hopper.slices import workers
 from jax_fattn._engines.native.config import Config
 from jax_fattn._engines.native.masks import differs_within_group
 from jax_fattn._engines.native.request import NativeRequest
@@ -78,7 +78,8 @@ def _tiling_of_slices(config: Config, warpgroups: int) -> Tiling:
 
 
 def _fits(config: Config, tiling: Tiling) -> bool:
-    size, value_size = slice_sizes(config.head_size, config.value_size)
+    own = config.of_a_slice(1 + config.has_partner)
+    size, value_size = own.head_size, own.value_size
     warpgroups, keys, stages = tiling.warpgroups, tiling.key_tile, tiling.key_stages
     total = tile_bytes(2 * size, UNIT * warpgroups * tiling.query_stages + keys * stages)
     total += tile_bytes(2 * value_size, keys * tiling.value_stages) * (not config.shares_pool)

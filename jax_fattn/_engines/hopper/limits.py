@@ -9,7 +9,7 @@ from jax_fattn._engines.structure import capacities
 
 def findings_on(request: NativeRequest) -> list[Finding]:
     findings = request.beyond(DENSE) or list(dense_limits(request))
-    # No other engine draws our mask, so the kernels that treat both directions alike decide.
+    # cuDNN draws another mask, so the kernels that treat both directions alike decide.
     return findings or list(portable.limits(request) if request.options.dropout_rate else ())
 
 

@@ -1,7 +1,5 @@
 """Heads above 256 take two partner blocks, as xla_ffi/kernels/sm90/slices.h describes."""
 
-import math
-
 from jax_fattn._engines.native.config import Config, aligned_sizes
 from jax_fattn._engines.native.limits import WIDEST_SLICE
 from jax_fattn._engines.native.request import NativeRequest
@@ -11,10 +9,6 @@ _TWO_PANELS = 128
 
 def slice_count(*sizes: int) -> int:
     return 2 if max(sizes) > WIDEST_SLICE else 1
-
-
-def slice_sizes(*sizes: int) -> tuple[int, ...]:
-    return tuple(16 * math.ceil(x / 16 / slice_count(*sizes)) for x in sizes)
 
 
 def workers(request: NativeRequest) -> int:
@@ -29,3 +23,7 @@ def sliced(config: Config, value_is_in_key: bool) -> Config:
         return config
     is_aligned = size == value_size or value_size % _TWO_PANELS == 0
     return config.replace(has_partner=True, shares_pool=value_is_in_key and is_aligned)
+
+
+def sliced_config(request: NativeRequest) -> Config:
+    return sliced(Config.of(request), request.options.value_head_size is not None)

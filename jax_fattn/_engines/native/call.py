@@ -45,8 +45,13 @@ DELTA, DSLOPE = 1, 3
 Named = list[tuple[str, Shown]]
 
 
-def rewrites(operands: Operands, pads_cache: bool = True) -> tuple[str, ...]:
-    sizes, texts = (operands.query.shape[-1], operands.value.shape[-1]), []
+def rewrites(
+    request: NativeRequest, pads_cache: bool = True, shares_pool: bool = False
+) -> tuple[str, ...]:
+    operands, texts = request.operands, []
+    sizes = operands.query.shape[-1], operands.value.shape[-1]
+    if request.options.value_head_size not in (None, sizes[0]) and not shares_pool:
+        texts.append("the values are copied out of the keys")
     if pads_cache and has_unaligned_heads(operands):
         texts.append(f"head sizes {sizes[0]} and {sizes[1]} are padded to multiples of {ALIGNMENT}")
     if operands.bias is not None and operands.kv_len % KEY_ALIGNMENT:

@@ -120,6 +120,13 @@ class Config:
         source = score_source(mod, request.trained_terms)
         return self.replace(score_mod=source, has_exact_sums=request.options.reproducible)
 
+    def of_a_slice(self, slices: int) -> "Config":
+        """Its sizes are those that one of so many slices is multiplied as."""
+        if slices == 1:
+            return self
+        size, value_size = (16 * -(-x // (16 * slices)) for x in (self.head_size, self.value_size))
+        return self.replace(head_size=size, value_size=value_size)
+
     @property
     def features(self) -> int:
         return self.head_size + self.value_size

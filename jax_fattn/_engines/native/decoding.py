@@ -44,7 +44,7 @@ def plan(kernel: Kernel, request: NativeRequest) -> Answer:
         or list(_limits(request))
     ):
         return Refusal(tuple(findings))
-    texts = rewrites(operands, pads_cache=not _is_read_in_place(operands))
+    texts = rewrites(request, pads_cache=not _is_read_in_place(operands), shares_pool=True)
     return Plan(kernel.engine, functools.partial(_run, kernel, request), texts)
 
 

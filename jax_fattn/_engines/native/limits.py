@@ -98,11 +98,11 @@ def dense_limits(
     yield from type_limits(request, *more_dtypes)
     yield from batch_limits(request, uncounted_dims)
     yield from mod_limits(request)
-    if request.is_wide:
+    if findings := list(size_limits(request, WIDEST_KEY, WIDEST_VALUE)):
+        yield from findings
+    elif request.is_wide:
         for name, text in unsliced_limits(request):
             yield Finding(name, f"in float32 {text} Cast query, key and value to bfloat16.")
-    else:
-        yield from size_limits(request, WIDEST_KEY, WIDEST_VALUE)
 
 
 def size_limits(request: Request, widest_key: int, widest_value: int) -> Iterator[Finding]:

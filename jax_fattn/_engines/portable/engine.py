@@ -25,7 +25,7 @@ def plan(request: NativeRequest, faster_dbias: FasterDBias) -> Answer:
         passes = Passes(request, faster_dbias)
         return passes.backward() if request.is_backward else passes.attend()
 
-    return Plan("portable", run, rewrites(request.operands))
+    return Plan("portable", run, rewrites(request))
 
 
 def limits(request: NativeRequest) -> Iterator[Finding]:

@@ -30,7 +30,7 @@ def plan(request: NativeRequest, faster_dbias: FasterDBias) -> Answer:
     run = (
         functools.partial(_backward, faster_dbias=faster_dbias) if request.is_backward else _forward
     )
-    return Plan("portable", functools.partial(run, request), rewrites(request.operands))
+    return Plan("portable", functools.partial(run, request), rewrites(request))
 
 
 def has_backward(request: NativeRequest) -> bool:

@@ -51,12 +51,13 @@ def plan(given: NativeRequest, engine: Own) -> Answer:
             else call.of_backward(configs)
         )
 
-    return Plan(engine, run, rewrites(request.operands))
+    return Plan(engine, run, rewrites(request))
 
 
 def _limits(request: NativeRequest) -> Iterator[Finding]:
     assert request.moves is not None
-    yield from shared.unsliced_limits(request)
+    for name, text in shared.unsliced_limits(request):
+        yield Finding(name, f"for tangents and second derivatives {text}")
     if request.moves.outer is not None:
         text = "no kernel takes a jvp of a jvp. For second derivatives, take a jvp of a gradient."
         yield Finding("second tangent", text)

@@ -136,7 +136,7 @@ def _registers_of(mod: ModSource | None, pass_: str | None) -> int:
 
 def _fitted(config: Config, cut: _Cut, shared_bytes: int) -> Tiling | None:
     """It runs as many blocks as fit, and the registers that are left hold vectors."""
-    warps, own = cut.warps * _roles(config) * cut.slices, _of_a_slice(config, cut.slices)
+    warps, own = cut.warps * _roles(config) * cut.slices, config.of_a_slice(cut.slices)
     # With an option, two slabs spill in the registers that one more block would leave them.
     has_options = config.has_mask or bool(config.constants) or config.reads_score_arrays
     least = max(_least_registers(own, cut.slabs)) + 24 * (has_options and cut.slabs > 1)
@@ -149,15 +149,6 @@ def _fitted(config: Config, cut: _Cut, shared_bytes: int) -> Tiling | None:
             if blocks_that_fit(warps, 1, size, shared_bytes) >= blocks:
                 return tiling
     return None
-
-
-def _of_a_slice(config: Config, slices: int) -> Config:
-    if slices == 1:
-        return config
-    size, value_size = (
-        16 * math.ceil(x / 16 / slices) for x in (config.head_size, config.value_size)
-    )
-    return config.replace(head_size=size, value_size=value_size)
 
 
 def _held_steps(

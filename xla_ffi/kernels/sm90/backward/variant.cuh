@@ -16,6 +16,7 @@ inline constexpr bool kOwnsRows = IS_SET(OWNS_ROWS);    // See own_sum.cuh.
 inline constexpr int kHeadWords = kSizes.head / 8, kValueWords = kSizes.value / 8;
 inline constexpr Division kDivision = kSizes.division();
 inline constexpr int kKeyTile = kSizes.key_tile();
+static_assert(kSizes.chunks_in_place() <= kMostChunksInPlace);
 static_assert(!kOwnsRows || (kDivision == kQueriesApart && !kIsOrdered));
 
 // Spare registers go to a second tile of logits, then to the keys and values themselves.
