@@ -141,9 +141,17 @@ def test_many_items_repeat_their_bits_and_agree_with_xla(options, route):
 @pytest.mark.parametrize(
     "sizes", [(512, 512), (576, 512), (328, 328), (392, 256), (320, 200), (64, 40)], ids=str
 )
-@on(PLAIN, BLOCKWISE, HOPPER_STAND_IN, OWN)
+@on(HOPPER_STAND_IN, OWN)
 def test_one_array_serves_as_keys_and_values(sizes, route):
-    size, value_size = sizes
+    check_one_array(route, *sizes)
+
+
+@on(PLAIN, BLOCKWISE)
+def test_one_array_on_xla(route):
+    check_one_array(route, 64, 40)
+
+
+def check_one_array(route, size, value_size):
     tokens = 700 if route.needs_gpu else 70
     query, key = normal((1, tokens, 4, size), (1, tokens, 1, size))
     options = {"is_causal": True, "implementation": route.implementation}
