@@ -189,7 +189,7 @@ _BACKWARDS = [
     "bfloat16 128 plain one_step",
     "bfloat16 80 plain owned one_step",
     "bfloat16 512 plain",
-    "float16 576/512 plain mask ordered shared",
+    "bfloat16 576/512 plain mask shared",
 ]
 _DECODES = [
     "bfloat16 64 cap_alibi trained",
@@ -313,6 +313,8 @@ def _all():
             on_hopper("backward", config_of(f"{addends} ordered dbias")),
         )
         yield f"dbias {addends} crowded", _dbias(addends)
+    widest = "float16 576/512 plain mask ordered shared"  # It leaves dquery 72 registers.
+    yield f"backward {widest} crowded", on_hopper("backward", hopper_config_of(widest))
     yield from _with_mods()
     small = {
         "around forward": "sm90/forward/prepare",

@@ -74,7 +74,7 @@ class Consumer {
  private:
   template <typename State>
   INLINE static void FreeKeys(State& state) {
-    kHasBias&& kHasKeptKeys ? state.ReleaseAsLane() : state.Release();
+    (kHasBias && kHasKeptKeys) ? state.ReleaseAsLane() : state.Release();
   }
   INLINE void LeaveKeys() { kKeysAreValues ? states_.keys.Advance() : FreeKeys(states_.keys); }
 
