@@ -11,7 +11,7 @@ from jax_fattn._engines.extras import with_extras
 from jax_fattn._engines.fp8 import with_wide_cache, with_wide_inputs
 from jax_fattn._engines.hopper import backward, dbias, decode, forward
 from jax_fattn._engines.native import decoding
-from jax_fattn._engines.native.limits import SITE_FINDINGS, refusal_of_site, unsliced_limits
+from jax_fattn._engines.native.limits import SITE_FINDINGS, is_sliced, refusal_of_site
 from jax_fattn._engines.native.packed_groups import with_packed_groups
 from jax_fattn._engines.native.request import NativeRequest, for_our_kernels
 from jax_fattn._engines.plan import OWN_ENGINES, Answer, Engine, Finding, Plan, Refusal, Request
@@ -150,7 +150,7 @@ def _would_be_ours_on_hopper(request: Request) -> bool:
     operands = request.operands
     if request.hardware != ANY_GPU or not request.is_backward or request.options.implementation:
         return False
-    if operands.has_mask_or_window or operands.changes_weights or any(unsliced_limits(request)):
+    if operands.has_mask_or_window or operands.changes_weights or is_sliced(request):
         return False
     options = request.options.replace(implementation="hopper")
     site = request.site._replace(is_export=False)

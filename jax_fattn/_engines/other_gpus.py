@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from jax_fattn._engines.native.limits import unsliced_limits
+from jax_fattn._engines.native.limits import is_sliced
 from jax_fattn._engines.plan import Plan, Planner, Refusal, Request
 from jax_fattn._engines.speeds import FEW_QUERIES
 from jax_fattn._problem.tiles import classify_tiles
@@ -129,7 +129,7 @@ def suits_mma_sync(request: Request) -> bool:
     if request.options.implementation or hardware.arch in (90, *_MMA_SYNC):
         return True
     is_packed = operands.segment_ids is not None or operands.spans is not None
-    return is_packed or operands.has_mask_or_window or not any(unsliced_limits(request))
+    return is_packed or operands.has_mask_or_window or not is_sliced(request)
 
 
 def choose(request: Request, portable: Plan, cudnn: Planner) -> Plan:

@@ -5,11 +5,7 @@ import math
 from jax_fattn._engines.hopper import forward
 from jax_fattn._engines.hopper.forward_tilings import UNIT, keys_saved_by_splits, share_filled
 from jax_fattn._engines.native.config import has_unaligned_heads
-from jax_fattn._engines.native.limits import (
-    MOST_SHORT_TOKENS,
-    refusal_of_site,
-    unsliced_limits,
-)
+from jax_fattn._engines.native.limits import MOST_SHORT_TOKENS, is_sliced, refusal_of_site
 from jax_fattn._engines.native.packed_groups import can_pack
 from jax_fattn._engines.native.request import LONG_CACHE, NativeRequest, has_wgmma
 from jax_fattn._engines.portable import short
@@ -39,11 +35,7 @@ def unfused_wins(request: NativeRequest) -> bool:
     The sizes are those of the whole call, since it may be replicated on every device.
     """
     operands, is_reproducible = request.operands, request.options.reproducible
-    if (
-        not request.is_on_hopper
-        or refusal_of_site(request, "hopper")
-        or any(unsliced_limits(request))
-    ):
+    if not request.is_on_hopper or refusal_of_site(request, "hopper") or is_sliced(request):
         return False
     elements = sum(x.size for x in operands[:3])
     pairs = math.prod(operands.query.shape[:-1]) * operands.kv_len
@@ -114,7 +106,7 @@ def _is_streamed_by_tma(request: NativeRequest) -> bool:
 def portable_decodes_faster(request: NativeRequest) -> bool:
     """An item of the decoding kernel takes some microseconds to start. Small blocks hide that."""
     operands = request.operands
-    if request.is_backward or operands.cache_factors is not None or any(unsliced_limits(request)):
+    if request.is_backward or operands.cache_factors is not None or is_sliced(request):
         return False
     shares_keys = can_pack(request) or (operands.group == 1 and operands.q_len <= FEW_QUERIES)
     is_small = operands.kv_len * operands.features <= _SMALL_CACHE

@@ -116,3 +116,7 @@ def size_limits(request: Request, widest_key: int, widest_value: int) -> Iterato
 
 def unsliced_limits(request: Request) -> Iterator[Finding]:
     return size_limits(request, WIDEST_SLICE, WIDEST_SLICE)
+
+
+def is_sliced(request: Request) -> bool:
+    return any(unsliced_limits(request))

@@ -10,7 +10,7 @@ from jax import Array
 
 from jax_fattn._engines.native.call import Call, shape_of
 from jax_fattn._engines.native.config import Config
-from jax_fattn._engines.native.limits import unsliced_limits
+from jax_fattn._engines.native.limits import is_sliced
 from jax_fattn._engines.native.request import NativeRequest
 from jax_fattn._engines.portable.shares import dbias_layout, splits_for, summed_dbias
 from jax_fattn._engines.portable.tilings import CHUNK_TOKENS, HOLD_KEYS, resident_blocks, tiling_for
@@ -49,7 +49,7 @@ def config_of(request: NativeRequest, pass_: str) -> Config:
 
 def has_one_pass(request: NativeRequest) -> bool:
     """Above head size 256 a block has so few keys that the additions to dquery would bound it."""
-    return not request.is_wide and not any(unsliced_limits(request))
+    return not request.is_wide and not is_sliced(request)
 
 
 def takes_one_pass(request: NativeRequest) -> bool:

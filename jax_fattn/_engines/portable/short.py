@@ -38,8 +38,7 @@ def has_backward(request: NativeRequest) -> bool:
     features, of_narrow_heads = request.operands.features, 96 if has_wgmma(request) else 128
     longest = of_narrow_heads if features <= 64 else 64 if features <= 256 else 32
     is_worth_it = tile_of(request) <= longest and not is_mostly_idle(request)
-    is_sliced = any(shared.unsliced_limits(request))
-    return is_worth_it and not is_sliced and _fits(request, "short_backward")
+    return is_worth_it and not shared.is_sliced(request) and _fits(request, "short_backward")
 
 
 def is_mostly_idle(request: NativeRequest) -> bool:
