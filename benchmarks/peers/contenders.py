@@ -146,9 +146,10 @@ def tokamax_kernels(w: Workload, x: Inputs) -> Array:
             mask=base.Mask(k_start=starts[:, None], is_causal=w.causal),
             logits_soft_cap=w.soft_cap,
         )
-    # Its own choice is Mosaic GPU, then Triton, then XLA. Only float32 can afford the last.
+    # Its own choice is Mosaic GPU, then Triton, then XLA. Only these rows may need the last.
+    may_need_xla = w.dtype == jnp.float32 or max(w.sizes) > 256
     return tokamax.dot_product_attention(
         **_as_for_jax_nn(w, x),
         logits_soft_cap=w.soft_cap,
-        implementation=None if w.dtype == jnp.float32 else ("mosaic", "triton"),
+        implementation=None if may_need_xla else ("mosaic", "triton"),
     )

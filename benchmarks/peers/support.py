@@ -67,6 +67,7 @@ _FLEX = Peer(
     ("torch.nn.attention.flex_attention",),
     "flex",
     {*_GENERAL, "soft cap", *_FUNCTIONS},
+    _ANY_SIZE,
 )
 
 PEERS = {
@@ -81,7 +82,9 @@ PEERS = {
         {"cache", "bottom-right alignment", "packing", "padding", "soft cap"},
         trains=False,
     ),
-    "tokamax": Peer(("tokamax",), contenders.tokamax_kernels, {*_GENERAL, "cache", "soft cap"}),
+    "tokamax": Peer(
+        ("tokamax",), contenders.tokamax_kernels, {*_GENERAL, "cache", "soft cap"}, _ANY_SIZE
+    ),
     "FA4": Peer(
         ("torch", "flash_attn.cute"),
         "flash_attention_4",
@@ -94,6 +97,10 @@ PEERS = {
     "FA2": Peer(("torch",), "flash_attention_2", {"packing", "window", "dropout"}),
     "torch": Peer(
         ("torch",), "scaled_dot_product", {"bias", "mask", "dropout", "float32"}, _ANY_SIZE
+    ),
+    "FFPA": Peer(("torch", "ffpa_attn"), "ffpa", {"packing"}, range(320, 577, 64)),
+    "cuDNN-open": Peer(
+        ("torch", "cudnn.sdpa.fwd.torch_op"), "cudnn_frontend", (), [512], trains=False
     ),
 }
 DEFAULT_PEERS = [name for name in PEERS if name not in ("Flex-all", "FA2")]

@@ -168,19 +168,54 @@ def scaled_dot_product(w: Workload, x: Tensors) -> Attend:
     ]
     if not x["query"].is_cuda:  # On a GPU the unfused path would take tens of gigabytes.
         backends.append(SDPBackend.MATH)
+    # Its one kernel for heads above 256 takes no groups.
+    repeats = w.heads[0] // w.heads[1] if max(w.sizes) > 256 else 1
 
     def attend(trained: Tensors) -> Tensor:
+        query, key, value = (trained[name].transpose(1, 2) for name in _ARRAYS)
+        if repeats > 1:
+            key, value = (x.repeat_interleave(repeats, 1) for x in (key, value))
         mask = trained["bias"].unsqueeze(0) if w.bias else x.get("mask")
         if w.bias and w.mask:
             mask = torch.where(x["mask"], mask, -torch.inf)
         with sdpa_kernel(backends):
             return torch.nn.functional.scaled_dot_product_attention(
-                *(trained[name].transpose(1, 2) for name in _ARRAYS),
+                query,
+                key,
+                value,
                 attn_mask=mask,
                 dropout_p=w.dropout,
                 is_causal=w.causal,
-                enable_gqa=w.heads[0] != w.heads[1],
+                enable_gqa=query.shape[1] != key.shape[1],
             ).transpose(1, 2)
+
+    return attend
+
+
+def ffpa(w: Workload, x: Tensors) -> Attend:
+    """It is given boundaries even for full rows, since it then reads the arrays in place."""
+    from ffpa_attn import ffpa_attn_varlen_func
+
+    lengths = torch.tensor([0, *w.lengths()], device=x["query"].device)
+    bounds, longest = lengths.cumsum(0).int(), int(w.lengths().max())
+
+    def attend(trained: Tensors) -> Tensor:
+        flat = (trained[name].flatten(0, 1) for name in _ARRAYS)
+        out = ffpa_attn_varlen_func(
+            *flat, bounds, bounds, longest, longest, causal=w.causal, enable_gqa=True
+        )
+        return out.unflatten(0, (w.batch, w.queries))
+
+    return attend
+
+
+def cudnn_frontend(w: Workload, x: Tensors) -> Attend:
+    """At head size 512, the frontend runs an open kernel of its own."""
+    from cudnn.sdpa.fwd.torch_op import sdpa
+
+    def attend(trained: Tensors) -> Tensor:
+        arrays = (trained[name].transpose(1, 2) for name in _ARRAYS)
+        return sdpa(*arrays, is_causal=w.causal).transpose(1, 2)
 
     return attend
 

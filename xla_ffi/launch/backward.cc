@@ -56,13 +56,12 @@ Problem RowsOf(Problem p, int64_t first, int64_t count) {
   return p;
 }
 
-Params ParamsOf(const Problem& problem) {
+Params ParamsOf(const Problem& problem, const Sizes& sizes) {
   Params p{};
   p.sequences = problem.sequences, p.ids = problem.ids, p.mask = problem.mask;
   p.score = problem.score, p.dropout = problem.dropout, p.goes_by_rows = problem.GoesByRows();
   p.first_row = p.score.first_head / problem.heads();
-  p.workers = DeviceMultiprocessors() / WorkspaceShape(problem).sizes.count(),
-  p.tickets = problem.tickets;
+  p.workers = DeviceMultiprocessors() / sizes.count(), p.tickets = problem.tickets;
   p.out = problem.out, p.dout = problem.dout, p.remainders = problem.remainders;
   p.lse = problem.lse, p.dlse = problem.dlse, p.has_lse_by_token = problem.has_lse_by_token;
   p.dquery = problem.dquery, p.dkey = problem.dkey, p.dvalue = problem.dvalue;
@@ -73,7 +72,7 @@ Params ParamsOf(const Problem& problem) {
 void LaunchRows(const Problem& problem, void* workspace, Stream stream) {
   const WorkspaceShape shape(problem);
   const Sizes sizes = shape.sizes;
-  Params p = ParamsOf(problem);
+  Params p = ParamsOf(problem, sizes);
   SpanParams runs{};
   shape.LayOutWorkspace(workspace, shape.MostSlots(), p, runs);
   PlaceChunks(sizes, p);
