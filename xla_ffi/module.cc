@@ -49,11 +49,15 @@ void AddWorkspaces(nb::module_& module) {
       .def_rw("has_ids", &Shape::has_ids)
       .def_rw("mask_differs_within_group", &Shape::mask_differs_within_group)
       .def_rw("is_paged", &Shape::is_paged)
+      .def_rw("list_entries", &Shape::list_entries)
+      .def_rw("chunk_tokens", &Shape::chunk_tokens)
       .def_rw("multiprocessors", &Shape::multiprocessors)
       .def("set_configs", [](Shape& shape, std::string config, std::string other) {
         shape.config = {config}, shape.other_config = {other};
       });
   module.def("forward_bytes", ForwardBytes);
+  module.def("list_bytes", ListBytes);
+  module.def("list_shared_bytes", ListSharedBytes);
   module.def("decode_bytes", DecodeBytes);
   module.def("fixed_decode_slots", FixedDecodeSlots);
   module.def("backward_bytes", [](const Shape& given) {

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Unpack, overload
 
-import jax
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_fattn._api import arguments, masking
 from jax_fattn._api.canonical import canonical
 from jax_fattn._api.constant_masks import absorb_mask
+from jax_fattn._api.key_lists import with_key_indices
 from jax_fattn._api.keywords import (
     Alignment,
     AttentionKeywords,
@@ -35,6 +35,7 @@ def attention(
     *,
     return_residual: Literal[False] = ...,
     return_max_logits: Literal[False] = ...,
+    return_key_weights: Literal[False] = ...,
     **keywords: Unpack[AttentionKeywords],
 ) -> Array: ...
 @overload
@@ -47,6 +48,7 @@ def attention(
     *,
     return_residual: Literal[True],
     return_max_logits: Literal[False] = ...,
+    return_key_weights: Literal[False] = ...,
     **keywords: Unpack[AttentionKeywords],
 ) -> tuple[Array, Array]: ...
 @overload
@@ -59,6 +61,7 @@ def attention(
     *,
     return_residual: Literal[False] = ...,
     return_max_logits: Literal[True],
+    return_key_weights: Literal[False] = ...,
     **keywords: Unpack[AttentionKeywords],
 ) -> tuple[Array, Array]: ...
 @overload
@@ -71,6 +74,7 @@ def attention(
     *,
     return_residual: Literal[True],
     return_max_logits: Literal[True],
+    return_key_weights: Literal[False] = ...,
     **keywords: Unpack[AttentionKeywords],
 ) -> tuple[Array, Array, Array]: ...
 @overload
@@ -83,6 +87,7 @@ def attention(
     *,
     return_residual: bool = ...,
     return_max_logits: bool = ...,
+    return_key_weights: bool = ...,
     **keywords: Unpack[AttentionKeywords],
 ) -> Any: ...
 def attention(
@@ -117,6 +122,9 @@ def attention(
     score_mod: ScoreMod = None,
     mask_mod: MaskMod = None,
     value_head_size: int | None = None,
+    key_indices: Annotated[Integers, "*B T ?K count"] = None,
+    key_block_size: int = 1,
+    return_key_weights: bool = False,
 ) -> Any:
     """Scaled dot-product attention, fused on NVIDIA GPUs.
 
@@ -177,10 +185,18 @@ def attention(
         attend. Tiles that it hides are skipped.
       value_head_size: the value is this many of the key's first entries, as in MLA. The key's
         gradient is then the sum of both.
+      key_indices: `[*B, T, count]` integers for all heads, or `[*B, T, K, count]`, which may be
+        traced. A query sees only the keys that its list names, in any order. An index that is
+        negative or past the keys names none, and one that stands twice counts twice. A key that
+        no list names may hold NaN.
+      key_block_size: index `i` names the keys from `i * key_block_size` up to the next block's.
+      return_key_weights: also return the probability of each entry's keys, summed over the heads
+        that share its list. It is float32, has the shape of `key_indices`, is taken before
+        dropout, and has no gradient.
 
     Returns:
-      The output `[*B, T, N, Dv]` in the query's dtype. With the residual or the max logits, a
-      tuple in that order.
+      The output `[*B, T, N, Dv]` in the query's dtype. With the residual, the max logits or the
+      key weights, a tuple in that order.
     """
     return run(prepare(**locals()))
 
@@ -191,6 +207,7 @@ class Prepared(NamedTuple):
     options: Options
     return_residual: bool
     added_dims: int  # Leading dimensions that the user's query lacks.
+    lists_lack_heads: bool = False
 
 
 def run(call: Prepared) -> Any:
@@ -199,10 +216,13 @@ def run(call: Prepared) -> Any:
     def as_given(x: Array, most: int = call.added_dims) -> Array:
         return x.reshape(x.shape[min(call.added_dims, most) :])
 
-    if not call.options.return_max_logits:
-        return jax.tree.map(as_given, results)
-    # The max logits have no axis of tokens for the query to lack.
-    return *map(as_given, results[:-1]), as_given(results[-1], len(call.operands.batch))
+    if not isinstance(results, tuple):
+        return as_given(results)
+    given = iter(results)
+    found = [as_given(next(given)) for _ in range(1 + call.return_residual)]
+    if call.options.return_max_logits:  # They have no axis of tokens for the query to lack.
+        found.append(as_given(next(given), len(call.operands.batch)))
+    return *found, *(as_given(x.squeeze(-2) if call.lists_lack_heads else x) for x in given)
 
 
 def prepare(
@@ -224,6 +244,9 @@ def prepare(
     block_size: Any = 128,
     kv_segment_ids: Any = None,
     value_head_size: Any = None,
+    key_indices: Any = None,
+    key_block_size: Any = 1,
+    return_key_weights: Any = False,
     **shared_options: Any,
 ) -> Prepared:
     """Checks a call of `attention` and makes one canonical problem of it."""
@@ -263,6 +286,9 @@ def prepare(
     operands, options = masking.with_block_mask(operands, options, block_mask, block_size)
     if mask is not None:
         operands, options = absorb_mask(operands, options, mask)
+    operands, options, lists_lack_heads = with_key_indices(
+        operands, options, given[0].ndim, key_indices, key_block_size, return_key_weights
+    )
     if max_segments is not None:
         if segment_ids is None and mask is None and not operands.needs_spelling_out:
             raise ValueError("max_segments describes segment_ids or a mask, and neither was given.")
@@ -277,4 +303,6 @@ def prepare(
         operands, sinks = without_gradient((operands, sinks), message)
     return_residual = arguments.flag("return_residual", return_residual)
     options = options.replace(value_head_size=value_size)
-    return Prepared(operands, sinks, options, return_residual, rank - given[0].ndim)
+    return Prepared(
+        operands, sinks, options, return_residual, rank - given[0].ndim, lists_lack_heads
+    )

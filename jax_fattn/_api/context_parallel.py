@@ -100,7 +100,8 @@ def attend_over_ranks(
     operands, sinks, whole = marked(
         call.operands._replace(kv_segment_ids=None), call.sinks, whole, is_ring=strategy == "ring"
     )
-    out = on_shards(functools.partial(_attend, strategy, whole, axis_name), operands, sinks).out
+    attend = functools.partial(_attend, strategy, whole, axis_name)
+    out = on_shards(attend, operands, sinks, whole).out
     return out.reshape(out.shape[call.added_dims :])
 
 

@@ -38,7 +38,12 @@ class RaggedKeywords(_Common, total=False):
     dropout_rng: ArrayLike | None
 
 
-class AttentionKeywords(RaggedKeywords, total=False):
+class _KeyLists(TypedDict, total=False):
+    key_indices: Integers
+    key_block_size: int
+
+
+class AttentionKeywords(RaggedKeywords, _KeyLists, total=False):
     query_seq_lengths: Integers
     key_value_seq_lengths: Integers
     segment_ids: Integers
@@ -50,7 +55,7 @@ class AttentionKeywords(RaggedKeywords, total=False):
     block_size: int | tuple[int, int]
 
 
-class PagedKeywords(_Common, total=False):
+class PagedKeywords(_Common, _KeyLists, total=False):
     query_seq_lengths: Integers
     cu_seqlens_q: Integers
     descale: Factors | None

@@ -70,6 +70,8 @@ def mask_tiles(*args: Any, **kwargs: Any) -> MaskTiles:
     Every masking option counts. A `jax.ShapeDtypeStruct` may stand for query, key, value and bias.
     """
     given = inspect.signature(attention).bind(*args, **kwargs).arguments
+    if given.get("key_indices") is not None:
+        raise ValueError("A call with key_indices has no tiles. Leave it out of mask_tiles.")
     unread = ("query", "key", "value", "bias", "sinks")
     for name, x in given.items():
         is_abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(x))
@@ -81,7 +83,7 @@ def mask_tiles(*args: Any, **kwargs: Any) -> MaskTiles:
     def classify(mask: Any) -> Any:
         shapes = {name: x for name, x in given.items() if name in unread and hasattr(x, "dtype")}
         zeros = {name: jnp.zeros(x.shape, x.dtype) for name, x in shapes.items()}
-        operands, _, options, _, _ = prepare(**given | zeros | {"mask": mask})
+        operands, _, options, *_ = prepare(**given | zeros | {"mask": mask})
         if operands.mask is not None:
             shape = (*operands.mask.shape[:-1], operands.kv_len)
             operands = operands._replace(mask=jnp.broadcast_to(operands.mask, shape))

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_fattn._api import arguments, pitfalls
 from jax_fattn._api.canonical import canonical
+from jax_fattn._api.key_lists import with_key_indices
 from jax_fattn._api.keywords import Factors, Integers, MaskMod, PagedKeywords, ScoreMod, Window
 from jax_fattn._engines.plan import Implementation
 from jax_fattn._problem import FAR, Operands
@@ -28,6 +29,7 @@ def paged_attention(
     key_value_seq_lengths: Integers,
     *,
     return_residual: Literal[False] = ...,
+    return_key_weights: Literal[False] = ...,
     **keywords: Unpack[PagedKeywords],
 ) -> Array: ...
 @overload
@@ -39,6 +41,7 @@ def paged_attention(
     key_value_seq_lengths: Integers,
     *,
     return_residual: Literal[True],
+    return_key_weights: Literal[False] = ...,
     **keywords: Unpack[PagedKeywords],
 ) -> tuple[Array, Array]: ...
 @overload
@@ -50,6 +53,7 @@ def paged_attention(
     key_value_seq_lengths: Integers,
     *,
     return_residual: bool = ...,
+    return_key_weights: bool = ...,
     **keywords: Unpack[PagedKeywords],
 ) -> Any: ...
 def paged_attention(
@@ -75,6 +79,9 @@ def paged_attention(
     alibi_slopes: Annotated[ArrayLike, "#B N"] | None = None,
     score_mod: ScoreMod = None,
     mask_mod: MaskMod = None,
+    key_indices: Annotated[Integers, "B T ?K count"] = None,
+    key_block_size: int = 1,
+    return_key_weights: bool = False,
 ) -> Any:
     """Attention of each sequence's newest tokens over its pages of a shared pool. Forward only.
 
@@ -97,10 +104,12 @@ def paged_attention(
       new_token_mask: boolean `[B, T, T]`, True where a new token may see another, as in a tree of
         drafts. With `cu_seqlens_q` it has any size, and leaves the tokens beyond that free.
       reproducible: make a sequence's output equal bit for bit whatever else is in the batch.
+      key_indices: as for `attention`, with the query's own leading axes. Keys count within a
+        sequence.
 
     Returns:
       The output, shaped like the query with `Dv` for `D`. Or with it the float32 residual, which
-      lacks that axis.
+      lacks that axis, and then the key weights.
     """
     is_flat = cu_seqlens_q is not None
     query, key, value, value_size = _vectors(
@@ -150,12 +159,17 @@ def paged_attention(
         implementation=implementation,
         reproducible=reproducible,
     )
+    operands, options, lists_lack_heads = with_key_indices(
+        operands, options, 4 - is_flat, key_indices, key_block_size, return_key_weights
+    )
     operands, sinks = without_gradient(
         (operands, arguments.sinks(sinks, operands.q_heads)),
         "paged_attention has no gradient. To train, gather the pages and call attention.",
     )
     options = options.replace(value_head_size=value_size)
     results = attend(operands, sinks, options, arguments.flag("return_residual", return_residual))
+    if options.return_key_weights and lists_lack_heads:
+        results = *results[:-1], results[-1].squeeze(-2)
     return jax.tree.map(lambda x: x[0], results) if is_flat else results
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from jax_fattn._api.attention import attention
 from jax_fattn._api.ragged import ragged_attention
 from jax_fattn._check.functions import Functions, on_all_pairs
+from jax_fattn._check.key_lists import KeyLists
 from jax_fattn._check.reference import Reference
 from jax_fattn._engines.plan import Implementation
 
@@ -52,6 +53,8 @@ class Case:
     alibi: tuple[int, ...] | None = None  # The shape of its slopes.
     trains_alibi: bool = False
     functions: Functions | None = None
+    lists: KeyLists | None = None
+    shares_value: bool = False  # The value is the start of the key.
     dropout: float = 0.0
     residual: bool = False  # Whether the residual gets a cotangent too.
     reproducible: bool = False
@@ -92,6 +95,8 @@ class Case:
             arrays["sinks"] = 2 + rng.normal(size=q_heads)
         if self.edit:
             self.edit(arrays)
+        if self.shares_value:
+            del arrays["value"]
         dtypes = {"bias": self.bias_dtype or self.dtype, "sinks": np.float32}
         arrays = {name: x.astype(dtypes.get(name, self.dtype)) for name, x in arrays.items()}
         dout = arrays.pop("dout")
@@ -121,6 +126,8 @@ class Case:
         if self.functions:
             rows = len(self.ragged[0]) if self.ragged else math.prod(self.batch)
             arrays |= self.functions.tables(rng, {"B": rows, "N": q_heads, "T": q_len, "S": kv_len})
+        if self.lists:
+            data["key_indices"] = self.lists.draw(rng, (*self.batch, q_len), kv_heads, kv_len)
         if self.traces_scale:
             data["scale"] = np.float32(self.scale or size**-0.5)
         if self.dropout:
@@ -143,6 +150,8 @@ class Case:
         options |= {} if self.traces_scale else {"scale": self.scale}
         arrays, tables = self._apart(arrays)
         options |= self.functions.arguments(tables) if self.functions else {}
+        options |= self.lists.arguments() if self.lists else {}
+        options |= {"value": None, "value_head_size": self.sizes[1]} if self.shares_value else {}
         function: Any = ragged_attention if self.ragged else attention
         return function(
             **data | arrays,
@@ -158,7 +167,7 @@ class Case:
 
     def results(self, arrays: Arrays, data: Arrays, implementation: Implementation) -> Arrays:
         """The forward's results, by the reference's names."""
-        names = ("out", "residual", "max_logits")
+        names = ("out", "residual", *["max_logits"] * self.max_logits, "key_weights")
         return dict(zip(names, self.attend(arrays, data, implementation), strict=False))
 
     def train(
@@ -268,6 +277,13 @@ class Case:
             def score_mod(tables: Arrays, logits: Any) -> Any:
                 return on_all_pairs(score, tables, logits, *self._indices(data))
 
+        if self.shares_value:
+            arrays |= {"value": arrays["key"][..., : self.sizes[1]], "shares_value": True}
+        if self.lists:
+            indices = data["key_indices"]
+            arrays["counts"] = self.lists.counts(indices, self.heads[0], self.lengths[1])
+            arrays["key_weights"] = functools.partial(self.lists.weights_of, indices)
+            visible = visible & (arrays["counts"] > 0)
         return Reference(
             **arrays,
             score_mod=score_mod,
@@ -290,7 +306,8 @@ class Case:
             seen = reference.keep[np.broadcast_to(reference.visible, reference.keep.shape)] > 0
             if abs(seen.sum() - seen.size * (1 - self.dropout)) > 3 * seen.size**0.5:
                 return [f"dropout kept {seen.mean():.1%} of the weights"]
-        dtypes = {"out": self.dtype, "residual": np.float32, "max_logits": np.float32}
+        dtypes = dict.fromkeys(("residual", "max_logits", "key_weights"), np.float32)
+        dtypes["out"] = self.dtype
         wrong = [name for name, x in results.items() if x.dtype != dtypes.get(name, x.dtype)]
         return reference.mismatches(results, self.dtype) + [
             f"{x} has the wrong dtype" for x in wrong

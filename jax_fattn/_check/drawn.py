@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fattn._check.case import Case, packing
+from jax_fattn._check.key_lists import KeyLists
 
 Shape = tuple[int, ...]
 _MASKS = ("mask", "key_ranges", "blocks", "kv_ids", "traces_window")
@@ -32,6 +33,7 @@ class Scope:
     most_dropout_calls: float = 8  # Reading dropout's mask takes one for each head size of keys.
     option_share: float = 1.0  # It scales the chance of each option.
     is_masked: bool = False  # Programs then take the forms of a mask in turn, and no other score.
+    has_lists: bool = False
 
 
 class Dice:
@@ -112,7 +114,8 @@ def drawn_case(program: int, scope: Scope = Scope(), problem: int = 0) -> Case:
     static, traced = Dice(program), Dice(program, problem + 1)
     case = _shapes(f"program {program}, problem {problem}", static, scope)
     wanted = _MASKS[program % len(_MASKS)] if scope.is_masked else None
-    layout = static.pick("dense", "dense", "dense", "packed", "dense" if wanted else "ragged")
+    is_dense = wanted or scope.has_lists
+    layout = static.pick("dense", "dense", "dense", "packed", "dense" if is_dense else "ragged")
     batch, (q_len, kv_len) = case.batch, case.lengths
     kv_len = q_len if layout == "packed" else kv_len
 
@@ -168,4 +171,8 @@ def drawn_case(program: int, scope: Scope = Scope(), problem: int = 0) -> Case:
         sizes = (128, 128), (64, 64), (64, 128), (192, 64), (32, 32), (48, 200), (50, 7), (1, 100)
         rows, columns = fields["block_size"] = static.pick(*sizes)
         fields["blocks"] = shared(-(-q_len // rows), -(-kv_len // columns))
+    if scope.has_lists:
+        size = static.pick(1, 4, 16, 64, 128, static.up_to(150))
+        count = static.up_to(2 * -(-kv_len // size))
+        fields["lists"] = KeyLists(count, size, static.chance(0.5), static.chance(0.5))
     return dataclasses.replace(case, **fields)

@@ -9,6 +9,7 @@ import numpy as np
 from jax_fattn._check.case import Arrays, Case, packing
 from jax_fattn._check.drawn import drawn_case
 from jax_fattn._check.functions import Functions
+from jax_fattn._check.key_lists import KeyLists
 from jax_fattn._check.serving import ServingCase
 from jax_fattn._problem import FP8_DTYPES
 
@@ -32,6 +33,7 @@ def _training() -> list[Case]:
     case = functools.partial(Case, lengths=(256, 256), heads=(4, 2))
     ids, tokens = packing([100, 1, 130, 25], [200, 30], tokens=256), np.arange(256)
     ragged: dict[str, Any] = {"batch": (), "ragged": ([90, 0, 1, 150, 9], [60, 20, 70, 90, 0])}
+    latent: dict[str, Any] = {"heads": (32, 1), "sizes": (576, 512), "shares_value": True}
     bias = (1, 4, 256, 256)
     head_sizes = [(n, n) for n in (20, 32, 72, 96, 128, 256, 512)]
     head_sizes += [(160, 128), (192, 128), (64, 256)]
@@ -91,6 +93,8 @@ def _training() -> list[Case]:
         ),
         case("ids of keys", ids=ids, kv_ids=ids[::-1], window=(150, 9), traces_window=True),
         case("causal mask", mask=tokens[:, None] >= tokens),
+        case("lists of blocks", lists=KeyLists(3, 64, by_head=True), causal=True),
+        case("lists of a latent", **latent, lengths=(40, 256), lists=KeyLists(100)),
         case("soft cap", cap=2.0, causal=True, kv_lengths=[256, 100]),
         case("soft cap and bias", cap=2.0, bias=bias),
         case("sinks", sinks=True, window=(63, 0), max_logits=True),

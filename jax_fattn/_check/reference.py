@@ -44,6 +44,9 @@ class Reference:
     soft_cap: float | None = None
     sinks: Any = None
     keep: Any = 1.0  # Dropout's mask, divided by the share that it keeps.
+    counts: Any = 1.0  # How often each key counts.
+    key_weights: Callable[[Any], Any] | None = None  # It gets the probabilities of one such time.
+    shares_value: bool = False  # The value is the key's start, whose gradient then has both.
     dresidual: Any = None
     has_tf32: bool = False  # Naive float32 then rounds the factors of its products, as a GPU does.
     has_wide_logits: bool = False  # Naive attention then keeps them in float32, as jax.nn does.
@@ -93,8 +96,9 @@ class Reference:
         sink = -np.inf if self.sinks is None else xp.asarray(self.sinks).astype(wide)[:, None, None]
         is_live = xp.any(x > -np.inf, -1, keepdims=True)
         peak = xp.where(is_live, xp.maximum(x.max(-1, keepdims=True), sink), 0)
-        total = xp.where(is_live, xp.exp(x - peak).sum(-1, keepdims=True) + xp.exp(sink - peak), 1)
-        p, p_sink = xp.exp(x - peak) / total, xp.exp(sink - peak) / total * is_live
+        weights = xp.exp(x - peak) * self.counts
+        total = xp.where(is_live, weights.sum(-1, keepdims=True) + xp.exp(sink - peak), 1)
+        p, p_sink = weights / total, xp.exp(sink - peak) / total * is_live
 
         out = store(dot(store(p * self.keep), v))
         results = {
@@ -102,6 +106,8 @@ class Reference:
             "residual": xp.where(is_live, peak + xp.log(total), sink)[..., 0].mT,
             "max_logits": x.max((-2, -1)),
         }
+        if self.key_weights is not None:
+            results["key_weights"] = self.key_weights(store(xp.exp(x - peak) / total))
         if not with_gradients:
             return results, {}
 
@@ -130,6 +136,9 @@ class Reference:
             "dkey": sum_group(scale * dot(dx.mT, q)),
             "dvalue": sum_group(dot(store(p * self.keep).mT, dout)),
         }
+        if self.shares_value:
+            widths = [(0, 0)] * (k.ndim - 1) + [(0, k.shape[-1] - v.shape[-1])]
+            results["dkey"] = store(results["dkey"] + xp.pad(results.pop("dvalue"), widths))
         spreads = of_tables | {
             "dquery": scale**2 * (squares @ xp.square(k)),
             "dkey": scale**2 * group * (squares.mT @ xp.square(q)),
@@ -165,7 +174,7 @@ class Reference:
         luck, so it is also allowed one rounding of each of its terms. A sum of two terms may be
         too, so its naive error counts as no less than the rounding of those.
         """
-        with_gradients = bool(set(results) - {"out", "residual", "max_logits"})
+        with_gradients = bool(set(results) - {"out", "residual", "max_logits", "key_weights"})
         exact, spreads = self._results_and_spreads(np.float64, with_gradients)
         naive = self.compute(dtype, with_gradients)
         is_tf32 = self.has_tf32 and dtype == np.float32

@@ -7,10 +7,10 @@ from typing import Any
 from jax_fattn._engines import derivatives, other_gpus, speeds
 from jax_fattn._engines.branches import with_structure
 from jax_fattn._engines.cudnn import engine as cudnn
-from jax_fattn._engines.extras import with_extras
+from jax_fattn._engines.extras import with_extras, with_key_weights
 from jax_fattn._engines.fp8 import with_wide_cache, with_wide_inputs
-from jax_fattn._engines.hopper import backward, dbias, decode, forward
-from jax_fattn._engines.native import decoding
+from jax_fattn._engines.hopper import backward, dbias, decode, forward, lists
+from jax_fattn._engines.native import decoding, lists_as_pages
 from jax_fattn._engines.native.limits import SITE_FINDINGS, is_sliced, refusal_of_site
 from jax_fattn._engines.native.packed_groups import with_packed_groups
 from jax_fattn._engines.native.request import NativeRequest, for_our_kernels
@@ -25,9 +25,9 @@ from jax_fattn._problem.errors import UnsupportedError, warn_once
 
 
 def _plan_hopper(request: Any) -> Answer:
-    return (
-        with_packed_groups(backward.plan, request) if request.is_backward else forward.plan(request)
-    )
+    if not request.is_backward:
+        return forward.plan(request)
+    return with_packed_groups(backward.plan, request)
 
 
 def _plan_unfused(request: Request) -> Answer:
@@ -40,6 +40,12 @@ _plan_portable = functools.partial(
 )
 _plan_short = functools.partial(short.plan, faster_dbias=dbias.faster_kernel)
 
+
+def _plan_lists_as_pages(kernel: decoding.Kernel, request: NativeRequest) -> Answer:
+    as_pages = functools.partial(lists_as_pages.plan, functools.partial(decoding.plan, kernel))
+    return with_key_weights(as_pages, request)
+
+
 # Each has its engine and its planner.
 _KERNELS: dict[str, tuple[Engine, Callable[[Any], Answer]]] = {
     "decode": ("hopper", functools.partial(decoding.plan, decode.KERNEL)),
@@ -47,6 +53,12 @@ _KERNELS: dict[str, tuple[Engine, Callable[[Any], Answer]]] = {
     "hopper": ("hopper", functools.partial(with_wide_cache, _plan_hopper)),
     "portable": ("portable", functools.partial(with_wide_cache, _plan_portable)),
     "short": ("portable", _plan_short),
+    "lists": ("hopper", functools.partial(with_wide_cache, lists.plan)),
+    "decode lists": ("hopper", functools.partial(_plan_lists_as_pages, decode.KERNEL)),
+    "portable decode lists": (
+        "portable",
+        functools.partial(_plan_lists_as_pages, portable_decode.KERNEL),
+    ),
     "cudnn": ("cudnn", functools.partial(with_extras, cudnn.plan)),
     "unfused": ("xla", _plan_unfused),
     "xla": ("xla", functools.partial(with_extras, xla.plan)),
@@ -64,14 +76,18 @@ _ORDER: list[tuple[str, Callable[[NativeRequest], bool] | None]] = [
     ("portable", other_gpus.suits_mma_sync),
     ("decode", None),
     ("portable decode", None),
+    ("decode lists", speeds.lists_decode_faster),
+    ("lists", None),
+    ("decode lists", None),
+    ("portable decode lists", None),
     ("cudnn", None),
     ("xla", None),
 ]
 # These are the kernels that each value of `implementation` allows.
 _ALLOWED: dict[str | None, set[str]] = {
     None: set(_KERNELS),
-    "hopper": {"decode", "hopper", "portable", "short"},
-    "portable": {"portable", "portable decode", "short"},
+    "hopper": {"decode", "hopper", "portable", "short", "lists", "decode lists"},
+    "portable": {"portable", "portable decode", "short", "portable decode lists"},
     "cudnn": {"cudnn"},
     "xla": {"xla"},
 }
@@ -119,6 +135,9 @@ def _ask_kernels(request: Request) -> Answer:
 
     def why_not_ours() -> Answer:
         is_portable = named == "portable" or (named is None and not request.is_on_hopper)
+        if request.operands.key_indices is not None:
+            on_hopper = "lists" if request.operands.page_table is None else "decode lists"
+            return answer_of("portable decode lists" if is_portable else on_hopper)
         if request.operands.page_table is not None:
             return answer_of("portable decode" if is_portable else "decode")
         return answer_of("portable" if is_portable or request.is_wide else "hopper")

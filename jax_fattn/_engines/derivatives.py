@@ -12,6 +12,9 @@ NO_FORWARD_MODE = (
     "second derivatives, leave implementation out."
 )
 _CUDNN_DROPOUT = "a tangent or a second derivative cannot draw the dropout that cuDNN draws for it."
+_NO_LISTS = Finding(
+    "key_indices", "a tangent or a second derivative is not fused with key_indices."
+)
 _NO_TANGENT = Finding(
     "score_mod",
     "a tangent or a second derivative needs the tangent of a jax.custom_vjp function in score_mod. "
@@ -41,6 +44,8 @@ def _fused(request: Request) -> Answer:
     named = request.options.implementation
     if finding := refusal_of_site(request, "hopper" if named == "hopper" else "portable"):
         return Refusal((finding,))
+    if request.operands.key_indices is not None:
+        return Refusal((_NO_LISTS,))
     ours = for_our_kernels(request)
     if has_wgmma(request) and isinstance(answer := own.plan(ours, "hopper"), Plan):
         return answer

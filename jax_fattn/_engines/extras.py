@@ -1,4 +1,4 @@
-"""Sinks, the greatest logits and remainders, made with XLA around an engine that lacks them.
+"""Sinks, greatest logits, key weights and remainders, made by XLA around an engine without them.
 
 Asked for remainders, XLA's engine gives a wide output and their scalars. cuDNN has none to give.
 """
@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jax_fattn._engines.plan import Answer, Planner, Refusal, Request
+from jax_fattn._engines.xla.engine import plain_key_weights
 from jax_fattn._engines.xla.forward import max_logits
 from jax_fattn._problem import Remainders, Results
 from jax_fattn._problem.remainders import sink_gradients, split_output
@@ -24,7 +25,7 @@ def with_extras(plan: Planner, request: Request) -> Answer:
     answer = plan(
         request.replace(
             operands=operands._replace(sinks=None),
-            options=options.replace(return_max_logits=False),
+            options=options.without_extras(),
             with_residual=request.with_residual or operands.sinks is not None,
         )
     )
@@ -45,9 +46,22 @@ def with_extras(plan: Planner, request: Request) -> Answer:
             residual if request.with_residual else None,
             max_logits(operands, options) if options.return_max_logits else None,
             remainders,
+            plain_key_weights(operands, options) if options.return_key_weights else None,
         )
 
     is_slowed = options.return_max_logits and answer.engine != "xla"
     return answer.then(
         finish, *["XLA computes the logits again, for return_max_logits"] * is_slowed
+    )
+
+
+def with_key_weights(plan: Planner, request: Request) -> Answer:
+    """For an engine that has all the other extras."""
+    operands, options = request.operands, request.options
+    answer = plan(request.replace(options=options.replace(return_key_weights=False)))
+    if isinstance(answer, Refusal) or not options.return_key_weights:
+        return answer
+    return answer.then(
+        lambda results: results._replace(key_weights=plain_key_weights(operands, options)),
+        "XLA computes the logits again, for return_key_weights",
     )

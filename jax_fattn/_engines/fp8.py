@@ -1,5 +1,8 @@
 """FP8 inputs and dense FP8 caches, widened by XLA for a kernel that reads only 16 bits."""
 
+from collections.abc import Callable
+from typing import Any
+
 from jax_fattn._engines.plan import Answer, Planner, Refusal, Request
 from jax_fattn._problem.fp8 import narrowed, restored, widened
 
@@ -19,7 +22,7 @@ def with_wide_inputs(plan: Planner, request: Request) -> Answer:
     )
 
 
-def with_wide_cache(plan: Planner, request: Request) -> Answer:
+def with_wide_cache(plan: Callable[[Any], Answer], request: Request) -> Answer:
     operands = request.operands
     if operands.cache_factors is None or operands.page_table is not None:
         return plan(request)

@@ -26,6 +26,8 @@ _BY_ROW = (
     "scales",
     "position_offsets",
     "score_mod",
+    "key_indices",
+    "sinks",
 )
 
 
@@ -96,7 +98,10 @@ class _Chunks:
         token = (start + offset)[:, None] + index_along(-1, size, 2)
         left = q_lengths[owner] - offset
         is_live = index_along(-1, size, 2) < left[:, None]
-        query = given.query[row[:, None], jnp.minimum(token, tokens - 1)]
+        query, indices = jax.tree.map(
+            lambda x: x[row[:, None], jnp.minimum(token, tokens - 1)],
+            (given.query, given.key_indices),
+        )
 
         by_sequence = given._replace(
             query=jax.ShapeDtypeStruct((sequences, *given.query.shape[1:]), query.dtype),  # type: ignore[arg-type]
@@ -112,6 +117,7 @@ class _Chunks:
         names = ["kv_lengths", "page_table", "window", "cache_factors", "new_token_mask"]
         names += ["slopes", "scales"]
         own = jax.tree.map(lambda x: x[owner], {x: getattr(by_sequence, x) for x in names})
+        own |= {"key_indices": indices, "sinks": None if given.sinks is None else given.sinks[row]}
         if given.score_mod is not None:
             own["score_mod"] = _of_chunks(given.score_mod, owner, row, token)
         first_new = own["kv_lengths"] - q_lengths[owner]

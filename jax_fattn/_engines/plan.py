@@ -31,6 +31,8 @@ _HINTS = {
 _ARGUMENTS = {
     "mask_bits": "mask",
     "window": "a traced local_window_size",
+    "key_block_size": "key_indices",
+    "return_key_weights": "key_indices",
     "cache_factors": "an FP8 cache",
     "seeds": "dropout_rate",
     "slopes": "alibi_slopes",
@@ -77,7 +79,7 @@ class Request:
         residual = jnp.zeros((*given.batch, given.q_heads, given.q_len), jnp.float32)
         return self.replace(
             operands=given._replace(sinks=None),
-            options=self.options.replace(return_max_logits=False),
+            options=self.options.without_extras(),
             cotangents=Cotangents(out, residual, out),
             with_remainders=False,
             with_dbias=given.bias is not None,

@@ -4,6 +4,7 @@ import math
 
 from jax_fattn._engines.hopper import forward
 from jax_fattn._engines.hopper.forward_tilings import UNIT, keys_saved_by_splits, share_filled
+from jax_fattn._engines.hopper.list_tilings import is_latent
 from jax_fattn._engines.native.config import has_unaligned_heads
 from jax_fattn._engines.native.limits import MOST_SHORT_TOKENS, is_sliced, refusal_of_site
 from jax_fattn._engines.native.packed_groups import can_pack
@@ -17,6 +18,7 @@ _SHORT_CACHE = 256  # From here on the decoding kernel wins, if it can pack a gr
 _KEYS_OF_A_MERGE = 900  # Its other kernels take as long as so many keys.
 # The portable kernels are the faster for their splits, if Hopper's would fill less of the GPU.
 _IDLE_FORWARD, _IDLE_BACKWARD = 0.25, 0.5
+_IDLE_LATENT = 0.25  # Lists of a latent that fill less of the GPU are split.
 _MANY_CACHES = 1.5  # A batch has many caches from so many for each multiprocessor.
 _SMALL_CACHE = 2**17  # A small cache has up to so many elements for a key/value head.
 # Hopper's forward beats the short one on rows that nearly fill its units, in so many waves.
@@ -139,6 +141,19 @@ def decoding_wins(request: NativeRequest) -> bool:
     has_pairs = request.is_masked or operands.bias is not None
     is_plain = not request.is_wide and (request.options.reproducible or not has_pairs)
     return is_plain and keys_saved_by_splits(request) >= _KEYS_OF_A_MERGE
+
+
+def lists_decode_faster(request: NativeRequest) -> bool:
+    """The decoding kernel reads a key for each query that names it, but can split a list."""
+    operands, options = request.operands, request.options
+    assert operands.key_indices is not None
+    if options.return_key_weights or operands.cache_factors is not None:
+        return operands.cache_factors is not None
+    if is_latent(request):
+        items = request.rows_on_a_device * operands.q_len * math.ceil(operands.q_heads / UNIT)
+        return not options.reproducible and items <= _IDLE_LATENT * request.multiprocessors
+    listed_keys = operands.q_len * operands.key_indices.shape[-1] * options.key_block_size
+    return options.key_block_size <= operands.group or listed_keys <= operands.kv_len
 
 
 def portable_decoding_wins(request: NativeRequest) -> bool:

@@ -15,10 +15,10 @@ HOPPER_FORWARD, HOPPER_BACKWARD = "hopper_forward", "hopper_backward"
 HOPPER_DECODE, HOPPER_DBIAS = "hopper_decode", "hopper_dbias"
 PORTABLE, PORTABLE_DECODE = "portable", "portable_decode"
 HOPPER_TANGENTS, PORTABLE_TANGENTS = "hopper_tangents", "portable_tangents"
-MASK_CELLS = "mask_cells"
+HOPPER_LISTS, MASK_CELLS = "hopper_lists", "mask_cells"
 OWN = (
     *(HOPPER_FORWARD, HOPPER_BACKWARD, HOPPER_DECODE, HOPPER_DBIAS, HOPPER_TANGENTS),
-    *(PORTABLE, PORTABLE_DECODE, PORTABLE_TANGENTS, MASK_CELLS),
+    *(PORTABLE, PORTABLE_DECODE, PORTABLE_TANGENTS, HOPPER_LISTS, MASK_CELLS),
 )
 
 

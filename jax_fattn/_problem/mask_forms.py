@@ -1,6 +1,7 @@
 """The forms of a mask: as bits, and as the array of pairs that any of them stands for."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -73,16 +74,11 @@ def in_blocks(blocks: Array, size: tuple[int, int], query: Array, key: Array) ->
     return jnp.take_along_axis(blocks, key // size[1], -1, mode="clip")
 
 
-def spelled_out(operands: Operands, options: Options) -> tuple[Operands, Options]:
-    """The same problem with no other form of mask than `mask`."""
-    if (bits := operands.mask_bits) is not None:
-        mask = unpacked(bits[..., : operands.kv_len], operands.q_len)
-        mask = mask if operands.mask is None else mask & operands.mask
-        operands = operands._replace(mask=mask, mask_bits=None)
-    if not operands.needs_spelling_out:
-        return operands, options
-    key = index_along(-1, operands.kv_len, operands.query.ndim)
-    masks = [] if operands.mask is None else [operands.mask]
+def masks_at(
+    operands: Operands, options: Options, key: Array, at_keys: Callable[[Array], Array]
+) -> list[Array]:
+    """What each form says of the keys [*B, N, T, s]. `at_keys` picks those out of a last axis."""
+    masks = [] if operands.mask is None else [at_keys(operands.mask)]
     if operands.key_ranges is not None:
         masks.append(in_ranges(operands.key_ranges, key))
     if (window := operands.window) is not None:
@@ -93,10 +89,24 @@ def spelled_out(operands: Operands, options: Options) -> tuple[Operands, Options
         masks.append(in_blocks(operands.block_mask, options.block_size, query, key))
     if operands.mask_mod is not None:
         shown = operands.mask_mod.on_pairs(index_along(-2, operands.q_len, key.ndim), key)
-        masks.append(jnp.broadcast_to(shown, (*shown.shape[:-1], operands.kv_len)))
+        masks.append(jnp.broadcast_to(shown, (*shown.shape[:-1], key.shape[-1])))
     if operands.kv_segment_ids is not None and operands.segment_ids is not None:
         ids = operands.segment_ids[..., None, :, None]
-        masks.append((ids == operands.kv_segment_ids[..., None, None, :]) & (ids >= 0))
+        masks.append((ids == at_keys(operands.kv_segment_ids[..., None, None, :])) & (ids >= 0))
+    return masks
+
+
+def spelled_out(operands: Operands, options: Options) -> tuple[Operands, Options]:
+    """The same problem with no other form of mask than `mask`."""
+    if (bits := operands.mask_bits) is not None:
+        mask = unpacked(bits[..., : operands.kv_len], operands.q_len)
+        mask = mask if operands.mask is None else mask & operands.mask
+        operands = operands._replace(mask=mask, mask_bits=None)
+    if not operands.needs_spelling_out:
+        return operands, options
+    key = index_along(-1, operands.kv_len, operands.query.ndim)
+    masks = masks_at(operands, options, key, lambda x: x)
+    if operands.kv_segment_ids is not None:
         operands = operands._replace(segment_ids=None, kv_segment_ids=None)
     mask = functools.reduce(jnp.logical_and, masks)
     operands = operands._replace(mask=mask, chunk_starts=None, mask_form=None, mask_mod=None)

@@ -69,6 +69,8 @@ class Operands(NamedTuple):
     chunk_starts: Array | None = None
     score_mod: Mod | None = None
     mask_mod: Mod | None = None  # It never stands beside spans or pages.
+    # int32 [*B, T, K or 1, count]: each query's list of keys or blocks, not yet checked.
+    key_indices: Array | None = None
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -108,7 +110,8 @@ class Operands(NamedTuple):
 
     @property
     def is_empty(self) -> bool:
-        return 0 in (*self.query.shape, *self.value.shape, *self.sequences, self.kv_len)
+        listed = () if self.key_indices is None else self.key_indices.shape
+        return 0 in (*self.query.shape, *self.value.shape, *self.sequences, self.kv_len, *listed)
 
     @property
     def is_static(self) -> bool:
@@ -179,6 +182,7 @@ class Results(NamedTuple):
     residual: Array | None = None  # [*B, N, T]
     max_logits: Array | None = None  # [*B, N, T]
     remainders: Remainders | None = None
+    key_weights: Array | None = None  # [*B, T, K, count], even where the heads share a list.
 
 
 class Cotangents(NamedTuple):

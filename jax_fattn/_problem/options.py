@@ -25,7 +25,10 @@ class Options:
     dropout_rate: float = 0.0
     shared_dropout: bool = False  # One mask for all rows and heads.
     reproducible: bool = False
-    return_max_logits: bool = False  # Only a forward has it.
+    key_block_size: int = 1  # It is no larger than a row.
+    # Only a forward has these two.
+    return_max_logits: bool = False
+    return_key_weights: bool = False
     # These keys are a block of a ring. The backward's output and residual count the others too.
     has_other_keys: bool = False
     implementation: str | None = None
@@ -41,6 +44,9 @@ class Options:
 
     def replace(self, **changes: Any) -> "Options":
         return dataclasses.replace(self, **changes)
+
+    def without_extras(self) -> "Options":
+        return self.replace(return_max_logits=False, return_key_weights=False)
 
     def traced_here(self) -> "Options":
         """Call it inside a `jit`, where a call that is cached pays nothing for it."""

@@ -9,6 +9,8 @@ from jax_fattn._problem import MASKING_BIAS, Operands, Results, accumulator_dtyp
 def take_row_terms(operands: Operands) -> tuple[Operands, Array | None]:
     """The problem without them, and their sum, which broadcasts to [*B, N, T]."""
     shift, wide = None, accumulator_dtype(operands.query.dtype)
+    if operands.key_indices is not None:  # Its key weights must count them.
+        return operands, None
     if (bias := operands.bias) is not None and bias.shape[-1] == 1:
         operands, shift = operands._replace(bias=None), bias[..., 0].astype(wide)
         if operands.score_mod is not None:  # It sees the bias, which then only masks.

@@ -114,7 +114,7 @@ class _Local:
 
     @property
     def _later_options(self) -> Options:
-        return self.options.replace(return_max_logits=False)
+        return self.options.without_extras()
 
     def _with_sinks(self, results: Results, operands: Operands) -> Results:
         if results.residual is None or not self.with_residual:

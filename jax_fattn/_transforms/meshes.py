@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, P
 
-from jax_fattn._problem import SHAREABLE, Operands, Results
+from jax_fattn._problem import SHAREABLE, Operands, Options, Results
 from jax_fattn._problem.mods.mod import Mod
 from jax_fattn._problem.varying import vary_alike
 
@@ -37,8 +37,8 @@ def on_shards(
     attend: Attend,
     operands: Operands,
     sinks: Array | None,
+    options: Options,
     with_residual: bool = False,
-    with_max_logits: bool = False,
     split: TokenSplit | None = None,
 ) -> Results:
     """Runs `attend`, on each shard if the mesh is explicit. Results are sharded like the query.
@@ -55,10 +55,11 @@ def on_shards(
         features = None
 
     def result_specs(tokens: Any, features: Any) -> Any:
-        scalars = (
-            P(*batch, heads, tokens) if x else None for x in (with_residual, with_max_logits)
-        )
-        return Results(P(*batch, tokens, heads, features), *scalars)  # type: ignore[arg-type]
+        wanted = with_residual, options.return_max_logits
+        scalars: Any = (P(*batch, heads, tokens) if x else None for x in wanted)
+        weights: Any = P(*batch, tokens, heads) if options.return_key_weights else None
+        out: Any = P(*batch, tokens, heads, features)
+        return Results(out, next(scalars), next(scalars), key_weights=weights)
 
     out_specs = result_specs(tokens, features)
 
@@ -72,7 +73,9 @@ def on_shards(
             return operands
         repeats = math.lcm(operands.kv_heads, head_shards) // operands.kv_heads
         key, value = (jnp.repeat(x, repeats, axis=-2) for x in (operands.key, operands.value))
-        return operands._replace(key=key, value=value)
+        if (indices := operands.key_indices) is not None and indices.shape[-2] > 1:
+            indices = jnp.repeat(indices, repeats, axis=-2)
+        return operands._replace(key=key, value=value, key_indices=indices)
 
     if mesh.manual_axes:
         # Inside shard_map, JAX can differentiate neither another one nor `auto_axes`. So the types
@@ -127,6 +130,8 @@ def _specs(operands: Operands, batch: list[Any], heads: Any, split: TokenSplit |
             return P(*batch, queries, heads)
         if name in SHAREABLE:
             return shared(x.shape, (*batch, heads, queries))
+        if name == "key_indices":
+            return P(*batch, queries, heads if x.shape[-2] > 1 else None)
         if name == "segment_ids":
             return P(*batch, queries)
         return P(*batch, heads) if name in ("seeds", "cache_factors") else P(*batch)

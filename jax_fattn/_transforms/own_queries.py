@@ -81,9 +81,10 @@ def attend_own_queries(
     placed = placed._replace(query=query, segment_ids=dealt_ids(ids))
     left = None if placed.chunk_starts is None else options.left
     options = options.replace(left=None, right=None, bottom_right=False, chunk_left=left)
-    out, *scalars = attend(vary_alike(placed), options)
+    out, *scalars, weights = attend(vary_alike(placed), options)
     out, scalars = dealing.collect((out, jax.tree.map(lambda x: x.mT[..., None], scalars)))
-    return Results(out, *jax.tree.map(lambda x: x[..., 0].mT, scalars))
+    results = Results(out, *jax.tree.map(lambda x: x[..., 0].mT, scalars))
+    return results._replace(key_weights=weights)
 
 
 def _dealing(operands: Operands, options: Options, axis: Any) -> InPlace:
@@ -92,6 +93,7 @@ def _dealing(operands: Operands, options: Options, axis: Any) -> InPlace:
     # An array of pairs would cost more to move than it saves, and padding must stay at the end.
     is_bound = any(x is not None and x.shape[-2] > 1 for x in matrices)
     is_bound |= operands.q_lengths is not None or lax.axis_size(axis) == 1 or tokens == 1
+    is_bound |= operands.key_indices is not None  # Every query has as many keys.
     forms = (operands.window, operands.key_ranges, operands.mask_mod)
     may_be_causal = any(x is not None for x in forms)
     if is_bound or is_even_in_place(options, has_ids or may_be_causal, tokens):

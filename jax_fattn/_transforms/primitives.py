@@ -54,7 +54,9 @@ def forward(
         primitive.bind, tree=tree, options=options, mapped_dims=mapped_dims, **wanted
     )
     *batch, _, heads, _ = spec = spec_of(operands.query)
-    specs = _results(operands.query.dtype, spec, spec, jax.P(*batch, heads), options, **wanted)
+    specs = _results(
+        operands.query.dtype, spec, spec, jax.P(*batch, heads), spec, options, **wanted
+    )
     leaves, structure = jax.tree.flatten(specs)
     return jax.tree.unflatten(structure, without_types(bind, leaves)(*arrays))
 
@@ -64,6 +66,7 @@ def _results(
     out: Any,
     next_bits: Any,
     scalars: Any,
+    key_weights: Any,
     options: Options,
     with_residual: bool,
     with_remainders: bool,
@@ -75,6 +78,7 @@ def _results(
         scalars if with_residual else None,
         scalars if options.return_max_logits else None,
         remainders if with_remainders else None,
+        key_weights if options.return_key_weights else None,
     )
 
 
@@ -134,12 +138,15 @@ def refuse_forward_mode(*_: Any, **__: Any) -> NoReturn:
 @forward_p.def_abstract_eval
 @mappable_p.def_abstract_eval
 def _forward_types(*avals: Any, tree: Any, mapped_dims: int, **wanted: Any) -> list[Any]:
-    query, _, value = avals[:3]
+    query, key, value = avals[:3]
     *batch, q_len, heads, _ = query.shape
     out = like(query, (*batch, q_len, heads, value.shape[-1]), query.dtype)
     scalars = like(query, (*batch, heads, q_len), accumulator_dtype(query.dtype))
     next_bits = like(query, out.shape, jnp.int8)
-    return jax.tree.leaves(_results(query.dtype, out, next_bits, scalars, **wanted))
+    indices = tree.unflatten(avals)[0].key_indices
+    count = 0 if indices is None else indices.shape[-1]
+    weights = like(query, (*batch, q_len, key.shape[-2], count), scalars.dtype)
+    return jax.tree.leaves(_results(query.dtype, out, next_bits, scalars, weights, **wanted))
 
 
 @tangent_p.def_abstract_eval

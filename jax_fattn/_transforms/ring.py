@@ -248,7 +248,7 @@ def _forward_block(whole: _Whole, queries: Share, keys: Share, limits: Limits) -
 def _exact_results(operands: Operands, options: Options) -> tuple[Cotangents, tuple[Array, ...]]:
     """They come as a derivative takes them, and as a total."""
     results: Any = primitives.forward(operands, options, True, with_remainders=True)
-    out, residual, _, remainders = results
+    out, residual, remainders = results.out, results.residual, results.remainders
     total = exact_output(out, residual, remainders), *_by_token(residual, remainders.residual)
     return Cotangents(out, residual, None, remainders=remainders), total  # type: ignore[arg-type]
 

@@ -25,6 +25,7 @@ _SET_BY_FLAX = {
     "dropout_rate",
     "dropout_rng",
     "return_residual",
+    "return_key_weights",
 }
 _OPTIONS = sorted(set(inspect.signature(attention).parameters) - _SET_BY_FLAX)
 
@@ -84,6 +85,8 @@ def make_attention_fn(
         block_size: int | tuple[int, int] | None = None,
         score_mod: ScoreMod = None,
         mask_mod: MaskMod = None,
+        key_indices: Array | None = None,
+        key_block_size: int | None = None,
         _may_be_decoding: bool = True,  # Our own modules know when they are not.
     ) -> Array:
         """`jax_fattn.attention`, with the arguments of flax's `dot_product_attention`."""
@@ -116,6 +119,8 @@ def make_attention_fn(
             key_ranges=key_ranges,
             block_mask=block_mask,
             block_size=block_size,
+            key_indices=key_indices,
+            key_block_size=key_block_size,
         )
 
         if module is not None and axis_name is not None:

@@ -30,6 +30,8 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
         block_size: int | tuple[int, int] | None = None,
         score_mod: ScoreMod = None,
         mask_mod: MaskMod = None,
+        key_indices: Array | None = None,
+        key_block_size: int | None = None,
         **kwargs: Any,
     ) -> Array:
         """This is flax's, with the named arguments as in `jax_fattn.attention`."""
@@ -47,6 +49,8 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
             block_size=block_size,
             score_mod=score_mod,
             mask_mod=mask_mod,
+            key_indices=key_indices,
+            key_block_size=key_block_size,
         )
         try:
             return super().__call__(*args, **kwargs)

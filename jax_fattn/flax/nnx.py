@@ -38,6 +38,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         block_size: int | tuple[int, int] | None = None,
         score_mod: ScoreMod = None,
         mask_mod: MaskMod = None,
+        key_indices: Array | None = None,
+        key_block_size: int | None = None,
         **kwargs: Any,
     ) -> Array:
         """This is flax's, with the named arguments as in `jax_fattn.attention`."""
@@ -53,6 +55,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             block_size=block_size,
             score_mod=score_mod,
             mask_mod=mask_mod,
+            key_indices=key_indices,
+            key_block_size=key_block_size,
         )
         view: Any = _WithAttentionFn(self, function)
         return _flax_call(view, *args, **kwargs)

@@ -139,7 +139,7 @@ def test_the_work_of_the_xla_route_follows_the_visible_tiles(queries, options, m
 
     @jax.jit
     def train(query, key):
-        operands, _, static, _, _ = prepare(query, key, key, **options)
+        operands, _, static, *_ = prepare(query, key, key, **options)
         out, residual = forward(operands, static)
         return backward(operands, Cotangents(out, residual, out, None), static, with_dbias=False)
 

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from examples import decoder, gemma4_layers, gpt2, serve_gpt2
+from examples import decoder, gemma4_layers, gpt2, indexer, serve_gpt2
 from jax_fattn._ffi import hardware
 from jax_fattn.flax import make_attention_fn
 from tests.support.helpers import ROOT, run_python
-from tests.support.routes import BLOCKWISE, CUDNN, OWN, on
+from tests.support.routes import BLOCKWISE, CUDNN, HOPPER, OWN, on
 
 
 def test_quickstart():
@@ -155,4 +155,15 @@ def test_gemma_4s_layers_match_plain_attention(route):
         step = jax.jit(gemma4_layers.train_step, static_argnums=0)
         plain, ours = (step(x, state, batch)[1:] for x in models)
     np.testing.assert_allclose(ours, plain, rtol=0.02)
+    route.assert_ran("forward", "backward")
+
+
+@pytest.mark.slow
+@on(BLOCKWISE, HOPPER)
+def test_an_indexer_learns_to_find_the_planted_key(route):
+    size, steps = (indexer.FULL, 1000) if route.needs_gpu else (indexer.SMALL, 300)
+    with jax.numpy_rank_promotion("allow"):
+        errors, shares = indexer.train(size, steps)
+    assert shares[0] < 0.25 and shares[-1] > 0.98
+    assert errors[-1] < 0.35 * errors[0]
     route.assert_ran("forward", "backward")

@@ -9,10 +9,37 @@
 namespace jax_fattn {
 namespace {
 
+// Other passes get the queries' scalars from such a one.
+bool IsFirstPass(const Problem& p) { return p.dquery || p.config["LEAVES_DQUERY"]; }
+
 void Put(const Problem& p, char* data, int64_t vector, const Floats& x) {
   const bool is_share = p.dout && p.config["IS_SPLIT"] && !(p.dquery_sum && data == p.dquery);
   const Type type = is_share ? Type::kF32 : p.type;
   for (size_t d = 0; d < x.size(); ++d) Store(data, vector * x.size() + d, type, x[d]);
+}
+
+// A latent's have a line for each 16 heads. The group's first head zeroes them all.
+float* KeyWeightsOf(const Problem& p, int64_t head, int64_t token) {
+  const int64_t lines = p.lists.ends ? 4 * CeilDiv<int64_t>(p.group, 64) : 1;
+  float* first = p.lists.weights + (head / p.group * p.q_len + token) * lines * p.list_entries;
+  if (head % p.group == 0) std::fill_n(first, lines * p.list_entries, 0);
+  return first + head % p.group / 16 % lines * p.list_entries;
+}
+
+// Each chunk's entries must all be there, in the order of their indices and then their own.
+void CheckSortedLists(const Problem& p) {
+  const int64_t size = p.chunk_tokens * p.list_entries, chunks = CeilDiv(p.q_len, p.chunk_tokens);
+  const int64_t of_pair = p.q_len * p.list_entries;
+  std::pair<uint32_t, int32_t> last;
+  for (int64_t i = 0; i < p.rows * p.kv_heads * chunks * size; ++i) {
+    const std::pair<uint32_t, int32_t> own(p.lists.sorted_indices[i], p.lists.sorted_entries[i]);
+    const int64_t entry = i / size % chunks * size + own.second;
+    const int32_t index =
+        entry < of_pair ? p.lists.indices[i / size / chunks * of_pair + entry] : -1;
+    if (uint32_t(index) != own.first || own.second >= size || (i % size && own <= last))
+      throw std::runtime_error("the lists are sorted wrongly");
+    last = own;
+  }
 }
 
 // No weight is rounded, so the output's factor is one.
@@ -22,12 +49,15 @@ void Attend(const Problem& p, int64_t head, int64_t token) {
   for (const auto& pair : query.pairs) max_logit = std::max(max_logit, pair.logit);
   const float peak = query.is_shown ? max_logit : -INFINITY;
   Floats out(p.value_size);
+  float* const key_weights = p.lists.weights ? KeyWeightsOf(p, head, token) : nullptr;
   if (peak != -INFINITY) {
     for (const auto& pair : query.pairs) total += std::exp(pair.logit - peak);
     const float all = total + (p.sinks ? std::exp(p.sinks[head] - peak) : 0);
-    for (const auto& pair : query.pairs)
-      AddScaled(out, std::exp(pair.logit - peak) / all * pair.kept * query.value_factor(),
-                query.Value(pair));
+    for (const auto& pair : query.pairs) {
+      const float prob = std::exp(pair.logit - peak) / all;
+      AddScaled(out, prob * pair.kept * query.value_factor(), query.Value(pair));
+      if (key_weights) key_weights[pair.entry] += prob;
+    }
   }
   Put(p, p.out, query.vector, out);
   PutRemainders(p, p.out, p.remainders.out, query.vector, out);
@@ -90,17 +120,20 @@ class Backward {
         throw std::runtime_error("dbias has the wrong lines");
       for (int matrix = 0; matrix < p_.sharing.matrices && held_ == kQuerySide; ++matrix)
         SumBias(matrix);
-      if (!p_.dquery) return;
+      if (!IsFirstPass(p_)) return;
     }
     for (int64_t i = 0; i < p_.rows * p_.heads() * p_.q_len; ++i)
       AddQuery(i / p_.q_len, i % p_.q_len);
-    for (size_t i = 0; i < dkeys_.size(); ++i)
-      Put(p_, p_.dkey, i, dkeys_[i]), Put(p_, p_.dvalue, i, dvalues_[i]);
+    for (size_t i = 0; i < dkeys_.size(); ++i) {
+      if (p_.dvalue) Put(p_, p_.dvalue, i, dvalues_[i]);
+      for (int64_t d = 0; !p_.dvalue && d < p_.value_size; ++d) dkeys_[i][d] += dvalues_[i][d];
+      Put(p_, p_.dkey, i, dkeys_[i]);
+    }
   }
 
  private:
   int64_t LinesOfASplit() const {
-    return p_.score.bias.lines > 1 || p_.dquery ? p_.q_len : p_.config["WARPS"];
+    return p_.score.bias.lines > 1 || IsFirstPass(p_) ? p_.q_len : p_.config["WARPS"];
   }
 
   // Calls `visit(pair, P, dS)`, where dS stops before the cap's derivative.
@@ -116,7 +149,11 @@ class Backward {
   }
 
   QueryScalars ScalarsFor(const Query& query) const {
-    return p_.dquery ? ScalarsOf(p_, query) : p_.scalars[query.scalar];
+    if (p_.lists.indices) {
+      const QueryScalars& own = p_.scalars[query.vector];
+      return {own.lse, own.delta, own.log2_remainder + std::log2(own.dslope), 0};
+    }
+    return IsFirstPass(p_) ? ScalarsOf(p_, query) : p_.scalars[query.scalar];
   }
 
   void AddQuery(int64_t head, int64_t token) {
@@ -135,12 +172,14 @@ class Backward {
       AddScaled(dkeys_[to_split + pair.vector], ds, query.query());
       AddScaled(dvalues_[to_split + pair.vector], prob * pair.kept, dout);
     });
-    if (!p_.dquery) return;
+    if (!IsFirstPass(p_)) return;
     const int64_t splits = p_.dquery_sum ? 1 : splits_;
     for (int64_t split = 0; split < splits; ++split, own = {}, dquery.assign(dquery.size(), 0)) {
       const int64_t queries = p_.q_len * p_.heads();
-      Put(p_, p_.dquery, query.vector + (row * (splits - 1) + split) * queries, dquery);
-      if (p_.scalars) p_.scalars[(head * splits + split) * p_.q_len + token] = own;
+      if (p_.dquery)
+        Put(p_, p_.dquery, query.vector + (row * (splits - 1) + split) * queries, dquery);
+      if (p_.scalars && !p_.lists.indices)
+        p_.scalars[(head * splits + split) * p_.q_len + token] = own;
     }
     for (int64_t j = 0; p_.dbias.data && held_ == kKeySide && j < p_.kv_len; ++j)
       Store(const_cast<char*>(p_.dbias.data) + query.scalar * p_.dbias.width, j, p_.type, dbias[j]);
@@ -215,6 +254,7 @@ std::string Describe(const Problem& p) {
       {!p.config.Text("MASK_MOD").empty(), "mask_mod"},
       {p.dropout.seeds, "dropout"},
       {p.score.scales.data, "traced_scale"},
+      {p.lists.indices, "key_indices"},
       {p.page_table.data, "pages=" + to_string(p.page_size)}};
   for (const auto& [applies, word] : words) text += applies ? " " + word : "";
   return text;
@@ -230,6 +270,7 @@ void CheckConfig(const Problem& p) {
       {"HAS_DROPOUT", p.dropout.seeds},
       {"BIAS_HAS_LINES", p.score.bias.lines > 1},
       {"FINDS_MAX", p.max_logits},
+      {"FINDS_KEY_WEIGHTS", p.lists.weights},
       {"KEEPS_REMAINDERS", p.remainders.factor && !p.dout && !p.tangents.out}};
   if (!p.mask.cells.data && p.config["ASKS_MASK"] != bool(p.mask.bits.data))
     throw std::runtime_error("the config is wrong about ASKS_MASK");
@@ -247,6 +288,7 @@ std::string launches;
 void NoteLaunch(const std::string& kernel, const Problem& p) {
   if (p.mask_cells.known) return FindCells(p);
   CheckConfig(p);
+  if (p.lists.sorted_indices) CheckSortedLists(p);
   const bool is_of_tangents = p.tangents.out || p.tangents.scalars;
   if (is_of_tangents) MakeTangents(p);
   if (p.dout && !is_of_tangents)
@@ -254,10 +296,10 @@ void NoteLaunch(const std::string& kernel, const Problem& p) {
   for (int64_t i = 0; !p.dout && !is_of_tangents && i < p.rows * p.heads() * p.q_len; ++i)
     Attend(p, i / p.q_len, i % p.q_len);
   const std::lock_guard<std::mutex> lock(mutex);
-  launches += std::string(is_of_tangents ? "later "
-                          : !p.dout      ? "forward "
-                          : p.dquery     ? "backward "
-                                         : "later ") +
+  launches += std::string(is_of_tangents   ? "later "
+                          : !p.dout        ? "forward "
+                          : IsFirstPass(p) ? "backward "
+                                           : "later ") +
               Describe(p) + " " + kernel + "\n";
 }
 

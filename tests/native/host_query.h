@@ -59,7 +59,8 @@ class Query {
     float logit, derivative, kept;
     int distance;
     float unmodded = 0, mod_derivative = 1;
-    float bend = 0;  // The cap's second derivative over its first.
+    float bend = 0;     // The cap's second derivative over its first.
+    int64_t entry = 0;  // This is its place in a list of keys.
   };
 
   // `head` is counted over all rows. The mask's strips are of the side that is `held`.
@@ -75,6 +76,10 @@ class Query {
         query_(LoadVector(p.query, vector * p.head_size, p.head_size, p.type)),
         scale_(p.score.scale * OfSequence(p.score.scales, 0) *
                OfSequence(p.cache_factors, 2 * (head % p.heads()))) {
+    if (p.lists.indices) {
+      AddListedKeys();
+      return;
+    }
     const Sequences& all = p.sequences;
     const Extent queries = all.Get(row_, index_, kQuerySide),
                  keys = all.Get(row_, index_, kKeySide);
@@ -164,15 +169,28 @@ class Query {
     return name == "Float32" ? Type::kF32 : name == "Float16" ? Type::kF16 : Type::kBF16;
   }
 
-  void Add(int64_t key, int distance) {
-    const RowValues& table = p_.page_table;
+  void AddListedKeys() {
+    const int64_t list = head_ / p_.group * p_.q_len + token_;
+    const int size = std::max(p_.config["BLOCK_SIZE"], 1);
+    for (int64_t slot = 0; slot < (p_.lists.ends ? p_.lists.ends[list] : p_.list_entries); ++slot) {
+      const int64_t entry = list * p_.list_entries + slot, index = p_.lists.indices[entry];
+      for (int j = 0; index >= 0 && j < size; ++j) {
+        const uint32_t* bits = p_.lists.bits;
+        if (bits && !(bits[entry * CeilDiv(size, 32) + j / 32] >> j % 32 & 1)) continue;
+        Add(index * size + j, 0, slot);
+      }
+    }
+  }
+
+  void Add(int64_t key, int distance, int64_t entry = 0) {
+    const RowValues table = p_.lists.indices ? RowValues() : p_.page_table;
     const int64_t page =
         table.data ? table.data[sequence_ * table.stride + key / p_.page_size] : row_;
     const int64_t place = table.data
                               ? Clamp(page, 0, p_.pages - 1) * p_.page_size + key % p_.page_size
-                              : row_ * p_.kv_len + key;
+                              : !p_.is_paged * row_ * p_.kv_len + key;
     Pair pair{key, place * p_.kv_heads + head_ % p_.heads() / p_.group, 0, 1, 1, distance};
-    pair.logit = scale_ * Dot(query_, Key(pair));
+    pair.logit = scale_ * Dot(query_, Key(pair)), pair.entry = entry;
     if (const double cap = cap_) {
       const double capped = std::tanh(pair.logit / cap);
       pair.logit = cap * capped, pair.derivative = 1 - capped * capped,

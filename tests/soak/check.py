@@ -14,7 +14,15 @@ from jax_fattn._check.serving import ServingCase
 from tests.soak.problems import implementation_of, problem
 from tests.support.server_steps import ServerStep
 
-_STATIC = "scale", "soft_cap", "has_tf32", "has_wide_logits", "has_rounded_delta", "xp"
+_STATIC = (
+    "scale",
+    "soft_cap",
+    "has_tf32",
+    "has_wide_logits",
+    "has_rounded_delta",
+    "shares_value",
+    "xp",
+)
 
 
 @dataclasses.dataclass
@@ -42,7 +50,7 @@ def _errors_on_device(arrays, results, static, dtype):
 
 
 def _errors(reference, results, dtype):
-    if reference.score_mod:  # It is evaluated on the host.
+    if reference.score_mod or reference.key_weights:  # Each is evaluated on the host.
         return reference.errors(jax.device_get(results), dtype)
     fields = vars(dataclasses.replace(reference, xp=jnp))
     static = tuple((name, fields.pop(name)) for name in _STATIC)

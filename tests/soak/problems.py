@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fattn._check.drawn import Dice, Scope, drawn_case
+from jax_fattn._check.key_lists import KeyLists
 from jax_fattn._check.serving import ServingCase
 from tests.support.hard_inputs import hardened
 from tests.support.mod_cases import MASKS, SCORES, mixed
@@ -18,6 +19,8 @@ _SCOPE = Scope(
     sizes=(*Scope.sizes, 320),
     dtypes=(*Scope.dtypes * 2, jnp.float32),
 )
+_LISTS = dataclasses.replace(_SCOPE, longest=(400, 1000), has_lists=True, option_share=0.5)
+_LATENT = dataclasses.replace(_LISTS, sizes=(512, 576), groups=(4, 32, 72))
 
 
 def problem(program, number):
@@ -25,7 +28,12 @@ def problem(program, number):
     if draw := static.pick(*[None] * 19, *[_server_step] * 5, _fp8):
         case = draw(f"program {program}, problem {number}", static, traced)
         return case if draw is _fp8 else _with_functions(case, program)
-    case = _with_functions(drawn_case(program, _SCOPE, number), program)
+    scope = Dice(program, 0, 4).pick(*[_SCOPE] * 17, _LISTS, _LISTS, _LATENT)
+    case = _with_functions(drawn_case(program, scope, number), program)
+    if scope is _LATENT:
+        # Reading dropout's mask takes values of their own.
+        latent = {"sizes": (case.sizes[0], 512), "shares_value": True, "dropout": 0.0}
+        return dataclasses.replace(case, **latent, lists=dataclasses.replace(case.lists, size=1))
     # cuDNN's delta comes from the rounded output, and a function's reference is in float32.
     is_mild = implementation_of(program) == "cudnn" or case.functions
     return case if is_mild else hardened(case, program + number)
@@ -76,6 +84,7 @@ def _server_step(name, static, traced):
         drafts=tokens * (form != "dense" and static.chance(0.2)),
         reproducible=static.chance(0.2),
         has_room=True,
+        lists=static.pick(*[None] * 7, KeyLists(static.up_to(40), static.pick(1, 16, 64))),
     )
 
 

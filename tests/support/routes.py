@@ -21,6 +21,7 @@ _DIRECTIONS = {
     **dict.fromkeys(("portable_forward", "portable_decode"), "forward"),
     **dict.fromkeys(("hopper_backward", "portable_dquery", "portable_backward"), "backward"),
     **{f"portable_short_{x}": x for x in ("forward", "backward")},
+    **{f"hopper_{x}_{y}": y for x in ("latent", "block") for y in ("forward", "backward")},
     **{f"{engine}_tangent": "tangent" for engine in OWN_ENGINES},
     **{f"{engine}_tdquery": "second" for engine in OWN_ENGINES},
 }

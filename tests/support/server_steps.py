@@ -1,6 +1,7 @@
 """A server's step as data. Whatever its sequences do not see holds NaN."""
 
 import dataclasses
+import functools
 import zlib
 from typing import Any
 
@@ -31,6 +32,7 @@ class ServerStep:
     sinks: bool = False
     alibi: bool = False
     functions: Any = None
+    lists: Any = None
     drafts: int = 0  # The size of new_token_mask.
     reproducible: bool = False
     query_size: float = 1.0  # The query is so much larger, and the scale smaller.
@@ -74,6 +76,8 @@ class ServerStep:
             drawn["tables"] = self.functions.tables(
                 rng, {"B": rows, "N": heads, "T": keys, "S": keys}
             )
+        if self.lists:
+            drawn["key_indices"] = self.lists.draw(rng, (rows, tokens), kv_heads, keys)
         if self.stored:
             signs = np.resize([1, -1], kv_heads)
             drawn["descale"] = (0.5, *np.float32(signs * rng.uniform(1, 3, (2, kv_heads))))
@@ -123,6 +127,11 @@ class ServerStep:
                 "tables": drawn["tables"],
                 "score_mod": lambda t, x: on_all_pairs(score, t, x, *indices),
             }
+        if self.lists:
+            listed = drawn["key_indices"]
+            options["counts"] = self.lists.counts(listed, self.heads[0], key.shape[1])
+            options["key_weights"] = functools.partial(self.lists.weights_of, listed)
+            visible = visible & (options["counts"] > 0)
         return Reference(query, key, value, dout, visible, **options)
 
     def arguments(self, drawn, unseen=np.nan):
@@ -137,6 +146,7 @@ class ServerStep:
         traced = {"query": query, "key_value_seq_lengths": keys, "query_seq_lengths": queries}
         traced |= {name: drawn[name] for name in ("sinks", "descale", "alibi_slopes")}
         traced |= {"tables": drawn["tables"]} if self.functions else {}
+        traced |= {"key_indices": drawn["key_indices"]} if self.lists else {}
         if self.traces_window:
             traced["local_window_size"] = self.window
         if self.form == "dense":
@@ -147,6 +157,10 @@ class ServerStep:
             )
             traced |= {"query": np.concatenate([query[is_live], spare]), "query_seq_lengths": None}
             traced["cu_seqlens_q"] = np.cumsum([0, *queries])
+            if self.lists:
+                indices = drawn["key_indices"]
+                unread = indices[0, :1].repeat(len(spare), 0)
+                traced["key_indices"] = np.concatenate([indices[is_live], unread])
         is_kept = is_seen.reshape(len(keys), -1, self.page_size).any(-1)
         pages = np.random.default_rng(0).permutation((is_kept | self.has_room).sum() + 2)
         used = pages[: is_kept.sum()]
@@ -168,6 +182,7 @@ class ServerStep:
             "implementation": implementation,
             "return_residual": True,
         }
+        options |= self.lists.arguments() if self.lists else {}
         if self.functions:
             traced = dict(traced)
             options |= self.functions.arguments(traced.pop("tables"))
@@ -180,16 +195,18 @@ class ServerStep:
         attend = jax.jit(self.attend, static_argnums=1)
         return self.in_rows(drawn, *attend(self.arguments(drawn, unseen), implementation))
 
-    def in_rows(self, drawn, out, residual):
+    def in_rows(self, drawn, *results):
         """With a row for each sequence, whatever the form."""
-        out, residual = np.asarray(out), np.asarray(residual)
+        names = ("out", "residual", "key_weights")
+        named = dict(zip(names, map(np.asarray, results), strict=False))
         if self.form != "flat":
-            return {"out": out, "residual": residual}
+            return named
+        out, residual = named["out"], named["residual"]
         is_live = np.arange(drawn["query"].shape[1]) < np.array(self.sequences)[:, :1]
         live = is_live.sum()
         assert not out[live:].any() and np.all(residual[live:] == residual[-1])
         rows = {}
-        for name, x in (("out", out), ("residual", residual)):
+        for name, x in named.items():
             rows[name] = np.broadcast_to(x[-1], (*is_live.shape, *x.shape[1:])).copy()
             rows[name][is_live] = x[:live]
         return rows

@@ -27,7 +27,7 @@ SOURCES = [
     *(f"xla_ffi/handlers/{name}.cc" for name in ("dispatch", "overlap", "decoder", "v1/decoder")),
     *(
         f"xla_ffi/launch/{name}.cc"
-        for name in ("forward", "backward", "decode", "dbias", "schedule")
+        for name in ("forward", "backward", "decode", "dbias", "schedule", "lists")
     ),
     *(
         f"xla_ffi/launch/{name}.cc"

@@ -98,7 +98,8 @@ class Sharded:
     """A case whose `attend` runs inside shard_map over `axes`, if there are any."""
 
     def __init__(self, case, axes):
-        self.case, self.axes, self.residual = case, axes, case.residual
+        self.case, self.axes = case, axes
+        self.residual, self.max_logits = case.residual, case.max_logits
 
     def attend(self, arrays, data, implementation):
         attend = functools.partial(self.case.attend, implementation=implementation)

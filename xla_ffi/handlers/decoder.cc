@@ -199,6 +199,26 @@ bool DecodeTangents(const Frame& frame, std::string_view name, const ffi::AnyBuf
   return true;
 }
 
+bool DecodeLists(const Frame& frame, std::string_view name, const ffi::AnyBuffer& buffer,
+                 Problem& p) {
+  hopper::lists::KeyLists& lists = p.lists;
+  if (auto integers = Find<const int32_t*>(name, {{"indices", &lists.indices},
+                                                  {"list_ends", &lists.ends},
+                                                  {"sorted_indices", &lists.sorted_indices},
+                                                  {"sorted_entries", &lists.sorted_entries}})) {
+    *integers = static_cast<const int32_t*>(buffer.untyped_data());
+    if (name == "indices") p.list_entries = FromEnd(buffer, 1);
+    p.chunk_tokens = frame.Attribute<int64_t>("chunk_tokens");
+  } else if (name == "list_bits") {
+    lists.bits = static_cast<const uint32_t*>(buffer.untyped_data());
+  } else if (name == "key_weights") {
+    lists.weights = FloatsIn(buffer);
+  } else {
+    return false;
+  }
+  return true;
+}
+
 // These have a matrix for each head, or share one.
 bool DecodePairs(const Frame& frame, std::string_view name, const ffi::AnyBuffer& buffer,
                  Problem& p) {
@@ -260,7 +280,7 @@ Problem DecodeProblem(const Frame& frame) {
     Require(DecodeArray(name, buffer, p) || DecodePairs(frame, name, buffer, p) ||
                 DecodeTerms(name, buffer, p) || DecodeCells(frame, name, buffer, p) ||
                 DecodeTangents(frame, name, buffer, p.tangents) ||
-                DecodeRows(frame, name, buffer, p),
+                DecodeLists(frame, name, buffer, p) || DecodeRows(frame, name, buffer, p),
             "an unknown array");
   };
   frame.ForNamedOperands(3, decode);

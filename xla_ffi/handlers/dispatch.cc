@@ -26,6 +26,8 @@ const Family* FamilyOf(Target target) {
       return &kMaskCells;
     case Target::kHopperDBias:
       return &kHopperDBias;
+    case Target::kHopperLists:
+      return &kHopperLists;
     case Target::kPortable:
       return &kPortable;
     case Target::kPortableDecode:

@@ -26,6 +26,7 @@ enum class Target {
   kHopperBackward,
   kHopperDecode,
   kHopperDBias,
+  kHopperLists,
   kPortable,
   kPortableDecode,
   kHopperTangents,

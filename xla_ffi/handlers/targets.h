@@ -15,6 +15,7 @@
   X(hopper_backward, kHopperBackward)     \
   X(hopper_decode, kHopperDecode)         \
   X(hopper_dbias, kHopperDBias)           \
+  X(hopper_lists, kHopperLists)           \
   X(portable, kPortable)                  \
   X(portable_decode, kPortableDecode)     \
   X(hopper_tangents, kHopperTangents)     \

@@ -19,7 +19,7 @@ struct Family {
   std::vector<Variant> (*variants)(const Problem& problem, int architecture);
   void (*launch)(const Problem& problem, Stream stream, const Workspace& workspace);
 };
-extern const Family kHopperForward, kHopperBackward, kHopperDecode, kHopperDBias;
+extern const Family kHopperForward, kHopperBackward, kHopperDecode, kHopperDBias, kHopperLists;
 extern const Family kHopperTangents, kPortableTangents;
 extern const Family kPortable, kPortableDecode, kMaskCells;
 
@@ -27,6 +27,8 @@ extern const Family kPortable, kPortableDecode, kMaskCells;
 size_t ForwardBytes(const Shape& shape, int slots);
 size_t DecodeBytes(const Shape& shape, int64_t slots);
 int64_t FixedDecodeSlots(const Shape& shape);
+size_t ListBytes(const Shape& shape);  // This one is for all the rows together.
+int ListSharedBytes(const Shape& shape);
 size_t PortableBytes(const Shape& shape, int64_t splits);
 int PortableSharedBytes(const Config& config, int stages);
 int PortableDecodeSharedBytes(const Config& config);

@@ -6,6 +6,7 @@
 #include "xla_ffi/kernels/attention/score.h"
 #include "xla_ffi/kernels/mask_cells/params.h"
 #include "xla_ffi/kernels/sm80/tangents/params.h"
+#include "xla_ffi/kernels/sm90/lists/params.h"
 #include "xla_ffi/runtime/config.h"
 #include "xla_ffi/runtime/types.h"
 
@@ -17,6 +18,7 @@ struct Shape {
   int64_t spans = 0;  // A row has so many, or room for so many runs of ids. A dense row has none.
   bool has_lengths = false, has_ids = false, is_paged = false;
   bool mask_differs_within_group = false;
+  int64_t list_entries = 0, chunk_tokens = 0;  // See sm90/lists/params.h.
   int64_t multiprocessors = 0;  // The lowering's count, by which it has sized the workspace.
   // A masked forward may have a second config, and the device then picks the faster.
   Config config = {}, other_config = {};
@@ -41,6 +43,7 @@ struct Problem : Shape {
   bool is_key_mask = false;  // See decoding/params.h.
   Matrices<int32_t> tickets = {};  // See sm90/backward/tickets.cuh.
   mask_cells::Params mask_cells = {};
+  hopper::lists::KeyLists lists;
 
   ScoreParams score = {};
   size_t mod_gradient_bytes[ModParams::kMostTerms] = {};

@@ -178,7 +178,12 @@ class Call:
 
     def forward(self, target: str, config: Config, row_bytes: int, **attributes: Any) -> Results:
         """Each row gets a workspace of so many bytes."""
-        request, given = self.request, self.request.operands
+        workspace = self.layouts.workspace_by_row(row_bytes)
+        got = self.launch(target, config, {}, self.like_results(config), workspace, **attributes)
+        return self.results(config, got)
+
+    def like_results(self, config: Config) -> dict[str, Layout]:
+        request = self.request
         out, scalars = self.layouts.like_results(self.value_size)
         wanted = {"out": out}
         wanted |= {"lse": scalars} if request.with_residual else {}
@@ -187,13 +192,15 @@ class Call:
             if not config.backward_sums_delta and not request.is_wide:
                 wanted["out_remainder"] = dataclasses.replace(out, dtype=np.int8)
             wanted |= {"out_factor": scalars, "lse_remainder": scalars}
-        workspace = self.layouts.workspace_by_row(row_bytes)
-        got = self.launch(target, config, {}, wanted, workspace, **attributes)
+        return wanted
+
+    def results(self, config: Config, got: dict[str, Array]) -> Results:
+        request, given = self.request, self.request.operands
 
         def as_given(name: str) -> Any:
             if name not in got:
                 return None
-            if wanted[name] is scalars:
+            if name not in ("out", "out_remainder"):
                 return got[name].reshape(*given.batch, given.q_heads, given.q_len)
             return resize(got[name].reshape(*given.query.shape[:-1], -1), -1, given.value.shape[-1])
 

@@ -61,6 +61,7 @@ class Config:
     asks_mask: bool = False  # It has no cells, or they alone do not say what is hidden.
     has_ids: bool = False  # A forward with no mask cuts its rows into runs of ids.
     finds_max: bool = False
+    finds_key_weights: bool = False
     keeps_remainders: bool = False
 
     shares_pool: bool = False  # A value is the start of its key, and is not loaded again.
@@ -68,9 +69,11 @@ class Config:
     is_exact: bool = False  # A product of float32 takes three of TF32.
 
     has_partner: bool = False  # Two blocks of a Hopper share each item, by slices of its features.
-    # Only the Hopper backward has these.
     is_ordered: bool = False  # Equal calls give equal bits.
+    pass_: str | None = None  # A family with several main kernels compiles this one.
+    # Only the Hopper backward has these.
     owns_rows: bool = False  # A block takes all the keys of a head.
+    leaves_dquery: bool = False  # XLA makes it from the stored dS.
     has_one_step: bool = False  # One tile holds all the queries of a key/value head.
     # Only the decoding kernel has these.
     stored: str | None = None  # The cache has this dtype, and these sizes.
@@ -78,7 +81,6 @@ class Config:
     stored_value_size: int | None = None
     has_few_vectors: bool = False  # A key/value head has at most eight, which halves the softmax.
     # Only the portable kernels have these.
-    pass_: str | None = None
     ptx: int | None = None  # They are compiled as for this older architecture.
     is_split: bool = False
     backward_sums_delta: bool = False  # It is short, so the output needs no remainder.

@@ -115,9 +115,10 @@ def _exact_cotangents(request: NativeRequest) -> Cotangents:
     assert given is not None and given.remainders is not None
     if request.is_wide or request.options.has_other_keys or not short.has_backward(request):
         return given
-    out, _, _, exact = Passes(request.as_forward(), lambda *_: None).attend()
-    assert exact is not None
-    return given._replace(out=out, remainders=exact._replace(residual=given.remainders.residual))
+    exact = Passes(request.as_forward(), lambda *_: None).attend()
+    assert exact.remainders is not None
+    remainders = exact.remainders._replace(residual=given.remainders.residual)
+    return given._replace(out=exact.out, remainders=remainders)
 
 
 class _TangentCall(Call):

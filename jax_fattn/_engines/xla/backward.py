@@ -24,6 +24,7 @@ from jax_fattn._engines.xla.block_loop import (
     tokens_first,
 )
 from jax_fattn._engines.xla.key_store import KeyStore
+from jax_fattn._engines.xla.listed_keys import Differentiable, ListedKeys
 from jax_fattn._engines.xla.visible_tiles import VisibleTiles
 from jax_fattn._problem import Cotangents, Gradients, Operands, Options, sum_to_shape
 from jax_fattn._problem.mods.mod import Mod
@@ -81,6 +82,8 @@ def _gradients(
     loop: BlockLoop, rows: _Rows, with_dbias: bool, dmod: Mod | None, is_on_gpu: bool
 ) -> Gradients:
     """`dmod` has zeros for the trained terms of the score_mod."""
+    if rows.block.key_indices is not None:
+        return _over_listed_keys(loop, rows, with_dbias, dmod)
     sums_delta = (with_dbias and loop.operands.has_wide_key_bias) or (is_on_gpu and _is_short(loop))
     in_parts = functools.partial(_over_parts, loop, rows, with_dbias, dmod, sums_delta)
     if with_dbias or not VisibleTiles.pays(loop):
@@ -90,6 +93,36 @@ def _gradients(
     if not is_on_gpu or tiles.is_count_known:
         return gathered()
     return lax.cond(tiles.share() < _GPU_GATHERS_BELOW, gathered, in_parts)
+
+
+def _over_listed_keys(
+    loop: BlockLoop, rows: _Rows, with_dbias: bool, dmod: Mod | None
+) -> Gradients:
+    listed = ListedKeys(loop, rows.block)
+
+    def zeros(block: Block) -> Differentiable:
+        stored = listed.stored(block)
+        wanted = stored if with_dbias else stored._replace(shared_bias=None, own_bias=None)
+        return jax.tree.map(lambda x: jnp.zeros_like(x, loop.wide), wanted)
+
+    def step(totals: Any, rows: _Rows) -> tuple[Any, Any]:
+        block, keys = listed.at(rows.block)
+        like, scatter = jax.vjp(functools.partial(listed.gathered, rows.block), zeros(rows.block))
+        bias = like.own_bias if like.shared_bias is None else like.shared_bias
+        wanted = Gradients(block.query, like.key, like.value, bias, score_mod=totals[-1])
+        own = _tile_gradients(loop, rows._replace(block=block), keys, wanted)
+        dbiases = (None if x is None else own.bias for x in like[2:])
+        ((*summed, dbias),) = scatter(Differentiable(own.key, own.value, *dbiases))
+        totals = jax.tree.map(jnp.add, totals, (*summed, own.score_mod))
+        return totals, (loop.scaled(own.query).astype(loop.dtype), dbias, own.slopes)
+
+    totals = *zeros(rows.block)[:3], dmod
+    totals, (dquery, dbias, dslopes) = loop.scan(step, totals, rows, listed.most_queries)
+    dkey, dvalue, dshared, dmod = totals
+    dkey, dvalue = loop.scaled(dkey).astype(loop.dtype), dvalue.astype(loop.dtype)
+    if with_dbias and (bias := loop.operands.bias) is not None:
+        dbias = merge_heads(dshared if dbias is None else dbias).astype(bias.dtype)
+    return Gradients(tokens_first(dquery), dkey, dvalue, dbias, dslopes, None, dmod)
 
 
 def _over_visible_tiles(
@@ -299,7 +332,8 @@ def _tile_gradients(loop: BlockLoop, rows: _Rows, keys: Keys, like: Gradients) -
     headroom = _headroom(rows)
     dquery = loop.dot("...kgts,...ksd->...kgtd", dx / headroom, keys.key) * headroom
     dkey = loop.dot("...kgts,...kgtd->...ksd", dx / headroom, block.query)
-    dkey = dkey if rows.reach is None else dkey * headroom[..., 0]
+    if rows.reach is not None:
+        dkey *= headroom[..., 0] if block.key_indices is None else headroom
     return Gradients(dquery, dkey, dvalue, dbias, dslopes, None, dmod)
 
 

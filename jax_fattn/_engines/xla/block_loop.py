@@ -42,12 +42,13 @@ class Block(NamedTuple):
     bias: Array | None  # It is None too where all queries share it.
     mask: Array | None  # It may be its bits, with a line for 16 queries.
     own_key: Array | None  # [*B, 1, 1, t, 1], for ALiBi.
+    key_indices: Array | None  # [*B, K, 1, t, count]
 
 
 class Keys(NamedTuple):
     """Whatever differs between keys. Except in `key` and `value`, they are the last dimension."""
 
-    key: Array  # [*B, K, s, D]
+    key: Array  # [*B, K, s, D]. Listed keys have an axis of queries too, here and in the rest.
     value: Array
     # int32 [*B, K, 1, 1, s], which may share the batch and the heads. Or of a run, the first.
     position: Array | int
@@ -97,9 +98,24 @@ class BlockLoop:
         return self.split_heads(x.swapaxes(-3, -2))
 
     def dot(self, spec: str, a: Array, b: Array) -> Array:
-        a, b = a.astype(self.dtype), b.astype(self.dtype)
-        precision = self.options.precision
-        return jnp.einsum(spec, a, b, preferred_element_type=self.wide, precision=precision)
+        return self._product(spec)(a.astype(self.dtype), b.astype(self.dtype))
+
+    def _product(self, spec: str) -> Callable[[Array, Array], Array]:
+        is_listed, wide = self.operands.key_indices is not None, self.wide
+        product = functools.partial(
+            jnp.einsum,
+            spec.replace("ksd", "ktsd") if is_listed else spec,
+            preferred_element_type=wide,
+            precision=self.options.precision,
+        )
+        if not is_listed:
+            return product
+        # XLA's CPU compiler lacks some of these products in bfloat16.
+        return functools.partial(
+            lax.platform_dependent,
+            cpu=lambda a, b: product(a.astype(wide), b.astype(wide)),
+            default=product,
+        )
 
     def scaled(self, x: Array) -> Array:
         """Scales [*B, ...]."""
@@ -113,12 +129,8 @@ class BlockLoop:
         The weights' cotangent and the total's then come from one unrounded product. They nearly
         cancel, and whatever they leave is multiplied by any offset that the keys share.
         """
-        spec = "...kgts,...ksd->...kgtd"
         # The rules outlive this trace, so they must not hold `self` and its arrays.
-        dtype, wide = self.dtype, self.wide
-        product = functools.partial(
-            jnp.einsum, spec, preferred_element_type=wide, precision=self.options.precision
-        )
+        dtype, product = self.dtype, self._product("...kgts,...ksd->...kgtd")
 
         @jax.custom_jvp
         def narrow(weights: Array, value: Array, total: Array) -> Array:
@@ -134,7 +146,7 @@ class BlockLoop:
     def per_query(self) -> Block:
         operands = self.operands
         first, last = visible_keys(operands, self.options)
-        ids = operands.segment_ids
+        ids, indices = operands.segment_ids, operands.key_indices
         sees_start = all(x is None for x in (self.options.left, operands.window, operands.spans))
         bias, mask = (
             x if x is not None and x.shape[-2] == operands.q_len else None
@@ -152,6 +164,7 @@ class BlockLoop:
             own_key=None
             if operands.slopes is None
             else own_keys(operands, self.options)[..., None, None, :, None],
+            key_indices=None if indices is None else indices.swapaxes(-3, -2)[..., None, :, :],
         )
 
     def per_key(self, block: Block) -> Keys:

@@ -9,7 +9,7 @@ from jax_fattn._engines.padding import with_zero_padding
 from jax_fattn._engines.plain_pages import PlainPages
 from jax_fattn._engines.plan import Answer, Plan, Refusal, Request
 from jax_fattn._engines.xla.backward import backward
-from jax_fattn._engines.xla.forward import forward, forward_with_remainders
+from jax_fattn._engines.xla.forward import forward, forward_with_remainders, key_weights
 from jax_fattn._problem import Cotangents, Gradients, Operands, Options
 from jax_fattn._problem.fp8 import through_bfloat16
 from jax_fattn._problem.precision import TF32, precision_names
@@ -21,7 +21,7 @@ SUPPORTED = {
     *("dropout_rate", "shared_dropout", "reproducible", "precision"),
     *("mask_bits", "key_ranges", "block_mask", "block_size", "kv_segment_ids", "window"),
     *("cache_factors", "new_token_mask", "slopes", "counts_from_end", "position_offsets"),
-    *("score_mod", "mask_mod"),
+    *("score_mod", "mask_mod", "key_indices", "key_block_size"),
 }
 
 
@@ -29,7 +29,9 @@ def plan(request: Request) -> Answer:
     if findings := request.beyond(SUPPORTED):
         return Refusal(tuple(findings))
     # Structure only pays where a fused engine can use it.
-    wants_structure = bool(request.hardware) and request.operands.page_table is None
+    operands = request.operands
+    is_dense = operands.page_table is None and operands.key_indices is None
+    wants_structure = bool(request.hardware) and is_dense
     return Plan("xla", functools.partial(_run, request), wants_structure=wants_structure)
 
 
@@ -79,3 +81,11 @@ def plain_forward(
         pages = PlainPages(operands, options)
         return pages.attend(lambda plain: forward(plain, pages.options, with_residual))
     return forward(operands, options, with_residual)
+
+
+def plain_key_weights(operands: Operands, options: Options) -> Array:
+    """The operands have the sinks, for each row."""
+    if operands.page_table is None:
+        return key_weights(operands, options)
+    pages = PlainPages(operands, options)
+    return pages.attend(lambda plain: (key_weights(plain, pages.options), None))[0]

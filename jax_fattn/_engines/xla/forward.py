@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jax_fattn._engines.xla.block_loop import Block, BlockLoop, Keys, merge_heads, tokens_first
 from jax_fattn._engines.xla.key_store import KeyStore
+from jax_fattn._engines.xla.listed_keys import ListedKeys
 from jax_fattn._engines.xla.visible_tiles import VisibleTiles
 from jax_fattn._problem import Operands, Options
 from jax_fattn._problem.fp8 import widened
@@ -19,6 +20,10 @@ from jax_fattn._problem.remainders import rounded, sum_and_remainder
 def _over_visible_keys(loop: BlockLoop, attend: Callable[[Block, Keys], Any]) -> Any:
     """Joins what `attend` gives for each block of queries, and at least the keys that it sees."""
     rows = loop.per_query()
+    if rows.key_indices is not None:
+        listed = ListedKeys(loop, rows)
+        at_lists = _recomputed(lambda _, block: (None, attend(*listed.at(block))))
+        return loop.scan(at_lists, None, rows, listed.most_queries)[1]
     store = KeyStore(loop, rows, is_widened=True)
     tiles = VisibleTiles(loop) if VisibleTiles.pays(loop) else None
 
@@ -115,3 +120,18 @@ def max_logits(operands: Operands, options: Options) -> Array:
     loop = BlockLoop(operands, options)
     peaks = _over_visible_keys(loop, lambda *tile: loop.logits(*tile)[0].max(-1, keepdims=True))
     return merge_heads(peaks)[..., 0]
+
+
+def key_weights(operands: Operands, options: Options) -> Array:
+    """The probability of each entry's keys, summed over a group: [*B, T, K, count]."""
+    operands = lax.stop_gradient(operands if operands.descale is None else widened(operands))
+    loop = BlockLoop(operands, options)
+
+    def weigh(block: Block, keys: Keys) -> Array:
+        weights, peak, total, is_dead = softmax_terms(loop, block, keys)
+        if operands.sinks is not None:
+            total += jnp.exp(loop.split_heads(operands.sinks[..., None, None]) - peak)
+        probs = jnp.where(is_dead, 0, weights / total).sum(-3)
+        return probs.reshape(*probs.shape[:-1], -1, options.key_block_size).sum(-1)
+
+    return _over_visible_keys(loop, weigh).swapaxes(-3, -2)

@@ -54,6 +54,19 @@ class OnlineSoftmax {
   }
   INLINE void Accept(const Trial& trial) { total_[0] += trial.sums[0], total_[1] += trial.sums[1]; }
 
+  // Bounds a trial's sums by the greatest logits, for a caller with no registers to keep both the
+  // logits and P.
+  INLINE bool MayFail(const Logits& logits, Trial& trial) const {
+#pragma unroll
+    for (int second = 0; second < kRows; ++second) {
+      float peak = logits[ElementOf(second, 0)];
+#pragma unroll
+      for (int j = 1; j < kKeyTile / 4; ++j) peak = fmaxf(peak, logits[ElementOf(second, j)]);
+      trial.sums[second] = Exp2(fmaf(peak, scales_[second], Offset(second))) * (kKeyTile / 4);
+    }
+    return fmaxf(trial.sums[0], trial.sums[1]) > kLargestSum;
+  }
+
   // Moves the references of the rows that failed the trial up to their greatest logits, and gives
   // the factors for what has been summed. Any other row gets the very bits of its trial. A caller
   // that knows that there was no trial spares the lanes their votes.
@@ -97,6 +110,18 @@ class OnlineSoftmax {
     }
     // Each of a row's four lanes has the whole sum.
     rounded_[0] += sums[0] / 4, rounded_[1] += sums[2] / 4;
+  }
+
+  // This is the same by plain additions, for a warp that would wait for others' products.
+  INLINE void AddRounded(const NarrowP& P) {
+#pragma unroll
+    for (const auto& words : P) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float2 pair = Unpack<Element>(words[i]);
+        rounded_[i % 2] += pair.x + pair.y;
+      }
+    }
   }
 
   template <int kCount>

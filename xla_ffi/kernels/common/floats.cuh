@@ -49,6 +49,11 @@ INLINE float MinOrNan(float x, float y) {
   return x;
 }
 
+INLINE float MaxOrNan(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
 template <typename T>
 INLINE uint32_t Pack(float low, float high) {
   uint32_t word;

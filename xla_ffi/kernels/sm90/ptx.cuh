@@ -18,6 +18,13 @@ INLINE bool ElectSync() {
   return is_elected;
 }
 
+// This loop never repeats. ptxas hoists nothing past it, where it would else hoist until it spills.
+INLINE void EndBasicBlock() {
+  asm volatile(
+      "{ .reg .pred p; .reg .u32 x; again: mov.u32 x, %smid; setp.eq.u32 p, x, 0xffffffff; "
+      "@p bra again; }");
+}
+
 template <int kCount>
 INLINE void SetMaxNRegDec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
@@ -44,12 +51,15 @@ class Mbarrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
   }
 
+  // One of each kLanes arrives. racecheck needs that of every lane that has stored words of its
+  // own.
+  template <int kLanes = 32>
   INLINE void ArriveAsWarp() {
     __syncwarp();
     asm volatile(
         "{ .reg .pred first; setp.eq.u32 first, %1, 0;"
         " @first mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address()),
-        "r"(Lane())
+        "r"(kLanes == 32 ? Lane() : Lane() % kLanes)
         : "memory");
   }
 

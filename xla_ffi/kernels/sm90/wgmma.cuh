@@ -49,6 +49,12 @@ class SmemDescriptor {
   int panel_bytes_;
 };
 
+// Describes 16 columns with no swizzle. Each eight rows have 128 bytes of their first eight
+// columns, and then 128 of the others.
+INLINE uint64_t UnswizzledStep(uint32_t address) {
+  return uint64_t{256 >> 4} << 32 | 128 >> 4 << 16 | WithinBlock(address) >> 4;
+}
+
 INLINE void WgmmaFence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void WgmmaCommit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -75,8 +81,9 @@ INLINE void UseAfterLoop(const uint32_t (&fragment)[4]) {
 }
 
 // How operands in shared memory are summed over: a times b transposed from Columns, or a transposed
-// times b from Rows. A fragment in registers is never transposed.
-enum Summed { kByColumns, kByRows };
+// times b from Rows, or a from Columns times b from Rows. A fragment in registers is never
+// transposed.
+enum Summed { kByColumns, kByRows, kColumnsByRows };
 
 // The instruction names every register of its result, so each width needs a text of its own.
 // clang-format off
@@ -116,8 +123,9 @@ enum Summed { kByColumns, kByRows };
 #define PRODUCTS(width, n0, n1, n2, n3, n4, n5, n6)                                       \
   template <typename T, Summed kSummed>                                                   \
   INLINE void Wgmma(float (&d)[width / 2], uint64_t a, uint64_t b, bool adds = true) { \
-    WGMMA(width, n0, "%" #n1 ", %" #n2 ", adds, 1, 1, %" #n3 ", %" #n3,                   \
-          "r"(int{adds}), "l"(a), "l"(b), "n"(int{kSummed}));                             \
+    WGMMA(width, n0, "%" #n1 ", %" #n2 ", adds, 1, 1, %" #n3 ", %" #n4,                   \
+          "r"(int{adds}), "l"(a), "l"(b), "n"(int{kSummed == kByRows}),                   \
+          "n"(int{kSummed != kByColumns}));                                               \
   }                                                                                       \
   template <typename T, Summed kSummed>                                                   \
   INLINE void Wgmma(float (&d)[width / 2], const uint32_t (&a)[4], uint64_t b, bool adds = true) { \
