@@ -6,6 +6,7 @@ import numpy as np
 from jax_fattn._api.attention import prepare
 from jax_fattn._check.functions import Functions
 from jax_fattn._engines.hopper import dbias, decode, forward_tilings
+from jax_fattn._engines.hopper.list_tilings import BlockTiling
 from jax_fattn._engines.hopper.slices import sliced
 from jax_fattn._engines.native.config import Config
 from jax_fattn._engines.native.mod_source import mask_source, score_source
@@ -46,6 +47,8 @@ _FLAGS = {
     "split": "is_split",
     "centred": "has_centres",
     "steps": "has_steps",
+    "weights": "finds_key_weights",
+    "leaves": "leaves_dquery",
 }
 
 
@@ -128,6 +131,13 @@ def _tangents(label):
     )
 
 
+def _lists(label, tiling):
+    name = label.split()[-1]
+    config = config_of(label).replace(pass_=name, tiling=tiling)
+    form = "block" if tiling else "latent"
+    return f"xla_ffi/kernels/sm90/lists/{form}_{name}.cu", "sm_90a", config.source()
+
+
 def _shorts(label):
     config, (gpu, tile) = config_of(label), label.split()[3:5]
     for name, own in [
@@ -189,6 +199,7 @@ _BACKWARDS = [
     "bfloat16 128 plain one_step",
     "bfloat16 80 plain owned one_step",
     "bfloat16 512 plain",
+    "bfloat16 512 plain leaves",
     "bfloat16 576/512 plain mask shared",
 ]
 _DECODES = [
@@ -252,6 +263,14 @@ _TANGENTS = {
     "float32 32 plain sm100 exact centred": "tangent",
     "float16 64 dropout sm120": "tdquery",
 }
+_LISTS = {
+    "bfloat16 576/512 plain shared trained weights forward": None,
+    "bfloat16 576/512 plain shared backward": None,
+    "float16 512 plain shared ordered backward": None,
+    "bfloat16 128 plain trained forward": BlockTiling(16, 64, 64, 2, 3, False),
+    "bfloat16 128 plain backward": BlockTiling(16, 64, 64, 2, 1, True),
+    "float16 256 cap ordered backward": BlockTiling(8, 4, 64, 2, 1, False),
+}
 # These fill shared memory, and may spill.
 _CROWDED = [f"bfloat16 {sizes} {{}} mask" for sizes in ("96", "192/128", "256")]
 
@@ -305,6 +324,7 @@ def _all():
     for label in (f"{x} {name}" for x, names in _TANGENTS.items() for name in names.split()):
         yield f"tangents {label}", _tangents(label)
     yield from ((f"short {x} {name}", y) for x in _SHORTS for name, y in _shorts(x))
+    yield from ((f"lists {x}", _lists(x, tiling)) for x, tiling in _LISTS.items())
     for label in _CROWDED:
         everything, addends = label.format("all"), label.format("addends")
         yield f"forward {everything} crowded", [*_forwards(f"{everything} trained")][-1][1]

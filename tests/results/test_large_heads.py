@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jax_fattn
+from jax_fattn._engines.hopper import stored_ds
 from tests.support.hard_inputs import hardened
 from tests.support.helpers import assert_close, normal, with_gradients
 from tests.support.mod_cases import mixed
@@ -104,6 +105,17 @@ def test_case(case, route):
 @on(HOPPER_STAND_IN, PORTABLE_STAND_IN)
 def test_the_handlers_take_them(sizes, route):
     Case("", (1,), (70, 70), (2, 1), sizes, causal=True, bias=(70, 70)).check(route)
+
+
+@pytest.mark.parametrize("keys", [70, 9001])
+@on(HOPPER_STAND_IN, HOPPER)
+def test_an_unmasked_backward_stores_ds_in_chunks(keys, route, monkeypatch):
+    monkeypatch.setattr(stored_ds, "_USUAL_BYTES", 0)
+    if not route.needs_gpu:
+        monkeypatch.setattr(stored_ds, "_LEAST_KEYS", 64)
+    lengths = 131, keys if route.needs_gpu else min(keys, 150)
+    Case("", (1,), lengths, (2, 1), (328, 264), sinks=True, residual=True).check(route)
+    assert route.kernels()["hopper_backward"] == (1 if keys == 70 else 2)
 
 
 @pytest.mark.parametrize("seed", range(12))

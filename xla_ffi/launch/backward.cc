@@ -99,8 +99,9 @@ void LaunchRows(const Problem& problem, void* workspace, Stream stream) {
                  has_jobs ? Start::kEarly : Start::kInTurn);
   kernels.Launch("hopper_backward_main", p.workers * sizes.count(), sizes.main_threads(),
                  kMainSharedBytes, &main);
-  if (!shape.owns_rows)
-    kernels.Launch("hopper_backward_after", p.most_slots + p.pass_blocks, kPassThreads, 0, &p);
+  const int last_blocks = p.most_slots + !shape.leaves_dquery * p.pass_blocks;
+  if (!shape.owns_rows && last_blocks)
+    kernels.Launch("hopper_backward_after", last_blocks, kPassThreads, 0, &p);
   NoteLaunch("hopper_backward", problem);
 }
 

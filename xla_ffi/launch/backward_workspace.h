@@ -24,14 +24,15 @@ struct WorkspaceShape {
         has_mask(shape.config["HAS_MASK"]),
         is_ordered(shape.config["IS_ORDERED"]),
         has_dropout(shape.config["HAS_DROPOUT"]),
-        owns_rows(shape.config["OWNS_ROWS"]) {}
+        owns_rows(shape.config["OWNS_ROWS"]),
+        leaves_dquery(shape.config["LEAVES_DQUERY"]) {}
 
   int64_t rows, q_len, kv_len, kv_heads, group;
   Sizes sizes;
   int64_t spans, most_workers;
   bool has_lengths, has_ids;
   bool has_mask;  // Then the rows are dense, and ids are a part of the mask.
-  bool is_ordered, has_dropout, owns_rows;
+  bool is_ordered, has_dropout, owns_rows, leaves_dquery;
 
   int64_t sequences() const { return rows * std::max<int64_t>(spans, 1); }
   bool cuts_runs() const { return has_ids && !has_mask; }
@@ -150,7 +151,7 @@ struct WorkspaceShape {
     p.lses = arena.Take<float>(queries + kQueryTile);  // Read in whole tiles.
     p.lse_remainders = arena.Take<float>(queries + kQueryTile);
     p.additions = arena.Take<int32_t>(is_ordered * queries);
-    const int chunks = sizes.chunks() - sizes.chunks_in_place();
+    const int chunks = leaves_dquery ? 0 : sizes.chunks() - sizes.chunks_in_place();
     const int64_t owned = (kv_len > sizes.key_tile()) * Workers() * p.owned_tiles() * kQueryTile;
     p.sums =
         arena.Take<char>((owns_rows ? owned * sizes.chunks() : queries * chunks) * kChunkBytes);

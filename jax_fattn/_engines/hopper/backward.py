@@ -3,6 +3,9 @@
 import functools
 import math
 
+from jax import Array
+
+from jax_fattn._engines.hopper import stored_ds
 from jax_fattn._engines.hopper.dbias import faster_kernel
 from jax_fattn._engines.hopper.forward_tilings import UNIT
 from jax_fattn._engines.hopper.limits import findings_on, spans_in_a_row
@@ -28,6 +31,9 @@ def plan(request: NativeRequest) -> Answer:
     if findings := findings_on(request) or [_NO_ROOM] * (workspace_bytes(request) is None):
         return Refusal(tuple(Finding(name, f"for gradients, {text}") for name, text in findings))
     texts = rewrites(request, shares_pool=sliced_config(request).shares_pool)
+    if keys := stored_ds.chunk_keys(request):
+        run = functools.partial(stored_ds.backward, request, keys, _run_without_dquery)
+        return Plan("hopper", run, (*texts, f"dS is stored for {keys:,} keys at a time"))
     return Plan("hopper", functools.partial(_run, request), texts)
 
 
@@ -90,6 +96,20 @@ def _owns_rows(request: NativeRequest, config: Config) -> bool:
     waves /= request.multiprocessors
     steps = tiles * group * math.ceil(operands.q_len / UNIT)
     return waves >= _LEAST_FILL * math.ceil(waves) or steps <= _FEW_STEPS
+
+
+def _run_without_dquery(request: NativeRequest) -> tuple[Gradients, Array]:
+    config = _config(request).replace(stores_dbias=True, leaves_dquery=True)
+    call = Call(request, key_tile=UNIT, shares_pool=config.shares_pool)
+    layouts, cotangents = call.layouts, request.cotangents
+    results = call.like_gradients() | {"dbias": layouts.like_all_pairs()}
+    del results["dquery"]
+    if cotangents is not None and cotangents.sink_weights is not None:
+        results["scalars"] = layouts.like_query_scalars()
+    workspace = layouts.recordable_workspace(native.backward_bytes(shape_of(request, config)))
+    got = call.launch(HOPPER_BACKWARD, config, call.saved(), results, workspace)
+    grads = call.gradients(got | {"dquery": request.operands.query})
+    return grads, resize(got["dbias"], -1, request.operands.kv_len)
 
 
 def _run(request: NativeRequest) -> Gradients:

@@ -91,6 +91,7 @@ INLINE void PrepareQueries(const Params& p, int block) {
         static_cast<uint4*>(p.dquery)[own.TokensFirst(i) * kHeadWords + own.lane] = {};
       continue;
     }
+    if (kLeavesDQuery) break;
     const QuerySum sum(p, own.token, own.first_head + i, own.lane % 4);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

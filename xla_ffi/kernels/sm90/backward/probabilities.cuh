@@ -25,13 +25,6 @@ class ByQuery {
   float own_[2];
 };
 
-// This loop never repeats. ptxas hoists nothing past it, where it would else hoist until it spills.
-INLINE void EndBasicBlock() {
-  asm volatile(
-      "{ .reg .pred p; .reg .u32 x; again: mov.u32 x, %smid; setp.eq.u32 p, x, 0xffffffff; "
-      "@p bra again; }");
-}
-
 INLINE void SubtractLses(const Params& p, const Step& step, Logits& logits, float scale) {
   const auto by_query = [&](const float* all, const auto& subtract) {
     const ByQuery own(p, all, step);

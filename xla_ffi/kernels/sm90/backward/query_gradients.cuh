@@ -57,7 +57,9 @@ class QueryGradients {
     if (kSlice == 0)
       StoreDBias(p_, shared_, states_, kDivision == kKeysOnly ? halves & 1 << sharer_ : halves);
 #endif
-#if OWNS_ROWS
+#if LEAVES_DQUERY
+    Release(frees_keys);
+#elif OWNS_ROWS
     RunOwnPieces<0>(halves, OwnSum(p_, shared_, step), frees_keys);
 #else
     const int query = threadIdx.x / 32 % 4 * 16 + RowInWarp(0);

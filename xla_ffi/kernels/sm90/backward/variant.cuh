@@ -12,6 +12,9 @@ inline constexpr Sizes kSizes = {kSlices};
 inline constexpr bool kIsOrdered = IS_SET(IS_ORDERED);  // See tickets.cuh.
 inline constexpr bool kOwnsRows = IS_SET(OWNS_ROWS);    // See own_sum.cuh.
 
+// XLA makes it from the dS that is stored as a bias's gradient is.
+inline constexpr bool kLeavesDQuery = IS_SET(LEAVES_DQUERY);
+
 // A whole vector has so many words of 16 bytes.
 inline constexpr int kHeadWords = kSizes.head / 8, kValueWords = kSizes.value / 8;
 inline constexpr Division kDivision = kSizes.division();
