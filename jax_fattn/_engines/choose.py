@@ -10,6 +10,7 @@ from jax_fattn._engines.cudnn import engine as cudnn
 from jax_fattn._engines.extras import with_extras, with_key_weights
 from jax_fattn._engines.fp8 import with_wide_cache, with_wide_inputs
 from jax_fattn._engines.hopper import backward, dbias, decode, forward, lists
+from jax_fattn._engines.hopper.repeated_heads import with_repeated_heads
 from jax_fattn._engines.native import decoding, lists_as_pages
 from jax_fattn._engines.native.limits import SITE_FINDINGS, is_sliced, refusal_of_site
 from jax_fattn._engines.native.packed_groups import with_packed_groups
@@ -27,7 +28,7 @@ from jax_fattn._problem.errors import UnsupportedError, warn_once
 def _plan_hopper(request: Any) -> Answer:
     if not request.is_backward:
         return forward.plan(request)
-    return with_packed_groups(backward.plan, request)
+    return with_packed_groups(functools.partial(with_repeated_heads, backward.plan), request)
 
 
 def _plan_unfused(request: Request) -> Answer:

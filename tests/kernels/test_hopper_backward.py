@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jax_fattn
+from jax_fattn._engines.hopper import repeated_heads
 from jax_fattn._engines.hopper.backward import workspace_bytes
 from jax_fattn._engines.native.request import NativeRequest
 from jax_fattn._ffi.custom_call import Site
@@ -16,7 +17,7 @@ from jax_fattn._problem import Operands, Options
 from tests.support import stand_in
 from tests.support.helpers import abstract, assert_close, normal, with_gradients
 from tests.support.problems import Case, drawn_mask, packing
-from tests.support.routes import HOPPER_STAND_IN, OWN, on
+from tests.support.routes import HOPPER, HOPPER_STAND_IN, OWN, on
 
 pytestmark = pytest.mark.usefixtures("kernels_of_long_rows")
 
@@ -208,3 +209,15 @@ def test_the_workspace_is_no_larger_than_cudnns(sizes, is_reproducible):
         options = Options(1.0, reproducible=is_reproducible)
         ours = workspace_bytes(NativeRequest(operands, options, stand_in.H100, Site(1, False)))
         assert ours <= rows * heads * group * for_each_head
+
+
+@pytest.mark.parametrize("sizes", [(64, 40), (512, 512)], ids=str)
+@on(HOPPER_STAND_IN, HOPPER)
+def test_few_causal_tiles_get_copies_of_their_heads(sizes, route, monkeypatch):
+    monkeypatch.setattr(repeated_heads, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(repeated_heads, "_LEAST_KEYS", 0)
+    lengths = (700, 700) if route.needs_gpu else (40, 40)
+    case = Case("", (1,), lengths, (6, 2), sizes, causal=True, bias=(6, 1, lengths[1]), sinks=True)
+    case.check(route)
+    found = jax_fattn.explain(**case.inputs()[0], is_causal=True, device="H100")
+    assert "the backward has 3 copies of each key/value head" in found.rewrites
