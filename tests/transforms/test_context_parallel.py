@@ -26,6 +26,7 @@ from tests.support.problems import Case, packing
 from tests.support.routes import (
     BLOCKWISE,
     HOPPER_STAND_IN,
+    OWN,
     PLAIN,
     STAND_IN,
     gpu_routes,
@@ -118,6 +119,13 @@ def test_ranks_as_a_mapped_axis(route, strategy, case):
         return call
 
     check_over_ranks(case, strategy, route, over_ranks)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@on(OWN)
+def test_ranks_with_large_heads(route, strategy):
+    case = Case("", **SHAPE | {"sizes": (512, 512)}, ids=IDS, causal=True, sinks=True)
+    test_ranks_as_a_mapped_axis(route, strategy, case)
 
 
 @pytest.mark.parametrize(
