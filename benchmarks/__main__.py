@@ -26,7 +26,7 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "filter",
         nargs="?",
-        default="^(?!engines|few queries|mask costs|portable|derivatives|cliffs)",
+        default="^(?!engines|few queries|mask costs|list lengths|portable|derivatives|cliffs)",
         help="a regular expression for race names. 'group:masks' is a group, and 'group:' all",
     )
     add("--peers", nargs="*", choices=PEERS, default=DEFAULT_PEERS, help="only these peers")

@@ -11,6 +11,7 @@ from benchmarks.suites.first_call import FirstCallRace
 from benchmarks.sweeps.cliffs import cliff_races
 from benchmarks.sweeps.few_queries import few_query_races
 from benchmarks.sweeps.forward_engines import forward_engine_races
+from benchmarks.sweeps.list_lengths import list_length_races
 from benchmarks.sweeps.mask_costs import mask_cost_races
 from benchmarks.sweeps.portable import portable_races
 
@@ -25,6 +26,7 @@ def all_races(rows_module: str, peers: Collection[str], seed: int = 0) -> list[R
         *forward_engine_races(),
         *few_query_races(),
         *mask_cost_races(),
+        *list_length_races(),
         *portable_races(),
         *derivative_races(),
         *cliff_races(seed),

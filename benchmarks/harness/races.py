@@ -85,13 +85,20 @@ def race_of(w: Workload, contenders: Mapping[str, Contender], training: bool) ->
 
 
 def _forward(contender: Contender, w: Workload, x: Inputs) -> dict[str, Array]:
-    return {"out": contender(w, x)}
+    results = contender(w, x)
+    named = results if isinstance(results, tuple) else [results]
+    return dict(zip(("out", "key_weights"), named, strict=False))
 
 
 def _train(contender: Contender, w: Workload, x: Inputs) -> dict[str, Array]:
     trained = {name: x[name] for name in TRAINED if name in x}
-    out, pullback = jax.vjp(lambda trained: contender(w, x | trained), trained)
-    return {"out": out, **pullback(x["dout"])[0]}
+
+    def attend(trained: Inputs) -> tuple[Array, dict[str, Array]]:
+        results = _forward(contender, w, x | trained)
+        return results["out"], results
+
+    _, pullback, results = jax.vjp(attend, trained, has_aux=True)
+    return results | pullback(x["dout"])[0]
 
 
 def _live_only(x: Inputs, results: dict[str, Array]) -> dict[str, Array]:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.harness.key_lists import Lists
 from benchmarks.harness.masks import Mask, Shape
 from benchmarks.harness.scores import Score
 
@@ -36,6 +37,7 @@ class Workload:
     mask: Mask | None = None
     is_mask_mod: bool = False  # We get the mask's rule, and not its array.
     score: Score | None = None
+    lists: Lists | None = None
     dtype: Any = jnp.bfloat16  # An FP8 cache has a bfloat16 query.
     # A cache is attended by each row's newest tokens, causally, and is not trained.
     layout: Literal["full", "packed", "padded", "cache"] = "full"
@@ -43,7 +45,7 @@ class Workload:
     new_tokens: int | tuple[int, ...] = 1  # Of every row of a cache, or of each.
     page_size: int | None = None
     is_flat: bool = False  # The queries over pages lie end to end.
-    shares_pool: bool = False  # A paged value is the start of its key.
+    shares_pool: bool = False  # A value is the start of its key.
     shortest: int | None = None  # Lengths are uniform from this up to `tokens`.
     lognormal: tuple[float, float] | None = None  # Or are drawn with this mean and deviation.
     is_skewed: bool = False  # Or the first sequence fills its row, and all others are short.
@@ -57,8 +59,8 @@ class Workload:
             raise ValueError(f"{self.name}: cross-attention must hide no keys, to count pairs.")
         if self.layout != "cache" and (self.page_size or self.new_tokens != 1):
             raise ValueError(f"{self.name}: only a cache has pages and new tokens.")
-        if (self.is_flat or self.shares_pool) and not self.page_size:
-            raise ValueError(f"{self.name}: flat queries and a shared pool need a page_size.")
+        if self.is_flat and not self.page_size:
+            raise ValueError(f"{self.name}: flat queries need a page_size.")
 
     @property
     def queries(self) -> int:
@@ -137,6 +139,9 @@ class Workload:
             inputs["sinks"] = _normal(len(shapes), (q_heads,), jnp.float32)
         if self.dropout:
             inputs["rng"] = jax.random.key(0)
+        if self.lists:
+            sizes = self.batch, self.queries, self.tokens, kv_heads
+            inputs["key_indices"] = self.lists.indices(*sizes, self.causal)
         if self.score:
             inputs["table"] = _normal(
                 len(shapes), self.score.table_shape(self.mask_shape), jnp.float32
@@ -182,6 +187,8 @@ class Workload:
         """The pairs of query and key that a head sees."""
         if self.mask:
             return self.mask.pairs(self.mask_shape)
+        if self.lists:
+            return self.batch * self.lists.pairs(self.queries, self.causal)
         if self.cross_queries:
             return self.batch * self.cross_queries * self.tokens
         left, right = self.window or (self.tokens, self.tokens)
@@ -219,7 +226,7 @@ class Workload:
             f"{self.query_lengths().sum():,} live queries": isinstance(self.new_tokens, tuple),
             "flat": self.is_flat,
             f"pages of {self.page_size}": self.page_size,
-            "one pool": self.shares_pool,
+            "one pool" if self.page_size else "one array": self.shares_pool,
             f"window {self.window}": self.window,
             f"soft cap {self.soft_cap or 0:g}": self.soft_cap,
             "bias": self.bias,
@@ -229,6 +236,7 @@ class Workload:
             self.mask.description if self.mask else "": self.mask,
             "as mask_mod": self.is_mask_mod,
             self.score.description if self.score else " ": self.score,
+            self.lists.description if self.lists else "  ": self.lists,
             dtype: dtype != "bfloat16",
         }
         return {

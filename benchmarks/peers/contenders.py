@@ -50,6 +50,11 @@ def ours(w: Workload, x: Inputs, **options: Any) -> Array:
         )
     if w.mask and "block_mask" in x:
         options |= {"mask": None, "block_mask": x["block_mask"], "block_size": w.mask.grain}
+    if w.shares_pool:
+        options |= {"value": None, "value_head_size": w.sizes[1]}
+    if w.lists:
+        options |= {"key_indices": x["key_indices"], "key_block_size": w.lists.size}
+        options["return_key_weights"] = w.lists.weights
     return jax_fattn.attention(
         causal_alignment="bottom_right" if w.is_bottom_right else "top_left",
         segment_ids=x.get("ids"),
@@ -137,19 +142,32 @@ def tokamax_kernels(w: Workload, x: Inputs) -> Array:
 
     flags.FLAGS.mark_as_parsed()
     x = _widened(w, x)
+    kernels = _tokamax_triton() if max(w.sizes) > 256 else None
     if w.layout == "packed":
         starts = x["starts"]
         if w.window:
             starts = jnp.maximum(starts, jnp.arange(w.tokens)[None] - w.window[0])
-        return api.IMPLEMENTATIONS["mosaic_gpu"](
+        return (kernels or api.IMPLEMENTATIONS["mosaic_gpu"])(
             *(x[name] for name in _ARRAYS),
             mask=base.Mask(k_start=starts[:, None], is_causal=w.causal),
             logits_soft_cap=w.soft_cap,
         )
-    # Its own choice is Mosaic GPU, then Triton, then XLA. Only these rows may need the last.
-    may_need_xla = w.dtype == jnp.float32 or max(w.sizes) > 256
+    # Its own choice is Mosaic GPU, then Triton, then XLA. Only float32 may need the last.
+    order = None if w.dtype == jnp.float32 else ("mosaic", "triton")
     return tokamax.dot_product_attention(
         **_as_for_jax_nn(w, x),
         logits_soft_cap=w.soft_cap,
-        implementation=None if may_need_xla else ("mosaic", "triton"),
+        implementation=(kernels,) if kernels else order,
+    )
+
+
+def _tokamax_triton() -> Any:
+    """Above head size 256, Mosaic GPU's tiles do not fit shared memory. These do."""
+    from tokamax._src.ops.attention import pallas_triton, pallas_triton_vjp
+
+    tiles = dict.fromkeys(("block_m1", "block_n1", "block_m2", "block_n2"), 32)
+    backward = pallas_triton_vjp.Config(**tiles, num_stages=1, num_warps=8)
+    return pallas_triton.PallasTritonFlashAttention(
+        config=pallas_triton.Config(block_q=64, block_k=32, num_stages=2, num_warps=8),
+        vjp=pallas_triton_vjp.PallasTritonFlashAttentionVjp(config=backward),
     )

@@ -14,7 +14,7 @@ from benchmarks.peers import contenders
 @dataclasses.dataclass(frozen=True)
 class Peer:
     modules: tuple[str, ...]
-    attend: contenders.Contender | str  # A JAX function, or the name of one in `torch_calls`.
+    attend: contenders.Contender | str  # A JAX function, or the name of one for PyTorch.
     features: Collection[str]
     head_sizes: Collection[int] = range(8, 257)
     only_for: Collection[str] = ()  # It stays out of a workload with none of these features.
@@ -50,6 +50,9 @@ def _features(w: Workload) -> list[str]:
         "mask": w.mask,
         "mask function": w.is_mask_mod,
         "score function": w.score,
+        "lists of keys": w.lists and w.lists.size == 1,
+        "lists of blocks": w.lists and w.lists.size > 1,
+        "key weights": w.lists and w.lists.weights,
         "sinks": w.sinks,
         "dropout": w.dropout,
         "reproducible backward": w.reproducible,
@@ -62,6 +65,7 @@ _ANY_SIZE = range(8, 577)
 _GENERAL = {"padding", "packing", "window", "bias", "mask", "float32"}
 _FUNCTIONS = {"mask function", "score function"}
 _FLASH = {"pages", "cache", "bottom-right alignment", "packing", "window"}
+_LATENT = {"shared pool", "lists of keys"}
 _FA3 = Peer(("flash_attn3_jax",), contenders.flash_attention_3, _FLASH, head_sizes=[128])
 _FLEX = Peer(
     ("torch.nn.attention.flex_attention",),
@@ -101,6 +105,27 @@ PEERS = {
     "FFPA": Peer(("torch", "ffpa_attn"), "ffpa", {"packing"}, range(320, 577, 64)),
     "cuDNN-open": Peer(
         ("torch", "cudnn.sdpa.fwd.torch_op"), "cudnn_frontend", (), [512], trains=False
+    ),
+    "FlashMLA": Peer(
+        ("torch", "flash_mla"),
+        "torch_lists.flash_mla",
+        _LATENT,
+        _ANY_SIZE,
+        ["lists of keys"],
+        trains=False,
+    ),
+    "cuDNN-DSA": Peer(
+        ("torch", "cudnn.deepseek_sparse_attention"),
+        "torch_lists.cudnn_latent",
+        {*_LATENT, "reproducible backward"},
+        _ANY_SIZE,
+        only_for=["lists of keys"],
+    ),
+    "fla": Peer(
+        ("torch", "fla.ops.nsa.parallel"),
+        "torch_lists.native_sparse",
+        {"lists of blocks"},
+        only_for=["lists of blocks"],
     ),
 }
 DEFAULT_PEERS = [name for name in PEERS if name not in ("Flex-all", "FA2")]

@@ -237,8 +237,12 @@ def flex(w: Workload, x: Tensors) -> Attend:
     compiled = torch.compile(flex_attention.flex_attention, dynamic=False)
     torch.set_float32_matmul_precision("high")  # TF32, which is JAX's default.
     cap = w.soft_cap
-    # With a table at this head size, its default tiles do not fit shared memory.
-    tiles: Any = {"fwd_BLOCK_M": 128, "fwd_BLOCK_N": 64, "fwd_num_stages": 2}
+    tiles: Any = None  # In these two cases, its default tiles do not fit shared memory.
+    if w.score and w.sizes[0] == 64:
+        tiles = {"fwd_BLOCK_M": 128, "fwd_BLOCK_N": 64, "fwd_num_stages": 2}
+    elif max(w.sizes) > 256:
+        tiles = {"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 32, "fwd_num_stages": 2, "bwd_num_stages": 1}
+        tiles |= {f"bwd_BLOCK_{x}": 32 for x in ("M1", "N1", "M2", "N2")} | {"num_warps": 8}
 
     def attend(trained: Tensors) -> Tensor:
         bias = trained.get("bias")
@@ -257,7 +261,7 @@ def flex(w: Workload, x: Tensors) -> Attend:
             key,
             value,
             score_mod=modify if cap or w.bias or w.score else None,
-            kernel_options=tiles if w.score and w.sizes[0] == 64 else None,
+            kernel_options=tiles,
             block_mask=blocks,
             enable_gqa=w.heads[0] != w.heads[1],
         )

@@ -1,6 +1,7 @@
 """Runs a PyTorch peer on JAX's arrays, as a CUDA graph so that Python's dispatch is not timed."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,6 @@ import torch
 from benchmarks.harness.results import reason_of
 from benchmarks.harness.runners import Program
 from benchmarks.harness.workloads import TRAINED, Inputs, Workload
-from benchmarks.peers import torch_calls
 
 
 class _Queued:
@@ -34,7 +34,9 @@ def _synchronize() -> None:
 
 class TorchRunner:
     def __init__(self, function: str, w: Workload, training: bool, copies: int) -> None:
-        self._prepare = functools.partial(getattr(torch_calls, function), w)
+        module, _, name = function.rpartition(".")
+        calls = importlib.import_module(f"benchmarks.peers.{module or 'torch_calls'}")
+        self._prepare = functools.partial(getattr(calls, name), w)
         self._is_training, self._copies = training, copies
 
     def compile(self, get_inputs: Callable[[], Inputs]) -> None:
