@@ -72,7 +72,8 @@ def test_the_engines_of_inference_and_of_training(changes, on_an_a100, on_a_b200
 
 @pytest.mark.parametrize("device", ARCHITECTURES)
 def test_nothing_with_a_head_size_up_to_256_falls_to_xla(device):
-    calls = [documented_call(row[1]) for row in TABLE] + [abstract() | {"key": _FP8, "value": _FP8}]
+    rows = [row for row in TABLE if "key_indices" not in row[1]]  # Only Hopper has their backward.
+    calls = [documented_call(row[1]) for row in rows] + [abstract() | {"key": _FP8, "value": _FP8}]
     found = [jax_fattn.explain(**x, device=device) for x in calls if x["query"].shape[-1] <= 256]
     for seed in range(6 * (start := ARCHITECTURES.index(device)), 6 * start + 6):
         case = drawn(seed, sizes=(40, 192, 256), dtypes=(jnp.float16, jnp.float32), option_share=2)
