@@ -5,7 +5,7 @@ import pytest
 
 import jax_fattn.flax as ours
 from tests.integrations.flax_inputs import IDS, MASK_FORMS, X, packed_causal_mask
-from tests.support.helpers import assert_close
+from tests.support.helpers import assert_close, normal
 
 pytestmark = pytest.mark.usefixtures("allow_rank_promotion")
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
@@ -86,3 +86,10 @@ def test_nnx_has_tangents():
         return jax.jvp(lambda x: module(x, is_causal=True), [X], [X[:, ::-1]])
 
     assert_close(tangent(nnx_module(ours.nnx.MultiHeadAttention)), tangent(nnx_module()))
+
+
+def test_a_module_takes_lists_of_keys_in_its_call():
+    module = ours.nnx.MultiHeadAttention(2, 16, decode=False, rngs=nnx.Rngs(0))
+    (x,), own = normal((1, 12, 16), dtype=jnp.float32), jnp.arange(12)[None, :, None] // 4
+    listed = module(x, key_indices=own, key_block_size=4)
+    assert_close(listed, module(x, segment_ids=own[..., 0]))

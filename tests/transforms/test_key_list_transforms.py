@@ -1,4 +1,4 @@
-"""`key_indices` under JAX's transformations, on meshes, and in flax."""
+"""`key_indices` under JAX's transformations, and on meshes."""
 
 import functools
 
@@ -6,12 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import P
 from jax.sharding import AxisType
 
 import jax_fattn
-import jax_fattn.flax
 from tests.support.helpers import assert_close, count_ops, mesh_of, normal, with_gradients
 from tests.support.routes import BLOCKWISE, HOPPER, HOPPER_STAND_IN, on
 
@@ -124,10 +122,3 @@ def test_an_export_with_symbolic_shapes():
     step = jax.jit(functools.partial(train, "blocks", None))
     shapes = jax.export.symbolic_args_specs(arrays, ("b, t, _, _", "b, s, _, _", "b, t, _, _"))
     assert_close(jax.export.export(step)(*shapes).call(*arrays), step(*arrays))
-
-
-def test_a_flax_module_takes_them_in_its_call():
-    module = jax_fattn.flax.nnx.MultiHeadAttention(2, 16, decode=False, rngs=nnx.Rngs(0))
-    (x,), own = normal((1, 12, 16), dtype=jnp.float32), np.arange(12)[None, :, None] // 4
-    listed = module(x, key_indices=own, key_block_size=4)
-    assert_close(listed, module(x, segment_ids=own[..., 0]))
