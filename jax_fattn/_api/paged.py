@@ -9,13 +9,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_fattn._api import arguments, pitfalls
+from jax_fattn._api.attention import Prepared, run
 from jax_fattn._api.canonical import canonical
 from jax_fattn._api.key_lists import with_key_indices
 from jax_fattn._api.keywords import Factors, Integers, MaskMod, PagedKeywords, ScoreMod, Window
 from jax_fattn._engines.plan import Implementation
 from jax_fattn._problem import FAR, Operands
 from jax_fattn._problem.visibility import aligned_window, clamped_lengths
-from jax_fattn._transforms.core import attend
 from jax_fattn._transforms.meshes import spec_of
 from jax_fattn._transforms.reverse_only import without_gradient
 
@@ -167,10 +167,8 @@ def paged_attention(
         "paged_attention has no gradient. To train, gather the pages and call attention.",
     )
     options = options.replace(value_head_size=value_size)
-    results = attend(operands, sinks, options, arguments.flag("return_residual", return_residual))
-    if options.return_key_weights and lists_lack_heads:
-        results = *results[:-1], results[-1].squeeze(-2)
-    return jax.tree.map(lambda x: x[0], results) if is_flat else results
+    return_residual = arguments.flag("return_residual", return_residual)
+    return run(Prepared(operands, sinks, options, return_residual, int(is_flat), lists_lack_heads))
 
 
 def _vectors(

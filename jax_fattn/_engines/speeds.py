@@ -147,8 +147,10 @@ def lists_decode_faster(request: NativeRequest) -> bool:
     """The decoding kernel reads a key for each query that names it, but can split a list."""
     operands, options = request.operands, request.options
     assert operands.key_indices is not None
-    if options.return_key_weights or operands.cache_factors is not None:
-        return operands.cache_factors is not None
+    if operands.cache_factors is not None:  # It alone reads FP8 in place.
+        return True
+    if options.return_key_weights:  # XLA would compute the logits again.
+        return False
     if is_latent(request):
         items = request.rows_on_a_device * operands.q_len * math.ceil(operands.q_heads / UNIT)
         return not options.reproducible and items <= _IDLE_LATENT * request.multiprocessors

@@ -25,7 +25,7 @@ class Options:
     dropout_rate: float = 0.0
     shared_dropout: bool = False  # One mask for all rows and heads.
     reproducible: bool = False
-    key_block_size: int = 1  # It is no larger than a row.
+    key_block_size: int = 1  # It is at most 64 more than a row's keys.
     # Only a forward has these two.
     return_max_logits: bool = False
     return_key_weights: bool = False
