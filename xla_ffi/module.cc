@@ -56,6 +56,7 @@ void AddWorkspaces(nb::module_& module) {
         shape.config = {config}, shape.other_config = {other};
       });
   module.def("forward_bytes", ForwardBytes);
+  module.def("eight_bit_bytes", EightBitBytes);
   module.def("list_bytes", ListBytes);
   module.def("list_shared_bytes", ListSharedBytes);
   module.def("decode_bytes", DecodeBytes);

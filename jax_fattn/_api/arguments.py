@@ -213,6 +213,14 @@ def refuse_fp8(function: str, query: Array) -> None:
         raise TypeError(f"{function} takes no FP8 query ({query.dtype}). Cast it to bfloat16.")
 
 
+def quantization(x: Any, dtype: Any) -> str | None:
+    name = choice("quantization", x, (None, "int8", "int8_fp8"))
+    if name is not None and dtype.itemsize != 2:
+        remedy = "Leave it out" if dtype in FP8_DTYPES else "Cast query, key and value to bfloat16"
+        raise TypeError(f"quantization is for bfloat16 and float16, but key is {dtype}. {remedy}.")
+    return name
+
+
 def fit_rank(name: str, x: Any, shape: tuple[int, ...], meaning: str) -> Any:
     """Gives `x` the rank of `shape`, to which it must broadcast."""
     padded = (1,) * (len(shape) - x.ndim) + x.shape

@@ -16,6 +16,7 @@ from jax_fattn._api.keywords import (
     Factors,
     Integers,
     MaskMod,
+    Quantization,
     ScoreMod,
     Window,
 )
@@ -125,6 +126,7 @@ def attention(
     key_indices: Annotated[Integers, "*B T ?K count"] = None,
     key_block_size: int = 1,
     return_key_weights: bool = False,
+    quantization: Quantization = None,
 ) -> Any:
     """Scaled dot-product attention, fused on NVIDIA GPUs.
 
@@ -193,6 +195,9 @@ def attention(
       return_key_weights: also return the probability of each entry's keys, summed over the heads
         that share its list. It is float32, has the shape of `key_indices`, is taken before
         dropout, and has no gradient.
+      quantization: lets a call of 16 bits be computed in 8, where that is faster. `"int8"` is for
+        the logits' product, and costs about 1% of the output's norm. `"int8_fp8"` is for the
+        values' product too, and costs about 4%. Such a call has no gradient.
 
     Returns:
       The output `[*B, T, N, Dv]` in the query's dtype. With the residual, the max logits or the
@@ -225,6 +230,14 @@ def run(call: Prepared) -> Any:
     return *found, *(as_given(x.squeeze(-2) if call.lists_lack_heads else x) for x in given)
 
 
+def why_no_gradient(operands: Operands, options: Options) -> str | None:
+    if operands.key.dtype in FP8_DTYPES:
+        return "FP8 attention has no gradient. To train, cast the inputs to bfloat16."
+    if name := options.quantization:
+        return f'quantization="{name}" has no gradient. To train, pass quantization=None.'
+    return None
+
+
 def prepare(
     query: Any,
     key: Any,
@@ -247,6 +260,7 @@ def prepare(
     key_indices: Any = None,
     key_block_size: Any = 1,
     return_key_weights: Any = False,
+    quantization: Any = None,
     **shared_options: Any,
 ) -> Prepared:
     """Checks a call of `attention` and makes one canonical problem of it."""
@@ -298,9 +312,9 @@ def prepare(
         options = options if options.dropout_rate else options.replace(max_segments=most)
 
     sinks = arguments.sinks(sinks, heads)
-    if key.dtype in FP8_DTYPES:
-        message = "FP8 attention has no gradient. To train, cast the inputs to bfloat16."
-        operands, sinks = without_gradient((operands, sinks), message)
+    options = options.replace(quantization=arguments.quantization(quantization, key.dtype))
+    if reason := why_no_gradient(operands, options):
+        operands, sinks = without_gradient((operands, sinks), reason)
     return_residual = arguments.flag("return_residual", return_residual)
     options = options.replace(value_head_size=value_size)
     return Prepared(

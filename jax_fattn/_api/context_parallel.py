@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jax_fattn._api import arguments
 from jax_fattn._api.attention import prepare
 from jax_fattn._api.canonical import band, simplify_band
-from jax_fattn._api.keywords import Integers, MaskMod, ScoreMod, Window
+from jax_fattn._api.keywords import Integers, MaskMod, Quantization, ScoreMod, Window
 from jax_fattn._engines.plan import Implementation
 from jax_fattn._problem import Operands, Options, Results
 from jax_fattn._problem.varying import vary_alike
@@ -43,6 +43,7 @@ def context_parallel_attention(
     dropout_rng: ArrayLike | None = None,
     score_mod: ScoreMod = None,
     mask_mod: MaskMod = None,
+    quantization: Quantization = None,
 ) -> Array:
     """`attention` inside `jax.shard_map`, with the tokens split over an axis in natural order.
 

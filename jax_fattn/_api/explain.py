@@ -9,10 +9,9 @@ import jax
 import numpy as np
 
 from jax_fattn._api.arguments import flag
-from jax_fattn._api.attention import attention, prepare, run
+from jax_fattn._api.attention import attention, prepare, run, why_no_gradient
 from jax_fattn._engines.plan import Answer, Engine, Plan
 from jax_fattn._ffi import hardware
-from jax_fattn._problem import FP8_DTYPES
 from jax_fattn._transforms.found_calls import FoundCall, find_calls
 
 _XLA_IS_SLOW = (
@@ -84,7 +83,7 @@ def explain(
 
     def train(abstract: dict[str, Any]) -> Any:
         call = prepare(**arguments | abstract)._replace(return_residual=False)
-        if call.operands.key.dtype in FP8_DTYPES:
+        if why_no_gradient(call.operands, call.options):
             return run(call)
         out, pullback = jax.vjp(
             lambda trained: run(call._replace(operands=call.operands._replace(**trained))),

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jax_fattn._engines.plan import Implementation
 
 Alignment = Literal["top_left", "bottom_right"]
+Quantization = Literal["int8", "int8_fp8"] | None
 Window = ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | list[Any] | None
 Integers = ArrayLike | Sequence[Any] | None
 Factors = tuple[ArrayLike, ArrayLike, ArrayLike]
@@ -53,6 +54,7 @@ class AttentionKeywords(RaggedKeywords, _KeyLists, total=False):
     key_ranges: Sequence[tuple[Integers, Integers]] | None
     block_mask: ArrayLike | None
     block_size: int | tuple[int, int]
+    quantization: Quantization
 
 
 class PagedKeywords(_Common, _KeyLists, total=False):

@@ -9,7 +9,7 @@ from jax_fattn._engines.branches import with_structure
 from jax_fattn._engines.cudnn import engine as cudnn
 from jax_fattn._engines.extras import with_extras, with_key_weights
 from jax_fattn._engines.fp8 import with_wide_cache, with_wide_inputs
-from jax_fattn._engines.hopper import backward, dbias, decode, forward, lists
+from jax_fattn._engines.hopper import backward, dbias, decode, eight_bits, forward, lists
 from jax_fattn._engines.hopper.repeated_heads import with_repeated_heads
 from jax_fattn._engines.native import decoding, lists_as_pages
 from jax_fattn._engines.native.limits import SITE_FINDINGS, is_sliced, refusal_of_site
@@ -92,6 +92,7 @@ _ALLOWED: dict[str | None, set[str]] = {
     "cudnn": {"cudnn"},
     "xla": {"xla"},
 }
+_LEFT_OUT = Finding("tuning", "the tuning leaves it out.")
 
 
 def choose(request: Request) -> Answer:
@@ -103,7 +104,31 @@ def choose(request: Request) -> Answer:
         )
     if request.moves is not None:
         return derivatives.plan(_on_the_named_gpu(request), choose)
-    return with_wide_inputs(functools.partial(with_structure, plan=_ask_kernels), request)
+    if request.options.quantization is None and request.operands.descale is None:
+        return with_structure(request, _ask_kernels)
+    if isinstance(narrow := _ask_eight_bits(_on_the_named_gpu(request)), Plan):
+        return narrow
+    request = request.replace(options=request.options.replace(quantization=None))
+    answer = with_wide_inputs(functools.partial(with_structure, plan=_ask_kernels), request)
+    if isinstance(answer, Refusal):
+        return answer
+    text = f"computed in 16 bits. As for the 8-bit kernel, {narrow.findings[0].text[:-1]}"
+    return answer.replace(rewrites=(text, *answer.rewrites))
+
+
+def _ask_eight_bits(request: Request) -> Answer:
+    if "eight bits" in request.tuning.without:
+        return Refusal((_LEFT_OUT,))
+    if (named := request.options.implementation) not in (None, "hopper"):
+        return Refusal((Finding("engine", f'implementation="{named}" leaves it out.'),))
+    if finding := refusal_of_site(request, "hopper"):
+        # The remedy for another GPU is not this call's.
+        return Refusal((finding._replace(text=finding.text.partition(" On this one")[0]),))
+    ours = for_our_kernels(request)
+    answer, is_forced = eight_bits.plan(ours), request.tuning.first == "eight bits"
+    if isinstance(answer, Refusal) or is_forced or speeds.eight_bits_win(ours):
+        return answer
+    return Refusal((Finding("speed", "it would be no faster on a call of this size."),))
 
 
 def _on_the_named_gpu(request: Request) -> Request:
@@ -122,7 +147,7 @@ def _ask_kernels(request: Request) -> Answer:
     def answer_of(name: str) -> Answer:
         engine, plan = _KERNELS[name]
         if {name, f"{name} {direction}"} & set(request.tuning.without):
-            return Refusal((Finding("tuning", "the tuning leaves it out."),))
+            return Refusal((_LEFT_OUT,))
         if engine == "xla":
             return plan(request)
         if engine == "cudnn":
@@ -143,7 +168,7 @@ def _ask_kernels(request: Request) -> Answer:
             return answer_of("portable decode" if is_portable else "decode")
         return answer_of("portable" if is_portable or request.is_wide else "hopper")
 
-    forced = [(first, None)] if (first := request.tuning.first) else []
+    forced = [(first, None)] if (first := request.tuning.first) in _KERNELS else []
     for name, condition in (*forced, *_ORDER):
         is_taken = name in _ALLOWED[named] and isinstance(answer_of(name), Plan)
         if is_taken and (condition is None or condition(ours())):

@@ -10,16 +10,13 @@ WIDENED = "the whole FP8 cache is copied"
 
 
 def with_wide_inputs(plan: Planner, request: Request) -> Answer:
-    """cuDNN's FP8 kernels lose the small weights of a row, and shrink its output."""
+    """This is for what our FP8 kernel leaves. cuDNN's lose a row's small weights, and shrink it."""
     operands = request.operands
     if operands.descale is None:
         return plan(request)
     if isinstance(answer := plan(request.replace(operands=widened(operands))), Refusal):
         return answer
-    return answer.then(
-        lambda results: results._replace(out=narrowed(results.out, operands)),
-        "FP8 kernels lose small weights: computed in bfloat16",
-    )
+    return answer.then(lambda results: results._replace(out=narrowed(results.out, operands)))
 
 
 def with_wide_cache(plan: Callable[[Any], Answer], request: Request) -> Answer:

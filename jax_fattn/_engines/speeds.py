@@ -3,7 +3,12 @@
 import math
 
 from jax_fattn._engines.hopper import forward
-from jax_fattn._engines.hopper.forward_tilings import UNIT, keys_saved_by_splits, share_filled
+from jax_fattn._engines.hopper.forward_tilings import (
+    UNIT,
+    keys_saved_by_splits,
+    mean_keys_seen,
+    share_filled,
+)
 from jax_fattn._engines.hopper.list_tilings import is_latent
 from jax_fattn._engines.native.config import has_unaligned_heads
 from jax_fattn._engines.native.limits import MOST_SHORT_TOKENS, is_sliced, refusal_of_site
@@ -29,6 +34,15 @@ _NEARLY_A_UNIT, _MANY_WAVES = 60, 16
 _WORTH_PADDING, _WORTH_A_MASK, _WORTH_EMPTY_TILES = 1.5e6, 3e6, 2e6
 _ELEMENTS_OF_A_PAIR = 8  # A pair of query and key takes it as long as so many.
 _KEYS_READ_WHOLE = 1024  # A longer cache may be mostly unused, and unfused attention skips nothing.
+
+# By head size, the 8-bit forward takes this share of the 16-bit one's time. To quantize a vector
+# takes as long as so many pairs do in 16 bits, and the launches as so many pairs of one feature.
+_TIME_IN_EIGHT_BITS = {
+    "int8": {64: 1.1, 128: 0.92, 256: 0.87},
+    "int8_fp8": {64: 0.89, 128: 0.75, 256: 0.66},
+}
+_PAIRS_OF_A_VECTOR, _PRODUCTS_OF_LAUNCHES = 250, 2e9
+_SHOWN_BY_A_MASK, _SHOWN_BY_IDS = 1 / 4, 1 / 8  # Only the device knows these shares of the keys.
 
 
 def unfused_wins(request: NativeRequest) -> bool:
@@ -141,6 +155,23 @@ def decoding_wins(request: NativeRequest) -> bool:
     has_pairs = request.is_masked or operands.bias is not None
     is_plain = not request.is_wide and (request.options.reproducible or not has_pairs)
     return is_plain and keys_saved_by_splits(request) >= _KEYS_OF_A_MERGE
+
+
+def eight_bits_win(request: NativeRequest) -> bool:
+    """FP8 inputs would else be widened, which costs more than their values' transposition."""
+    operands, name = request.operands, request.options.quantization
+    if name is None:
+        return True
+    keys = mean_keys_seen(request)
+    if operands.segment_ids is not None:
+        keys *= _SHOWN_BY_IDS
+    elif operands.has_mask_or_window:
+        keys = min(keys, _SHOWN_BY_A_MASK * operands.kv_len)
+    queries = operands.q_len * operands.q_heads
+    vectors = queries + (2 if name == "int8_fp8" else 1) * operands.kv_len * operands.kv_heads
+    size = operands.query.shape[-1]
+    saved = queries * keys * (1 - _TIME_IN_EIGHT_BITS[name][size]) - vectors * _PAIRS_OF_A_VECTOR
+    return request.rows_on_a_device * saved * size > _PRODUCTS_OF_LAUNCHES
 
 
 def lists_decode_faster(request: NativeRequest) -> bool:

@@ -15,7 +15,7 @@ class Tuning:
     engine: str | None = None  # On a GPU, this stands for `implementation=None`.
     imitates: str | None = None  # Calls are routed and tiled as for this GPU.
     # Each is a kernel by its name in choose.py, with or without a direction. Or it is "cudnn
-    # packing", "owned rows", "stored dS", "repeated heads" or "jobs without a mask".
+    # packing", "owned rows", "stored dS", "repeated heads", "jobs without a mask" or "eight bits".
     without: tuple[str, ...] = ()
     first: str | None = None  # This kernel runs whatever it takes, even where another is faster.
     tilings: tuple[Any, ...] = ()  # Each family takes those of its own type.

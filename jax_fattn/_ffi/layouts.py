@@ -138,6 +138,7 @@ class Layouts:
             "window": window,
             "ids": ids,
             "scales": scales,
+            "descale": operands.descale,
             "page_table": operands.page_table,
             "new_token_mask": operands.new_token_mask,
         }
@@ -177,6 +178,10 @@ class Layouts:
     def workspace_by_row(self, size: int) -> Layout:
         """XLA splits this workspace with the queries, so that a sharded call is recordable too."""
         return Layout((*self.batch, self.copies(self.kv_heads), size), jnp.uint8, self.order(0, 2))
+
+    def workspace_by_head(self, size: int) -> Layout:
+        """Each row's key/value heads get so many bytes each."""
+        return Layout((*self.batch, self.kv_heads, size), jnp.uint8, self.order(0, 2))
 
     def call(
         self,

@@ -26,7 +26,8 @@ class Options:
     shared_dropout: bool = False  # One mask for all rows and heads.
     reproducible: bool = False
     key_block_size: int = 1  # It is at most 64 more than a row's keys.
-    # Only a forward has these two.
+    # Only a forward has these three.
+    quantization: str | None = None  # An engine may compute in 16 bits all the same.
     return_max_logits: bool = False
     return_key_weights: bool = False
     # These keys are a block of a ring. The backward's output and residual count the others too.

@@ -85,11 +85,13 @@ def attend_on_rank(
 def attend_locally(
     operands: Operands, sinks: Array | None, options: Options, with_residual: bool
 ) -> Results:
-    if operands.descale is not None and sinks is not None:
+    unshifted, shift = take_row_terms(operands)
+    adds_sinks_here = sinks is not None and (options.implementation == "xla" or shift is not None)
+    if operands.descale is not None and adds_sinks_here:
         # Sinks rescale the output, which must not be rounded to FP8 twice.
         wide = attend_locally(widened(operands), sinks, options, with_residual)
         return wide._replace(out=narrowed(wide.out, operands))
-    operands, shift = take_row_terms(operands)
+    operands = unshifted
     if operands.is_empty:
         results = _nothing_attended(operands, options)
     elif options.implementation == "xla":

@@ -14,7 +14,7 @@ SIGNATURES = {
     "reproducible=False, descale=None, return_max_logits=False, key_ranges=None, "
     "block_mask=None, block_size=128, kv_segment_ids=None, alibi_slopes=None, "
     "score_mod=None, mask_mod=None, value_head_size=None, "
-    "key_indices=None, key_block_size=1, return_key_weights=False",
+    "key_indices=None, key_block_size=1, return_key_weights=False, quantization=None",
     "mask_tiles": "*args, **kwargs",
     "ragged_attention": "query, key, value, cu_seqlens_q, cu_seqlens_kv=None, *, scale=None, "
     "is_causal=False, local_window_size=None, causal_alignment='top_left', logits_soft_cap=None, "
@@ -30,7 +30,7 @@ SIGNATURES = {
     "context_parallel_attention": "query, key, value, *, axis_name, strategy='ring', scale=None, "
     "is_causal=False, local_window_size=None, logits_soft_cap=None, implementation=None, "
     "segment_ids=None, sinks=None, dropout_rate=0.0, dropout_rng=None, "
-    "score_mod=None, mask_mod=None",
+    "score_mod=None, mask_mod=None, quantization=None",
     "merge": "*parts",
     "explain": "*args, device=None, bias_gradient=True, **kwargs",
     "explain_calls": "function, /, *args, device=None, **kwargs",

@@ -25,7 +25,8 @@ def disassemble(cubin):
     tool = package.locate_file("nvidia/cu13/bin/nvdisasm")
     with tempfile.NamedTemporaryFile(buffering=0) as file:
         file.write(cubin)
-        return subprocess.check_output([tool, "-c", "-hex", file.name], text=True)
+        code = subprocess.check_output([tool, "-c", "-hex", file.name], text=True)
+    return re.sub(r"\b[IQ]GMMA", "HGMMA", code)  # Products of 8 bits have the same hazards.
 
 
 def instructions(code):
@@ -167,7 +168,8 @@ def held_fragments_overwritten(code):
     found = set()
     for index, instruction in enumerate(instructions):
         product = _PRODUCT.match(instruction.text)
-        if product and product[3] and "tnspB" not in instruction.text:
+        # FP8 weights are multiplied with no transposition too.
+        if product and product[3] and not re.search("tnspB|F32.E4M3", instruction.text):
             for register in range(int(product[3]), int(product[3]) + 4):
                 found.update(writers(index, register))
     texts = (instructions[index].text for index in sorted(found))

@@ -1,6 +1,6 @@
 """`python -m tests.kernels.record [WORD...]` records the machine code of the covering variants.
 
-Words select the variants whose labels have them all. It prints those that have changed.
+Words select the variants whose labels have them all, beside new ones. It prints what has changed.
 """
 
 import concurrent.futures
@@ -52,7 +52,7 @@ def main(words):
     load_nvrtc()
     assert _native.nvrtc_version() == NVRTC
     old = recorded()
-    labels = [x for x in VARIANTS if set(words) <= set(x.split())]
+    labels = [x for x in VARIANTS if x not in old or set(words) <= set(x.split())]
     with concurrent.futures.ThreadPoolExecutor() as pool:
         summaries = pool.map(lambda x: Compiled.of(VARIANTS[x]).summary, labels)
         new = old | dict(zip(labels, summaries, strict=True))

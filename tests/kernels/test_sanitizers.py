@@ -14,6 +14,7 @@ RAN = {
     "short": r"^0 plans, own calls (?=.*'{0}_decode')(?=.*'portable_short_backward')",
     "sliced": r"^0 plans, own calls (?=.*'{0}_forward')(?=.*'{0}_(backward|dkeys)')",
     "listed": r"^0 plans, own calls (?=.*'hopper_latent_backward')(?=.*'hopper_block_backward')",
+    "eight_bit": r"^0 plans, own calls (?=.*'hopper_forward_8_bits')",
     "tangent": r"^0 plans, own calls (?=.*'{0}_tangent')(?=.*'{0}_tdquery')",
 }
 
@@ -45,13 +46,13 @@ def test_no_load_leaves_an_array_at_the_edge_of_memory(route):
         ("memcheck", "cudnn", 64),
         *itertools.product(("memcheck", "racecheck"), ["own"], (64, 128)),
         *itertools.product(
-            ("memcheck", "racecheck"), ["short", "tangent", "sliced", "listed"], [None]
+            ("memcheck", "racecheck"), ["short", "tangent", "sliced", "listed", "eight_bit"], [None]
         ),
     ],
 )
 @pytest.mark.slow
 def test_compute_sanitizer_finds_nothing(tool, kind, size, tmp_path):
-    if kind == "listed" and own_engine() != "hopper":
+    if kind in ("listed", "eight_bit") and own_engine() != "hopper":
         pytest.skip("needs a Hopper GPU")
     flags = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
     # Version 2025.3 often crashes while it follows the compilers that XLA starts.

@@ -49,6 +49,9 @@ _FLAGS = {
     "steps": "has_steps",
     "weights": "finds_key_weights",
     "leaves": "leaves_dquery",
+    "int8": "has_int8_logits",
+    "fp8": "has_fp8_values",
+    "lse": "sums_exactly",
 }
 
 
@@ -271,6 +274,17 @@ _LISTS = {
     "bfloat16 128 plain backward": BlockTiling(16, 64, 64, 2, 1, True),
     "float16 256 cap ordered backward": BlockTiling(8, 4, 64, 2, 1, False),
 }
+# Each has its warpgroups. Those that are crowded spill a few words for each tile.
+_EIGHT_BITS = {
+    "bfloat16 128 plain int8": 2,
+    "float16 128 plain int8 mask": 2,
+    "bfloat16 256 plain int8": 2,
+    "bfloat16 128 plain int8 fp8 crowded": 3,
+    "float16 128 plain int8 fp8 mask": 2,
+    "bfloat16 256 plain int8 fp8": 2,
+    "float8_e4m3fn 128 plain fp8": 3,
+    "float8_e5m2 64 plain fp8 lse mask": 2,
+}
 # These fill shared memory, and may spill.
 _CROWDED = [f"bfloat16 {sizes} {{}} mask" for sizes in ("96", "192/128", "256")]
 
@@ -325,6 +339,10 @@ def _all():
         yield f"tangents {label}", _tangents(label)
     yield from ((f"short {x} {name}", y) for x in _SHORTS for name, y in _shorts(x))
     yield from ((f"lists {x}", _lists(x, tiling)) for x, tiling in _LISTS.items())
+    for label, warpgroups in _EIGHT_BITS.items():
+        yield f"forward {label}", next(y for x, y in _forwards(label) if x[0] == str(warpgroups))
+    for label in ("bfloat16 128 plain int8", "float16 256 plain int8", "float8_e4m3fn 64 plain"):
+        yield f"around {label}", on_hopper("eight_bits", config_of(label))
     for label in _CROWDED:
         everything, addends = label.format("all"), label.format("addends")
         yield f"forward {everything} crowded", [*_forwards(f"{everything} trained")][-1][1]

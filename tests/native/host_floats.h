@@ -48,6 +48,18 @@ inline float FromFp8(uint8_t bits, Type type) {
   return 256 * float(BitCast<Float16>(uint16_t(bits / 128 << 15 | bits % 128 << 7)));
 }
 
+// It saturates, and takes the even one of two that are as near.
+inline uint8_t ToFp8(float x, Type type) {
+  if (x != x) return 0x7f;
+  const uint8_t largest = type == Type::kE5M2 ? 0x7b : 0x7e;
+  uint8_t bits = 0;
+  for (; bits < largest; ++bits) {
+    const float middle = (FromFp8(bits, type) + FromFp8(bits + 1, type)) / 2;
+    if (std::abs(x) < middle || (std::abs(x) == middle && bits % 2 == 0)) break;
+  }
+  return bits | std::signbit(x) << 7;
+}
+
 inline float Load(const void* data, int64_t index, Type type) {
   if (IsFp8(type)) return FromFp8(static_cast<const uint8_t*>(data)[index], type);
   if (type == Type::kF32) return static_cast<const float*>(data)[index];
@@ -62,6 +74,7 @@ inline Floats LoadVector(const void* data, int64_t first, int64_t size, Type typ
 }
 
 inline void Store(void* data, int64_t index, Type type, float value) {
+  if (IsFp8(type)) return void(static_cast<uint8_t*>(data)[index] = ToFp8(value, type));
   if (type == Type::kF32) return void(static_cast<float*>(data)[index] = value);
   static_cast<uint16_t*>(data)[index] =
       type == Type::kF16 ? Pack<Float16>(value, 0) : Pack<BFloat16>(value, 0);

@@ -74,8 +74,8 @@ class Query {
         index_(p.sequences.IndexAt(row_, token, kQuerySide)),
         sequence_(p.page_table.data ? row_ * p.sequences.per_row + index_ : row_),
         query_(LoadVector(p.query, vector * p.head_size, p.head_size, p.type)),
-        scale_(p.score.scale * OfSequence(p.score.scales, 0) *
-               OfSequence(p.cache_factors, 2 * (head % p.heads()))) {
+        scale_(p.score.scale * OfSequence(p.score.scales, 0) * OfSequence(p.descale, 0) *
+               OfSequence(p.descale, 1) * OfSequence(p.cache_factors, 2 * (head % p.heads()))) {
     if (p.lists.indices) {
       AddListedKeys();
       return;
@@ -122,7 +122,9 @@ class Query {
   }
   const Floats& query() const { return query_; }
   float scale() const { return scale_; }
-  float value_factor() const { return OfSequence(p_.cache_factors, 2 * (head_ % p_.heads()) + 1); }
+  float value_factor() const {
+    return OfSequence(p_.cache_factors, 2 * (head_ % p_.heads()) + 1) * OfSequence(p_.descale, 2);
+  }
 
   const int64_t vector, scalar;
   std::vector<Pair> pairs;

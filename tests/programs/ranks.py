@@ -14,7 +14,7 @@ from jax.sharding import AxisType
 
 import jax_fattn
 from examples import decoder
-from tests.support import routes
+from tests.support import eight_bits, routes
 from tests.support.helpers import assert_close, count_ops, normal
 
 DIRECTIONS = "forward", "backward", "tangent", "second"
@@ -112,6 +112,33 @@ def check_attention(route, ranks, job, reference, directions, only=None):
         print(job.__name__, name, flush=True)
 
 
+def check_eight_bits(route, ranks):
+    arrays = inputs(ranks, 512 * ranks, 128)
+    mesh = jax.make_mesh((ranks,), ("x",), (AxisType.Explicit,))
+
+    def attend(function, is_packed, *arrays):
+        return function(*arrays[:3], is_causal=True, segment_ids=arrays[3] if is_packed else None)
+
+    for strategy, (mode, is_packed) in itertools.product(
+        ("ring", "all_gather", "all_to_all"), [("int8", False), ("int8_fp8", True)]
+    ):
+        _, keywords, bound = eight_bits.MODES[mode]
+        whole = attend(
+            functools.partial(jax_fattn.attention, implementation="xla"), is_packed, *arrays
+        )
+        on_rank = functools.partial(
+            jax_fattn.context_parallel_attention, axis_name="x", strategy=strategy, **keywords
+        )
+        step = functools.partial(attend, functools.partial(over_ranks, on_rank), is_packed)
+        whole, spread = jax.device_get(whole), [placed(x, mesh, TOKENS) for x in arrays]
+        with route.active(), jax.set_mesh(mesh), routes.tuned(first="eight bits"):
+            (out,), (exact,) = own_shards(jax.jit(step)(*spread), whole)
+            assert set(route.kernels()) == {"hopper_forward_8_bits"}
+        error = eight_bits.error_of(out, np.float32(exact))
+        assert error < bound, (strategy, mode, error)
+        print(f"{strategy} in {mode} is off by {error:.2%}", flush=True)
+
+
 def check_fsdp(route, ranks):
     """Each rank holds a share of every parameter and moment, and trains on rows of its own."""
     model, steps = decoder.Decoder(decoder.SMALL), 4
@@ -161,6 +188,8 @@ def main(port, ranks, rank, route):
     if route.is_own:
         only = "Auto both", "Explicit tokens", "ring, packed"
         check_attention(route, int(ranks), hessian_product, route.implementation, DIRECTIONS, only)
+    if route.is_hopper and route.needs_gpu:
+        check_eight_bits(route, int(ranks))
     with route.as_the_default():  # The example names no implementation.
         check_fsdp(route, int(ranks))
 

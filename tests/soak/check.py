@@ -11,7 +11,9 @@ import numpy as np
 import jax_fattn
 from jax_fattn._check.reference import Reference
 from jax_fattn._check.serving import ServingCase
-from tests.soak.problems import implementation_of, problem
+from tests.soak.problems import EightBitCase, implementation_of, problem
+from tests.support.eight_bits import MODES
+from tests.support.routes import tuned
 from tests.support.server_steps import ServerStep
 
 _STATIC = (
@@ -93,6 +95,10 @@ class Program:
 
         if isinstance(case, ServingCase):
             return {"out": (case.fp8_share(step(arrays)["out"], arrays, rest[0]), 1.0)}
+        if isinstance(case, EightBitCase):
+            exact = case.reference(step, arrays, *rest).compute(with_gradients=False)["out"]
+            error = np.linalg.norm(np.float64(np.float32(step(arrays)["out"])) - exact)
+            return {"out": (error, MODES[case.mode][2] * np.linalg.norm(exact) or 1e-30)}
         has_tf32 = case.has_tf32 and jax.default_backend() == "gpu"
         reference = dataclasses.replace(
             case.reference(step, arrays, *rest),
@@ -115,9 +121,9 @@ def check(seed, count):
     warnings.simplefilter("ignore")  # Of fallbacks, and of masks whose shape is ambiguous.
     first, report = problem(seed, 0), Report(seed)
     is_exact = first.dtype == jnp.float32 and not first.has_tf32
-    number = 0
+    number, forced = 0, "eight bits" if isinstance(first, EightBitCase) else None
     try:
-        with jax.default_matmul_precision("highest" if is_exact else None):
+        with jax.default_matmul_precision("highest" if is_exact else None), tuned(first=forced):
             program = Program(seed)
             report.engines = program.engines
             for number in range(count):

@@ -1,13 +1,15 @@
-"""The soak's programs: training steps, a server's steps, and FP8 calls."""
+"""The soak's programs: training steps, a server's steps, and calls in 8 bits."""
 
 import dataclasses
 
 import jax.numpy as jnp
 import numpy as np
 
+from jax_fattn._check.case import Case
 from jax_fattn._check.drawn import Dice, Scope, drawn_case
 from jax_fattn._check.key_lists import KeyLists
 from jax_fattn._check.serving import ServingCase
+from tests.support.eight_bits import MODES
 from tests.support.hard_inputs import hardened
 from tests.support.mod_cases import MASKS, SCORES, mixed
 from tests.support.server_steps import ServerStep
@@ -21,9 +23,37 @@ _SCOPE = Scope(
 )
 _LISTS = dataclasses.replace(_SCOPE, longest=(400, 1000), has_lists=True, option_share=0.5)
 _LATENT = dataclasses.replace(_LISTS, sizes=(512, 576), groups=(4, 32, 72))
+_EIGHT_BITS = dataclasses.replace(_SCOPE, sizes=(64, 128, 128, 256))
+
+
+@dataclasses.dataclass(frozen=True)
+class EightBitCase(Case):
+    """It is forced on the 8-bit kernels, whatever its size."""
+
+    mode: str = "int8"
+
+    @property
+    def score(self):
+        return {"quantization": MODES[self.mode][1].get("quantization")}
+
+    def train(self, arrays, data, cotangents, implementation):
+        return self.results(arrays, data, implementation)
+
+
+def _in_eight_bits(program, number):
+    case, mode = drawn_case(program, _EIGHT_BITS, number), Dice(program, 0, 6).pick(*MODES)
+    plain = {"cap": None, "dropout": 0.0, "alibi": None, "bias": None, "max_logits": False}
+    own = {"sizes": case.sizes[:1] * 2, "dtype": MODES[mode][0], "edit": _larger_values}
+    return EightBitCase(**vars(case) | plain | own | {"ragged": None, "mode": mode})
+
+
+def _larger_values(arrays):
+    arrays["value"] *= 16  # An output in FP8 would else be subnormal.
 
 
 def problem(program, number):
+    if Dice(program, 0, 5).chance(0.08):
+        return _in_eight_bits(program, number)
     static, traced = Dice(program, 0, 2), Dice(program, number + 1)
     if draw := static.pick(*[None] * 19, *[_server_step] * 5, _fp8):
         case = draw(f"program {program}, problem {number}", static, traced)

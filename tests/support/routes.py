@@ -17,7 +17,7 @@ from tests.support import stand_in
 
 # A call launches one of these, and a backward may launch others after it.
 _DIRECTIONS = {
-    **dict.fromkeys(("hopper_forward", "hopper_decode"), "forward"),
+    **dict.fromkeys(("hopper_forward", "hopper_forward_8_bits", "hopper_decode"), "forward"),
     **dict.fromkeys(("portable_forward", "portable_decode"), "forward"),
     **dict.fromkeys(("hopper_backward", "portable_dquery", "portable_backward"), "backward"),
     **{f"portable_short_{x}": x for x in ("forward", "backward")},

@@ -31,7 +31,7 @@ SOURCES = [
     ),
     *(
         f"xla_ffi/launch/{name}.cc"
-        for name in ("decoding", "mask_cells", "portable", "portable_decode")
+        for name in ("decoding", "eight_bits", "mask_cells", "portable", "portable_decode")
     ),
     *(f"tests/native/host_{name}.cc" for name in ("kernels", "mod_loader", "plan", "runtime")),
 ]

@@ -151,7 +151,8 @@ bool DecodeArray(std::string_view name, const ffi::AnyBuffer& buffer, Problem& p
                                           {"dout", &p.dout},
                                           {"dquery", &p.dquery},
                                           {"dkey", &p.dkey},
-                                          {"dvalue", &p.dvalue}})) {
+                                          {"dvalue", &p.dvalue},
+                                          {"eight_bits", &p.eight_bits}})) {
     *vectors = Bytes(buffer);
   } else if (float** scalars = Find<float*>(name, {{"lse", &p.lse},
                                                    {"dlse", &p.dlse},
@@ -252,9 +253,10 @@ bool DecodePairs(const Frame& frame, std::string_view name, const ffi::AnyBuffer
 bool DecodeRows(const Frame& frame, std::string_view name, const ffi::AnyBuffer& buffer,
                 Problem& p) {
   const int64_t count = p.rows * (p.is_paged ? p.sequences.per_row : 1);
-  if (auto values = Find<RowValues>(
-          name,
-          {{"ids", &p.ids}, {"scales", &p.score.scales}, {"cache_factors", &p.cache_factors}})) {
+  if (auto values = Find<RowValues>(name, {{"ids", &p.ids},
+                                           {"scales", &p.score.scales},
+                                           {"cache_factors", &p.cache_factors},
+                                           {"descale", &p.descale}})) {
     *values = PerRow(buffer, count);
   } else if (name == "page_table") {
     p.page_table = PerRow(buffer, count), p.kv_len *= FromEnd(buffer, 1);

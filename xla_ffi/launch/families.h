@@ -25,6 +25,7 @@ extern const Family kPortable, kPortableDecode, kMaskCells;
 
 // Rows never need more workspace together than apart, so one row's size serves any shard.
 size_t ForwardBytes(const Shape& shape, int slots);
+size_t EightBitBytes(const Shape& shape);  // Nor do key/value heads need more of this.
 size_t DecodeBytes(const Shape& shape, int64_t slots);
 int64_t FixedDecodeSlots(const Shape& shape);
 size_t ListBytes(const Shape& shape);  // This one is for all the rows together.

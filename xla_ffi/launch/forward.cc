@@ -3,6 +3,7 @@
 
 #include "xla_ffi/kernels/sm90/forward/params.h"
 #include "xla_ffi/kernels/sm90/slices.h"
+#include "xla_ffi/launch/eight_bits.h"
 #include "xla_ffi/launch/families.h"
 #include "xla_ffi/launch/schedule.h"
 #include "xla_ffi/launch/tensor_maps.h"
@@ -40,6 +41,7 @@ std::vector<Variant> Variants(const Problem& problem, int) {
   std::vector<Variant> variants = {PrepareVariant()};
   for (const Config* config : ConfigsOf(problem)) variants.push_back(MainVariant(*config));
   if (problem.mask.cells.data || problem.has_ids) variants.push_back(ScheduleVariant());
+  if (problem.eight_bits) variants.push_back(eight_bits::VariantOf(problem.config));
   return variants;
 }
 
@@ -93,15 +95,21 @@ Params ParamsOf(const Problem& problem) {
   p.items = p.rows * p.kv_heads * p.ItemsPerHead(p.q_len);
   p.sinks = problem.sinks, p.out = problem.out, p.lse = problem.lse;
   p.max_logits = problem.max_logits, p.remainders = problem.remainders;
+  p.descale = problem.descale;
   return p;
 }
 
 void LaunchMain(const Problem& problem, const Config& config, const Params& p, Stream stream) {
   const uint32_t keys = config["KEY_TILE"];
   const VectorMaps maps{problem, kUnitQueries, keys};
-  const MainParams main{maps.query(),          maps.key(),
-                        maps.value(),          BitsMap(p.mask.bits, BitColumns(keys)),
-                        BiasMap(p.score.bias), p};
+  MainParams main{{}, {}, {}, BitsMap(p.mask.bits, BitColumns(keys)), BiasMap(p.score.bias),
+                  p,  {}, {}};
+  if (!config["HAS_FP8_VALUES"]) main.value = maps.value();
+  if (problem.eight_bits) {
+    eight_bits::MapOperands(problem, keys, main);
+  } else {
+    main.query = maps.query(), main.key = maps.key();
+  }
   const int blocks =
       SlicesOf(problem).count() * std::min(WorkersOf(problem), p.queue ? kLargestInt : p.items);
   Module(MainVariant(config), stream)
@@ -136,7 +144,7 @@ void LaunchMasked(const Problem& problem, Stream stream, const Workspace& worksp
     LaunchMain(problem, *ConfigsOf(problem)[p.way], p, stream);
   }
   if (slots == 0) return;
-  const MergeParams merge{p, problem.type == Type::kF16};
+  const MergeParams merge{p, problem.type};
   Module(PrepareVariant(), stream)
       .Launch("hopper_forward_merge", slots, kMergeThreads, 0, &merge, Start::kEarly);
 }
@@ -144,8 +152,9 @@ void LaunchMasked(const Problem& problem, Stream stream, const Workspace& worksp
 void Launch(const Problem& problem, Stream stream, const Workspace& workspace) {
   RequireCountable(problem.rows *
                    std::max({problem.q_len * problem.heads(), problem.kv_len, problem.spans}));
+  if (problem.eight_bits) eight_bits::MakeOperands(problem, stream);
   (problem.mask.cells.data ? LaunchMasked : LaunchUnmasked)(problem, stream, workspace);
-  NoteLaunch("hopper_forward", problem);
+  NoteLaunch(problem.eight_bits ? "hopper_forward_8_bits" : "hopper_forward", problem);
 }
 
 }  // namespace

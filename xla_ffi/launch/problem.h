@@ -50,6 +50,9 @@ struct Problem : Shape {
   Dropout dropout;
   const float* sinks = nullptr;  // [row, head]
 
+  RowValues descale;           // FP8 inputs have three factors for each row.
+  char* eight_bits = nullptr;  // This is room for the operands of 8-bit products.
+
   // These have an entry for each sequence. See decoding/params.h.
   RowValues page_table, cache_factors;
   const uint8_t* drafts = nullptr;

@@ -23,6 +23,15 @@ struct Config {
 
   int operator[](std::string_view name) const { return std::atoi(Text(name).data()); }
 
+  Config Only(std::initializer_list<std::string_view> names) const {
+    Config part;
+    for (std::string_view name : names) {
+      if (!Text(name).empty())
+        part.text += "#define " + std::string(name) + " " + std::string(Text(name)) + "\n";
+    }
+    return part;
+  }
+
   // The name is that of a type.
   int BytesOf(std::string_view name) const {
     const std::string_view type = Text(name);

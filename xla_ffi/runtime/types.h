@@ -1,11 +1,9 @@
-// The element types of arrays.
+// What the host asks about an element type.
 #pragma once
 
-#include <cstdint>
+#include "xla_ffi/kernels/common/type.h"
 
 namespace jax_fattn {
-
-enum class Type : int64_t { kNone, kF16, kBF16, kF32, kE4M3, kE5M2 };
 
 inline const char* Name(Type type) {
   constexpr const char* kNames[] = {"none",    "float16",       "bfloat16",

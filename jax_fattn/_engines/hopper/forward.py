@@ -6,14 +6,20 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jax_fattn._engines.hopper.forward_tilings import UNIT, needs_jobs, step_time, tilings_for
+from jax_fattn._engines.hopper.forward_tilings import (
+    EIGHT_BIT_KEYS,
+    UNIT,
+    needs_jobs,
+    step_time,
+    tilings_for,
+)
 from jax_fattn._engines.hopper.limits import findings_on, spans_in_a_row
 from jax_fattn._engines.hopper.slices import sliced_config, workers
 from jax_fattn._engines.native.call import Call, rewrites, shape_of
 from jax_fattn._engines.native.config import aligned_sizes
 from jax_fattn._engines.native.limits import MOST_MASKED_DIMS, MOST_TOKENS, MOST_VECTORS, TOO_LARGE
 from jax_fattn._engines.native.request import NativeRequest
-from jax_fattn._engines.plan import Answer, Plan, Refusal
+from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal
 from jax_fattn._ffi import native
 from jax_fattn._ffi.targets import HOPPER_FORWARD
 from jax_fattn._problem import Results
@@ -22,19 +28,20 @@ _LEAST_SPLIT_KEYS = 512  # This is kLeastSplitKeys in xla_ffi/launch/forward.cc.
 
 
 def plan(request: NativeRequest) -> Answer:
-    if findings := findings_on(request) or [TOO_LARGE] * _is_too_large(request):
+    if findings := findings_on(request) or size_limits(request):
         return Refusal(tuple(findings))
     texts = rewrites(request, shares_pool=sliced_config(request).shares_pool)
-    return Plan("hopper", functools.partial(_run, request), texts)
+    return Plan("hopper", functools.partial(run, request), texts)
 
 
-def _is_too_large(request: NativeRequest) -> bool:
+def size_limits(request: NativeRequest) -> list[Finding]:
     operands = request.operands
     counts = (operands.q_len * operands.q_heads, operands.kv_len, spans_in_a_row(request))
     # So many wide vectors fit no device, so they are sure to be spread.
     shards = request.site.devices if operands.query.shape[-1] >= 64 else 1
     is_too_long = max(operands.q_len, operands.kv_len) > MOST_TOKENS
-    return is_too_long or math.prod(operands.batch) * max(counts) > MOST_VECTORS * shards
+    has_too_many = math.prod(operands.batch) * max(counts) > MOST_VECTORS * shards
+    return [TOO_LARGE] * (is_too_long or has_too_many)
 
 
 def _slots_of_a_row(call: Call) -> int:
@@ -73,15 +80,27 @@ def _with_jobs(request: NativeRequest) -> NativeRequest:
     )
 
 
-def _run(request: NativeRequest) -> Results:
+def run(request: NativeRequest) -> Results:
     request = _with_jobs(request)
     operands, spans = request.operands, spans_in_a_row(request)
     has_ids = operands.segment_ids is not None and not operands.has_any_mask
-    untiled = sliced_config(request).replace(has_ids=has_ids)
+    quantization = request.options.quantization
+    untiled = sliced_config(request).replace(
+        has_ids=has_ids,
+        has_int8_logits=quantization is not None,
+        has_fp8_values=quantization == "int8_fp8" or operands.descale is not None,
+        sums_exactly=operands.descale is not None
+        and (request.with_residual or operands.sinks is not None),
+    )
     if not untiled.has_partner:  # Sizes that are multiplied alike then share a kernel.
         size, value_size = aligned_sizes(operands, 16)
         untiled = untiled.replace(head_size=size, value_size=value_size)
-    call = Call(request, ids_by_side=operands.has_any_mask, shares_pool=untiled.shares_pool)
+    call = Call(
+        request,
+        ids_by_side=operands.has_any_mask,
+        shares_pool=untiled.shares_pool,
+        least_cell=EIGHT_BIT_KEYS if untiled.has_eight_bits else 1,
+    )
     if operands.score_mod is not None:
         untiled = untiled.replace(has_aligned_keys=not spans)
     config, *others = configs = [untiled.replace(tiling=x) for x in tilings_for(request, untiled)]
@@ -92,4 +111,9 @@ def _run(request: NativeRequest) -> Results:
         attributes["other_step_time"] = step_time(request, other.tiling)
     row = shape_of(request, *configs, rows=1, spans=spans)
     row_bytes = native.forward_bytes(row, _slots_of_a_row(call))
-    return call.forward(HOPPER_FORWARD, config, row_bytes, **attributes)
+    results, workspace = call.like_results(config), call.layouts.workspace_by_row(row_bytes)
+    if config.has_eight_bits:
+        head_bytes = native.eight_bit_bytes(shape_of(request, config, rows=1, kv_heads=1))
+        results["eight_bits"] = call.layouts.workspace_by_head(head_bytes)
+    got = call.launch(HOPPER_FORWARD, config, {}, results, workspace, **attributes)
+    return call.results(config, got)

@@ -11,6 +11,7 @@ from jax_fattn._engines.native.masks import differs_within_group
 from jax_fattn._engines.native.request import NativeRequest
 
 UNIT = 64  # The query vectors of one warpgroup.
+EIGHT_BIT_KEYS = 128  # This is kBlockKeys in xla_ffi/kernels/sm90/eight_bits/params.h.
 _PANEL_BYTES = 128
 _TILE_BYTES = 226 << 10  # Shared memory, less the barriers and lists.
 _STAGES = ((2, 4, 4), (2, 3, 3), (2, 2, 2), (1, 3, 3), (1, 2, 2))
@@ -48,6 +49,9 @@ def tilings(config: Config) -> Iterator[Tiling]:
     if config.has_partner:
         yield from (_tiling_of_slices(config, warpgroups) for warpgroups in (2, 1))
         return
+    if config.has_eight_bits:
+        yield from _tilings_of_eight_bits(config)
+        return
     widest = max(size, value_size)
     # A fourth warpgroup hides more waits, where a bias or a short row has no use for wide tiles.
     takes_four = widest <= 64 and not (config.has_slopes or config.has_dropout or config.has_mask)
@@ -68,6 +72,15 @@ def tilings(config: Config) -> Iterator[Tiling]:
             yield next(x for x in fitting if x.key_tile == 64)
 
 
+def _tilings_of_eight_bits(config: Config) -> Iterator[Tiling]:
+    size, has_fp8_values = config.value_size, config.has_fp8_values
+    keys = EIGHT_BIT_KEYS if has_fp8_values or size <= 128 else 64
+    for warpgroups in range(3 if size <= (128 if has_fp8_values else 64) else 2, 0, -1):
+        holds_query = not has_fp8_values and warpgroups < 3 and size <= 128
+        candidates = (Tiling(warpgroups, keys, *x, holds_query) for x in _STAGES)
+        yield next(x for x in candidates if _fits(config, x))
+
+
 def _tiling_of_slices(config: Config, warpgroups: int) -> Tiling:
     """Shared memory bounds a product of under 64 keys, so the stages give way first."""
     stages = [(3, 3), (2, 2)] + [(2, 1), (1, 1)] * (not config.shares_pool)
@@ -81,8 +94,15 @@ def _fits(config: Config, tiling: Tiling) -> bool:
     own = config.of_a_slice(1 + config.has_partner)
     size, value_size = own.head_size, own.value_size
     warpgroups, keys, stages = tiling.warpgroups, tiling.key_tile, tiling.key_stages
-    total = tile_bytes(2 * size, UNIT * warpgroups * tiling.query_stages + keys * stages)
-    total += tile_bytes(2 * value_size, keys * tiling.value_stages) * (not config.shares_pool)
+    vectors = UNIT * warpgroups * tiling.query_stages + keys * stages
+    total = tile_bytes(size if config.has_eight_bits else 2 * size, vectors)
+    values = (
+        tile_bytes(keys, value_size + 8)
+        if config.has_fp8_values
+        else tile_bytes(2 * value_size, keys)
+    )
+    total += values * tiling.value_stages * (not config.shares_pool)
+    total += config.has_eight_bits * _scale_bytes(keys, warpgroups, stages)
     total += config.has_mask * _mask_bytes(keys, warpgroups, stages)
     total += config.reads_score_arrays * warpgroups * _score_bytes(config, keys, stages)
     total += config.has_partner * 4 * UNIT * keys  # The partner's logits arrive there.
@@ -97,6 +117,11 @@ def tile_bytes(row_bytes: int, rows: int) -> int:
 def _mask_bytes(keys: int, warpgroups: int, stages: int) -> int:
     bits, units_under_way, list_of_steps = UNIT // 8 * 32 * math.ceil(keys / 32), 448, 640
     return warpgroups * (stages * bits + units_under_way) + list_of_steps
+
+
+def _scale_bytes(keys: int, warpgroups: int, stages: int) -> int:
+    of_queries, units_under_way, of_keys = 4 * 8 * UNIT, 512, 2 * 10 * keys
+    return warpgroups * (of_queries + units_under_way) + stages * of_keys
 
 
 def _score_bytes(config: Config, keys: int, stages: int) -> int:
@@ -139,7 +164,9 @@ def tilings_for(request: NativeRequest, config: Config) -> list[Tiling]:
     operands, candidates = request.operands, list(tilings(config))
     if operands.kv_len > _SHORT_ROW or operands.spans is not None:
         candidates = [x for x in candidates if x.warpgroups < 4 or config.bias]
-    elif not _is_small(request):  # Too few steps would use a query for its load to pay.
+    elif (
+        not _is_small(request) and not config.has_eight_bits
+    ):  # Too few steps would use a query for its load to pay.
         candidates = [dataclasses.replace(x, holds_query=False) for x in candidates]
     fastest = min(
         (_evened(request, config, x) for x in candidates), key=lambda x: _time(request, x)
@@ -152,7 +179,7 @@ def tilings_for(request: NativeRequest, config: Config) -> list[Tiling]:
     group = 1 if differs_within_group(operands) else operands.group
     # The units of an item should lie in one row of blocks, and its tiles in one column.
     warpgroups = 1 if rows % UNIT == 0 and rows // UNIT * group % 2 else 2
-    widths = (64,) if columns % 128 == 64 else (128, 64)
+    widths = (64,) if columns % 128 == 64 and not config.has_eight_bits else (128, 64)
     aligned = (x for x in tilings(config) if x.warpgroups == warpgroups and x.key_tile in widths)
     return list(dict.fromkeys([fastest, next(aligned, fastest)]))
 
@@ -164,7 +191,7 @@ def _is_small(request: NativeRequest) -> bool:
 
 def _evened(request: NativeRequest, config: Config, tiling: Tiling) -> Tiling:
     """Takes the narrowest tiles that cover a row in as few steps: two of 112 for 197 keys."""
-    if _is_small(request):
+    if _is_small(request) or config.has_eight_bits:
         return tiling
     steps = math.ceil(request.operands.kv_len / tiling.key_tile)
     keys = 16 * math.ceil(request.operands.kv_len / steps / 16)
@@ -209,6 +236,13 @@ def _time_of_a_key(request: NativeRequest, tiling: Tiling) -> float:
 
 def step_time(request: NativeRequest, tiling: Tiling) -> int:
     return round((tiling.key_tile + _STEP_OVERHEAD) * _time_of_a_key(request, tiling))
+
+
+def mean_keys_seen(request: NativeRequest) -> float:
+    """The band shows a query so many."""
+    q_len, kv_len, samples = request.operands.q_len, request.operands.kv_len, 16
+    queries = ((2 * i + 1) * q_len // (2 * samples) for i in range(samples))
+    return statistics.fmean(max(_keys_seen(request, i, i + 1, q_len, kv_len), 0) for i in queries)
 
 
 def _keys_seen(request: NativeRequest, first: int, end: int, q_len: int, kv_len: int) -> int:

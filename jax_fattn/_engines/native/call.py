@@ -85,7 +85,8 @@ def shape_of(request: NativeRequest, *configs: Config, **changes: int) -> native
 class Call:
     """`key_tile` is for a kernel that holds so many keys, and so needs the mask transposed.
 
-    A kernel that has no use for cells gets a request `with_one_mask`.
+    A kernel that has no use for cells gets a request `with_one_mask`. Another's walks and splits
+    start at cells, which have at least `least_cell` tokens.
     """
 
     def __init__(
@@ -97,6 +98,7 @@ class Call:
         has_cells: bool = True,
         pads_cache: bool = True,
         shares_pool: bool = False,
+        least_cell: int = 1,
     ):
         given, options = with_band_in_window(request.operands, request.options)
         size, self.value_size = aligned_sizes(given)
@@ -124,7 +126,7 @@ class Call:
         survey = functools.partial(self._survey, options, mask_terms)
         most_cells = request.tuning.most_cells
         mask = (
-            mask_arguments(layouts, options, most_cells, survey, key_tile, is_ordered)
+            mask_arguments(layouts, options, most_cells, survey, key_tile, is_ordered, least_cell)
             if has_cells
             else bits_alone(layouts)
         )

@@ -71,6 +71,10 @@ class Config:
     has_partner: bool = False  # Two blocks of a Hopper share each item, by slices of its features.
     is_ordered: bool = False  # Equal calls give equal bits.
     pass_: str | None = None  # A family with several main kernels compiles this one.
+    # Only the Hopper forward has these.
+    has_int8_logits: bool = False
+    has_fp8_values: bool = False  # The weights are FP8 too.
+    sums_exactly: bool = False  # The residual of FP8 inputs is not that of the rounded weights.
     # Only the Hopper backward has these.
     owns_rows: bool = False  # A block takes all the keys of a head.
     leaves_dquery: bool = False  # XLA makes it from the stored dS.
@@ -136,6 +140,10 @@ class Config:
     @property
     def element_bytes(self) -> int:
         return jnp.dtype(self.element).itemsize
+
+    @property
+    def has_eight_bits(self) -> bool:
+        return self.has_int8_logits or self.has_fp8_values
 
     @property
     def bias_bytes(self) -> int:

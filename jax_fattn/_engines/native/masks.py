@@ -40,6 +40,7 @@ def mask_arguments(
     survey: Callable[[Operands, tuple[int, int]], tuple[Tiles, Array | None]],
     key_tile: int | None = None,
     is_ordered: bool = False,
+    least_cell: int = 1,
 ) -> Arguments:
     """Most kernels hold strips of queries. One that holds keys says how many.
 
@@ -49,7 +50,7 @@ def mask_arguments(
         return Arguments([], {})
     operands, is_backward = with_mask_as_bits(layouts.operands), key_tile is not None
     passing = operands.q_len if is_backward else operands.kv_len
-    shift = max(((passing - 1) // most_cells).bit_length(), _STRIP_SHIFT)
+    shift = max(max((passing - 1) // most_cells, least_cell - 1).bit_length(), _STRIP_SHIFT)
     tile = (1 << shift, 1 << _STRIP_SHIFT) if is_backward else (1 << _STRIP_SHIFT, 1 << shift)
     tiles, bits = (
         survey(operands, tile)

@@ -15,7 +15,8 @@ INLINE bool IsOutside(const Sequences& all, uint32_t row, uint32_t position) {
 template <typename Params>
 INLINE void ClearDeadQueries(const Params& p, int warp, int warps) {
   const int tokens = p.rows * p.q_len, heads = p.kv_heads * p.group;
-  const int words = heads * (p.value_size / 8) * (kBytesOf<Element> / 2);
+  const int words = kBytesOf<Element> == 1 ? heads * (p.value_size / 16)
+                                           : heads * (p.value_size / 8) * (kBytesOf<Element> / 2);
   for (int first = 32 * warp; first < tokens; first += 32 * warps) {
     const uint32_t token = first + Lane(), row = token / p.q_len, position = token % p.q_len;
     const bool is_dead = token < tokens && IsOutside(p.sequences, row, position);

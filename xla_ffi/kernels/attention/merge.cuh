@@ -73,7 +73,9 @@ INLINE void Merge(const Params& p, SplitResults splits, ResultPlace to, int feat
   const float factor = FactorOf(all, sink);
   sum = {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
   const int64_t quad = (int64_t{to.vector} * p.value_size + feature) / 4;
-  if (exists && kIsWide<T>) {
+  if constexpr (kBytesOf<T> == 1) {
+    if (exists) reinterpret_cast<uint32_t*>(p.out)[quad] = PackFour<T>(sum.x, sum.y, sum.z, sum.w);
+  } else if (exists && kIsWide<T>) {
     reinterpret_cast<float4*>(p.out)[quad] = sum;
   } else if (exists) {
     reinterpret_cast<uint2*>(p.out)[quad] = {Pack<T>(sum.x, sum.y), Pack<T>(sum.z, sum.w)};

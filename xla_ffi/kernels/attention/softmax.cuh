@@ -54,6 +54,20 @@ class OnlineSoftmax {
   }
   INLINE void Accept(const Trial& trial) { total_[0] += trial.sums[0], total_[1] += trial.sums[1]; }
 
+  // The same trial, of integers that have a scale for each four of the lane's columns.
+  // `keep(element, low, high)` gets the weights of an even element and the next.
+  template <typename Keep>
+  INLINE bool TryIntegers(const int (&dots)[kKeyTile / 2], const float (&units)[kKeyTile / 16],
+                          const Keep& keep) {
+    const float offsets[] = {Offset(0), Offset(1)};
+    Trial trial;
+    ForEachPair(trial.sums, keep, [&](int i, int second) {
+      return Exp2(fmaf(dots[i], units[i / 8] * scales_[second], offsets[second]));
+    });
+    if (__any_sync(~0u, fmaxf(trial.sums[0], trial.sums[1]) > kLargestSum)) return false;
+    return Accept(trial), true;
+  }
+
   // Bounds a trial's sums by the greatest logits, for a caller with no registers to keep both the
   // logits and P.
   INLINE bool MayFail(const Logits& logits, Trial& trial) const {
@@ -146,13 +160,19 @@ class OnlineSoftmax {
 
   template <typename Weight>
   INLINE static void Fill(NarrowP& P, float (&sums)[2], const Weight& weight) {
+    ForEachPair(
+        sums, [&](int i, float low, float high) { SetP<Element>(P, i, low, high); }, weight);
+  }
+
+  template <typename Keep, typename Weight>
+  INLINE static void ForEachPair(float (&sums)[2], const Keep& keep, const Weight& weight) {
 #pragma unroll
     for (int i = 0; i < kKeyTile / 2; i += 2) {
       const int second = i / 2 % 2;
       const float low = second < kRows ? weight(i, second) : 0;
       const float high = second < kRows ? weight(i + 1, second) : 0;
       sums[second] = i < 4 || second >= kRows ? low + high : sums[second] + (low + high);
-      SetP<Element>(P, i, low, high);
+      keep(i, low, high);
     }
   }
 

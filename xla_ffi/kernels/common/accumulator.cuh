@@ -116,6 +116,27 @@ INLINE void StoreRow(const float (&result)[kCount], int second, float factor, ui
   }
 }
 
+// Scales and narrows one of the lane's rows, into a vector of FP8 that is as wide as the result.
+template <typename Fp8, int kCount>
+INLINE void StoreFp8Row(const float (&result)[kCount], int second, float factor, uint4* vector,
+                        bool exists) {
+#pragma unroll
+  for (int first = 0; first < kCount / 8; first += 4) {
+    uint32_t fours[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto at = [&](int j) {
+        return result[ElementOf(second, 4 * (first + i) + j)] * factor;
+      };
+      fours[i] = PackFour<Fp8>(at(0), at(1), at(2), at(3));
+    }
+    TransposeInQuad(fours);
+    StoreIf(exists, vector + Lane() % 4 + first,
+            {__byte_perm(fours[0], fours[1], 0x5410), __byte_perm(fours[2], fours[3], 0x5410),
+             __byte_perm(fours[0], fours[1], 0x7632), __byte_perm(fours[2], fours[3], 0x7632)});
+  }
+}
+
 // Stores a row in float32, where a word stands for eight features too.
 template <int kCount>
 INLINE void StoreWideRow(const float (&result)[kCount], int second, float factor, float* vector,

@@ -18,6 +18,11 @@ template <>
 inline constexpr bool kIsHalf<Float16> = true;
 
 template <typename T>
+inline constexpr bool kIsE5M2 = false;
+template <>
+inline constexpr bool kIsE5M2<E5M2> = true;
+
+template <typename T>
 inline constexpr int kBytesOf = 2;
 template <>
 inline constexpr int kBytesOf<Float32> = 4;
@@ -54,14 +59,39 @@ INLINE float MaxOrNan(float x, float y) {
   return x;
 }
 
+// A pair of FP8 saturates, and fills the low half.
 template <typename T>
 INLINE uint32_t Pack(float low, float high) {
   uint32_t word;
-  if constexpr (kIsHalf<T>) {
+  if constexpr (kBytesOf<T> == 1) {
+    uint16_t pair;
+    if constexpr (kIsE5M2<T>) {
+      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    } else {
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    }
+    word = pair;
+  } else if constexpr (kIsHalf<T>) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   }
+  return word;
+}
+
+// What is negative becomes zero.
+INLINE uint32_t PackPositiveHalves(float low, float high) {
+  uint32_t word;
+  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+template <typename Fp8>
+INLINE uint32_t PackFour(float a, float b, float c, float d) {
+  uint32_t word;
+  asm("mov.b32 %0, {%1, %2};"
+      : "=r"(word)
+      : "h"(uint16_t(Pack<Fp8>(a, b))), "h"(uint16_t(Pack<Fp8>(c, d))));
   return word;
 }
 

@@ -65,6 +65,14 @@ INLINE int LoadInteger(uint32_t shared) {
   return x;
 }
 
+INLINE int LoadIntegerIf(bool condition, uint32_t shared) {
+  int x = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.shared.b32 %0, [%2]; }"
+               : "+r"(x)
+               : "r"(int{condition}), "r"(shared));
+  return x;
+}
+
 // Reads shared memory through lane 0, which is also the lane that later frees the stage for the
 // warp. A branch in place of the predicate makes ptxas take the loops around it for divergent.
 template <typename Value>

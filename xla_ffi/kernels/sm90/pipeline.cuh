@@ -24,14 +24,21 @@ class PipelineState {
  public:
   INLINE explicit PipelineState(Pipeline<kStages>& pipeline) : pipeline_(pipeline) {}
   INLINE int stage() const { return stage_; }
+  INLINE int stage_and_phase() const { return stage_ + phase_ * kStages; }
   INLINE Mbarrier full() const { return pipeline_.full(stage_); }
   INLINE void WaitUntilFull() const { full().Wait(phase_); }
+  INLINE bool IsFull() const { return full().HasPassed(phase_); }
   INLINE void WaitUntilEmpty() const { pipeline_.empty(stage_).Wait(phase_ ^ 1); }
   INLINE void Release() { pipeline_.empty(stage_).ArriveAsWarp(), Advance(); }
   // These two are for a pipeline that counts threads, as racecheck needs where each lane has its
   // own words.
   INLINE void FillAsLane() { full().ArriveExpectTx(0), Advance(); }
   INLINE void ReleaseAsLane() { pipeline_.empty(stage_).ArriveExpectTx(0), Advance(); }
+
+  // This is for a reader that has advanced before it is done with a stage.
+  INLINE void Release(int stage, bool is_held) const {
+    pipeline_.empty(stage).ArriveAsWarp(is_held);
+  }
 
   INLINE void Advance() {
     if (++stage_ == kStages) stage_ = 0, phase_ ^= 1;

@@ -54,12 +54,14 @@ class Mbarrier {
   // One of each kLanes arrives. racecheck needs that of every lane that has stored words of its
   // own.
   template <int kLanes = 32>
-  INLINE void ArriveAsWarp() {
+  INLINE void ArriveAsWarp(bool condition = true) {
     __syncwarp();
     asm volatile(
         "{ .reg .pred first; setp.eq.u32 first, %1, 0;"
         " @first mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address()),
-        "r"(kLanes == 32 ? Lane() : Lane() % kLanes)
+        "r"(!condition     ? 1
+            : kLanes == 32 ? Lane()
+                           : Lane() % kLanes)
         : "memory");
   }
 
@@ -82,6 +84,18 @@ class Mbarrier {
         "@!done bra again; }" ::"r"(address()),
         "r"(parity)
         : "memory");
+  }
+
+  // Does not wait, so other work can hide the time that the answer takes.
+  INLINE bool HasPassed(uint32_t parity) const {
+    uint32_t has_passed;
+    asm volatile(
+        "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;"
+        " selp.u32 %0, 1, 0, done; }"
+        : "=r"(has_passed)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return has_passed;
   }
 
   INLINE uint32_t address() const { return address_; }

@@ -65,6 +65,12 @@ INLINE void Pin(float (&values)[kCount]) {
   for (float& value : values) asm volatile("" : "+f"(value)::"memory");
 }
 
+template <int kCount>
+INLINE void Pin(int (&values)[kCount]) {
+#pragma unroll
+  for (int& value : values) asm volatile("" : "+r"(value)::"memory");
+}
+
 template <int kPending, typename... Results>
 INLINE void WgmmaWait(Results&... results) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");

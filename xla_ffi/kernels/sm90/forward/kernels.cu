@@ -1,7 +1,13 @@
 // The Hopper forward. docs/internals/hopper.md describes the design, and shared.cuh names a
 // variant's macros.
 #include "xla_ffi/kernels/attention/dead_queries.cuh"
+#if HAS_FP8_VALUES
+#include "xla_ffi/kernels/sm90/forward/fp8_consumer.cuh"
+#elif HAS_INT8_LOGITS
+#include "xla_ffi/kernels/sm90/forward/int8_consumer.cuh"
+#else
 #include "xla_ffi/kernels/sm90/forward/consumer.cuh"
+#endif
 #include "xla_ffi/kernels/sm90/forward/producer.cuh"
 #include "xla_ffi/kernels/sm90/forward/scheduler.cuh"
 
@@ -9,9 +15,9 @@ namespace jax_fattn::hopper::forward {
 
 // These add up to what the block was launched with. The helpers may spill: no product waits for
 // that.
-inline constexpr int kConsumerRegisters = kWarpgroups > 2    ? (kWarpgroups == 3 ? 160 : 112)
-                                          : kValueSize > 128 ? 240
-                                                             : 232;
+inline constexpr int kConsumerRegisters = kWarpgroups > 2 ? (kWarpgroups == 3 ? 160 : 112)
+                                          : kValueSize > 128 || kHasFp8Values ? 240
+                                                                              : 232;
 inline constexpr int kProducerRegisters = kWarpgroups > 2 ? 32 : 504 - 2 * kConsumerRegisters;
 
 // A block waits for none but its partner, which has the same steps. Inside one, every warpgroup
@@ -36,7 +42,9 @@ extern "C" __global__ void WITH_PARTNER __launch_bounds__(128 * (kWarpgroups + 1
     shared.exchanges.Init(), shared.mailbox.Init();
 #endif
   }
+#if KEEPS_REMAINDERS || HAS_FP8_VALUES
   PutOnes(shared);
+#endif
   FenceProxyAsync();
   __syncthreads(), MeetPartner();
 

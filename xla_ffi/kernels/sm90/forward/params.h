@@ -6,6 +6,7 @@
 #include "xla_ffi/kernels/attention/score.h"
 #include "xla_ffi/kernels/attention/sequences.h"
 #include "xla_ffi/kernels/common/queue.h"
+#include "xla_ffi/kernels/common/type.h"
 #include "xla_ffi/kernels/sm90/schedule/params.h"
 #include "xla_ffi/kernels/sm90/tensor_map.h"
 
@@ -64,6 +65,8 @@ struct Params {
   float* split_out;
   Totals* split_totals;
 
+  RowValues descale;  // [row, {query, key, value}] of float32, for FP8 inputs.
+
   int ItemsPerHead(int queries) const {
     return CeilDiv<uint32_t>(CeilDiv(queries, kUnitQueries) * group, warpgroups);
   }
@@ -71,12 +74,13 @@ struct Params {
 
 struct MergeParams {
   Params p;
-  bool is_half;
+  Type type;
 };
 
 struct MainParams {
   TensorMap query, key, value, bits, bias;
   Params p;
+  TensorMap query_scales, records;  // See eight_bits/params.h.
 };
 
 }  // namespace jax_fattn::hopper::forward

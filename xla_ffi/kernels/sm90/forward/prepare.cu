@@ -14,8 +14,10 @@ extern "C" __global__ void __launch_bounds__(kPrepareThreads)
 extern "C" __global__ void __launch_bounds__(kMergeThreads)
     hopper_forward_merge(const __grid_constant__ MergeParams params) {
   GridDepWait();
-  params.is_half ? MergeSplits<Float16>(params.p, blockIdx.x)
-                 : MergeSplits<BFloat16>(params.p, blockIdx.x);
+  if (params.type == Type::kF16) MergeSplits<Float16>(params.p, blockIdx.x);
+  if (params.type == Type::kBF16) MergeSplits<BFloat16>(params.p, blockIdx.x);
+  if (params.type == Type::kE4M3) MergeSplits<E4M3>(params.p, blockIdx.x);
+  if (params.type == Type::kE5M2) MergeSplits<E5M2>(params.p, blockIdx.x);
 }
 
 }  // namespace jax_fattn::hopper::forward

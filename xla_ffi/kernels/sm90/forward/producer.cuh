@@ -7,6 +7,8 @@ namespace jax_fattn::hopper::forward {
 
 // A lane speaks for each unit, and the others have left.
 class Producer {
+  static constexpr int kKeyScaleBytes = kHasInt8Logits * sizeof(TileRecords::of_keys);
+
  public:
   INLINE Producer(const MainParams& params, Shared& shared)
       : params_(params),
@@ -45,12 +47,17 @@ class Producer {
     const int queries = unit.destination.queries;
     Mbarrier full = states_.queries.full();
     states_.queries.WaitUntilEmpty();
-    shared_.destinations[states_.items++ % kDestinationStages * kWarpgroups + Lane()] =
-        unit.destination;
-    full.ArriveExpectTx(queries < 0 ? 0 : shared_.query.kStageBytes);
+    const int index = states_.items++ % kDestinationStages * kWarpgroups + Lane();
+    shared_.destinations[index] = unit.destination;
+    constexpr int kScaleBytes = kHasInt8Logits * kUnitQueries * sizeof(eight_bits::QueryScale);
+    full.ArriveExpectTx(queries < 0 ? 0 : shared_.query.kStageBytes + kScaleBytes);
     if (queries >= 0) {
       LoadSlice<false>(shared_.query[states_.queries.stage() * kWarpgroups + Lane()], params_.query,
                        unit.head, unit.first_query, queries, full);
+#if HAS_INT8_LOGITS
+      TmaLoadMatrix(SharedAddress(shared_.query_scales, index), params_.query_scales,
+                    4 * score_->query, 0, score_->query_line, full);
+#endif
     }
     states_.queries.Advance();
   }
@@ -65,14 +72,25 @@ class Producer {
     const int panels = CeilDiv(biased * kBytesOf<Bias>, kRowBytes);
     const int kept_bytes = kHasKeptKeys * CeilDiv(biased, 8) * 16;
     walk_.Announce(unit, visit, keys, index,
-                   (Lane() == 0 ? shared_.key.kStageBytes : 0) + kept_bytes +
+                   (Lane() == 0 ? shared_.key.kStageBytes + kKeyScaleBytes : 0) + kept_bytes +
                        panels * (kBiasHasLines ? kUnitQueries : 1) * kRowBytes,
                    full);
     if (Lane() == 0)
       LoadSlice<false>(shared_.key[stage], params_.key, unit.kv_head, unit.first_key + visit.offset,
                        keys, full);
+    if (kHasInt8Logits && Lane() == 0) LoadScales(visit.offset, keys, full);
     if (biased) LoadBias(index, score_->key + visit.offset, panels, kept_bytes, full);
     states_.keys.Advance();
+  }
+
+  // A step with no keys gets zeros, from outside the map.
+  INLINE void LoadScales(int offset, int keys, Mbarrier full) const {
+#if HAS_INT8_LOGITS
+    const int index = states_.keys.stage_and_phase(), line = keys > 0 ? score_->key_line : -1;
+    const int record = (score_->key + offset) / eight_bits::kRecordKeys;
+    TmaLoadMatrix(SharedAddress(shared_.records, index), params_.records, 0,
+                  record * eight_bits::ScaleRecord::kLines, line, full);
+#endif
   }
 
   INLINE void LoadBias(int index, int key, int panels, int kept_bytes, Mbarrier full) const {
@@ -95,9 +113,17 @@ class Producer {
     Mbarrier full = states_.values.full();
     if (Lane() == 0) {
       states_.values.WaitUntilEmpty();
-      full.ArriveExpectTx(Tile<kKeyTile, kValueSize>::kBytes);
-      LoadSlice<true>(shared_.Values(states_.values.stage()), params_.value, unit.kv_head,
-                      unit.first_key + offset, keys, full);
+      const int stage = states_.values.stage();
+      const auto tile = shared_.Values(stage);
+#if HAS_FP8_VALUES
+      const int block = score_->key_line * CeilDiv(params_.p.kv_len, kKeyTile) +
+                        (score_->key + offset) / kKeyTile;
+      full.ArriveExpectTx(kKeyTile * kValueSize);
+      TmaLoadMatrix(tile.RowAddress(0), params_.value, 0, 0, keys > 0 ? block : -1, full);
+#else
+      full.ArriveExpectTx(tile.kBytes);
+      LoadSlice<true>(tile, params_.value, unit.kv_head, unit.first_key + offset, keys, full);
+#endif
     }
     __syncwarp((1 << kWarpgroups) - 1);
     states_.values.Advance();

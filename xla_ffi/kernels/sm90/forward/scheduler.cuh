@@ -44,11 +44,12 @@ INLINE Unit UnitOf(const Params& p, const Queued& sequence, const Strip& strip, 
   const int heads = p.kv_heads * p.group, row = uint32_t(strip.head) / heads;
   const Edges edges = p.sequences.EdgesOf(row, sequence.queries, sequence.keys).From(position, 0);
   int begin = min(__reduce_min_sync(~0u, exists ? max(edges.lowest, from) : kFar), sequence.keys);
-  // Steps then cut cells only where they cut every lane's columns alike, and the TMA can read a
-  // bias, and a lane its keys' terms.
-  if (kHasMask || kHasBias || kHasScoreMod) begin &= ~15;
+  if (!kHasEightBits) begin &= -kKeyAlignment;
   const int end =
       min(__reduce_max_sync(~0u, exists ? edges.highest + queries : 0), min(to, sequence.keys));
+  // Only keys that some query sees have 8-bit values.
+  if (kHasEightBits)
+    begin = begin < end ? begin & -kKeyAlignment : CeilDiv(begin, kKeyAlignment) * kKeyAlignment;
 
   Unit unit;
   const int token = sequence.first_query + position, key = sequence.first_key + begin;
@@ -79,6 +80,15 @@ INLINE Unit UnitOf(const Params& p, const Queued& sequence, const Strip& strip, 
     // An idle unit reads terms too.
     if (!exists) scores[Lane()].query = 0;
     scores[Lane()].row = exists ? row : 0, scores[Lane()].head = exists ? unit.head : 0;
+#endif
+#if HAS_INT8_LOGITS || HAS_FP8_VALUES
+    const auto descale = [&](int i) {
+      return kHasFp8Inputs ? __int_as_float(p.descale.data[row * p.descale.stride + i]) : 1;
+    };
+    UnitScore& own = scores[Lane()];
+    own.query_line = strip.head, own.key_line = row * p.kv_heads + unit.kv_head;
+    own.dot_scale = Score(all, TracedScale(all, row)).scale() * (descale(0) * descale(1));
+    own.value_scale = descale(2);
 #endif
   }
   return unit;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "xla_ffi/kernels/attention/mask.cuh"
+#include "xla_ffi/kernels/sm90/eight_bits/params.h"
 #include "xla_ffi/kernels/sm90/forward/params.h"
 #include "xla_ffi/kernels/sm90/matrix_tiles.cuh"
 #include "xla_ffi/kernels/sm90/partners.cuh"
@@ -17,6 +18,24 @@ inline constexpr Tiling kTiling = {WARPGROUPS, KEY_TILE,     QUERY_STAGES,
 inline constexpr int kWarpgroups = kTiling.warpgroups, kKeyTile = kTiling.keys;
 static_assert(!kKeysAreValues || kTiling.value_stages == kTiling.key_stages);
 static_assert(kKeyTile <= 128, "a lane's keys must fit the bits of a word");
+
+// Queries and keys have 8 bits if they were made integers, or if they came as FP8.
+inline constexpr bool kHasInt8Logits = IS_SET(HAS_INT8_LOGITS),
+                      kHasFp8Values = IS_SET(HAS_FP8_VALUES);
+inline constexpr bool kHasFp8Inputs = kBytesOf<Element> == 1;
+inline constexpr bool kHasEightBits = kHasInt8Logits || kHasFp8Inputs;
+inline constexpr int kKeyWords = kHasEightBits ? kHeadSize / 2 : kHeadSize;  // They have 16 bits.
+static_assert(!kHasInt8Logits || kKeyTile % eight_bits::kRecordKeys == 0);
+static_assert(!kHasFp8Values || kKeyTile == eight_bits::kBlockKeys);
+static_assert(!kHasEightBits || !(kHasAddend || kHasDropout || kFindsMax || kKeepsRemainders ||
+                                  kIsSliced || !Transform::kIsLinear));
+
+// An item's first key is a multiple of this. Steps then cut cells only where they cut every lane's
+// columns alike, and the TMA can read a bias, and a lane its keys' terms. Scales and
+// transposed values come in whole tiles.
+inline constexpr int kKeyAlignment = kHasEightBits                          ? kKeyTile
+                                     : kHasMask || kHasBias || kHasScoreMod ? 16
+                                                                            : 1;
 
 // Where a unit's results go.
 struct alignas(16) Destination {
@@ -71,7 +90,8 @@ struct Tokens {
 inline constexpr int kItemStages = kHasMask && kKeepsRemainders ? 6 : 8;
 static_assert(kTiling.query_stages + 3 <= kItemStages);
 
-inline constexpr bool kHasUnitScore = kHasAddend || kHasDropout || kHasScales || kHasMaskMod;
+inline constexpr bool kHasUnitScore =
+    kHasAddend || kHasDropout || kHasScales || kHasMaskMod || kHasEightBits;
 
 struct UnitScore {
   int32_t query, key;  // The first ones, in their row.
@@ -84,6 +104,10 @@ struct UnitScore {
 #endif
 #if defined(SCORE_MOD) || defined(MASK_MOD)
   int32_t row, head;
+#endif
+#if HAS_INT8_LOGITS || HAS_FP8_VALUES
+  int32_t query_line, key_line;  // Its head and its key/value head, counted over all rows.
+  float dot_scale, value_scale;  // Either may be negative.
 #endif
 };
 
@@ -142,11 +166,24 @@ struct alignas(16) Step {
 inline constexpr int kDestinationStages = 4;
 static_assert(kTiling.query_stages + 2 <= kDestinationStages);
 
+struct alignas(128) TileRecords {
+  eight_bits::ScaleRecord of_keys[CeilDiv(kKeyTile, eight_bits::kRecordKeys)];
+};
+
 struct Shared {
-  Tiles<kTiling.query_stages * kWarpgroups, kUnitQueries, kHeadSize> query;
-  Tiles<kTiling.key_stages, kKeyTile, kHeadSize> key;
-#if !SHARES_POOL
+  Tiles<kTiling.query_stages * kWarpgroups, kUnitQueries, kKeyWords> query;
+  Tiles<kTiling.key_stages, kKeyTile, kKeyWords> key;
+#if HAS_FP8_VALUES
+  // They are transposed. Eight rows of ones follow, whose product sums the weights.
+  Tiles<kTiling.value_stages, kValueSize + 8, kKeyTile / 2> value;
+#elif !SHARES_POOL
   Tiles<kTiling.value_stages, kKeyTile, kValueSize> value;
+#endif
+#if HAS_INT8_LOGITS
+  eight_bits::QueryScale query_scales[kDestinationStages * kWarpgroups][kUnitQueries];
+  // A stage has one for each phase, so that it can be freed before they are read.
+  TileRecords records[2 * kTiling.key_stages];
+  uint32_t full_bytes[32];
 #endif
 #ifdef BIAS
   BiasTiles<kTiling.key_stages * kWarpgroups, kKeyTile> bias;

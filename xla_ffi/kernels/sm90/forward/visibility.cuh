@@ -73,13 +73,24 @@ class Visible {
       const int query = QueryOfLane(second);
       own[second] = query < tokens.queries ? __ldg(ids + tokens.first_query + query) : -1;
     }
-    const int32_t* key_ids = ids + tokens.first_key + ColumnOfLane(0);
     uint32_t equal[2] = {};
-    // The ids are read in small batches, since the products in flight have most of the registers.
-#pragma unroll 4
-    for (int j = 0; j < kLaneKeys; ++j) {
-      const int id = ColumnOfLane(j) < keys ? __ldg(key_ids + j / 2 * 8 + j % 2) : -1;
-      equal[0] |= uint32_t{id == own[0]} << j, equal[1] |= uint32_t{id == own[1]} << j;
+    // The warp reads all the keys' ids at once. A lane's own would take more registers than the
+    // products in flight leave, or else many waits.
+    int of_keys[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      of_keys[i] = LoadIf(32 * i + Lane() < min(keys, kKeyTile),
+                          ids + tokens.first_key + 32 * i + Lane(), -1);
+#pragma unroll 1
+    for (int first = 0; first < kLaneKeys; first += 8) {
+      uint32_t eight[2] = {};
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const int id = __shfl_sync(~0u, of_keys[0], ColumnOfLane(j));
+        eight[0] |= uint32_t{id == own[0]} << j, eight[1] |= uint32_t{id == own[1]} << j;
+      }
+      equal[0] |= eight[0] << first, equal[1] |= eight[1] << first;
+      of_keys[0] = of_keys[1], of_keys[1] = of_keys[2], of_keys[2] = of_keys[3];
     }
     bits_[0] &= own[0] < 0 ? 0 : equal[0], bits_[1] &= own[1] < 0 ? 0 : equal[1];
   }
