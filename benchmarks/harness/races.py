@@ -13,15 +13,21 @@ from benchmarks.harness.race import Race
 from benchmarks.harness.results import COPY, MATMUL, OURS, UNCOUNTED
 from benchmarks.harness.runners import Runner
 from benchmarks.harness.workloads import TRAINED, Inputs, Workload, without_padding
-from benchmarks.peers.contenders import Contender, jax_nn, ours, ours_from_boundaries
+from benchmarks.peers.contenders import (
+    Contender,
+    jax_nn,
+    ours,
+    ours_from_boundaries,
+    ours_in_16_bits,
+)
 from benchmarks.peers.support import PEERS
-from benchmarks.suites.rows import DECODE, LLAMA
+from benchmarks.suites.rows import DECODE
 
 
 def row_races(groups: Mapping[str, list[Workload]], peers: Collection[str]) -> Iterator[Race]:
     for group, rows in groups.items():
         for w in rows:
-            for training in (False,) if w.layout == "cache" else (False, True):
+            for training in (False,) if w.layout == "cache" or w.has_eight_bits else (False, True):
                 race = race_with_peers(w, peers, training)
                 if w.layout == "cache":
                     # These differ by less than the 0.5 ms that a slow host takes to start a sample.
@@ -36,6 +42,8 @@ def race_with_peers(w: Workload, peers: Collection[str], training: bool) -> Race
     contenders: dict[str, Contender] = {OURS: ours}
     if w.layout == "packed":
         contenders[f"{OURS} ragged"] = ours_from_boundaries
+    if w.has_eight_bits and w.layout != "cache":
+        contenders[f"{OURS} 16 bits"] = ours_in_16_bits
     outside_jax, absent, modules = {}, {}, list[str]()
     # Every forward is reproducible.
     asked = w if training else dataclasses.replace(w, reproducible=False)
@@ -79,7 +87,7 @@ def race_of(w: Workload, contenders: Mapping[str, Contender], training: bool) ->
         bytes_read=w.cache_bytes() if w.layout == "cache" and w.queries <= 64 else None,
         copies=_copies(w, training),
         # Each library draws its own dropout mask.
-        tolerance=None if w.dropout else 0.1 if w.is_fp8 else 0.03,
+        tolerance=None if w.dropout else 0.1 if w.has_eight_bits else 0.03,
         compared=_live_only,
     )
 
@@ -131,13 +139,6 @@ def serving_extras() -> Iterator[Race]:
 
     shares = {f"1/{share} full": functools.partial(shortened, share=share) for share in (1, 2, 8)}
     yield Race("serving/live length", DECODE.inputs, shares, copies=4, tolerance=None)
-
-    def both_types() -> list[Inputs]:
-        narrow = dataclasses.replace(LLAMA, dtype=jnp.float8_e4m3fn).inputs()
-        return [jax.tree.map(lambda x: x.astype(jnp.bfloat16), narrow), narrow]
-
-    types = {"bfloat16": lambda x: ours(LLAMA, x[0]), "e4m3": lambda x: ours(LLAMA, x[1])}
-    yield Race("serving/FP8", both_types, types, flops=lambda: LLAMA.flops(False), tolerance=0.1)
 
 
 def small_calls() -> Iterator[Race]:

@@ -13,11 +13,13 @@ import numpy as np
 from benchmarks.harness.key_lists import Lists
 from benchmarks.harness.masks import Mask, Shape
 from benchmarks.harness.scores import Score
+from jax_fattn._api.keywords import Quantization
 
 Inputs = dict[str, Any]
 
 TRAINED = ("query", "key", "value", "bias", "sinks", "table")
 _PIECES = 16
+_FP8_VALUES = 16  # Smaller ones would give long rows an output of subnormal FP8.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Workload:
     is_mask_mod: bool = False  # We get the mask's rule, and not its array.
     score: Score | None = None
     lists: Lists | None = None
+    quantization: Quantization = None  # The peers compute in 16 bits.
     dtype: Any = jnp.bfloat16  # An FP8 cache has a bfloat16 query.
     # A cache is attended by each row's newest tokens, causally, and is not trained.
     layout: Literal["full", "packed", "padded", "cache"] = "full"
@@ -71,6 +74,10 @@ class Workload:
     @property
     def is_fp8(self) -> bool:
         return jnp.dtype(self.dtype).itemsize == 1
+
+    @property
+    def has_eight_bits(self) -> bool:
+        return self.is_fp8 or self.quantization is not None
 
     @property
     def is_bottom_right(self) -> bool:
@@ -134,6 +141,10 @@ class Workload:
             name: _normal(seed, shape, dtypes.get(name, self.dtype))
             for seed, (name, shape) in enumerate(shapes.items())
         }
+        if self.is_fp8 and self.layout != "cache":
+            inputs["value"] = (inputs["value"].astype(jnp.float32) * _FP8_VALUES).astype(self.dtype)
+            arrays = ("query", "key", "value")
+            inputs |= {f"wide_{name}": inputs[name].astype(jnp.bfloat16) for name in arrays}
         inputs |= {name: jnp.asarray(x, jnp.int32) for name, x in integers.items()}
         if self.sinks:
             inputs["sinks"] = _normal(len(shapes), (q_heads,), jnp.float32)
@@ -237,6 +248,7 @@ class Workload:
             "as mask_mod": self.is_mask_mod,
             self.score.description if self.score else " ": self.score,
             self.lists.description if self.lists else "  ": self.lists,
+            f"quantization {self.quantization}": self.quantization,
             dtype: dtype != "bfloat16",
         }
         return {

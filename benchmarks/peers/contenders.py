@@ -1,5 +1,6 @@
 """Each JAX library's best way to compute a workload. `peers` says which workloads it can."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
@@ -61,8 +62,15 @@ def ours(w: Workload, x: Inputs, **options: Any) -> Array:
         dropout_rate=w.dropout,
         dropout_rng=x.get("rng"),
         reproducible=w.reproducible,
+        quantization=w.quantization,
         **_as_for_jax_nn(w, x) | options,
     )
+
+
+def ours_in_16_bits(w: Workload, x: Inputs) -> Array:
+    """FP8 inputs come with wide copies, so that widening them is not timed."""
+    wide = {name: x.get(f"wide_{name}", x[name]) for name in _ARRAYS}
+    return ours(dataclasses.replace(w, quantization=None), x | wide)
 
 
 def ours_from_boundaries(w: Workload, x: Inputs) -> Array:
