@@ -15,6 +15,7 @@ from jax_fattn._api.plan_cache import clear_plan_cache, plan_cache_info
 from jax_fattn._api.ragged import ragged_attention
 from jax_fattn._ffi import targets as _targets
 from jax_fattn._ffi.targets import export_checks
+from jax_fattn._override import override
 from jax_fattn._problem.errors import FallbackWarning, UnsupportedError
 from jax_fattn._transforms.derivatives import CHECKPOINT_NAME
 
@@ -35,6 +36,7 @@ __all__ = [
     "export_checks",
     "mask_tiles",
     "merge",
+    "override",
     "paged_attention",
     "plan_cache_info",
     "ragged_attention",

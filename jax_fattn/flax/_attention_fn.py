@@ -1,6 +1,5 @@
 """Translates flax's `attention_fn` calls into `attention`."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,22 +11,16 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jax_fattn._api import arguments
-from jax_fattn._api.attention import attention, prepare, run
+from jax_fattn._api.attention import prepare, run
+from jax_fattn._api.bound_options import (
+    add_call_options,
+    add_once,
+    check_bound_options,
+    place_decoded_token,
+)
 from jax_fattn._api.context_parallel import Strategy
 from jax_fattn._api.keywords import MaskMod, ScoreMod
-from jax_fattn.flax._context_parallel import attend_in_parallel
-
-_SET_BY_FLAX = {
-    "query",
-    "key",
-    "value",
-    "value_head_size",
-    "dropout_rate",
-    "dropout_rng",
-    "return_residual",
-    "return_key_weights",
-}
-_OPTIONS = sorted(set(inspect.signature(attention).parameters) - _SET_BY_FLAX)
+from jax_fattn._api.over_mesh import attend_in_parallel
 
 
 def make_attention_fn(
@@ -48,14 +41,7 @@ def make_attention_fn(
       strategy: that of `context_parallel_attention`.
       **attention_options: keywords of `jax_fattn.attention`, used in every call.
     """
-    if unknown := sorted(set(attention_options) - set(_OPTIONS)):
-        raise TypeError(
-            f"make_attention_fn does not take {', '.join(unknown)}. Dropout is set on the flax "
-            f"module, and the options are compute_dtype, axis_name, strategy, "
-            f"{', '.join(_OPTIONS)}."
-        )
-    if axis_name is None and strategy != "ring":
-        raise ValueError("strategy needs axis_name: the mesh axis that splits the tokens.")
+    check_bound_options("make_attention_fn", axis_name, strategy, attention_options)
 
     # linen passes only the keywords that are named here.
     def attention_fn(
@@ -106,13 +92,13 @@ def make_attention_fn(
         dtype = canonicalize_dtype(query, key, value) if dtype is None else dtype
         query, key, value = (jnp.asarray(x, compute_dtype or dtype) for x in (query, key, value))
         options = dict(attention_options)
-        _add_once(options, score_mod=score_mod, mask_mod=mask_mod)
+        add_once(options, score_mod=score_mod, mask_mod=mask_mod)
         if mask is not None and query.shape[-3] == 1 < key.shape[-3]:
-            _place_decoded_token(options, mask, _may_be_decoding)
+            place_decoded_token(options, mask, _may_be_decoding)
             # Before flax 0.12.11, nnx passes it on while decoding. It would leave key 0 alone.
             is_causal = arguments.flag("is_causal", is_causal) and not _may_be_decoding
-        _add_call_options(options, bias, mask, is_causal)
-        _add_once(
+        add_call_options(options, bias, mask, is_causal)
+        add_once(
             options,
             segment_ids=segment_ids,
             kv_segment_ids=kv_segment_ids,
@@ -147,41 +133,6 @@ def _attend(
     if precision is not None:
         call = call._replace(options=call.options.replace(precision=precision))
     return run(call)
-
-
-def _add_call_options(options: dict[str, Any], bias: Any, mask: Any, is_causal: bool) -> None:
-    if bias is not None:
-        options["bias"] = bias if options.get("bias") is None else bias + options["bias"]
-    masks = [x for x in (mask, options.get("mask")) if x is not None]
-    if masks:
-        with jax.ensure_compile_time_eval():  # A constant mask stays one.
-            first, last = (jnp.asarray(x, bool) for x in (masks[0], masks[-1]))
-            options["mask"] = first if len(masks) == 1 else first & last
-    if arguments.flag("is_causal", is_causal):
-        options["is_causal"] = True
-
-
-def _add_once(options: dict[str, Any], **of_the_call: Any) -> None:
-    for name, x in of_the_call.items():
-        if x is not None:
-            if options.get(name) is not None:
-                raise ValueError(f"{name} was given both to make_attention_fn and to the call.")
-            options[name] = x
-
-
-def _place_decoded_token(options: dict[str, Any], mask: Array, may_be_decoding: bool) -> None:
-    """flax decodes over the whole cache, and only the mask says where the new token is."""
-    options.pop("is_causal", None)
-    by_position = ["local_window_size"] + [
-        "alibi_slopes",
-        "score_mod",
-        "mask_mod",
-    ] * may_be_decoding
-    if any(options.get(name) is not None for name in by_position):
-        mask = jnp.asarray(mask, bool).reshape((1,) * max(0, 3 - mask.ndim) + mask.shape)
-        ends = jax.lax.broadcasted_iota(jnp.int32, mask.shape, mask.ndim - 1) + 1
-        options.setdefault("key_value_seq_lengths", jnp.where(mask, ends, 0).max((-3, -2, -1)))
-        options["causal_alignment"] = "bottom_right"
 
 
 def _weights(

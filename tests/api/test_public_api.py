@@ -31,6 +31,7 @@ SIGNATURES = {
     "is_causal=False, local_window_size=None, logits_soft_cap=None, implementation=None, "
     "segment_ids=None, sinks=None, dropout_rate=0.0, dropout_rng=None, "
     "score_mod=None, mask_mod=None, quantization=None",
+    "override": "*, compute_dtype=None, axis_name=None, strategy='ring', **attention_options",
     "merge": "*parts",
     "explain": "*args, device=None, bias_gradient=True, **kwargs",
     "explain_calls": "function, /, *args, device=None, **kwargs",

@@ -3,9 +3,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import jax_fattn
 import jax_fattn.flax as ours
 from tests.integrations.flax_inputs import IDS, MASK_FORMS, X, packed_causal_mask
 from tests.support.helpers import assert_close, normal
+from tests.support.routes import HOPPER_STAND_IN, OWN, on
 
 pytestmark = pytest.mark.usefixtures("allow_rank_promotion")
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
@@ -93,3 +95,22 @@ def test_a_module_takes_lists_of_keys_in_its_call():
     (x,), own = normal((1, 12, 16), dtype=jnp.float32), jnp.arange(12)[None, :, None] // 4
     listed = module(x, key_indices=own, key_block_size=4)
     assert_close(listed, module(x, segment_ids=own[..., 0]))
+
+
+@on(HOPPER_STAND_IN, OWN)
+def test_an_unedited_module_trains_and_decodes_under_the_override(route):
+    # With dropout, flax's function does not pass through jax.nn's.
+    module = nnx_module(dropout_rate=0.1, deterministic=True, dtype=jnp.bfloat16)
+
+    def run():
+        module.init_cache(X.shape, jnp.bfloat16)
+        step = nnx.jit(lambda module, x: module(x, decode=True))
+        out, pullback = jax.vjp(lambda x: module(x, is_causal=True), X)
+        return out, pullback(out), [step(module, X[:, i : i + 1]) for i in range(3)]
+
+    expected = run()
+    assert not route.ran()
+    with jax_fattn.override(implementation=route.implementation):
+        assert_close(run(), expected)
+    route.assert_ran("forward", "backward")
+    assert route.own_calls()["forward"] > 1

@@ -1,4 +1,4 @@
-"""Runs a flax module's attention over the ranks of a mesh axis."""
+"""Runs a model's attention over the ranks of a mesh axis."""
 
 import inspect
 from typing import Any
