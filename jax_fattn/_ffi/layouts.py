@@ -63,7 +63,7 @@ class Layouts:
         """
         return 1 if self.devices == 1 else min(self.devices, size)
 
-    def _per_row(self, x: Array) -> Shown:
+    def per_row(self, x: Array) -> Shown:
         rank = len(self.batch)
         shape = (*x.shape[:rank], self.copies(self.kv_heads), *x.shape[rank:])
         return jnp.broadcast_to(jnp.expand_dims(x, rank), shape), self.order(0, x.ndim - rank + 1)
@@ -142,7 +142,7 @@ class Layouts:
             "page_table": operands.page_table,
             "new_token_mask": operands.new_token_mask,
         }
-        return [(name, self._per_row(x)) for name, x in named.items() if x is not None]
+        return [(name, self.per_row(x)) for name, x in named.items() if x is not None]
 
     def head_values(self) -> list[tuple[str, Shown]]:
         """The operands that have a few numbers for each row and head."""

@@ -28,13 +28,22 @@ class Tiles(NamedTuple):
 
 
 def classify_tiles(operands: Operands, options: Options, rows: int, columns: int) -> Tiles:
-    """`rows` and `columns` are multiples of 16."""
+    """`rows` is a multiple of 16."""
     counts = -(-operands.q_len // rows), -(-operands.kv_len // columns)
     whole = jnp.ones((1,) * (operands.query.ndim - 2) + counts, bool)
     some, full = whole, whole
     for tiles in _by_each_option(operands, options, rows, columns):
         some, full = some & tiles.some, full & tiles.full
     return Tiles(some, some & full)
+
+
+def seen_keys(operands: Operands, options: Options) -> Array | None:
+    """[*B, S], false for a key that masks other than ids hide from every query of every head."""
+    operands = operands._replace(segment_ids=None, kv_segment_ids=None)
+    if not operands.has_any_mask:
+        return None
+    some = classify_tiles(operands, options, -(-operands.q_len // 16) * 16, 1).some
+    return jnp.broadcast_to(some.any((-3, -2)), (*operands.batch, operands.kv_len))
 
 
 def _by_each_option(
@@ -112,7 +121,7 @@ def _by_bits(bits: Array, operands: Operands, rows: int, columns: int) -> Tiles:
     found = jnp.where(bits != 0, has_visible, 0) | jnp.where(hidden != 0, has_hidden, 0)
     found = _in_groups(found.astype(jnp.uint8), columns, -1, 0)
     found = _in_groups(found, min(rows // QUERIES_PER_WORD, bits.shape[-2]), -3, 0)
-    found = _union(found, (-3, -1))
+    found = _union(found, (-3, -1))[..., : -(-operands.kv_len // columns)]
     return Tiles(found & has_visible != 0, found & has_hidden == 0)
 
 

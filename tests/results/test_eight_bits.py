@@ -158,17 +158,39 @@ def test_garbage_out_of_reach_changes_no_bit(mode, where, route):
     jax.tree.map(np.testing.assert_array_equal, *found)
 
 
-@pytest.mark.parametrize("garbage", [0, 100, 1e4, 1e15])
-@pytest.mark.parametrize("live", [slice(0, 2), slice(600, 700), slice(None, None, 3)], ids=str)
+@pytest.mark.parametrize("garbage", [1e-3, 1, 20, 1e15, np.nan])
+@pytest.mark.parametrize("live", [slice(7, 9), slice(600, 605), slice(None, None, 3)], ids=str)
 @pytest.mark.parametrize("mode", ["int8", "int8_fp8"])
 @on(HOPPER)
-def test_garbage_under_a_mask_spoils_nothing(mode, live, garbage, route):
+def test_garbage_under_a_mask_changes_no_bit(mode, live, garbage, route):
     query, *clean = draw(1, (100, 1500), (2, 2), 128)
     clean[0] += 6 * np.random.default_rng(1).standard_normal(128, np.float32)
     mask = np.zeros(1500, bool)
     mask[live] = True
-    dirty = [np.where(mask[:, None, None], x, np.float32(garbage)) for x in clean]
-    check(route, mode, stored(mode, [query, *dirty]), mask=mask)
+    # In 16 bits, hidden values must be finite.
+    fillers = np.float32([garbage, np.nan_to_num(garbage)])
+    dirty = [np.where(mask[:, None, None], *x) for x in zip(clean, fillers, strict=True)]
+    check(route, mode, stored(mode, [query, *clean]), mask=mask)
+    found = (
+        in_eight_bits(route, mode, stored(mode, [query, *x]), mask=mask) for x in (clean, dirty)
+    )
+    jax.tree.map(np.testing.assert_array_equal, *found)
+
+
+@pytest.mark.parametrize(
+    ("offset", "garbage"), [(0, 1e-3), (0, 1), (0, 3), (6, 0), (6, 20), (6, 1e4), (6, 1e15)]
+)
+@pytest.mark.parametrize("mode", ["int8", "int8_fp8"])
+@on(HOPPER)
+def test_padding_at_the_end_of_a_causal_row_spoils_nothing(mode, offset, garbage, route):
+    arrays = draw(1, (1500, 1500), (2, 2), 128)
+    arrays[1] += offset * np.random.default_rng(1).standard_normal(128, np.float32)
+    for x in arrays:
+        x[:, 300:] = garbage
+    arrays = stored(mode, arrays)
+    out, _ = in_eight_bits(route, mode, arrays, is_causal=True)
+    exact, _ = exactly(mode, [x[:, :300] for x in arrays], is_causal=True)
+    assert error_of(out[:, :300], exact) < MODES[mode][2]
 
 
 @pytest.mark.parametrize("where", range(3), ids=["query", "key", "value"])
@@ -217,6 +239,15 @@ def test_a_large_common_part_of_fp8_logits_drowns_no_small_one(mode, size, commo
     query[:, ::3] = 0
     alone, _ = in_eight_bits(route, mode, stored(mode, [query, key, value]), is_causal=True)
     np.testing.assert_array_equal(out[:, 1::3], alone[:, 1::3])
+
+
+@pytest.mark.parametrize("large", [12, 16, 32, 96])
+@pytest.mark.parametrize(("mode", "size"), [("e4m3", 128), ("e4m3", 256), ("e5m2", 64)])
+@on(HOPPER)
+def test_large_fp8_products_that_cancel_drown_no_small_one(mode, size, large, route):
+    query, key, value = draw(1, (600, 600), (2, 2), size)
+    query[..., [5, 5 + size // 2]], key[..., [5, 5 + size // 2]] = large, (large, -large)
+    check(route, mode, stored(mode, [query, key, value]), is_causal=True)
 
 
 @pytest.mark.parametrize("descale", [(-0.5, 2, 4), (0.5, 2, -4), (0, 2, 4)], ids=str)

@@ -37,6 +37,25 @@ def _outliers(query, key, value):
     value[..., 5::32] *= 30
 
 
+def _one_large_channel(query, key, value):
+    query[..., 0] = key[..., 0] = 48
+
+
+def _outliers_of(side):
+    """The other side is as small there, so the logits stay as they were."""
+
+    def add(*arrays):
+        arrays[side][..., ::32] *= 20
+        arrays[1 - side][..., ::32] /= 20
+
+    return add
+
+
+def _short_sinks(query, key, value):
+    _offsets(query, key, value)
+    key[:, :2] /= 30
+
+
 def _offsets(query, key, value):
     rng = np.random.default_rng(1)
     key += 6 * rng.standard_normal(key.shape[-2:], np.float32)
@@ -70,7 +89,11 @@ HARDSHIPS = {
     "none": lambda *_: None,
     "sharp rows": _sharp,
     "outlying channels": _outliers,
+    "outlying channels of queries": _outliers_of(0),
+    "outlying channels of keys": _outliers_of(1),
+    "one large channel": _one_large_channel,
     "offsets": _offsets,
+    "offsets, and two short keys": _short_sinks,
     "outliers and offsets": _everything,
     "a first sink": _sink(0, 1),
     "a heavy sink in the middle": _sink(0.5, 4),

@@ -256,6 +256,7 @@ bool DecodeRows(const Frame& frame, std::string_view name, const ffi::AnyBuffer&
   if (auto values = Find<RowValues>(name, {{"ids", &p.ids},
                                            {"scales", &p.score.scales},
                                            {"cache_factors", &p.cache_factors},
+                                           {"seen_keys", &p.seen_keys},
                                            {"descale", &p.descale}})) {
     *values = PerRow(buffer, count);
   } else if (name == "page_table") {

@@ -26,8 +26,8 @@ Params LayOut(const Shape& shape, Arena& arena) {
     p.integers[side] = arena.Take<char>(p.Vectors(side) * shape.head_size);
   p.query_scales = arena.Take<QueryScale>(shape.rows * shape.heads() * p.QueryPitch());
   p.records = arena.Take<ScaleRecord>(lines * p.Records());
-  const int64_t centres = shape.has_ids ? p.Vectors(kKeySide) : lines;
-  p.centres = arena.Take<char>(centres * 2 * shape.head_size);
+  const int64_t frames = shape.has_ids ? p.Vectors(kKeySide) : lines;
+  p.frames = arena.Take<char>(frames * kFrameBytesPerFeature * shape.head_size);
   if (shape.has_ids) p.documents = arena.Take<Document>(shape.rows * p.Buckets());
   return p;
 }
@@ -35,7 +35,7 @@ Params LayOut(const Shape& shape, Arena& arena) {
 Params ParamsOf(const Problem& problem) {
   Arena arena(problem.eight_bits);
   Params p = LayOut(problem, arena);
-  p.sequences = problem.sequences, p.ids = problem.ids, p.has_mask = problem.mask.cells.data;
+  p.sequences = problem.sequences, p.ids = problem.ids, p.seen_keys = problem.seen_keys;
   p.query = problem.query, p.key = problem.key, p.value = problem.value;
   p.by_heads = Divisor::Of(problem.heads()), p.by_group = Divisor::Of(p.group);
   p.by_queries = Divisor::Of(p.q_len);

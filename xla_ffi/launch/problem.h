@@ -50,6 +50,7 @@ struct Problem : Shape {
   Dropout dropout;
   const float* sinks = nullptr;  // [row, head]
 
+  RowValues seen_keys;         // A call that quantizes under a mask has a flag for each key.
   RowValues descale;           // FP8 inputs have three factors for each row.
   char* eight_bits = nullptr;  // This is room for the operands of 8-bit products.
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 
 from jax_fattn._engines.hopper import forward
+from jax_fattn._engines.hopper.forward_tilings import EIGHT_BIT_KEYS
 from jax_fattn._engines.native.call import rewrites
 from jax_fattn._engines.native.limits import ROWS, batch_limits, mod_limits, type_limits
 from jax_fattn._engines.native.request import NativeRequest
@@ -11,6 +12,7 @@ from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal
 from jax_fattn._problem import FP8_DTYPES
 
 HEAD_SIZES = (64, 128, 256)
+_MOST_PADDING = 16 << 20
 # More work on each logit would leave the softmax the bound, whatever the products' width.
 _CHANGES_LOGITS = {"score", "slopes", "counts_from_end", "bias", "return_max_logits"}
 _TAKEN = ROWS - _CHANGES_LOGITS | {"descale", "quantization"}
@@ -42,6 +44,10 @@ def _limits(request: NativeRequest) -> Iterator[Finding]:
     size, value_size = operands.query.shape[-1], operands.value.shape[-1]
     if size != value_size or size not in HEAD_SIZES:
         yield Finding("head size", "it takes equal head sizes of 64, 128 or 256.")
+    padding = -operands.kv_len % EIGHT_BIT_KEYS
+    padding_bytes = request.rows_on_a_device * operands.kv_heads * padding * value_size
+    if padding > 3 * operands.kv_len and padding_bytes > _MOST_PADDING:
+        yield Finding("memory", f"so many short rows would be padded to {EIGHT_BIT_KEYS} keys.")
     if request.options.quantization == "int8" and _may_read_before_a_window(request):
         yield Finding("window", "its tiles would read values before the window, which may be NaN.")
 

@@ -23,6 +23,7 @@ from jax_fattn._engines.plan import Answer, Finding, Plan, Refusal
 from jax_fattn._ffi import native
 from jax_fattn._ffi.targets import HOPPER_FORWARD
 from jax_fattn._problem import Results
+from jax_fattn._problem.tiles import seen_keys
 
 _LEAST_SPLIT_KEYS = 512  # This is kLeastSplitKeys in xla_ffi/launch/forward.cc.
 
@@ -81,10 +82,11 @@ def _with_jobs(request: NativeRequest) -> NativeRequest:
 
 
 def run(request: NativeRequest) -> Results:
+    quantization = request.options.quantization
+    seen = seen_keys(request.operands, request.options) if quantization else None
     request = _with_jobs(request)
     operands, spans = request.operands, spans_in_a_row(request)
     has_ids = operands.segment_ids is not None and not operands.has_any_mask
-    quantization = request.options.quantization
     untiled = sliced_config(request).replace(
         has_ids=has_ids,
         has_int8_logits=quantization is not None,
@@ -115,5 +117,6 @@ def run(request: NativeRequest) -> Results:
     if config.has_eight_bits:
         head_bytes = native.eight_bit_bytes(shape_of(request, config, rows=1, kv_heads=1))
         results["eight_bits"] = call.layouts.workspace_by_head(head_bytes)
-    got = call.launch(HOPPER_FORWARD, config, {}, results, workspace, **attributes)
+    named = {} if seen is None else {"seen_keys": call.layouts.per_row(seen.astype(jnp.int32))}
+    got = call.launch(HOPPER_FORWARD, config, named, results, workspace, **attributes)
     return call.results(config, got)

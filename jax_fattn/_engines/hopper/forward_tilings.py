@@ -164,9 +164,8 @@ def tilings_for(request: NativeRequest, config: Config) -> list[Tiling]:
     operands, candidates = request.operands, list(tilings(config))
     if operands.kv_len > _SHORT_ROW or operands.spans is not None:
         candidates = [x for x in candidates if x.warpgroups < 4 or config.bias]
-    elif (
-        not _is_small(request) and not config.has_eight_bits
-    ):  # Too few steps would use a query for its load to pay.
+    elif not _is_small(request) and not config.has_eight_bits:
+        # Too few steps would use a query for its load to pay.
         candidates = [dataclasses.replace(x, holds_query=False) for x in candidates]
     fastest = min(
         (_evened(request, config, x) for x in candidates), key=lambda x: _time(request, x)

@@ -2,7 +2,7 @@
 //
 // P is relative to a reference, which need not be the greatest logit so far, only not far
 // below it. So most tiles skip the maximum and the rescaling: their sums show if a weight grew
-// large. Each row decides that alone, so its bits do not depend on its neighbours.
+// large. Each row decides that alone, so it adds no dependence on its neighbours.
 #pragma once
 
 #include "xla_ffi/kernels/attention/remainders.cuh"

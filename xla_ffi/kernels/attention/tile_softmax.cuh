@@ -14,7 +14,7 @@ template <int kKeyTile, bool kSumsExactly>
 class TileSoftmax {
   // These are in powers of two. The greatest weight is one that e4m3 holds exactly.
   static constexpr float kGreatestWeight = 8, kLargestLead = 16;
-  static constexpr float kLargeOffset = 48, kLargestOffset = 4096;
+  static constexpr float kLargeProducts = 32, kLargeOffset = 48, kLargestOffset = 4096;
   static constexpr int kLaneKeys = kKeyTile / 4;
 
  public:
@@ -44,6 +44,7 @@ class TileSoftmax {
   INLINE void Restart() {
     reference_[0] = reference_[1] = -Infinity();
     exact_[0] = exact_[1] = rounded_[0] = rounded_[1] = 0;
+    rough_rows_ = 0;
   }
 
   INLINE static float PeakOf(const Logits& logits, int second) {
@@ -71,18 +72,28 @@ class TileSoftmax {
 
   // A reference moves only for a tile that is far above it. Then `rescale` gets the factors for
   // what has been summed. With kRefines, `refine(rows)` is to make the logits of those rows exact,
-  // since they are large and they count. Each row decides alone, so its bits do not depend on its
-  // neighbours.
-  template <bool kRefines, typename Rescale, typename Refine>
+  // since they count, and are large or made of large products. `squares(second)` gives the sum of
+  // those of one logit. Each row decides alone, so its bits do not depend on its neighbours.
+  template <bool kRefines, typename Rescale, typename Refine, typename Squares>
   INLINE void Begin(Logits& elements, float (&peaks)[2], Factors& factors, const Rescale& rescale,
-                    const Refine& refine) {
+                    const Refine& refine, const Squares& squares) {
     constexpr float kUsualOffset = kRefines ? kLargeOffset : kLargestOffset;
     float leads[2];
     Place(peaks, leads);
     const float offset = fmaxf(fabsf(exponents_[0].offset), fabsf(exponents_[1].offset));
-    if (__any_sync(~0u, (fmaxf(leads[0], leads[1]) > kLargestLead) | (offset > kUsualOffset))) {
+    if (__any_sync(~0u, (fmaxf(leads[0], leads[1]) > kLargestLead) | (offset > kUsualOffset) |
+                            (kRefines && rough_rows_))) {
+#pragma unroll
+      for (int second = 0; kRefines && second < 2; ++second) {
+        // This holds for a row's first tile.
+        if (const bool moves = leads[second] > kLargestLead; __any_sync(~0u, moves)) {
+          const float size = squares(second) * scales_[second] * scales_[second];
+          rough_rows_ |= (moves && size > kLargeProducts * kLargeProducts) << second;
+        }
+      }
       const auto is_rough = [&](int second) {
-        return fabsf(exponents_[second].offset) > kLargeOffset && leads[second] > -2 * kLargestLead;
+        return (fabsf(exponents_[second].offset) > kLargeOffset || rough_rows_ >> second & 1) &&
+               leads[second] > -2 * kLargestLead;
       };
       if (const bool rows[] = {is_rough(0), is_rough(1)};
           kRefines && __any_sync(~0u, rows[0] | rows[1])) {
@@ -214,6 +225,7 @@ class TileSoftmax {
   float reference_[2];  // It is unscaled.
   float exact_[2];      // These sum this lane's columns.
   float rounded_[2];
+  uint32_t rough_rows_;    // It has a bit for each row whose products were found to be large.
   Exponent exponents_[2];  // These are the present tile's.
 };
 

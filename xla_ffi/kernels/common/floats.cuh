@@ -115,6 +115,17 @@ INLINE uint32_t Times(uint32_t word, float low, float high) {
   return Pack<T>(pair.x * low, pair.y * high);
 }
 
+// It needs sm_90.
+template <typename T>
+INLINE uint32_t MultiplyPairs(uint32_t x, uint32_t y) {
+  if constexpr (kIsHalf<T>) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  } else {
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  }
+  return x;
+}
+
 template <typename T>
 INLINE void Widen(const uint4& word, float (&features)[8]) {
   const uint32_t pairs[] = {word.x, word.y, word.z, word.w};

@@ -1,8 +1,7 @@
-// A document's centre is about the mean of its keys. Subtracting any vector from them all leaves
-// the softmax as it is, so a sample will do.
+// Finds each document's frame, from a sample of its keys and queries.
 //
-// Under a mask, the keys may also hold padding of any size. So the sample leaves out those that
-// are far larger than its smallest, and zeros, which would only dilute it.
+// Its centre is about the mean of its keys. Subtracting any vector from them all leaves the softmax
+// as it is. So does its balance, which moves powers of two between a feature's queries and keys.
 #pragma once
 
 #include "xla_ffi/kernels/attention/config.cuh"
@@ -11,38 +10,127 @@
 
 namespace jax_fattn::hopper::eight_bits {
 
-// A whole block has one. A few neighbouring lanes hold a key, each a part of it.
-class CentreFinder {
+// A whole block has one. A few neighbouring lanes hold a vector, each a part of it.
+class FrameFinder {
   static constexpr int kLaneFeatures = 16, kLanes = HEAD_SIZE / kLaneFeatures;
   using Part = float[kLaneFeatures];
-  // The sample has all of so many keys at each end, since padding may leave few.
+  using Vector = float[HEAD_SIZE];
+  // The sample has all of so many tokens at each end, since a causal query may see no others.
   static constexpr int kAtEachEnd = 16, kStride = 16, kUsualSamples = 256;
-  static constexpr int kAtOnce = kCentreThreads / kLanes;
-  // These bound squared norms. The smallest key counts for less, since it may be a sink.
-  static constexpr float kOverSecond = 4 * 4, kOverSmallest = 64 * 64;
-  static constexpr int kWarps = kCentreThreads / 32;
+  static constexpr int kAtOnce = kCentreThreads / kLanes, kWarps = kCentreThreads / 32;
 
  public:
-  INLINE CentreFinder(const Params& p, int row, int kv_head, int id)
-      : p_(p),
-        row_(p, row),
-        first_(int64_t{row} * p.kv_len),
-        kv_head_(kv_head),
-        id_(id),
-        keys_(row_.KeysWith(id)) {}
+  INLINE FrameFinder(const Params& p, int row, int kv_head, int id)
+      : p_(p), row_(p, row), index_(row), kv_head_(kv_head), id_(id), keys_(row_.KeysWith(id)) {}
 
   INLINE void Run() const {
-    __shared__ float sums[kWarps][HEAD_SIZE];
-    __shared__ int count;
-    if (threadIdx.x == 0) count = 0;
-    const float limit = FindLimit();
-    Part sum = {};
-    int own_count = 0;
-    ForEachSample([&](const Part& key, float norm) {
-      if (!(norm > 0 && norm <= limit)) return;
-      own_count += Lane() % kLanes == 0;
+    __shared__ Vector centre, of_queries, of_keys;
+    // A query may see only keys that are unlike the rest, as those before a causal row's padding
+    // are. If the mean would make them longer, their own mean is tried, and then none.
+    Average(kKeySide, centre, [](Part&, float) { return true; });
+    if (SpreadAndHarm(centre, of_keys)) {
+      Average(kKeySide, centre, [&](Part& key, float norm) {
+        Part centred;
+        return Centre(key, centre, centred) > kHarmful * norm;
+      });
+      if (SpreadAndHarm(centre, of_keys)) {
+        if (threadIdx.x < HEAD_SIZE) centre[threadIdx.x] = 0;
+        __syncthreads();
+        SpreadAndHarm(centre, of_keys);
+      }
+    }
+    Average(kQuerySide, of_queries, [](Part& query, float norm) { return Share(query, norm); });
+    if (threadIdx.x < 32) Store(centre, of_queries, of_keys);
+    __syncthreads();
+  }
+
+ private:
+  // These bound the growth of a key's squared norm. A few may grow, since sinks can be short.
+  static constexpr float kHarmful = 1.5f * 1.5f, kRuinous = 64 * 64;
+  static constexpr int kMostHarmed = 4;
+
+  // Finds the features' shares in the centred keys, and says whether the centre does harm.
+  INLINE bool SpreadAndHarm(const Vector& centre, Vector& shares) const {
+    __shared__ int harmed;
+    if (threadIdx.x == 0) harmed = 0;
+    __syncthreads();
+    Average(kKeySide, shares, [&](Part& key, float norm) {
+      const float centred = Centre(key, centre, key);
+      if (Lane() % kLanes == 0 && norm > 0 && !(centred <= kHarmful * norm))
+        atomicAdd(&harmed, centred <= kRuinous * norm ? 1 : kMostHarmed + 1);
+      return Share(key, centred);
+    });
+    return __syncthreads_or(harmed > kMostHarmed);
+  }
+
+  // A logit's error grows with the norms of its query and key. A balance is kept only where it
+  // shrinks their product much, since a key outside the sample may be large in any feature.
+  INLINE void Store(const Vector& centre, const Vector& of_queries, const Vector& of_keys) const {
+    constexpr float kLeastShare = 0.25f, kLeastGain = 3;
+    constexpr int kEven = kBalanceRange / 2;
+    int powers[HEAD_SIZE / 32];
+    float queries = 0, keys = 0;
 #pragma unroll
-      for (int i = 0; i < kLaneFeatures; ++i) sum[i] += key[i];
+    for (int i = 0; i < HEAD_SIZE / 32; ++i) {
+      const float query = of_queries[32 * i + Lane()], key = of_keys[32 * i + Lane()];
+      const int power = __float2int_rn(__log2f((key + kLeastShare) / (query + kLeastShare)) / 4);
+      powers[i] = min(max(power, -kEven), kEven);
+      queries += ldexpf(query, 2 * powers[i]), keys += ldexpf(key, -2 * powers[i]);
+    }
+#pragma unroll
+    for (int bit = 1; bit < 32; bit *= 2)
+      queries += __shfl_xor_sync(~0u, queries, bit), keys += __shfl_xor_sync(~0u, keys, bit);
+    const bool pays = queries * keys > 0 && kLeastGain * queries * keys < HEAD_SIZE * HEAD_SIZE;
+    char* const frame = row_.FrameOf(keys_, kv_head_);
+#pragma unroll
+    for (int i = 0; i < HEAD_SIZE / 32; ++i) {
+      const int feature = 32 * i + Lane();
+      reinterpret_cast<uint16_t*>(frame)[feature] = Pack<Element>(centre[feature], 0);
+      frame[2 * HEAD_SIZE + feature] = kEven + (pays ? powers[i] : 0);
+    }
+  }
+
+  INLINE static float SquaredNorm(const Part& part) {
+    float norm = 0;
+#pragma unroll
+    for (float x : part) norm = fmaf(x, x, norm);
+#pragma unroll
+    for (int bit = 1; bit < kLanes; bit *= 2) norm += __shfl_xor_sync(~0u, norm, bit);
+    return norm;
+  }
+
+  // Gives the squared norm of `centred`.
+  INLINE static float Centre(const Part& key, const Vector& centre, Part& centred) {
+#pragma unroll
+    for (int i = 0; i < kLaneFeatures; ++i)
+      centred[i] = key[i] - centre[Lane() % kLanes * kLaneFeatures + i];
+    return SquaredNorm(centred);
+  }
+
+  // Turns features into their squares over the mean square, so that no vector outweighs another.
+  INLINE static bool Share(Part& part, float norm) {
+    const float factor = __fdividef(HEAD_SIZE, norm);
+#pragma unroll
+    for (float& x : part) x = x * x * factor;
+    return IsUsable(norm);
+  }
+
+  INLINE static bool IsUsable(float norm) { return norm > 0x1p-110f && norm < 0x1p120f; }
+
+  // Takes the mean of the samples for which `take(part, squared norm)` holds. That may change the
+  // part. Zeros would only dilute the mean, and what is not finite would spread.
+  template <typename Take>
+  INLINE void Average(int side, Vector& mean, const Take& take) const {
+    __shared__ Vector sums[kWarps];
+    __shared__ int counts[kWarps];
+    Part sum = {};
+    int count = 0;
+    ForEachSample(side, [&](Part& part) {
+      const float norm = SquaredNorm(part);
+      if (!take(part, IsUsable(norm) ? norm : 0) || !IsUsable(norm)) return;
+      count += Lane() % kLanes == 0;
+#pragma unroll
+      for (int i = 0; i < kLaneFeatures; ++i) sum[i] += part[i];
     });
 #pragma unroll
     for (int i = 0; i < kLaneFeatures; ++i) {
@@ -50,79 +138,58 @@ class CentreFinder {
       for (int bit = kLanes; bit < 32; bit *= 2) sum[i] += __shfl_xor_sync(~0u, sum[i], bit);
       if (Lane() < kLanes) sums[threadIdx.x / 32][Lane() * kLaneFeatures + i] = sum[i];
     }
-    own_count = __reduce_add_sync(~0u, own_count);
-    if (Lane() == 0) atomicAdd(&count, own_count);
+    count = __reduce_add_sync(~0u, count);
+    if (Lane() == 0) counts[threadIdx.x / 32] = count;
     __syncthreads();
-    if (const int pair = threadIdx.x; pair < HEAD_SIZE / 2) {
-      float low = 0, high = 0;
-      for (const auto& of_warp : sums) low += of_warp[2 * pair], high += of_warp[2 * pair + 1];
-      reinterpret_cast<uint32_t*>(
-          p_.centres)[row_.CentreOf(keys_, kv_head_) * (HEAD_SIZE / 2) + pair] =
-          Pack<Element>(__fdividef(low, max(count, 1)), __fdividef(high, max(count, 1)));
+    if (threadIdx.x < HEAD_SIZE) {
+      float total = 0;
+      for (const Vector& of_warp : sums) total += of_warp[threadIdx.x];
+      mean[threadIdx.x] = __fdividef(total, max(__reduce_add_sync(~0u, counts[Lane()]), 1));
     }
     __syncthreads();
   }
 
- private:
   template <typename Visit>
-  INLINE void ForEachSample(const Visit& visit) const {
-    const int keys = keys_.end - keys_.begin, at_ends = min(keys, 2 * kAtEachEnd);
+  INLINE void ForEachSample(int side, const Visit& visit) const {
+    const bool is_key = side == kKeySide;
+    // In a square call, a document's queries are most likely where its keys are.
+    const Range range =
+        is_key || (p_.ids.data && p_.q_len == p_.kv_len) ? keys_ : Range{0, row_.queries()};
+    const int tokens = range.end - range.begin, at_ends = min(tokens, 2 * kAtEachEnd);
     // A mask may leave few keys anywhere.
-    const int stride =
-        p_.has_mask ? kStride : max(kStride, CeilDiv(keys, kUsualSamples - 2 * kAtEachEnd));
-    const int samples = at_ends + (keys - at_ends) / stride;
+    const int stride = is_key && p_.seen_keys.data
+                           ? kStride
+                           : max(kStride, CeilDiv(tokens, kUsualSamples - 2 * kAtEachEnd));
+    const int samples = at_ends + CeilDiv(tokens - at_ends, stride);
 #pragma unroll 2
     for (int first = 0; first < samples; first += kAtOnce) {
       const int sample = first + threadIdx.x / kLanes;
-      const int key = sample < kAtEachEnd ? keys_.begin + sample
-                      : sample < at_ends  ? keys_.end - at_ends + sample
-                                          : keys_.begin + kAtEachEnd + (sample - at_ends) * stride;
-      const bool exists = sample < samples && row_.IdOf(kKeySide, key) == id_;
-      const int64_t vector = (first_ + key) * p_.kv_heads + kv_head_;
-      const char* const own = p_.key + 2 * (vector * HEAD_SIZE + Lane() % kLanes * kLaneFeatures);
+      int token = sample < kAtEachEnd ? range.begin + sample
+                  : sample < at_ends  ? range.end - at_ends + sample
+                                      : range.begin + kAtEachEnd + (sample - at_ends) * stride;
+      const int end = sample >= samples ? token : token + (sample < at_ends ? 1 : kStride);
+      while (token < end && row_.IdOf(side, token) != id_) ++token;
+      const int64_t vector =
+          is_key ? (index_ * p_.kv_len + token) * p_.kv_heads + kv_head_
+                 : ((index_ * p_.q_len + token) * p_.kv_heads + kv_head_) * p_.group +
+                       p_.by_group.Remainder(sample);
+      const char* const own =
+          (is_key ? p_.key : p_.query) + 2 * (vector * HEAD_SIZE + Lane() % kLanes * kLaneFeatures);
       Part part;
-      float norm = 0;
 #pragma unroll
       for (int i = 0; i < kLaneFeatures; i += 8) {
         uint32_t words[4];
-        LoadIf(exists, own + 2 * i, words);
+        LoadIf(token < end, own + 2 * i, words);
         Widen<Element>({words[0], words[1], words[2], words[3]},
                        reinterpret_cast<float (&)[8]>(part[i]));
       }
-#pragma unroll
-      for (float x : part) norm = fmaf(x, x, norm);
-#pragma unroll
-      for (int bit = 1; bit < kLanes; bit *= 2) norm += __shfl_xor_sync(~0u, norm, bit);
-      visit(part, norm);
+      visit(part);
     }
-  }
-
-  INLINE float FindLimit() const {
-    // Positive floats are ordered as their bits are.
-    __shared__ uint32_t smallest, second, ties;
-    if (threadIdx.x == 0) smallest = second = __float_as_uint(kLargestFloat), ties = 0;
-    float own[2] = {kLargestFloat, kLargestFloat};
-    ForEachSample([&](const Part&, float norm) {
-      if (norm > 0 && Lane() % kLanes == 0)
-        own[1] = fminf(own[1], fmaxf(own[0], norm)), own[0] = fminf(own[0], norm);
-    });
-    const auto offer = [](uint32_t& least, float x) {
-      const uint32_t of_warp = __reduce_min_sync(~0u, __float_as_uint(x));
-      if (Lane() == 0) atomicMin(&least, of_warp);
-      __syncthreads();
-    };
-    __syncthreads();
-    offer(smallest, own[0]);
-    const bool has_smallest = own[0] < kLargestFloat && __float_as_uint(own[0]) == smallest;
-    offer(second, has_smallest && atomicAdd(&ties, 1) == 0 ? own[1] : own[0]);
-    return fminf(
-        fminf(kOverSecond * __uint_as_float(second), kOverSmallest * __uint_as_float(smallest)),
-        kLargestFloat);
   }
 
   const Params& p_;
   const Row row_;
-  const int64_t first_;
+  const int64_t index_;
   const int kv_head_, id_;
   const Range keys_;
 };
@@ -139,7 +206,7 @@ INLINE void FindCentres(const Params& p) {
     if (id >= 0 && own.KeysWith(id).begin == key) ids[atomicAdd(&count, 1)] = id;
   }
   __syncthreads();
-  for (int i = 0; i < count; ++i) CentreFinder(p, row, kv_head, ids[i]).Run();
+  for (int i = 0; i < count; ++i) FrameFinder(p, row, kv_head, ids[i]).Run();
 }
 
 }  // namespace jax_fattn::hopper::eight_bits

@@ -19,10 +19,15 @@ class Row {
   // The lengths and the band hide all others from every query.
   INLINE Range keys() const { return keys_; }
 
+  INLINE int queries() const { return queries_; }
+
   // Without ids, a row is one document. A token that takes no part has a negative id.
   INLINE int IdOf(int side, int token) const {
     const Range live = side == kKeySide ? keys_ : Range{0, queries_};
     if (token < live.begin || token >= live.end) return -1;
+    if (const auto [seen, stride] = p_.seen_keys;
+        side == kKeySide && seen && !__ldg(seen + row_ * stride + token))
+      return -1;
     const int place = side == kKeySide ? token : p_.kv_len + token;
     return p_.ids.data ? __ldg(p_.ids.data + row_ * p_.ids.stride + place) : 0;
   }
@@ -42,10 +47,9 @@ class Row {
     return {p_.kv_len - own.keys_from_first, own.end};
   }
 
-  // The index of a document's centre among the vectors.
-  INLINE int64_t CentreOf(Range document, int kv_head) const {
+  INLINE char* FrameOf(Range document, int kv_head) const {
     const int64_t place = p_.ids.data ? int64_t{row_} * p_.kv_len + document.begin : row_;
-    return place * p_.kv_heads + kv_head;
+    return p_.frames + (place * p_.kv_heads + kv_head) * (kFrameBytesPerFeature * HEAD_SIZE);
   }
 
  private:

@@ -23,6 +23,16 @@ class Rotated {
       LoadIf(exists, vectors + index * (2 * HEAD_SIZE) + 64 * i + Lane() % 4 * 16, words[i]);
   }
 
+  // These are a lane's bytes of a frame's balance.
+  using Powers = uint32_t[kFragments][2];
+
+  INLINE static void LoadFrame(bool exists, const char* frame, Words& centre, Powers& powers) {
+    Load(exists, frame, 0, centre);
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i)
+      LoadIf(exists, frame + 2 * HEAD_SIZE + 32 * i + Lane() % 4 * 8, powers[i]);
+  }
+
   // Gives each quad the dot product of its two vectors.
   INLINE static float Dot(const Words& a, const Words& b) {
     float sums[4] = {};
@@ -36,8 +46,8 @@ class Rotated {
 
   // The tensor cores mix sixteen features at a time. Signs come first, or the rotation would gather
   // a constant vector into one feature.
-  template <bool kSubtracts = false>
-  INLINE void Add(const Words& words) {
+  template <int kSide, bool kSubtracts = false>
+  INLINE void Add(const Words& words, const Powers& powers) {
     const uint32_t matrices[2][2] = {{MatrixWord(0, 0), MatrixWord(0, 1)},
                                      {MatrixWord(1, 0), MatrixWord(1, 1)}};
     const uint32_t signs = (Lane() % 4 + 1) * 0x9e3779b1u ^ (kSubtracts ? ~0u : 0);
@@ -46,8 +56,8 @@ class Rotated {
       uint32_t signed_words[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j)
-        signed_words[j] =
-            words[i][j] ^ (__funnelshift_l(signs, signs, 4 * i + j + i / 4 * 5) & 0x80008000);
+        signed_words[j] = Balanced<kSide>(words[i][j], powers[i][j / 2] >> j % 2 * 16) ^
+                          (__funnelshift_l(signs, signs, 4 * i + j + i / 4 * 5) & 0x80008000);
       MmaSync<Element>(parts_[2 * i], signed_words, matrices[0]);
       MmaSync<Element>(parts_[2 * i + 1], signed_words, matrices[1]);
     }
@@ -94,6 +104,15 @@ class Rotated {
  private:
   INLINE float& At(int i) { return parts_[i / 4][i % 4]; }
 
+  template <int kSide>
+  INLINE static uint32_t Balanced(uint32_t pair, uint32_t bytes) {
+    constexpr uint32_t kOnes = kIsHalf<Element> ? 0x3c003c00 : 0x3f803f80;
+    constexpr uint32_t kOctave = kIsHalf<Element> ? 1 << 10 : 1 << 7;
+    const uint32_t powers = __byte_perm(bytes, 0, 0x4140);
+    return MultiplyPairs<Element>(
+        pair, kOnes - kOctave * (kSide == kKeySide ? powers : kBalanceRange * 0x10001 - powers));
+  }
+
   // The lane's word of the matrix's `eight`-th columns and `half`-th rows.
   INLINE static uint32_t MatrixWord(int eight, int half) {
     const int column = 8 * eight + Lane() / 4, row = 8 * half + Lane() % 4 * 2;
@@ -112,21 +131,28 @@ INLINE void QuantizeQueries(const Params& p, uint32_t block) {
   const int token = p.by_queries.Remainder(place), row = p.by_queries.Quotient(place);
   const Row own(p, row);
   const int id = vector == wanted ? own.IdOf(kQuerySide, token) : -1;
+  QueryScale* const result =
+      p.query_scales + (int64_t{row} * p.by_heads.value + head) * p.QueryPitch() + token;
+  // A warp of the forward looks at the scales of all its rows, live or not.
+  if (vector == wanted && Lane() % 4 == 0) {
+    if (id < 0) *result = {};
+    if (token + 1 == p.q_len && token + 1 < p.QueryPitch()) result[1] = {};
+  }
   if (__all_sync(~0u, id < 0)) return;
 
   Rotated::Words words, centre;
+  Rotated::Powers powers;
   Rotated::Load(id >= 0, p.query, vector, words);
   const Range document = id >= 0 ? own.KeysWith(id) : Range{};
-  Rotated::Load(document.begin < document.end, p.centres,
-                own.CentreOf(document, p.by_group.Quotient(head)), centre);
+  Rotated::LoadFrame(document.begin < document.end,
+                     own.FrameOf(document, p.by_group.Quotient(head)), centre, powers);
   const float shift = Rotated::Dot(words, centre);
   Rotated query;
-  query.Add(words);
+  query.Add<kQuerySide>(words, powers);
   const float scale = query.Finish();
   query.StoreIntegers(id >= 0, scale, p.integers[kQuerySide] + int64_t{vector} * HEAD_SIZE);
-  if (id < 0 || Lane() % 4) return;
-  const int64_t line = int64_t{row} * p.by_heads.value + head;
-  p.query_scales[line * p.QueryPitch() + token] = {scale * (1.f / HEAD_SIZE), shift};
+  if (id >= 0 && Lane() % 4 == 0)
+    *result = {scale * (float(1 << kBalanceRange) / HEAD_SIZE), shift};
 }
 
 // Gives the scale of the key's group, or zero if some key of the block would lose too much by
@@ -157,10 +183,11 @@ INLINE void QuantizeKeys(const Params& p, const KeyBlock& block) {
       (int64_t{block.row} * p.kv_len + block.first() + key) * p.kv_heads + block.kv_head;
   Rotated::Words words, centre;
   Rotated::Load(id >= 0, p.key, vector, words);
-  Rotated::Load(id >= 0, p.centres,
-                own.CentreOf(id >= 0 ? own.KeysWith(id) : Range{}, block.kv_head), centre);
+  Rotated::Powers powers;
+  Rotated::LoadFrame(id >= 0, own.FrameOf(id >= 0 ? own.KeysWith(id) : Range{}, block.kv_head),
+                     centre, powers);
   Rotated centred;
-  centred.Add(words), centred.Add</*kSubtracts=*/true>(centre);
+  centred.Add<kKeySide>(words, powers), centred.Add<kKeySide, /*kSubtracts=*/true>(centre, powers);
   const float least = centred.Finish();
   const float shared =
       block.IsMixed(p, own) ? 0 : SharedScale(key, id >= 0 ? least : 0, p.fp8_values != nullptr);

@@ -17,6 +17,11 @@ constexpr int PlaceOfKey(int key) {
   return key / 16 * 16 + key % 8 / 2 * 4 + key / 8 % 2 * 2 + key % 2;
 }
 
+// A document's frame has its centre, in 16 bits, and then a byte for each feature. The feature of
+// the keys is divided by two to the power of that byte, and that of the queries to that of the rest
+// of kBalanceRange. So nothing overflows.
+inline constexpr int kFrameBytesPerFeature = 3, kBalanceRange = 4;
+
 // The keys of a row that have one id, as a bucket of a hash table. An empty one is all zeros.
 struct Document {
   uint32_t id_plus_one;
@@ -44,14 +49,14 @@ static_assert(sizeof(ScaleRecord) % (16 * ScaleRecord::kLines) == 0);
 
 struct Params {
   Sequences sequences;
-  RowValues ids;  // [row, {keys, queries}]
+  RowValues ids;        // [row, {keys, queries}]
+  RowValues seen_keys;  // [row, key], beside a mask. It hides those with a zero from all queries.
   int32_t rows, kv_heads, group, q_len, kv_len;
-  bool has_mask;
   Divisor by_heads, by_queries, by_group;
   const char *query, *key, *value;
 
   Document* documents;  // [row, bucket], beside ids.
-  char* centres;  // [row, kv head, feature]. Beside ids, [row, a document's first key, kv head, .].
+  char* frames;  // [row, kv head, byte]. Beside ids, [row, a document's first key, kv head, byte].
   char* integers[2];         // These are by Side, and [row, token, head, feature].
   QueryScale* query_scales;  // [row, head, token]
   ScaleRecord* records;      // [row, kv head, record]

@@ -158,7 +158,8 @@ class Consumer : ConsumerBase {
       if (is_partial) visible.HideOthers(elements);
       peaks[0] = Softmax::PeakOf(elements, 0), peaks[1] = Softmax::PeakOf(elements, 1);
     }
-    softmax_.Begin</*kRefines=*/false>(elements, peaks, factors, rescale, [](auto&){});
+    softmax_.Begin</*kRefines=*/false>(elements, peaks, factors, rescale, [](auto&){},
+                                       [](int) { return 0.f; });
     if (!is_usual && __all_sync(~0u, of_values == 0)) {
       softmax_.FoldScales(elements, factors,
                           [&](auto visit) { EndBasicBlock(), scales.ForEachValuePower(visit); });
@@ -177,10 +178,14 @@ class Consumer : ConsumerBase {
     }
     float peaks[] = {Softmax::PeakOf(elements, 0), Softmax::PeakOf(elements, 1)};
     softmax_.Begin</*kRefines=*/true>(
-        elements, peaks, factors, rescale, [&](const bool (&rows)[2]) {
+        elements, peaks, factors, rescale,
+        [&](const bool (&rows)[2]) {
           MakeExactDots(QueryTile(), shared_.key[states_.keys.stage()], rows,
                         is_negative_ ? 0x80808080 : 0, elements);
           if (Visible again; ReadStep(again) > kIsLast) again.HideOthers(elements);
+        },
+        [&](int second) {
+          return SquaredProducts(QueryTile(), shared_.key[states_.keys.stage()], elements, second);
         });
     states_.keys.Release();
 #endif

@@ -183,7 +183,7 @@ struct Shared {
   eight_bits::QueryScale query_scales[kDestinationStages * kWarpgroups][kUnitQueries];
   // A stage has one for each phase, so that it can be freed before they are read.
   TileRecords records[2 * kTiling.key_stages];
-  uint32_t full_bytes[32];
+  uint32_t full_bytes[32];  // These are the constants of the product that makes integers positive.
 #endif
 #ifdef BIAS
   BiasTiles<kTiling.key_stages * kWarpgroups, kKeyTile> bias;
