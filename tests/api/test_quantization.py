@@ -65,6 +65,11 @@ def test_explain_says_why_a_call_stays_in_16_bits(call, reason):
     assert "computed in 16 bits" in found.rewrites[0] and reason in found.rewrites[0]
 
 
+def test_many_short_fp8_rows_are_widened_rather_than_padded():
+    x = jax.ShapeDtypeStruct((4096, 8, 16, 128), jnp.float8_e4m3fn)
+    assert "would be padded" in jax_fattn.explain(x, x, x, device="H100").rewrites[0]
+
+
 def test_it_is_never_on_by_default():
     assert "int8" not in str(explained())
 

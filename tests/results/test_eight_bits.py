@@ -91,7 +91,8 @@ def test_every_tiling_and_dtype(mode, call, size, tiling, route):
 @pytest.mark.parametrize("mode", USUAL_MODES)
 @on(HOPPER)
 def test_hard_inputs_over_100_000_keys(mode, route):
-    normal = draw(1, (256, 100_000), (1, 1), 128)
+    # A few sharp rows make most of the norm, so it takes many to estimate their error.
+    normal = draw(1, (2048, 100_000), (1, 1), 128)
     normal[2] *= 4  # An output in FP8 would else be subnormal.
     errors = {}
     for name, harden in HARDSHIPS.items():

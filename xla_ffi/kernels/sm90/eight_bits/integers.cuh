@@ -66,7 +66,7 @@ class Rotated {
   // Mixes those sixteens, and gives the least scale by which the vector's integers fit. It is not
   // finite if the vector is not.
   INLINE float Finish() {
-    constexpr float kLeastPeak = 0x1p-100f;
+    constexpr float kLeastPeak = 0x1p-100f, kLargestRounded = 127.49f;
 #pragma unroll
     for (int bit = 2; bit < HEAD_SIZE / 4; bit *= 2) {
 #pragma unroll
@@ -80,7 +80,7 @@ class Rotated {
 #pragma unroll
     for (int i = 0; i < HEAD_SIZE / 4; ++i) peak = MaxOrNan(peak, fabsf(At(i)));
     peak = MaxOrNan(peak, __shfl_xor_sync(~0u, peak, 1));
-    return MaxOrNan(peak, __shfl_xor_sync(~0u, peak, 2)) * (1.f / 127);
+    return MaxOrNan(peak, __shfl_xor_sync(~0u, peak, 2)) * (1 / kLargestRounded);
   }
 
   INLINE void StoreIntegers(bool exists, float scale, char* vector) const {
