@@ -32,6 +32,9 @@ def row_races(groups: Mapping[str, list[Workload]], peers: Collection[str]) -> I
                 if w.layout == "cache":
                     # These differ by less than the 0.5 ms that a slow host takes to start a sample.
                     race.sample_seconds *= 5
+                elif w.has_eight_bits:
+                    # The card takes tens of ms to settle on a clock, and gives these a higher one.
+                    race.sample_seconds *= 25
                 labels = {"group": group, **w.describe()}
                 if w.is_fp8 and w.layout == "cache":
                     labels[UNCOUNTED] = "the peers widen the pool"

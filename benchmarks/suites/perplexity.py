@@ -38,10 +38,11 @@ def attend(kernel: str, *arrays: Array) -> Array:
     stored = [
         (x / factor).astype(jnp.float8_e4m3fn) for x, factor in zip(arrays, factors, strict=True)
     ]
+    # XLA would else skip a rounding that is widened again.
+    rounded = jax.lax.optimization_barrier
     # The output keeps the values' factor, which uses more of its range.
-    return (call(*stored, descale=(*factors[:2], 1)).astype(jnp.float32) * factors[2]).astype(
-        jnp.bfloat16
-    )
+    out = rounded(call(*rounded(stored), descale=(*factors[:2], 1)))
+    return (out.astype(jnp.float32) * factors[2]).astype(jnp.bfloat16)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -38,7 +38,7 @@ _KEYS_READ_WHOLE = 1024  # A longer cache may be mostly unused, and unfused atte
 # By head size, the 8-bit forward takes this share of the 16-bit one's time. To quantize a vector
 # takes as long as so many pairs do in 16 bits, and the launches as so many pairs of one feature.
 _TIME_IN_EIGHT_BITS = {
-    "int8": {64: 1.1, 128: 0.92, 256: 0.87},
+    "int8": {64: 1.1, 128: 0.94, 256: 0.87},
     "int8_fp8": {64: 0.89, 128: 0.75, 256: 0.66},
 }
 _PAIRS_OF_A_VECTOR, _PRODUCTS_OF_LAUNCHES = 250, 2e9

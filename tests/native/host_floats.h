@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "xla_ffi/runtime/types.h"
+#include "xla_ffi/kernels/common/type.h"
 
 namespace jax_fattn {
 

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <string>
 
-#include "xla_ffi/runtime/types.h"
+#include "xla_ffi/kernels/common/type.h"
 
 namespace jax_fattn::cudnn {
 

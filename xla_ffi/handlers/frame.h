@@ -11,7 +11,7 @@
 
 #include "xla/ffi/api/ffi.h"
 #include "xla_ffi/kernels/attention/sequences.h"
-#include "xla_ffi/runtime/types.h"
+#include "xla_ffi/kernels/common/type.h"
 
 namespace jax_fattn {
 

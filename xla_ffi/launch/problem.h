@@ -4,11 +4,11 @@
 #include "xla_ffi/kernels/attention/dropout.h"
 #include "xla_ffi/kernels/attention/remainders.h"
 #include "xla_ffi/kernels/attention/score.h"
+#include "xla_ffi/kernels/common/type.h"
 #include "xla_ffi/kernels/mask_cells/params.h"
 #include "xla_ffi/kernels/sm80/tangents/params.h"
 #include "xla_ffi/kernels/sm90/lists/params.h"
 #include "xla_ffi/runtime/config.h"
-#include "xla_ffi/runtime/types.h"
 
 namespace jax_fattn {
 
