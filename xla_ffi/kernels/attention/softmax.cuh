@@ -29,8 +29,8 @@ class OnlineSoftmax {
   using Sums = float[kValueSize / 2];
 
   INLINE void SetScales(float first, float second) {
-    scales_[0] = fminf(first * kLog2E, kLargestFloat);
-    scales_[1] = fminf(second * kLog2E, kLargestFloat);
+    scales_[0] = ScaleForExp2(first);
+    scales_[1] = ScaleForExp2(second);
   }
 
   INLINE void Restart() {

@@ -44,6 +44,9 @@ INLINE float Exp2(float x) {
   return x;
 }
 
+// Turns a scale of logits into one for Exp2. It stays finite, since zero may be multiplied by it.
+INLINE float ScaleForExp2(float scale) { return fminf(scale * kLog2E, kLargestFloat); }
+
 INLINE float Tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;

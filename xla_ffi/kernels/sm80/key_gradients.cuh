@@ -97,7 +97,7 @@ class ValueGradient {
     uint32_t of_columns[kLaneColumns];
     if (kHasDropout) scorer_.FindDropoutWords(chunk, of_columns);
     const HandedP handed(chunk.number);
-    const float scale = fminf(scorer_.score().scale() * kLog2E, kLargestFloat);
+    const float scale = ScaleForExp2(scorer_.score().scale());
     NarrowP P[kSlabs];
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {

@@ -124,7 +124,7 @@ class TangentPass {
                   remainders = rows_.Read(Rows::kLog2Remainder, chunk, slab);
     Logits& P = x.P[part];
     if (rows_.AreUsual(chunk)) {
-      const float scale = fminf(scorer_.score().scale() * kLog2E, kLargestFloat);
+      const float scale = ScaleForExp2(scorer_.score().scale());
 #pragma unroll
       for (int i = 0; i < 2 * kLaneColumns; ++i)
         P[i] = Exp2(fmaf(P[i], scale, fmaf(lses[i], -kLog2E, remainders[i])));
