@@ -121,9 +121,8 @@ def _ask_eight_bits(request: Request) -> Answer:
         return Refusal((_LEFT_OUT,))
     if (named := request.options.implementation) not in (None, "hopper"):
         return Refusal((Finding("engine", f'implementation="{named}" leaves it out.'),))
-    if finding := refusal_of_site(request, "hopper"):
-        # The remedy for another GPU is not this call's.
-        return Refusal((finding._replace(text=finding.text.partition(" On this one")[0]),))
+    if finding := refusal_of_site(request, "hopper", suggests_portable=False):
+        return Refusal((finding,))
     ours = for_our_kernels(request)
     answer, is_forced = eight_bits.plan(ours), request.tuning.first == "eight bits"
     if isinstance(answer, Refusal) or is_forced or speeds.eight_bits_win(ours):

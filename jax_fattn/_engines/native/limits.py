@@ -34,7 +34,9 @@ WIDEST_SLICE = 256  # The features of larger heads are cut into slices.
 WIDEST_KEY, WIDEST_VALUE = 576, 512
 
 
-def refusal_of_site(request: Request, engine: Engine) -> Finding | None:
+def refusal_of_site(
+    request: Request, engine: Engine, suggests_portable: bool = True
+) -> Finding | None:
     """It holds whatever the problem's shape is."""
     if (hardware := request.hardware) is None:
         return Finding("device", "it needs a CUDA device.")
@@ -43,8 +45,8 @@ def refusal_of_site(request: Request, engine: Engine) -> Finding | None:
     if (hardware.arch or 0) < 80:
         return Finding("architecture", "it needs an A100 (sm80) or a later GPU.")
     if engine == "hopper" and hardware.arch != 90:
-        text = "it needs a Hopper GPU (sm90), such as an H100."
-        return Finding("architecture", f'{text} On this one, pass implementation="portable".')
+        remedy = ' On this one, pass implementation="portable".' if suggests_portable else ""
+        return Finding("architecture", f"it needs a Hopper GPU (sm90), such as an H100.{remedy}")
     return Finding("toolchain", hardware.fault) if hardware.fault else None
 
 
