@@ -2,7 +2,6 @@
 #include <cstdint>
 #include <cstring>
 #include <map>
-#include <memory>
 #include <string>
 
 #include "tests/native/host_floats.h"

@@ -75,9 +75,4 @@ inline int __reduce_max_sync(unsigned, int value) {
 }
 
 inline int __reduce_min_sync(unsigned mask, int value) { return -__reduce_max_sync(mask, -value); }
-inline bool __any_sync(unsigned mask, bool value) { return __reduce_max_sync(mask, value); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
-
-inline unsigned __ballot_sync(unsigned mask, bool value) {
-  return __reduce_add_sync(mask, unsigned{value} << threadIdx.x);
-}
