@@ -27,8 +27,8 @@ from tests.support.routes import (
 fused = functools.partial(jax_fattn.attention, implementation="cudnn")
 
 
-def device_normal(*shapes, dtype=jnp.bfloat16):
-    return [jax.random.normal(jax.random.key(i), shape, dtype) for i, shape in enumerate(shapes)]
+def device_normal(*shapes):
+    return [jax.random.normal(jax.random.key(i), x, jnp.bfloat16) for i, x in enumerate(shapes)]
 
 
 @on(CUDNN)

@@ -360,9 +360,9 @@ FACTORS = {
 }
 
 
-def pairwise_mixes(seed=0):
+def pairwise_mixes():
     """Greedily picks problems until any two choices of different factors have met in one."""
-    rng = random.Random(seed)
+    rng = random.Random(0)
 
     def draw():
         return [(name, rng.randrange(len(levels))) for name, levels in FACTORS.items()]

@@ -21,8 +21,8 @@ MODES = {
 USUAL_MODES = ("int8", "int8_fp8", "e4m3")
 
 
-def draw(batch, lengths, heads, size, seed=0):
-    rng, (queries, keys) = np.random.default_rng(seed), lengths
+def draw(batch, lengths, heads, size):
+    rng, (queries, keys) = np.random.default_rng(0), lengths
     shapes = [(batch, queries, heads[0], size), *[(batch, keys, heads[1], size)] * 2]
     return [rng.standard_normal(shape, np.float32) for shape in shapes]
 

@@ -99,9 +99,8 @@ class _Drawing:
         return self.draw.choice(_OF_TWO_FLOATS)(inner, other)
 
 
-def random_mask(seed, overflows=True):
-    numbers = _SMALL + _HUGE * overflows
-    return lambda t, *indices: _Drawing(seed, t, indices, numbers).condition(3)
+def random_mask(seed):
+    return lambda t, *indices: _Drawing(seed, t, indices, _SMALL + _HUGE).condition(3)
 
 
 def random_functions(seed):

@@ -317,9 +317,9 @@ def test_a_ring_in_which_no_logit_moves(route):
     assert_own_kernels(route, "second")
 
 
-def calls_in(function, size=64):
+def calls_in(function):
     """Those that XLA keeps, by their target or their pass."""
-    x = jax.ShapeDtypeStruct((2, 512, 4, size), jnp.bfloat16)
+    x = jax.ShapeDtypeStruct((2, 512, 4, 64), jnp.bfloat16)
     text = jax.jit(function).lower(x).compile().as_text()
     lines = (x for x in text.splitlines() if 'custom_call_target="jax_fattn' in x)
     return sorted(re.findall(r"(hopper_(?:for|back)ward|(?<=PASS )\w+)", x)[0] for x in lines)
