@@ -138,8 +138,8 @@ class Supervisor:
         return "the process passed its time limit"
 
     def _collect(self) -> None:
-        with self.results_path.open() as file:
-            lines = [line for line in file if line.endswith("\n")][self._lines_read :]
+        # Read at once: going line by line, the rest of a line that is being written passes for one.
+        lines = self.results_path.read_text().split("\n")[self._lines_read : -1]
         self._lines_read += len(lines)
         for record in map(json.loads, lines):
             self.announce(record)
