@@ -23,9 +23,3 @@ repos:
         language: system
         types_or: [python, pyi]
         pass_filenames: false
-      - id: reference
-        name: docs/reference/functions.md
-        entry: sh -c '.venv/bin/python scripts/reference.py > docs/reference/functions.md'
-        language: system
-        files: ^jax_fattn/
-        pass_filenames: false

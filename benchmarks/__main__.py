@@ -137,6 +137,8 @@ def main() -> int:
         (arguments.out / "tables.md").write_text(report.tables(races))
         chart.draw(races, arguments.out / "chart.png")
         print(f"Wrote tables.md and chart.png to {arguments.out}.")
+    if chart.rates_by_length(races, "forward"):
+        chart.draw_lengths(races, arguments.out / "lengths.png")
     density = {n: r for n, r in races.items() if "costs, density" in n and "failure" not in r}
     if density:
         chart.draw_density(density, arguments.out / "density.png")

@@ -19,7 +19,7 @@ from jax_fattn._override import override
 from jax_fattn._problem.errors import FallbackWarning, UnsupportedError
 from jax_fattn._transforms.derivatives import CHECKPOINT_NAME
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CHECKPOINT_NAME",

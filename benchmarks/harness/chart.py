@@ -1,16 +1,19 @@
 """The manual's charts."""
 
+import collections
 import pathlib
+import re
 
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from benchmarks.harness import report
-from benchmarks.harness.results import UNCOUNTED
+from benchmarks.harness.results import OURS, UNCOUNTED
 from benchmarks.sweeps.mask_costs import SHARES
 
 _COLOURS = {"forward": "tab:blue", "training": "tab:orange"}
 _BAR = 0.4
+_LENGTHS = (128, 512, 2048, 8192, 32768, 131072)
 
 
 def draw(races: report.Races, path: pathlib.Path) -> None:
@@ -41,6 +44,35 @@ def draw(races: report.Races, path: pathlib.Path) -> None:
     handles = [Patch(color=colour, label=direction) for direction, colour in _COLOURS.items()]
     figure.legend(handles=handles, ncols=2, frameon=False, loc="outside lower center")
     figure.suptitle(f"Speed over the fastest peer (higher is better)\n{report.hardware(races)}")
+    figure.savefig(path, dpi=110)
+
+
+def rates_by_length(races: report.Races, direction: str) -> dict[str, list[tuple[int, float]]]:
+    """For each entrant, its TFLOP/s on the causal rows of head size 128, by their tokens."""
+    rates = collections.defaultdict(list)
+    for name, race in races.items():
+        if row := re.fullmatch(rf"causal_128_(\d+)/{direction}", name):
+            for entrant, record in race.get("entrants", {}).items():
+                if record["agrees"]:
+                    rates[entrant].append((int(row[1]), record["tflop_per_s"]))
+    return {entrant: sorted(points) for entrant, points in rates.items()}
+
+
+def draw_lengths(races: report.Races, path: pathlib.Path) -> None:
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    colours = {OURS: "black"}
+    for direction, axes in zip(report.DIRECTIONS, figure.subplots(1, 2, sharey=True), strict=True):
+        for entrant, points in rates_by_length(races, direction).items():
+            colour = colours.setdefault(entrant, f"C{len(colours) - 1}")
+            width = 2.2 if entrant == OURS else 1
+            axes.plot(*zip(*points, strict=True), ".-", color=colour, lw=width, label=entrant)
+        axes.set(title=direction.capitalize(), xlabel="Tokens in a row", xscale="log")
+        axes.set_xticks(_LENGTHS, [f"{x:,}" for x in _LENGTHS])
+        axes.minorticks_off()
+        axes.legend(frameon=False, fontsize=8)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].set(ylabel="TFLOP/s", ylim=0)
+    figure.suptitle(f"Causal attention at head size 128. {report.hardware(races)}", fontsize=9)
     figure.savefig(path, dpi=110)
 
 

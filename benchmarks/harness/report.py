@@ -83,6 +83,10 @@ def summarise(races: Races) -> str:
                 found = {name: standing(row.get(direction)) for name, row in rows.items()}
                 each = ", ".join(f"{name} {s.speed:.2f}" for name, s in found.items() if s)
                 lines.append(f"  {group}, {direction}: geometric mean {mean:.2f} ({each})")
+    counted = (race for race in races.values() if "group" in race and UNCOUNTED not in race)
+    if speeds := [s.speed for race in counted if (s := standing(race))]:
+        mean = statistics.geometric_mean(speeds)
+        lines.append(f"  all groups: geometric mean {mean:.2f}, and at least {min(speeds):.2f}")
     return "\n".join([*lines, *_cliffs(races)])
 
 

@@ -29,6 +29,7 @@ _ENVIRONMENT = {
 _OUT_OF_MEMORY = re.compile("out.?of.?memory|RESOURCE_EXHAUSTED|ALLOC_FAILED", re.IGNORECASE)
 # A row that hangs while it is timed holds up all the others, so it gets less of the limit.
 _SHARE_WHILE_TIMED = 0.2
+WAITING = "waiting"  # A row has this file while it waits for memory, which counts against no limit.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,7 +130,7 @@ class Supervisor:
         """How the worker ended, or None while it runs."""
         if (status := worker.process.poll()) is not None:
             return f"the process ended with status {status}"
-        if holder in (None, worker.process.pid):
+        if holder in (None, worker.process.pid) and not (worker.folder / WAITING).exists():
             worker.seconds += elapsed
             worker.seconds_timed += elapsed if holder else 0
         if max(worker.seconds, worker.seconds_timed / _SHARE_WHILE_TIMED) < self.time_limit:

@@ -15,6 +15,7 @@ from benchmarks.harness import results
 from benchmarks.harness.catalogue import all_races
 from benchmarks.harness.gpu_lock import GpuLock
 from benchmarks.harness.race import Conditions
+from benchmarks.harness.supervisor import WAITING
 
 _RACES_COMPILED_TOGETHER = 8
 
@@ -39,7 +40,9 @@ def run_row(job: dict[str, Any]) -> None:
         for race in batch:
             race.finish_compiling(conditions)
         if start == 0:
+            suspect.with_name(WAITING).touch()
             lock.reserve_memory(job["memory_shares"])
+            suspect.with_name(WAITING).unlink()
         for race in batch:
             record = job["races"][race.name] | race.run(conditions)
             results.append(pathlib.Path(job["results"]), record)

@@ -162,6 +162,8 @@ def cliff_races(seed: int) -> Iterator[Race]:
             f"{CLIFFS} {number % _PROCESSES}/{call}",
             call.inputs,
             {name: functools.partial(call.step, x) for name, x in entrants.items()},
+            # The launch would fail inside XLA's CUDA graph, and break the process for later races.
+            absent={"jax.nn cudnn": "it has too many rows"} if call.shape[0] >= 2**16 else {},
             copies=8 if is_short else 2,
             tolerance=None,  # The tests compare results, and a gradient here may be exactly zero.
         )

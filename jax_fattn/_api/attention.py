@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Unpack, overload
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_fattn._api import arguments, masking
+from jax_fattn._api import arguments, masking, scales
 from jax_fattn._api.canonical import canonical
 from jax_fattn._api.constant_masks import absorb_mask
 from jax_fattn._api.key_lists import with_key_indices
@@ -286,7 +286,7 @@ def prepare(
         q_lengths=arguments.lengths("query_seq_lengths", query_seq_lengths, batch),
         kv_lengths=arguments.lengths("key_value_seq_lengths", key_value_seq_lengths, batch),
     )
-    operands = arguments.with_descale(operands, descale)
+    operands = scales.with_descale(operands, descale)
     operands = masking.with_ids(operands, segment_ids, kv_segment_ids)
     operands = masking.with_key_ranges(operands, key_ranges)
     mask = None if mask is None else arguments.mask(mask, logits_shape)

@@ -2,7 +2,7 @@
 
 from typing import Any, get_args
 
-from jax_fattn._api import arguments
+from jax_fattn._api import arguments, scales
 from jax_fattn._api.mods import with_mods
 from jax_fattn._api.score import checked_score
 from jax_fattn._engines.plan import Engine
@@ -41,7 +41,7 @@ def canonical(
     is_square = operands.q_len == operands.kv_len and operands.spans is None
     alignments_differ = not is_square or operands.has_lengths
 
-    kernel_scale, operands = arguments.scale(scale, operands)
+    kernel_scale, operands = scales.scale(scale, operands)
     options = Options(
         scale=kernel_scale,
         left=left,

@@ -26,8 +26,8 @@ _MARKS = "·▒█"
 class MaskTiles:
     """The tiles of 64 queries by 64 keys. Printing it draws the first row's first head."""
 
-    # int8 [*B, N, ceil(T / 64), ceil(S / 64)]: 0 is empty, 1 partial and 2 full.
     kinds: np.ndarray
+    """int8 `[*B, N, ceil(T / 64), ceil(S / 64)]`, where 0 is empty, 1 partial and 2 full."""
 
     @property
     def share(self) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_fattn._api import arguments, pitfalls
+from jax_fattn._api import arguments, pitfalls, scales
 from jax_fattn._api.attention import Prepared, run
 from jax_fattn._api.canonical import canonical
 from jax_fattn._api.key_lists import with_key_indices
@@ -147,7 +147,7 @@ def paged_attention(
         operands, local_window_size, is_causal = operands._replace(window=window), None, False
     operands = operands._replace(query=query) if starts is None else _flat(operands, query, starts)
     operands, options = canonical(
-        arguments.with_descale(operands, descale),
+        scales.with_descale(operands, descale),
         scale=scale,
         is_causal=is_causal,
         local_window_size=local_window_size,

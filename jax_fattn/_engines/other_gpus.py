@@ -1,6 +1,6 @@
 """Which calls the portable engine takes from cuDNN, on a GPU that is no Hopper.
 
-docs/reference/fused.md has this table too, and a test keeps the two alike.
+docs/internals/cudnn.md has this table too, and a test keeps the two alike.
 """
 
 import math

@@ -6,7 +6,7 @@ import jax
 
 from jax_fattn._ffi import native
 
-# A stored format, so these never change: see docs/reference/formats.md.
+# A stored format, so these never change: see docs/internals/formats.md.
 FORWARD_V1, BACKWARD_V1, PAGED_V1 = "forward_v1", "backward_v1", "paged_v1"
 FORWARD_V2 = "forward_v2"
 STORED = FORWARD_V1, BACKWARD_V1, PAGED_V1, FORWARD_V2

@@ -1,4 +1,4 @@
-"""Takes remainders from wide results, and adds them back. docs/guides/gradients.md says why."""
+"""Takes remainders from wide results, and adds them back. docs/internals/gradients.md says why."""
 
 from typing import Any
 

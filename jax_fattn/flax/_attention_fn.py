@@ -158,3 +158,4 @@ def _sow(module: Any, weights: Array) -> None:
 
 
 attention_fn = make_attention_fn()
+"""What `make_attention_fn` gives with no options."""

@@ -126,7 +126,7 @@ def test_a_paged_prefill_on_a_b200_runs_again_if_unused_slots_spoil_it(unseen, r
 
 
 def test_the_manual_has_the_table_of_rules():
-    manual = (ROOT / "docs/reference/fused.md").read_text()
+    manual = (ROOT / "docs/internals/cudnn.md").read_text()
     for rule in other_gpus.RULES:
         where = "All" if rule.is_everywhere else "sm80 to sm89, sm120, sm121"
         measured = "On a Hopper" if rule.is_measured else "**No**"

@@ -165,6 +165,9 @@ if name == "hangs":
 if name == "bad peer" and not job["withdrawn"]:
     pathlib.Path(job["suspect"]).write_text("peer")
     os._exit(3)
+if name == "waits":
+    pathlib.Path(job["suspect"]).with_name("waiting").touch()
+    time.sleep(4)
 if name == "ticks":
     while not (locks / "done").exists():
         with ticks.open("a") as file:
@@ -203,6 +206,10 @@ def test_a_hung_row_is_ended(tmp_path):
     assert records["hangs"]["failure"] == "the process passed its time limit"
 
 
+def test_waiting_for_memory_is_no_hang(tmp_path):
+    assert "failure" not in supervise(tmp_path / "run.jsonl", ["waits"], time_limit=3)["waits"]
+
+
 def test_others_stand_still_while_a_row_is_timed_and_outlive_it(tmp_path):
     records = supervise(tmp_path / "run.jsonl", ["ticks", "dies while timed"])
     assert records["dies while timed"]["ticks"] == 0
@@ -226,8 +233,26 @@ def test_stored_runs_are_merged_and_reported(tmp_path):
     assert "| a | S | O | 2.00; FA4 1.00; **0.50** | 121; no peer |" in report.tables(races)
     assert "| Geometric mean |  |  | **2.00** |  |" in report.tables(races)
     assert "wrong disagrees: a/forward" in report.summarise(races)
+    assert "all groups: geometric mean 2.00, and at least 0.50" in report.summarise(races)
     chart.draw(races, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_chart_of_lengths_has_a_line_for_each_peer_that_agrees():
+    def race(**rates):
+        entrants = {n: {"tflop_per_s": x, "agrees": n != "wrong"} for n, x in rates.items()}
+        return {"entrants": entrants, "hardware": "a GPU"}
+
+    races = {
+        "causal_128_2048/forward": race(jax_fattn=5, FA4=4, wrong=9),
+        "causal_128_64/forward": race(jax_fattn=2),
+        "causal_128_128/forward": {"failure": "", "hardware": "a GPU"},
+        "full_128_64/forward": race(jax_fattn=7),
+    }
+    assert chart.rates_by_length(races, "forward") == {
+        "jax_fattn": [(64, 2), (2048, 5)],
+        "FA4": [(2048, 4)],
+    }
 
 
 @pytest.mark.parametrize("blocks", [False, True])

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+import jax_fattn
 from tests.support.helpers import ROOT, run_python
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -26,3 +27,14 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
+
+
+def test_the_site_lists_every_page():
+    listed = re.findall(r"\S+\.md$", (ROOT / "mkdocs.yml").read_text(), re.M)
+    assert {ROOT / "docs" / name for name in listed} == set(ROOT.glob("docs/**/*.md"))
+
+
+def test_the_reference_has_every_public_name():
+    page = (ROOT / "docs/reference/functions.md").read_text()
+    shown = set(re.findall(r"^::: jax_fattn\.(\w+)$", page, re.M))
+    assert shown == set(jax_fattn.__all__) - {"__version__"}

@@ -20,7 +20,7 @@ needs_plugin = pytest.mark.skipif(
     reason="needs JAX's CUDA plugin: scripts/setup gpu-compiler",
 )
 GATHERS = ["all-gather", "reduce-scatter"]
-# The collectives, and the MiB that docs/guides/sharding.md allows.
+# The collectives, and the MiB that docs/internals/context-parallel.md allows.
 LONG_CONTEXT = {
     "ring": (["collective-permute"], 1200),
     "ring, packed": (["all-gather", "all-to-all", "collective-permute"], 1200),

@@ -4,7 +4,7 @@
 #include "xla/ffi/api/ffi.h"
 
 // Exported programs store the v1 and v2 targets that are not recordable: see
-// docs/reference/formats.md. A recordable twin has a workspace as its first result, so XLA can put
+// docs/internals/formats.md. A recordable twin has a workspace as its first result, so XLA can put
 // it in its CUDA graphs.
 #define JAX_FATTN_TARGETS(X)              \
   X(forward_v1, kForward)                 \

@@ -1,7 +1,7 @@
 """Packs a few queries over many keys, as in speculative decoding, so that they share their reads.
 
 cuDNN gives each head a tile of 128 queries, which reads all the keys. Packed, the queries of a
-whole group read them once. docs/guides/serving.md has the sweep behind the rules.
+whole group read them once. docs/internals/cudnn.md has the rules.
 """
 
 import dataclasses

@@ -1,5 +1,5 @@
 // Decodes the targets of formats v1 and v2. Exported programs hold them, so what they mean never
-// changes. docs/reference/formats.md lists their operands and attributes.
+// changes. docs/internals/formats.md lists their operands and attributes.
 #pragma once
 
 #include <optional>

@@ -1,5 +1,5 @@
 // What rounding takes from a forward's results, which a backward needs back. For the host and the
-// device. docs/guides/gradients.md says why.
+// device. docs/internals/gradients.md says why.
 #pragma once
 
 #include "xla_ffi/kernels/common/numbers.h"
