@@ -53,3 +53,14 @@ def _variants(request: Request) -> list[Variant]:
             return []
         operands, options = spelled_out(operands, options)
     return cheaper_variants(operands, options)
+
+
+def again_after_nan(cudnn: Plan, safe: Plan) -> Plan:
+    """NaN in an unused slot of a page can spoil cuDNN's results only by making them NaN."""
+
+    def run() -> object:
+        results = cudnn.run()
+        return lax.cond(jnp.isnan(results.out).any(), safe.run, lambda: results)
+
+    text = f"if cuDNN's output has NaN, the {safe.engine} engine makes it again"
+    return cudnn.replace(run=run, rewrites=(*cudnn.rewrites, text))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jax_fattn._engines import derivatives, other_gpus, speeds
-from jax_fattn._engines.branches import with_structure
+from jax_fattn._engines.branches import again_after_nan, with_structure
 from jax_fattn._engines.cudnn import engine as cudnn
 from jax_fattn._engines.extras import with_extras, with_key_weights
 from jax_fattn._engines.fp8 import with_wide_cache, with_wide_inputs
@@ -178,6 +178,11 @@ def _ask_kernels(request: Request) -> Answer:
     assert isinstance(answer, Plan)
     if named is None and answer.engine == "portable" and other_gpus.is_another_gpu(request):
         return other_gpus.choose(request, answer, cudnn_on)
+    is_paged = request.operands.page_table is not None
+    if name == "cudnn" and is_paged and request.is_default_on_a_known_gpu:
+        safe = answer_of("xla")
+        assert isinstance(safe, Plan)
+        return again_after_nan(answer, safe)
     if not named and name == "xla" and isinstance(answer_of("portable"), Plan):
         return answer.replace(rewrites=(other_gpus.WHY_NOT_MMA_SYNC, *answer.rewrites))
     if named or name != "xla" or not isinstance(theirs := answer_of("cudnn"), Refusal):
@@ -216,8 +221,8 @@ def run(request: Request) -> Any:
     for name, text in answer.refusals if hardware else ():
         warn_once(
             name,
-            f"jax_fattn is using its slower XLA route on {hardware}: {text} "
-            'To choose that route without this warning, pass implementation="xla".',
+            f"jax_fattn is using its slower XLA engine on {hardware}: {text} "
+            'To choose that engine without this warning, pass implementation="xla".',
             request.options.traced_at,
         )
     return answer.run()

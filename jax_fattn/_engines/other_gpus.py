@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import lax
 
+from jax_fattn._engines.branches import again_after_nan
 from jax_fattn._engines.native.limits import is_sliced
 from jax_fattn._engines.plan import Plan, Planner, Refusal, Request
 from jax_fattn._engines.speeds import FEW_QUERIES
@@ -77,7 +77,7 @@ def _can_be_counted(request: Request, _: Planner) -> bool:
 RULES = (
     Rule(
         "What cuDNN refuses, and the forward of a backward that it refuses",
-        "The XLA route takes several times as long.",
+        "XLA takes several times as long.",
         _is_refused,
     ),
     Rule(
@@ -141,7 +141,7 @@ def choose(request: Request, portable: Plan, cudnn: Planner) -> Plan:
     theirs = cudnn(request)
     assert isinstance(theirs, Plan)
     if request.operands.page_table is not None:
-        return _again_after_nan(theirs, portable)
+        return again_after_nan(theirs, portable)
     is_counted = SPARSE_MASKS.applies(request, cudnn)
     return _by_density(request, theirs, portable) if is_counted else theirs
 
@@ -159,14 +159,3 @@ def _by_density(request: Request, dense: Plan, sparse: Plan) -> Plan:
         return lax.cond(own.mean() < _SPARSE * theirs.mean(), sparse.run, dense.run)
 
     return dense.replace(run=run, other_engines=(*dense.other_engines, sparse.engine))
-
-
-def _again_after_nan(fast: Plan, safe: Plan) -> Plan:
-    """NaN in an unused slot of a page can spoil cuDNN's results only by making them NaN."""
-
-    def run() -> object:
-        results = fast.run()
-        return lax.cond(jnp.isnan(results.out).any(), safe.run, lambda: results)
-
-    text = "if cuDNN's output has NaN, the portable engine makes it again"
-    return fast.replace(run=run, rewrites=(*fast.rewrites, text))

@@ -123,7 +123,7 @@ class Request:
         assert self.hardware is not None
         return self.hardware.multiprocessors
 
-    def beyond(self, supported: Collection[str]) -> list[Finding]:
+    def beyond(self, supported: Collection[str], who: str = "it") -> list[Finding]:
         """A finding for each operand and option that is in use, and not among `supported`."""
         used = [name for name, x in self.operands._asdict().items() if x is not None]
         fields = dataclasses.fields(self.options)
@@ -132,7 +132,7 @@ class Request:
             used.remove("score")
             used += [name for name, x in vars(self.options.score).items() if x is not None]
         names = [_ARGUMENTS.get(x, x) for x in used if x not in supported and x not in _HINTS]
-        return [Finding(name, f"it does not take {name}.") for name in dict.fromkeys(names)]
+        return [Finding(name, f"{who} does not take {name}.") for name in dict.fromkeys(names)]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -35,7 +35,7 @@ class Options:
     implementation: str | None = None
     chunk_left: int | None = None  # How far back the chunks of `chunk_starts` see.
     max_segments: int | None = None
-    # JAX's setting when the call was traced; the XLA route is itself traced later, while lowering.
+    # JAX's setting when the call was traced; the XLA engine is itself traced later, while lowering.
     precision: Any = dataclasses.field(
         default_factory=lambda: jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     )

@@ -219,7 +219,7 @@ class _Attachment:
 
 def _refuse_third_order() -> NoReturn:
     raise TypeError(
-        "jax_fattn's fused route has first and second derivatives. For a third, pass "
+        "jax_fattn's fused engines have first and second derivatives. For a third, pass "
         'implementation="xla".'
     )
 

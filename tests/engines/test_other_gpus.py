@@ -125,6 +125,17 @@ def test_a_paged_prefill_on_a_b200_runs_again_if_unused_slots_spoil_it(unseen, r
         assert bool(route.kernels()["portable_decode"]) == np.isnan(unseen)
 
 
+@pytest.mark.parametrize("unseen", [0.0, np.nan])
+@on(STAND_IN, CUDNN)
+def test_pages_that_only_cudnn_takes_may_hold_nan_in_unused_slots(unseen, route):
+    step = ServerStep("wide values", ((1, 333), (3, 141)), "padded", (2, 1), (64, 320), sinks=True)
+    (call,) = jax_fattn.explain_calls(step.attend, step.arguments(step.draw()), None, device="H100")
+    assert call.forward_engine == "cudnn" and "xla engine makes it again" in str(call)
+    with stand_in.routed_for(hardware.local_gpu()):
+        assert step.mismatches(None, unseen) == []
+    assert ("forward", "cudnn") in route.ran()
+
+
 def test_the_manual_has_the_table_of_rules():
     manual = (ROOT / "docs/internals/cudnn.md").read_text()
     for rule in other_gpus.RULES:

@@ -110,7 +110,7 @@ def _plan_plain(request: Request) -> Answer:
         return Refusal((_TOO_MANY_PAIRS,))
     if request.operands.needs_spelling_out or request.operands.mask_bits is not None:
         return _plan_as_mask(request)
-    if findings := request.beyond(_SUPPORTED):
+    if findings := request.beyond(_SUPPORTED, "cuDNN"):
         return Refusal(tuple(findings))
     facts, changes, refusals = judge(request)
     texts = tuple(text for _, text in changes)

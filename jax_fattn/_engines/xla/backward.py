@@ -1,4 +1,4 @@
-"""The backward of the XLA route: for each block of queries, a few tiles across the keys.
+"""The backward of the XLA engine: for each block of queries, a few tiles across the keys.
 
 It holds twice as many tiles of logits as the forward, so it cuts long rows into parts. Its blocks
 then take more queries, since squarer tiles make faster products. Where keys are hidden, it gathers

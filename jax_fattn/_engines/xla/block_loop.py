@@ -1,4 +1,4 @@
-"""A block of logits on the XLA route, and the loop over such blocks.
+"""A block of logits in the XLA engine, and the loop over such blocks.
 
 In einsums, `k` is a key/value head, `g` a query head of its group, `t` a query and `s` a key.
 """

@@ -1,4 +1,4 @@
-"""The forward of the XLA route: a loop over blocks of queries, in linear memory."""
+"""The forward of the XLA engine: a loop over blocks of queries, in linear memory."""
 
 import functools
 from collections.abc import Callable

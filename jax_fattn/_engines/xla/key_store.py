@@ -1,4 +1,4 @@
-"""Where the XLA route reads keys and values: all of them, or those at some positions."""
+"""Where the XLA engine reads keys and values: all of them, or those at some positions."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Tangents and second derivatives on the XLA route, in linear memory: a jvp keeps nothing."""
+"""Tangents and second derivatives in the XLA engine, in linear memory: a jvp keeps nothing."""
 
 import functools
 from typing import Any

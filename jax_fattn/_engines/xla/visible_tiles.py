@@ -1,4 +1,4 @@
-"""Lists the tiles of keys that each block of queries sees, for the XLA route to read."""
+"""Lists the tiles of keys that each block of queries sees, for the XLA engine to read."""
 
 import math
 
