@@ -47,6 +47,8 @@ def main():
     for engines, found in sorted(shares.items()):
         print(f"{engines}: {len(found)} problems, at most {max(found, default=0):.2f} of the bound")
     print(f"{sum(map(len, shares.values()))} problems, {faults} faults")
+    if left:
+        print("To run the rest: --seeds", *sorted(left))
     return bool(left or faults)
 
 

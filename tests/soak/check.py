@@ -80,12 +80,12 @@ class Program:
             if not is_refused:
                 break
         self.run = jax.jit(call)
+        self.unseen = 0.0 if implementation == "cudnn" else np.nan  # As the manual allows.
 
     def errors(self, case):
         if isinstance(case, ServerStep):
             drawn = case.draw()
-            unseen = np.nan if self.engines in ("hopper", "portable") else 0.0
-            results = case.in_rows(drawn, *self.run(case.arguments(drawn, unseen)))
+            results = case.in_rows(drawn, *self.run(case.arguments(drawn, self.unseen)))
             return _errors(case.reference(drawn), results, case.dtype)
         arrays, *rest = case.inputs()
         on_device = jax.device_put(rest)

@@ -84,6 +84,10 @@ def implementation_of(program):
 def _server_step(name, static, traced):
     form, kv_heads = static.pick("flat", "flat", "padded", "dense"), static.pick(1, 2, 3)
     size = static.pick(32, 64, 64, 80, 128, 128, 192, 256, 576)
+    shares_pool = form != "dense" and static.chance(0.8 if size == 576 else 0.1)
+    value_size = 512 if size == 576 else static.pick(size, size, min(size, 128))
+    if not shares_pool and static.chance(0.12):
+        value_size = 320  # Our decoding kernels refuse it, so other engines get caches too.
     heads = kv_heads * static.pick(1, 4, 7, 16)
     rows, tokens = static.pick(1, 3, 8, 30), static.pick(1, 1, 4, static.length(200))
     most_keys = _SCOPE.most_pairs // (rows * heads * tokens)
@@ -100,11 +104,11 @@ def _server_step(name, static, traced):
         ((tokens, keys), *((int(t), int(s)) for t, s in others)),
         form,
         heads=(heads, kv_heads),
-        sizes=(size, 512 if size == 576 else static.pick(size, size, min(size, 128))),
+        sizes=(size, value_size),
         page_size=static.pick(1, 5, 16, 16, 64, 128),
         dtype=static.pick(jnp.bfloat16, jnp.float16),
         stored=static.pick(*[None] * 6, *_FP8),
-        shares_pool=form != "dense" and static.chance(0.8 if size == 576 else 0.1),
+        shares_pool=shares_pool,
         causal=static.chance(0.8),
         window=(dice.length(keys), 0) if traces_window or static.chance(0.25) else None,
         traces_window=traces_window,
