@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_fattn._engines.xla.cpu_fusion import kept_apart
 from jax_fattn._problem import (
     MASKING_BIAS,
     Operands,
@@ -102,12 +103,14 @@ class BlockLoop:
 
     def _product(self, spec: str) -> Callable[[Array, Array], Array]:
         is_listed, wide = self.operands.key_indices is not None, self.wide
-        product = functools.partial(
-            jnp.einsum,
-            spec.replace("ksd", "ktsd") if is_listed else spec,
-            preferred_element_type=wide,
-            precision=self.options.precision,
-        )
+        spec = spec.replace("ksd", "ktsd") if is_listed else spec
+        precision = self.options.precision
+
+        def product(a: Array, b: Array) -> Array:
+            return kept_apart(
+                jnp.einsum(spec, a, b, preferred_element_type=wide, precision=precision)
+            )
+
         if not is_listed:
             return product
         # XLA's CPU compiler lacks some of these products in bfloat16.
