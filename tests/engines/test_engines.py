@@ -168,7 +168,8 @@ def test_an_option_that_no_engine_lists_is_refused(implementation):
 
     options = Extended(1.0, implementation=implementation, novelty=True)
     request = Request(Operands(**abstract()), options, stand_in.H100, Site(1, is_export=False))
-    assert choose.choose(request) == Refusal((("novelty", "it does not take novelty."),))
+    who = "cuDNN" if implementation == "cudnn" else "it"
+    assert choose.choose(request) == Refusal((("novelty", f"{who} does not take novelty."),))
 
 
 @pytest.mark.parametrize("queries", [1, 100])
