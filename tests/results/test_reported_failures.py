@@ -160,9 +160,10 @@ def test_workspace_stays_under_two_gib(route, option):
         return jax.jit(with_gradients(functools.partial(fused, is_causal=True, **options)))
 
     step = gradients("cudnn")
-    results = step(*arrays)
+    results = jax.block_until_ready(step(*arrays))
     assert max(workspace for _, _, workspace in jax_fattn._native.launched_plans()) < 2 << 30
-    assert_close(results, gradients("xla")(*arrays))
+    with tuned(engine="xla"):  # JAX's own derivative of so long a call takes minutes to compile.
+        assert_close(results, gradients(None)(*arrays))
     if option == "reproducible":
         for _ in range(3):
             assert all(jnp.array_equal(x, y) for x, y in zip(results, step(*arrays), strict=True))
