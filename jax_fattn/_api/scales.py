@@ -34,17 +34,17 @@ def _is_negligible(factor: Any, dtype: Any) -> Any:
 def _with_factor_of_query(operands: Operands, factor: Array) -> Operands:
     query, wide = operands.query, accumulator_dtype(operands.query.dtype)
     factor = factor.astype(wide)
-    if query.dtype != wide:
-        # A narrow query takes only the sign, which rounds nothing and carries the whole gradient.
-        size = lax.stop_gradient(jnp.where(_is_negligible(factor, wide), 1, abs(factor)))
-        if query.dtype == jnp.float16:
-            # And a tiny factor's power of two, or that gradient would underflow on its way.
-            fraction, exponent = jnp.frexp(size)
-            size = jnp.where(exponent < -5, fraction / 32, size)
-        rows = (1,) * len(operands.batch) if operands.page_table is None else operands.sequences
-        earlier = jnp.ones((*rows, 1, 1, 1), wide) if operands.scales is None else operands.scales
-        operands, factor = operands._replace(scales=earlier * size), factor / size
-    return operands._replace(query=(query.astype(wide) * factor).astype(query.dtype))
+    # The query takes only the sign, which carries the whole gradient. More would change how it is
+    # rounded, even in float32, whose products take TF32.
+    size = lax.stop_gradient(jnp.where(_is_negligible(factor, wide), 1, abs(factor)))
+    if query.dtype == jnp.float16:
+        # And a tiny factor's power of two, or that gradient would underflow on its way.
+        fraction, exponent = jnp.frexp(size)
+        size = jnp.where(exponent < -5, fraction / 32, size)
+    rows = (1,) * len(operands.batch) if operands.page_table is None else operands.sequences
+    earlier = jnp.ones((*rows, 1, 1, 1), wide) if operands.scales is None else operands.scales
+    query = (query.astype(wide) * (factor / size)).astype(query.dtype)
+    return operands._replace(query=query, scales=earlier * size)
 
 
 def with_descale(operands: Operands, x: Any) -> Operands:

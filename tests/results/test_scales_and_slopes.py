@@ -47,6 +47,25 @@ def test_a_traced_scale_is_as_true_as_a_static_one(case, route):
     route.assert_ran("forward", "backward")
 
 
+@pytest.mark.parametrize(
+    "case",
+    varied(
+        dataclasses.replace(SMALL, dtype=np.float32, residual=True, scale=0.1),
+        plain={},
+        negative_and_biased={"scale": -0.1, "bias": (256, 256)},
+        short={"lengths": (64, 64)},
+        few_queries={"lengths": (4, 1024), "causal": False},
+    ),
+    ids=str,
+)
+@on(OWN)
+def test_a_traced_scale_leaves_the_rounding_to_tf32_as_it_is(case, route):
+    traced = dataclasses.replace(case, traces_scale=True)
+    traced.check(route)
+    found, wanted = (x.results(*x.inputs()[:2], route.implementation) for x in (traced, case))
+    assert abs(found["residual"] - wanted["residual"]).max() < 1e-5
+
+
 @on(HOPPER_STAND_IN, OWN)
 def test_one_masked_query_keeps_its_traced_scale_by_default(route):
     case = Case("decoding", (16,), (1, 2048), mask=(2048,), edit=with_large_logits, scale=0.31)
