@@ -35,7 +35,7 @@ class Functions:
 
 
 def on_all_pairs(function: Callable[..., Any], tables: Tables, *arrays: Any) -> Any:
-    """Calls it for each element of arrays that broadcast. It runs on the CPU, in float32."""
+    """Calls it for each element of arrays that broadcast. It runs on the CPU."""
     with jax.default_device(jax.devices("cpu")[0]):
         return _on_all_pairs(function, tables, *arrays)
 

@@ -17,6 +17,21 @@ def _as_tf32(x: Any) -> Any:
     return ((x.view(np.uint32) + 0x1000) & np.uint32(0xFFFFE000)).view(np.float32)
 
 
+def _vjp_in(dtype: Any, function: Callable[..., Any], *arrays: Any) -> tuple[Any, Any]:
+    """Everything that goes in is cast to `dtype`, and NumPy arrays come out."""
+
+    def cast(x: Any) -> Any:
+        return jax.tree.map(lambda leaf: np.asarray(leaf, dtype), x)
+
+    def in_dtype(cotangent: Any) -> Any:
+        with jax.enable_x64(dtype == np.float64):
+            return jax.device_get(pullback(cast(cotangent)))
+
+    with jax.enable_x64(dtype == np.float64):
+        result, pullback = jax.vjp(function, *cast(arrays))
+    return np.asarray(result), in_dtype
+
+
 def _table_spreads(pullback: Callable[[Any], Any], squares: Any) -> dict[str, Any]:
     """With random signs, the mean square of a sum is the sum of its terms' squares."""
     rng, terms = np.random.default_rng(0), np.sqrt(squares).astype(np.float32)
@@ -90,8 +105,10 @@ class Reference:
             x = x + xp.asarray(self.bias).astype(wide)
         x = xp.where(self.visible, x + xp.asarray(self.alibi, wide), -np.inf)
         if self.score_mod is not None:
-            before = np.where(self.visible, x, 0).astype(np.float32)
-            after, pullback = jax.vjp(self.score_mod, self.tables, before)
+            # A float32 sum over all pairs is exact enough only to judge 16 bits.
+            of_function = wide if self.query.dtype == np.float32 else np.float32
+            before = np.where(self.visible, x, 0)
+            after, pullback = _vjp_in(of_function, self.score_mod, self.tables, before)
             x = xp.where(self.visible, xp.asarray(after, wide), -np.inf)
         sink = -np.inf if self.sinks is None else xp.asarray(self.sinks).astype(wide)[:, None, None]
         is_live = xp.any(x > -np.inf, -1, keepdims=True)
@@ -119,8 +136,8 @@ class Reference:
         squares, of_tables = xp.square(p * dp) + xp.square(p * delta), {}
         of_row = squares.sum(-1, keepdims=True)
         if self.score_mod is not None:
-            of_tables = _table_spreads(pullback, squares)
-            dtables, dx = jax.tree.map(np.asarray, pullback(dx.astype(np.float32)))
+            of_tables = _table_spreads(pullback, squares) if wide == np.float64 else {}
+            dtables, dx = pullback(dx)
             results |= {f"d{name}": x for name, x in dtables.items()}
             dx = dlogits = store(xp.where(p == 0, 0, dx))
             squares *= xp.where(p == 0, 0, xp.square(pullback(np.ones_like(before))[1]))
