@@ -271,6 +271,7 @@ _LISTS = {
     "bfloat16 576/512 plain shared backward": None,
     "float16 512 plain shared ordered backward": None,
     "bfloat16 128 plain trained forward": BlockTiling(16, 64, 64, 2, 3, False),
+    "float16 128 plain trained forward": BlockTiling(16, 64, 64, 2, 3, False, True),
     "bfloat16 128 plain backward": BlockTiling(16, 64, 64, 2, 1, True),
     "float16 256 cap ordered backward": BlockTiling(8, 4, 64, 2, 1, False),
 }

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jax_fattn
@@ -24,15 +25,15 @@ def train(options, query, key, indices):
 
 def main():
     latent, blocks = {"value_head_size": 512}, {"key_block_size": 50}
-    for options, tokens, heads, size, lists in (
-        (latent, 5, 70, 576, KeyLists(270)),
-        (latent | {"reproducible": True}, 140, 3, 512, KeyLists(9)),
-        (blocks, 149, 7, 72, KeyLists(3, 50)),
-        (blocks | {"reproducible": True}, 149, 7, 72, KeyLists(3, 50)),
+    for options, tokens, heads, size, lists, dtype in (
+        (latent, 5, 70, 576, KeyLists(270), jnp.bfloat16),
+        (latent | {"reproducible": True}, 140, 3, 512, KeyLists(9), jnp.bfloat16),
+        (blocks, 149, 7, 72, KeyLists(3, 50), jnp.bfloat16),
+        (blocks | {"reproducible": True}, 149, 7, 72, KeyLists(3, 50), jnp.float16),
     ):
         indices = lists.draw(np.random.default_rng(0), (1, tokens), 1, 149)
         step = jax.jit(functools.partial(train, options | {"implementation": "hopper"}))
-        results = step(*normal((1, tokens, heads, size), (1, 149, 1, size)), indices)
+        results = step(*normal((1, tokens, heads, size), (1, 149, 1, size), dtype=dtype), indices)
         assert all(np.isfinite(np.float32(x)).all() for x in results)
     print(f"{jax_fattn.plan_cache_info().hits} plans, own calls {_native.count_launches()}")
 

@@ -11,7 +11,7 @@ import pytest
 import jax_fattn
 from jax_fattn._check.key_lists import KeyLists
 from jax_fattn._engines.native import lists_as_pages
-from tests.support.hard_inputs import hardened
+from tests.support.hard_inputs import hardened, sink
 from tests.support.helpers import assert_close, normal, with_gradients
 from tests.support.mod_cases import mixed
 from tests.support.problems import Case, drawn, packing
@@ -112,6 +112,19 @@ BLOCK_CASES = [
             reproducible=i % 3 == 0,
         )
         for i, (heads, sizes, lists) in enumerate(BLOCK_SHAPES)
+    ),
+    *(
+        changed(
+            BLOCKS,
+            f"blocks, float16 beside a sink at {size}",
+            dtype=jnp.float16,
+            lengths=(300, 20),
+            heads=(4, 2),
+            sizes=(size, size),
+            edit=sink(),
+            has_wide_logits=True,
+        )
+        for size in (40, 128, 256)
     ),
 ]
 OTHER_OPTIONS = {

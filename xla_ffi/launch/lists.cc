@@ -26,6 +26,7 @@ struct Cut {
         is_backward(given.config.Text("PASS") == "backward"),
         is_ordered(given.config["IS_ORDERED"]),
         adds_dquery(given.config["ADDS_DQUERY"]),
+        has_fine_shares(given.config["HAS_FINE_SHARES"]),
         block_size(std::max(given.config["BLOCK_SIZE"], 1)) {}
 
   int64_t pairs() const { return shape.rows * shape.kv_heads; }
@@ -46,8 +47,9 @@ struct Cut {
   bool has_shares() const { return !is_latent && !adds_dquery; }
 
   int64_t MostChunks() const {
+    const int64_t words = (1 + has_fine_shares) * share_words() + 1;
     const int64_t of_entry = is_latent ? is_ordered * units() * sum_width() * 4
-                                       : has_shares() * shape.group * (share_words() + 1) * 16;
+                                       : has_shares() * shape.group * words * 16;
     const int64_t bytes =
         Clamp(4 * vectors() * shape.head_size, kLeastLaunchBytes, kMostLaunchBytes);
     return of_entry ? std::max<int64_t>(bytes / (of_entry * chunk_entries()), 1)
@@ -85,6 +87,7 @@ struct Cut {
       slots = PairsOfALaunch() * p.runs;
       const int64_t shares = has_shares() * entries * shape.group;
       p.shares = arena.Take<Word>(shares * share_words());
+      p.fine_shares = arena.Take<Word>(has_fine_shares * shares * share_words());
       p.share_scalars = arena.Take<ForwardShare>(shares);
       p.normalizers = arena.Take<Normalizer>(shares / shape.list_entries);
     }
@@ -96,7 +99,7 @@ struct Cut {
 
   const Shape& shape;
   const BlockTiling tiling;
-  const bool is_latent, is_backward, is_ordered, adds_dquery;
+  const bool is_latent, is_backward, is_ordered, adds_dquery, has_fine_shares;
   const int64_t block_size;
 };
 

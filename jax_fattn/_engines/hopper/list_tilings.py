@@ -3,6 +3,8 @@
 import dataclasses
 import math
 
+import jax.numpy as jnp
+
 from jax_fattn._engines.hopper.forward_tilings import UNIT
 from jax_fattn._engines.native.call import shape_of
 from jax_fattn._engines.native.config import Config, aligned_sizes
@@ -27,6 +29,7 @@ class BlockTiling:
     stages: int
     blocks: int  # So many share a multiprocessor.
     adds_dquery: bool  # It is added to memory, and not merged from shares.
+    has_fine_shares: bool = False
 
 
 def is_latent(request: NativeRequest) -> bool:
@@ -43,6 +46,11 @@ def piece_size(request: NativeRequest) -> int:
     return min(divisors, key=lambda x: size // x * math.ceil(x / UNIT), default=0)
 
 
+def _has_fine_shares(request: NativeRequest) -> bool:
+    """An exact delta needs eight more bits than the output has."""
+    return request.with_remainders and request.operands.query.dtype == jnp.float16
+
+
 def chunk_tokens(request: NativeRequest) -> int:
     """So many tokens of one row and key/value head are sorted together, or zero if none fits."""
     operands, options = request.operands, request.options
@@ -51,6 +59,7 @@ def chunk_tokens(request: NativeRequest) -> int:
     if not is_latent(request):
         entries = count * options.key_block_size // piece_size(request)
         token_bytes = entries * operands.group * 2 * max(size, value_size)
+        token_bytes *= 1 + _has_fine_shares(request)
         wanted = _CHUNK_BYTES // token_bytes
         if not options.reproducible:
             least = _ENTRIES_OF_A_BLOCK * operands.kv_len // (count * options.key_block_size)
@@ -90,4 +99,5 @@ def block_tiling(request: NativeRequest, config: Config) -> BlockTiling:
         shared = native.list_shared_bytes(shape_of(request, config.replace(tiling=tiling)))
         return tiling.blocks * (shared + _RESERVED_BYTES) <= _SHARED_BYTES
 
-    return next(filter(fits, (BlockTiling(group, size, tile, *x, adds) for x in choices)))
+    is_fine = _has_fine_shares(request)
+    return next(filter(fits, (BlockTiling(group, size, tile, *x, adds, is_fine) for x in choices)))

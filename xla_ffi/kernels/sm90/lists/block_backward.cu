@@ -169,7 +169,7 @@ KERNEL(kPassThreads, 4) hopper_block_merge(const __grid_constant__ Params p) {
   if (kAddsDQuery) return FinishQueries(p);
   const Merger<kHeadSize> own(p);
   Merged sum = {};
-  own.ForEachShare<BackwardShare>(p, [&](const BackwardShare& share, const uint32_t (&word)[4]) {
+  own.ForEachShare<BackwardShare>(p, p.shares, [&](const auto& share, const auto& word) {
     const float* steps = share.steps;
     const bool is_odd = own.word & 8;
     AddShare(sum, word,

@@ -7,6 +7,7 @@ namespace jax_fattn::hopper::lists {
 namespace {
 
 constexpr int kValueWidth = kTiling.value_width(), kWords = ShareWords(kValueSize);
+constexpr bool kHasFineShares = IS_SET(HAS_FINE_SHARES);
 using Softmax = OnlineSoftmax<Element, kKeyTile, kValueWidth>;
 
 struct Shared {
@@ -42,7 +43,8 @@ INLINE void Attend(const Params& p, Shared& shared, const Run<kBlockForwardThrea
     const bool exists = step.Has(RowOfLane(second));
     const uint64_t share = run.ShareOf(step, RowOfLane(second));
     const Totals totals = softmax.Finish(second, score.scale(), kKeepsRemainders);
-    const float own_step = StoreShare(out, second, p.shares + share * kWords, exists, kWords);
+    const float own_step = StoreShare<kHasFineShares>(
+        out, second, p.shares + share * kWords, exists, kWords, p.fine_shares + share * kWords);
     StoreIf(exists && Lane() % 4 == 0, static_cast<uint4*>(p.share_scalars) + share,
             {__float_as_uint(totals.reference), __float_as_uint(totals.exact),
              __float_as_uint(totals.rounded), __float_as_uint(own_step)});
@@ -82,11 +84,16 @@ KERNEL(kBlockForwardThreads, BLOCKS) hopper_block_forward(const __grid_constant_
 KERNEL(kPassThreads, 4) hopper_block_merge(const __grid_constant__ Params p) {
   const Merger<kValueSize> own(p);
   Totals all{-Infinity(), 0, 0};
-  own.ForEachShare<ForwardShare, /*kWithWords=*/false>(p, [&](const ForwardShare& share, auto&) {
+  own.ForEachShare<ForwardShare, /*kWithWords=*/false>(p, nullptr, [&](const auto& share, auto&) {
     if (share.exact != 0) all.reference = fmaxf(all.reference, share.reference);
   });
   Merged sum = {};
-  own.ForEachShare<ForwardShare>(p, [&](const ForwardShare& share, const uint32_t (&word)[4]) {
+  if (kHasFineShares) {
+    own.ForEachShare<ForwardShare>(p, p.fine_shares, [&](const auto& share, const auto& word) {
+      AddShare(sum, word, FactorOfShare(share, all.reference) * share.step / kFineSteps);
+    });
+  }
+  own.ForEachShare<ForwardShare>(p, p.shares, [&](const auto& share, const auto& word) {
     const float factor = FactorOfShare(share, all.reference);
     all.exact += factor * share.exact, all.rounded += factor * share.rounded;
     AddShare(sum, word, factor * share.step);

@@ -89,7 +89,7 @@ struct Params {
   // The workspace.
   Word* kept;  // [block, tile, word, thread]
   // These have one for each pair of the launch, entry of its chunks and head of the group.
-  Word* shares;
+  Word *shares, *fine_shares;
   void* share_scalars;
   Normalizer* normalizers;  // [pair of the launch, token, head]
   // [pair, key, feature], with the key's features before the value's. See key_sums.cuh.

@@ -1,5 +1,6 @@
 // An entry's share of a vector waits in the workspace until all the token's entries are merged. It
 // is in 16-bit steps of its greatest feature: bfloat16 would be too coarse for an exact delta.
+// For float16 so are those steps, and a fine share then has what they leave out.
 #pragma once
 
 #include "xla_ffi/kernels/sm90/lists/runs.cuh"
@@ -8,14 +9,19 @@ namespace jax_fattn::hopper::lists {
 
 // Added to a small number, this leaves it in the low 16 bits, with an offset of 2^15.
 inline constexpr float kRounder = (1 << 23) + (1 << 15);
+inline constexpr float kFineSteps = 1 << 15;  // A step has so many.
 
 // A share has so many words. Word c of each four has the c-th pair of features of all four.
 constexpr int ShareWords(int size) { return CeilDiv(size, 32) * 4; }
 
+INLINE uint32_t LowHalves(float first, float second) {
+  return __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x5410);
+}
+
 // Stores the first `words` of one of the lane's rows, and gives its step.
-template <int kCount>
+template <bool kWithFine = false, int kCount>
 INLINE float StoreShare(const float (&result)[kCount], int second, uint4* vector, bool exists,
-                        int words) {
+                        int words, uint4* fine_vector = nullptr) {
   float peaks[2] = {};
 #pragma unroll
   for (int j = 0; j < kCount / 2; ++j)
@@ -24,16 +30,21 @@ INLINE float StoreShare(const float (&result)[kCount], int second, uint4* vector
 #pragma unroll
   for (int bit = 1; bit <= 2; bit *= 2) peak = MaxOrNan(peak, __shfl_xor_sync(~0u, peak, bit));
   const float step = MaxOrNan(peak * (1.f / 32766), kLeastFloat), steps = __fdividef(1, step);
+  const auto coarse = [&](float x) { return fmaf(x, steps, kRounder); };
+  const auto fine = [&](float x) {
+    return fmaf(fmaf(x, steps, kRounder - coarse(x)), kFineSteps, kRounder);
+  };
 #pragma unroll
   for (int first = 0; first < kCount / 4; first += 4) {
-    uint32_t pairs[4];
+    uint32_t pairs[4], fine_pairs[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float* x = result + ElementOf(second, 2 * (first + i));
-      pairs[i] = __byte_perm(__float_as_uint(fmaf(x[0], steps, kRounder)),
-                             __float_as_uint(fmaf(x[1], steps, kRounder)), 0x5410);
+      pairs[i] = LowHalves(coarse(x[0]), coarse(x[1]));
+      if (kWithFine) fine_pairs[i] = LowHalves(fine(x[0]), fine(x[1]));
     }
     StoreIf(exists && first < words, vector + first + Lane() % 4, pairs);
+    if (kWithFine) StoreIf(exists && first < words, fine_vector + first + Lane() % 4, fine_pairs);
   }
   return step;
 }
@@ -67,7 +78,7 @@ struct Merger {
 
   // Calls `visit(scalars, word)` for the entries in order. One that names no key gets zeros.
   template <typename Scalars, bool kWithWords = true, typename Visit>
-  INLINE void ForEachShare(const Params& p, const Visit& visit) const {
+  INLINE void ForEachShare(const Params& p, const Word* shares, const Visit& visit) const {
     constexpr int kBatch = 4;  // The loads of so many are under way at once.
     const int32_t* const list = p.lists.indices + p.ListOf(pair, token) * p.count;
 #pragma unroll 1
@@ -81,7 +92,7 @@ struct Merger {
       for (int i = 0; i < kBatch; ++i) {
         const int64_t share = first_share + (first + i) * kGroup;
         LoadIf(is_named[i], static_cast<const Scalars*>(p.share_scalars) + share, scalars[i]);
-        if (kWithWords) LoadIf(is_named[i], p.shares + share * kWords + word, words[i]);
+        if (kWithWords) LoadIf(is_named[i], shares + share * kWords + word, words[i]);
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
