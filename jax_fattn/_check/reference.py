@@ -106,7 +106,7 @@ class Reference:
         x = xp.where(self.visible, x + xp.asarray(self.alibi, wide), -np.inf)
         if self.score_mod is not None:
             # A float32 sum over all pairs is exact enough only to judge 16 bits.
-            of_function = wide if self.query.dtype == np.float32 else np.float32
+            of_function = np.float64 if self.query.dtype == np.float32 else np.float32
             before = np.where(self.visible, x, 0)
             after, pullback = _vjp_in(of_function, self.score_mod, self.tables, before)
             x = xp.where(self.visible, xp.asarray(after, wide), -np.inf)
