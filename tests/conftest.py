@@ -29,6 +29,14 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 def pytest_addoption(parser):
     parser.addoption("--problems", type=int, help="random problems in each of the 16 shards")
     parser.addoption("--sample", action="store_true", help="few parameters of each test")
+    parser.addoption("--large", action="store_true", help="the tests that need most of a GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("large"):
+        # A pool that grows on demand is soon in pieces that are too small for these tests.
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.85")
 
 
 def sample(items):
@@ -55,7 +63,8 @@ def with_routes_together(items):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    items[:] = with_routes_together(items)
+    chosen = (x for x in items if bool(x.get_closest_marker("large")) == config.getoption("large"))
+    items[:] = with_routes_together(chosen)
     sampled = sample(items)
     if config.getoption("sample"):
         items[:] = [item for item in items if item in sampled]
@@ -63,13 +72,10 @@ def pytest_collection_modifyitems(config, items):
     quick = {
         item if item.get_closest_marker("gpu") else item.function: item
         for item in items
-        if item in sampled and not {x.name for x in item.iter_markers()} & {"large", "slow"}
+        if item in sampled and not item.get_closest_marker("slow")
     }
     for item in quick.values():
         item.add_marker(pytest.mark.quick)
-    for item in items:
-        if item.get_closest_marker("large"):
-            item.add_marker(pytest.mark.xdist_group("large"))  # One at a time, in one memory pool.
 
 
 def pytest_runtest_setup(item):

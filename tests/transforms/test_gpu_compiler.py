@@ -97,7 +97,7 @@ def test_our_own_backward_takes_half_a_float32_query_and_any_ids(group):
     if hardware.local_gpu().arch != 90:
         pytest.skip("needs a Hopper GPU")
     # XLA's own pool may give an array a block of nearly twice its size, and counts all of that.
-    exact = {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"}
+    exact = {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     found = json.loads(run_python("-m", "tests.programs.backward_memory", group, **exact))
     assert found["conditional"] == 0 and found["launches"] > 0
     assert 1 < found["workspace in queries"] < 1.5
