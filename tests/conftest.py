@@ -36,7 +36,6 @@ def pytest_configure(config):
     if config.getoption("large"):
         # A pool that grows on demand is soon in pieces that are too small for these tests.
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.85")
 
 
 def sample(items):
@@ -63,8 +62,9 @@ def with_routes_together(items):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    chosen = (x for x in items if bool(x.get_closest_marker("large")) == config.getoption("large"))
-    items[:] = with_routes_together(chosen)
+    others = {x for x in items if bool(x.get_closest_marker("large")) != config.getoption("large")}
+    config.hook.pytest_deselected(items=list(others))
+    items[:] = with_routes_together(x for x in items if x not in others)
     sampled = sample(items)
     if config.getoption("sample"):
         items[:] = [item for item in items if item in sampled]
