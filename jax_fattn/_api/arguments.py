@@ -46,7 +46,7 @@ def as_array(name: str, x: Any) -> Any:
 def flag(name: str, x: Any) -> bool:
     if is_traced(x):
         raise TypeError(f"{name} must be known while tracing. Make it a static argument of jit.")
-    if np.ndim(x) != 0 or x not in (False, True):
+    if np.ndim(x) != 0 or np.asarray(x).item() not in (False, True):
         raise TypeError(f"{name} must be True or False, but is {x!r:.60}.")
     return bool(x)
 

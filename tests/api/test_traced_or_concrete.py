@@ -69,3 +69,9 @@ def test_a_bare_array_of_two_rows_is_not_taken_for_a_pair(wrap):
 
     with pytest.raises(ValueError, match=r"local_window_size must be .* a pair \(left, right\)"):
         wrap(attend)(BY_ROW[:2])
+
+
+def test_a_flag_may_be_a_concrete_array_under_jit():
+    is_causal = jnp.array(True)
+    out = jax.jit(lambda x: jax_fattn.attention(x, KEY, KEY, is_causal=is_causal))(QUERY)
+    assert_close(out, jax_fattn.attention(QUERY, KEY, KEY, is_causal=True))
