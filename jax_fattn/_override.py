@@ -7,8 +7,8 @@ import importlib
 import inspect
 import threading
 import types
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -20,6 +20,9 @@ from jax_fattn._api.context_parallel import Strategy
 from jax_fattn._problem.errors import warn_once
 
 _EINSUMS = ("qk_attn_weights_einsum", "attn_weights_value_einsum", "einsum_dot_general")
+_RUNS_LATER = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+_NO_PAUSES = "Put override around the model's calls, with no yield or await inside it."
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,13 +38,54 @@ _active = jax.make_user_context(None)
 _first_use = threading.Lock()
 
 
+class _OpenBlocks(threading.local):
+    """JAX's context restores what it found, which leaks when tasks end blocks out of order."""
+
+    def __init__(self) -> None:
+        self.innermost_first: list[_Block] = []
+        self._context = contextlib.ExitStack()
+
+    def activate_innermost(self) -> None:
+        self._context.close()
+        if self.innermost_first:
+            self._context.enter_context(_active(self.innermost_first[0].own))
+
+
+_open = _OpenBlocks()
+
+
+class _Block(contextlib.ContextDecorator):
+    def __init__(self, own: _Override) -> None:
+        self.own = own
+
+    def __enter__(self) -> None:
+        with _first_use:
+            _divert_all()
+        _open.innermost_first.insert(0, self)
+        _open.activate_innermost()
+
+    def __exit__(self, *_: object) -> None:
+        if self not in _open.innermost_first:
+            raise RuntimeError(f"A block of override must end on its own thread. {_NO_PAUSES}")
+        _open.innermost_first.remove(self)
+        _open.activate_innermost()
+
+    def __call__(self, function: _Function) -> _Function:
+        if any(runs_later(function) for runs_later in _RUNS_LATER):
+            raise TypeError(
+                "override cannot decorate a generator or an async function, whose body runs after "
+                f"the call has returned. {_NO_PAUSES}"
+            )
+        return super().__call__(function)
+
+
 def override(
     *,
     compute_dtype: DTypeLike | None = None,
     axis_name: Any = None,
     strategy: Strategy = "ring",
     **attention_options: Any,
-) -> contextlib._GeneratorContextManager[None]:
+) -> _Block:
     """A context, or a decorator, in which JAX's and flax's attention functions run ours.
 
     They are `jax.nn.dot_product_attention`, whatever `implementation` its caller names, and the
@@ -56,7 +100,7 @@ def override(
     # A copy, since the user may change an array that a trace has been kept for.
     options = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, options)
     leaves, tree = jax.tree.flatten(options)
-    return _entered(_Override((tree, *map(_key_of, leaves)), options))
+    return _Block(_Override((tree, *map(_key_of, leaves)), options))
 
 
 def _key_of(x: Any) -> Hashable:
@@ -64,14 +108,6 @@ def _key_of(x: Any) -> Hashable:
         return x.dtype, x.shape, x.tobytes()
     # The override keeps it alive, so no other object gets its identity.
     return (type(x), x) if isinstance(x, Hashable) else id(x)
-
-
-@contextlib.contextmanager
-def _entered(own: _Override) -> Iterator[None]:
-    with _first_use:
-        _divert_all()
-    with _active(own):
-        yield
 
 
 @functools.cache

@@ -10,6 +10,9 @@ from jax_fattn._api.attention import attention
 from jax_fattn._api.bound_options import add_call_options, add_once, place_decoded_token
 from jax_fattn._api.over_mesh import attend_in_parallel
 
+# It is finite in jax.nn, so its callers may multiply it by a mask of zeros.
+_RESIDUAL_OF_NO_KEY = -0.7 * float(jnp.finfo(jnp.float32).max)
+
 
 def dot_product_attention(
     bound: dict[str, Any],
@@ -26,6 +29,7 @@ def dot_product_attention(
 ) -> Any:
     """`bound` has the options of `override`."""
     arguments.choice("implementation", implementation, (None, "xla", "cudnn"))
+    is_causal = is_causal is not None and arguments.flag("is_causal", is_causal)
     options = dict(bound)
     compute_dtype, axis, strategy = map(options.pop, ("compute_dtype", "axis_name", "strategy"))
     query, key, value = arguments.query_key_value(query, key, value)
@@ -49,4 +53,5 @@ def dot_product_attention(
     if not return_residual:
         return attention(query, key, value, **options).astype(dtype)
     out, residual = attention(query, key, value, return_residual=True, **options)
-    return out.astype(dtype), lax.stop_gradient(residual).astype(dtype)
+    residual = jnp.maximum(lax.stop_gradient(residual), _RESIDUAL_OF_NO_KEY)
+    return out.astype(dtype), residual.astype(dtype)

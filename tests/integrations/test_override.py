@@ -1,5 +1,6 @@
 """`override` on JAX's function, and on models that know nothing of us."""
 
+import asyncio
 import concurrent.futures
 import functools
 import inspect
@@ -36,7 +37,7 @@ def through_jax_nn(x):
     "arguments",
     [
         {"implementation": "cudnn", "is_causal": True},
-        {"scale": 0.3, "local_window_size": 5},
+        {"scale": 0.3, "local_window_size": 5, "is_causal": None},
         {"bias": _RNG.normal(size=(4, 40, 56)), "mask": _RNG.random((2, 1, 40, 56)) < 0.5},
         {"bias": _RNG.random((40, 56)) < 0.5, "local_window_size": (9, 2)},
         {"query_seq_lengths": np.int32([40, 7]), "key_value_seq_lengths": np.int32([3, 56])},
@@ -71,6 +72,16 @@ def test_the_residual_has_the_shape_and_dtype_of_jax_nns_and_no_gradient(row):
     assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in expected]
     assert_close(found, expected)
     assert not gradient.any()
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+def test_the_residual_of_a_padded_query_is_that_of_jax_nn(dtype):
+    arrays = [x.astype(dtype) for x in (QUERY, KEY, VALUE)]
+    given = {"query_seq_lengths": np.int32([7, 7]), "return_residual": True}
+    expected = jax.nn.dot_product_attention(*arrays, **given)[1]
+    with jax_fattn.override():
+        found = jax.nn.dot_product_attention(*arrays, **given)[1]
+    np.testing.assert_array_equal(found[:, 7:], expected[:, 7:])
 
 
 def test_traces_inside_and_outside_are_kept_apart_and_reused():
@@ -122,6 +133,56 @@ def test_it_holds_for_its_own_thread_alone():
         outside = pool.submit(attend, None)
     assert_close(inside.result(), QUERY)
     np.testing.assert_array_equal(outside.result(), model(QUERY))
+
+
+def test_tasks_that_end_their_blocks_out_of_order_leave_none_on():
+    async def request(turns, **options):
+        with jax_fattn.override(**options):
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            return through_jax_nn(QUERY)
+
+    async def serve():
+        return await asyncio.gather(request(1, scale=0.0), request(3, local_window_size=0))
+
+    assert_close(asyncio.run(serve())[1], QUERY)
+    assert calls_of(through_jax_nn, QUERY) == 0
+
+
+def test_one_override_can_be_entered_again():
+    own_value = jax_fattn.override(local_window_size=0)
+    with own_value, jax_fattn.override(scale=0.0):
+        with own_value:
+            assert_close(through_jax_nn(QUERY), QUERY)
+        assert abs(through_jax_nn(QUERY) - QUERY).max() > 0.1
+    assert calls_of(through_jax_nn, QUERY) == 0
+
+
+def test_it_refuses_to_decorate_a_function_whose_body_runs_later():
+    def generator():
+        yield
+
+    async def coroutine():
+        pass
+
+    async def stream():
+        yield
+
+    for function in (generator, coroutine, stream):
+        with pytest.raises(TypeError, match="cannot decorate a generator or an async function"):
+            jax_fattn.override()(function)
+
+
+def test_a_block_that_ends_on_another_thread_raises():
+    def stream():
+        with jax_fattn.override():
+            yield
+
+    steps = stream()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(next, steps).result()
+    with pytest.raises(RuntimeError, match="must end on its own thread"):
+        next(steps)
 
 
 def test_bad_options_are_named():
