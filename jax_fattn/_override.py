@@ -1,5 +1,6 @@
 """`override`: our attention in code that cannot be edited."""
 
+import asyncio
 import contextlib
 import dataclasses
 import functools
@@ -38,17 +39,31 @@ _active = jax.make_user_context(None)
 _first_use = threading.Lock()
 
 
+def _present_task() -> asyncio.Task[Any] | None:
+    try:
+        return asyncio.current_task()
+    except RuntimeError:  # No event loop is running.
+        return None
+
+
 class _OpenBlocks(threading.local):
     """JAX's context restores what it found, which leaks when tasks end blocks out of order."""
 
     def __init__(self) -> None:
-        self.innermost_first: list[_Block] = []
+        self.innermost_first: list[tuple[_Override, asyncio.Task[Any] | None]] = []
         self._context = contextlib.ExitStack()
 
     def activate_innermost(self) -> None:
         self._context.close()
         if self.innermost_first:
-            self._context.enter_context(_active(self.innermost_first[0].own))
+            self._context.enter_context(_active(self.innermost_first[0][0]))
+
+    def check_other_tasks(self, entering: _Override | None = None) -> None:
+        """JAX's context is the thread's, so all tasks that wait in a block must agree with this."""
+        here = (None, _present_task())
+        own = entering or next((x for x, task in self.innermost_first if task in here), None)
+        if any(x != own for x, task in self.innermost_first if task not in here):
+            raise RuntimeError(f"Another task awaits in an override of its own. {_NO_PAUSES}")
 
 
 _open = _OpenBlocks()
@@ -61,13 +76,16 @@ class _Block(contextlib.ContextDecorator):
     def __enter__(self) -> None:
         with _first_use:
             _divert_all()
-        _open.innermost_first.insert(0, self)
+        _open.check_other_tasks(self.own)
+        _open.innermost_first.insert(0, (self.own, _present_task()))
         _open.activate_innermost()
 
     def __exit__(self, *_: object) -> None:
-        if self not in _open.innermost_first:
+        entries = [x for x in _open.innermost_first if x[0] is self.own]
+        if not entries:
             raise RuntimeError(f"A block of override must end on its own thread. {_NO_PAUSES}")
-        _open.innermost_first.remove(self)
+        # Tasks may share one override, and a generator may be closed by another task than its own.
+        _open.innermost_first.remove(min(entries, key=lambda x: x[1] is not _present_task()))
         _open.activate_innermost()
 
     def __call__(self, function: _Function) -> _Function:
@@ -137,6 +155,7 @@ def _divert(function: Any, ours: Callable[..., Any]) -> None:
     def dispatch(*args: Any, **kwargs: Any) -> Any:
         if (own := _active.value) is None:
             return original(*args, **kwargs)
+        _open.check_other_tasks()
         return ours(own.options, original, signature.bind(*args, **kwargs).arguments)
 
     def diverted(*args: Any, _jax_fattn: Callable[..., Any], **kwargs: Any) -> Any:

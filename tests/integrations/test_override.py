@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import functools
 import inspect
 import os
@@ -135,18 +136,39 @@ def test_it_holds_for_its_own_thread_alone():
     np.testing.assert_array_equal(outside.result(), model(QUERY))
 
 
-def test_tasks_that_end_their_blocks_out_of_order_leave_none_on():
-    async def request(turns, **options):
-        with jax_fattn.override(**options):
-            for _ in range(turns):
-                await asyncio.sleep(0)
-            return through_jax_nn(QUERY)
+async def request(turns, block):
+    with block:
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        return through_jax_nn(QUERY)
 
-    async def serve():
-        return await asyncio.gather(request(1, scale=0.0), request(3, local_window_size=0))
 
-    assert_close(asyncio.run(serve())[1], QUERY)
+def serve(*requests):
+    async def gather():
+        return await asyncio.gather(*requests, return_exceptions=True)
+
+    return asyncio.run(gather())
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_tasks_that_end_their_blocks_out_of_order_leave_none_on(is_shared):
+    first, second = (jax_fattn.override(local_window_size=0) for _ in range(2))
+    for out in serve(request(1, first), request(3, first if is_shared else second)):
+        assert_close(out, QUERY)
     assert calls_of(through_jax_nn, QUERY) == 0
+
+
+@pytest.mark.parametrize("other", [jax_fattn.override(scale=0.0), contextlib.nullcontext()])
+def test_a_task_is_refused_the_options_of_one_that_awaits(other):
+    out, error = serve(request(3, jax_fattn.override(local_window_size=0)), request(1, other))
+    assert_close(out, QUERY)
+    assert isinstance(error, RuntimeError) and "Another task awaits" in str(error)
+    assert calls_of(through_jax_nn, QUERY) == 0
+
+
+def test_a_block_around_the_event_loop_holds_for_its_tasks():
+    with jax_fattn.override(local_window_size=0):
+        assert_close(serve(request(1, contextlib.nullcontext()))[0], QUERY)
 
 
 def test_one_override_can_be_entered_again():
